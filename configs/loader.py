@@ -1,0 +1,129 @@
+"""Read a recipe from YAML and `key=value` overrides, and say exactly what is wrong with a bad one."""
+
+import difflib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from drafthead.configs.schema import Recipe
+from drafthead.errors import InputError
+from drafthead.files import read_text, write_text
+
+SHIPPED = Path(__file__).parent / "recipes"
+COMMAND_LINE = "command line"
+
+
+def load_recipe(recipe: str | Path, overrides: Sequence[str] = ()) -> Recipe:
+    """`recipe` is a YAML file or the name of a shipped one; an override reads `train.epochs=2`."""
+    path = _find(recipe)
+    values, origins = _parse(path)
+    for override in overrides:
+        origins[_apply(values, override)] = COMMAND_LINE
+    values = {key: value for key, value in values.items() if value is not None or key not in recipe_keys()}
+    try:
+        return Recipe.model_validate({"target": {}} | values)
+    except ValidationError as error:
+        # A misspelt key also makes the right one missing; the misspelling is the cause.
+        problem = min(error.errors(), key=lambda found: found["type"] != "extra_forbidden")
+        raise _explain(problem, origins, path) from None
+
+
+def save_recipe(recipe: Recipe, path: Path) -> None:
+    write_text(path, yaml.safe_dump(recipe.model_dump(), sort_keys=False, allow_unicode=True))
+
+
+def recipe_keys(model: type[BaseModel] = Recipe, prefix: str = "") -> Iterator[str]:
+    for name, field in model.model_fields.items():
+        yield prefix + name
+        if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
+            yield from recipe_keys(field.annotation, f"{prefix}{name}.")
+
+
+def _find(recipe: str | Path) -> Path:
+    shipped = {path.stem: path for path in sorted(SHIPPED.glob("*.yaml"))}
+    path = Path(recipe).expanduser()
+    if path.exists() and not path.is_dir():
+        return path
+    if str(recipe) in shipped:
+        return shipped[str(recipe)]
+    raise InputError(f"{recipe}: no such recipe file", f"Name a YAML file or a shipped recipe: {', '.join(shipped)}.")
+
+
+def _parse(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
+    """The file's values, and the line on which each dotted key stands."""
+    text = read_text(path)
+    try:
+        values, root = yaml.safe_load(text), yaml.compose(text, yaml.SafeLoader)
+    except (yaml.YAMLError, ValueError) as error:
+        mark = getattr(error, "problem_mark", None)
+        raise InputError(
+            f"{path}{f', line {mark.line + 1}' if mark else ''}: {getattr(error, 'problem', error)}",
+            "Correct the YAML there: indent with spaces, and close each bracket and quote.",
+        ) from None
+    if not isinstance(values, dict):
+        raise InputError(f"{path} holds no recipe keys", "Start it with `target: {model: NAME}`.")
+    origins: dict[str, str] = {}
+
+    def locate(node: yaml.MappingNode, prefix: str) -> None:
+        for name, child in node.value:
+            key, where = f"{prefix}{name.value}", f"{path}, line {name.start_mark.line + 1}"
+            if key in origins:  # YAML would keep the last and drop the first in silence
+                raise InputError(f"{where}: `{key}` is given twice", "Merge the two into one.")
+            origins[key] = where
+            if not prefix and isinstance(child, yaml.MappingNode):
+                locate(child, f"{key}.")
+
+    locate(root, "")
+    return values, origins
+
+
+def _apply(values: dict[str, Any], override: str) -> str:
+    key, equals, text = override.partition("=")
+    if not equals or not key:
+        raise InputError(f"`{override}` is not an override", "Write key=value, as in train.epochs=2.")
+    try:
+        value = yaml.safe_load(text)
+    except (yaml.YAMLError, ValueError):
+        raise InputError(
+            f"{COMMAND_LINE}: the value in `{override}` is not valid YAML",
+            "Close each bracket and quote, and quote the whole override if it holds a space.",
+        ) from None
+    *sections, name = key.split(".")
+    for section in sections:
+        if not isinstance(values.get(section), dict):
+            values[section] = {}
+        values = values[section]
+    if isinstance(value, dict) and isinstance(values.get(name), dict):
+        value = values[name] | value
+    values[name] = value
+    return key
+
+
+def _explain(problem: ErrorDetails, origins: dict[str, str], path: Path) -> InputError:
+    key, value = ".".join(str(part) for part in problem["loc"] if isinstance(part, str)), problem["input"]
+    known = list(recipe_keys())
+    if problem["type"] == "extra_forbidden" and isinstance(value, dict) and value and "." not in key:
+        key += f".{next(iter(value))}"  # a misspelt section: its first key helps to find the right one
+    where = origins.get(key) or origins.get(key.partition(".")[0], COMMAND_LINE)
+    if problem["type"] == "extra_forbidden":
+        return InputError(f"{where}: unknown key `{key}`", f"Did you mean `{_nearest(key, known)}`?")
+    if problem["type"] == "missing":
+        return InputError(f"{path}: `{key}` is missing", f"Add it to the recipe, or pass {key}=VALUE.")
+    allowed = problem["msg"].removeprefix("Value error, ").replace("Input should", "It must")
+    if problem["type"] == "model_type":
+        allowed = f"It is a section of keys: {', '.join(name for name in known if name.startswith(f'{key}.'))}"
+    return InputError(f"{where}: `{key or 'a key'}` cannot be {value!r}", f"{allowed}.")
+
+
+def _nearest(key: str, known: list[str]) -> str:
+    def likeness(candidate: str) -> float:
+        # The last part counts again, which finds a right name under the wrong section.
+        pairs = [(key, candidate), (key.rpartition(".")[2], candidate.rpartition(".")[2])]
+        return sum(difflib.SequenceMatcher(None, ours.lower(), theirs).ratio() for ours, theirs in pairs)
+
+    abbreviations = {"lr": "train.learning_rate"}
+    return abbreviations.get(key.rpartition(".")[2]) or max(known, key=likeness)

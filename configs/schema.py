@@ -1,0 +1,131 @@
+"""The recipe: every setting of a run. `None` stands for a default that follows the target or the data."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, field_validator
+
+
+def _not_boolean(value: object) -> object:
+    if isinstance(value, bool):  # pydantic would read `true` as 1
+        raise ValueError("Input should be a number")
+    return value
+
+
+def _listed(value: object) -> object:
+    return [] if value is None else [value] if isinstance(value, str) else value
+
+
+Natural = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_not_boolean)]
+Count = Annotated[Natural, Field(ge=1)]
+Amount = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_not_boolean)]
+Positive = Annotated[Amount, Field(gt=0)]
+Name = Annotated[str, Field(min_length=1)]
+Method = Literal["eagle3", "medusa"]
+Engine = Literal["vllm"]
+MAX_DEPTH = 15
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
+
+
+class TargetSettings(Section):
+    model: Name
+    revision: Name | None = None
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    chat_template: Name | None = None
+
+
+class DataSettings(Section):
+    sources: Annotated[list[Name], BeforeValidator(_listed)] = []
+    regenerate: bool = True
+    max_samples: Count | None = None
+    validation_samples: Natural | None = None
+    held_out_samples: Natural | None = None
+    max_new_tokens: Annotated[int, Field(ge=2)] = 512
+    max_length: Annotated[int, Field(ge=3)] = 2048
+    batch_size: Count = 128
+    features: Literal["auto", "live", "cached"] = "auto"
+    seed: Natural = 0
+
+
+class GenerationSettings(Section):
+    """How the target will be served. The model's own `generation_config` is never consulted for these."""
+
+    temperature: Amount = 0.0
+    top_p: Annotated[Positive, Field(le=1)] = 1.0
+    top_k: Natural = 0
+    template_args: dict[str, JsonValue] = {}
+
+
+class DrafterSettings(Section):
+    method: Method = "eagle3"
+    depth: Annotated[Count, Field(le=MAX_DEPTH)] = 3
+    vocab_size: Annotated[int, Field(ge=2)] | None = None
+
+
+class TrainSettings(Section):
+    epochs: Count = 3
+    max_steps: Count | None = None
+    batch_tokens: Count | None = None
+    micro_batch_tokens: Count = 4096
+    learning_rate: Positive | None = None
+    warmup: Annotated[Amount, Field(lt=1)] = 0.05
+    weight_decay: Amount = 0.0
+    clip: Positive = 1.0
+    teacher_temperature: Positive = 0.5
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    save_every: Count = 200
+    log_every: Count = 10
+    seed: Natural = 0
+
+
+class EvalSettings(Section):
+    prompts: Name | None = None
+    max_new_tokens: Annotated[int, Field(ge=2)] = 128
+    limit: Count | None = None
+
+
+class ExportSettings(Section):
+    engines: Annotated[list[Engine], BeforeValidator(_listed)] = ["vllm"]
+
+
+class TrackingSettings(Section):
+    wandb: Literal["auto", "online", "offline", "off"] = "auto"
+    project: Name | None = None
+    entity: Name | None = None
+    upload_drafter: bool = False
+
+    @field_validator("wandb", mode="before")
+    @classmethod
+    def _read_yaml_switch(cls, value: object) -> object:
+        # YAML reads a bare `off` as false.
+        return "off" if value is False else "online" if value is True else value
+
+
+class Recipe(Section):
+    target: TargetSettings
+    data: DataSettings = DataSettings()
+    generation: GenerationSettings = GenerationSettings()
+    drafter: DrafterSettings = DrafterSettings()
+    train: TrainSettings = TrainSettings()
+    eval: EvalSettings = EvalSettings()
+    export: ExportSettings = ExportSettings()
+    tracking: TrackingSettings = TrackingSettings()
+    output: Name = "runs/drafter"
+
+    def sized_for(self, hidden_size: int, vocab_size: int) -> "Recipe":
+        """Fill in the defaults that follow the target's size."""
+        small = hidden_size <= 1024
+        draft_vocab_size = self.drafter.vocab_size or (8192 if small else 32000)
+        train: dict[str, Any] = {
+            "batch_tokens": self.train.batch_tokens or (2048 if small else 32768),
+            # Adam's best rate falls as the width grows; 4096 gets the published 4e-4.
+            "learning_rate": self.train.learning_rate or float(f"{0.025 / max(hidden_size, 160) ** 0.5:.1g}"),
+        }
+        return self.model_copy(
+            update={
+                "drafter": self.drafter.model_copy(update={"vocab_size": min(draft_vocab_size, vocab_size)}),
+                "train": self.train.model_copy(update=train),
+            }
+        )

@@ -1,0 +1,23 @@
+"""Errors that a user can act on. The command line prints the message alone and exits with the code."""
+
+
+class DraftheadError(Exception):
+    exit_code = 1
+
+    def __init__(self, cause: str, cure: str) -> None:
+        super().__init__(f"{cause.rstrip('.')}. {cure}")
+
+
+class InputError(DraftheadError):
+    """A recipe, file, model or argument cannot be used."""
+
+    exit_code = 2
+
+
+class CheckError(DraftheadError):
+    """One of drafthead's own checks failed, so its result would be wrong."""
+
+
+def first_line(error: BaseException) -> str:
+    """A library's error, short enough to quote."""
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)

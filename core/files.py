@@ -1,0 +1,89 @@
+"""Text files as users save them, and stored files that appear whole or not at all."""
+
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from drafthead.errors import InputError
+
+
+def read_text(path: Path) -> str:
+    """Decode UTF-8, -16 or -32, with or without a byte-order mark, and with any line ending."""
+    try:
+        raw = path.read_bytes()
+    except FileNotFoundError:
+        raise InputError(f"{path}: no such file", f"Check the path, as seen from {Path.cwd()}.") from None
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}", "Name a file that you may read.") from None
+    try:
+        text = raw.decode(json.detect_encoding(raw))
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{path}, line {line}: not UTF-8 text", "Save the file as UTF-8.") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def digest(value: object) -> str:
+    """A short, stable name for anything that JSON can hold."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+@contextmanager
+def staged(path: Path) -> Iterator[Path]:
+    """Yield a path at which to build a file or folder, which replaces `path` if the block succeeds."""
+    path = path.resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial, previous = (path.with_name(f".{path.name}.{state}") for state in ("partial", "previous"))
+    remove(partial)
+    try:
+        yield partial
+        for file in partial.iterdir() if partial.is_dir() else [partial]:
+            with file.open("rb+") as handle:
+                os.fsync(handle.fileno())
+        if partial.is_dir() and path.is_dir():  # a rename cannot replace a folder that has files
+            remove(previous)
+            path.rename(previous)
+        partial.replace(path)
+        remove(previous)
+    finally:
+        remove(partial)
+
+
+def remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with staged(path) as partial:
+        partial.write_text(text, encoding="utf-8")
+
+
+def write_json(path: Path, value: Mapping[str, Any]) -> None:
+    write_text(path, json.dumps(value, indent=2) + "\n")
+
+
+def read_versioned(path: Path, version: int) -> dict[str, Any]:
+    """Read a JSON file of ours, refusing one that is damaged or of another format version."""
+    try:
+        stored = json.loads(read_text(path))
+    except json.JSONDecodeError as error:
+        raise damaged(path, f"line {error.lineno}: {error.msg}") from None
+    if not isinstance(stored, dict) or "format_version" not in stored:
+        raise InputError(f"{path} was not written by drafthead", "Name a folder that drafthead wrote.")
+    if (found := stored.pop("format_version")) != version:
+        raise InputError(f"{path} has format version {found}, and this drafthead reads {version}", "Upgrade drafthead.")
+    return stored
+
+
+def damaged(path: Path, reason: str) -> InputError:
+    return InputError(
+        f"{path} is damaged ({reason})", "Copy it again, or delete its folder and run again to rebuild it."
+    )

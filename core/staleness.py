@@ -1,0 +1,19 @@
+"""A stage records the settings that its result depends on, and reuses the result only while they hold."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from drafthead.errors import InputError
+
+
+def dotted(section: str, values: Mapping[str, Any]) -> dict[str, Any]:
+    return {f"{section}.{key}": value for key, value in values.items()}
+
+
+def overwrite_refused(folder: Path, stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> InputError:
+    changed = sorted(key for key in {*stored, *wanted} if stored.get(key) != wanted.get(key))
+    return InputError(
+        f"{folder} holds a drafter or checkpoints that were made with another {', '.join(changed)}",
+        "Pass output=ANOTHER_FOLDER to keep them, or --force to replace them.",
+    )
