@@ -1,0 +1,1 @@
+"""The frozen target, the drafter contract and one file per method."""

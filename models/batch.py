@@ -1,0 +1,86 @@
+"""Documents, and their packing into one row without padding. Every shift by one happens here.
+
+A document of tokens x0..x4 whose reply is x2..x4 has four rows; its last token is only ever a label.
+
+    row            0   1   2   3
+    tokens         x0  x1  x2  x3      and the target's features at the same position
+    next_tokens    x1  x2  x3  x4
+
+At anchor t the target has read row t and written `next_tokens[t]`. Depth k (from 1) then works on row t+k:
+it is fed `tokens[t+k]`, predicts `next_tokens[t+k]`, and is taught by the target's state at t+k. Here
+anchor 1 predicts x3 and x4 at depths 1 and 2, and anchor 2 predicts x4 at depth 1.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from drafthead.models.features import Features
+
+
+@dataclass(frozen=True)
+class Document:
+    tokens: Tensor  # [length] ids
+    supervised: Tensor  # [length] bool: the tokens of replies
+
+    @staticmethod
+    def of_reply(prompt: Sequence[int], reply: Sequence[int]) -> "Document":
+        return Document(torch.tensor([*prompt, *reply]), torch.arange(len(prompt) + len(reply)) >= len(prompt))
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def valid(self, depth: int) -> Tensor:
+        """[rows, depth]: whether everything from a row's next token to that depth's label is one reply."""
+        written = torch.cat([self.supervised[1:], self.supervised.new_zeros(depth)])
+        return written.unfold(0, depth + 1, 1).cummin(dim=1).values[:, 1:]
+
+
+@dataclass(frozen=True)
+class Span:
+    """One document's share of a batch's rows and anchors."""
+
+    rows: slice
+    anchors: slice
+
+
+@dataclass(frozen=True)
+class Batch:
+    tokens: Tensor  # [rows]
+    next_tokens: Tensor  # [rows]
+    positions: Tensor  # [rows], from 0 in each document
+    features: Features  # [rows, hidden]
+    anchors: Tensor  # [anchors]: the rows that have a label at depth 1
+    valid: Tensor  # [anchors, depth]
+    depth_rows: Tensor  # [anchors, depth]: the row of each depth, or the anchor's own where it is not valid
+    spans: list[Span]
+
+    @property
+    def depth(self) -> int:
+        return self.valid.shape[1]
+
+    @property
+    def labels(self) -> Tensor:
+        return self.next_tokens[self.depth_rows]
+
+
+def pack(documents: Sequence[Document], features: Sequence[Features], depth: int, device: torch.device) -> Batch:
+    """Join documents, each with the features of its rows (all its tokens but the last)."""
+    valid_by_document = [document.valid(depth) for document in documents]
+    row_starts = [0, *accumulate(len(valid) for valid in valid_by_document)]
+    anchor_starts = [0, *accumulate(int(valid[:, 0].sum()) for valid in valid_by_document)]
+    valid = torch.cat(valid_by_document)
+    anchors = valid[:, 0].nonzero().squeeze(1)
+    return Batch(
+        tokens=torch.cat([document.tokens[:-1] for document in documents]).to(device),
+        next_tokens=torch.cat([document.tokens[1:] for document in documents]).to(device),
+        positions=torch.cat([torch.arange(len(document) - 1) for document in documents]).to(device),
+        features=Features.cat(features).to(device),
+        anchors=anchors.to(device),
+        valid=valid[anchors].to(device),
+        depth_rows=(anchors[:, None] + torch.arange(1, depth + 1) * valid[anchors]).to(device),
+        spans=[Span(slice(*row_starts[i : i + 2]), slice(*anchor_starts[i : i + 2])) for i in range(len(documents))],
+    )

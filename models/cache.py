@@ -1,0 +1,71 @@
+"""A key-value cache that is written in place and can roll back, for targets and drafters alike.
+
+transformers' default cache copies itself at every step, which in a large batch costs as much as the model.
+Layers with a sliding window keep all their entries too: their mask hides the old ones.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+from transformers import Cache, DynamicLayer
+
+
+class _Layer(DynamicLayer):
+    """`keys` and `values` are views of the used slots of two [rows, heads, slots, size] buffers."""
+
+    def __init__(self, capacity: int) -> None:
+        super().__init__()
+        self.capacity, self.length = capacity, 0
+        self.buffers: list[Tensor] = []
+
+    def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        start, end = self.length, self.length + key_states.shape[2]
+        self.reserve((key_states, value_states), len(key_states), end)
+        self.buffers[0][:, :, start:end] = key_states
+        self.buffers[1][:, :, start:end] = value_states
+        return self.use(end)
+
+    def reserve(self, like: Sequence[Tensor], rows: int, slots: int) -> None:
+        if self.buffers and slots <= self.capacity:
+            return
+        self.capacity = self.capacity if slots <= self.capacity else 2 * slots
+        grown = [states.new_zeros(rows, states.shape[1], self.capacity, states.shape[3]) for states in like]
+        for new, old in zip(grown, self.buffers, strict=False):
+            new[:, :, : self.length] = old[:, :, : self.length]
+        self.buffers, self.is_initialized = grown, True
+
+    def use(self, length: int) -> tuple[Tensor, Tensor]:
+        keys, values = (buffer[:, :, :length] for buffer in self.buffers)
+        self.length, self.keys, self.values = length, keys, values
+        return keys, values
+
+
+class KeyValueCache(Cache):
+    layers: list[_Layer]  # type: ignore[assignment]
+
+    def __init__(self, capacity: int = 0) -> None:
+        """`capacity` slots are reserved at first use, and more whenever they run out."""
+        self._new_layer = partial(_Layer, capacity)
+        super().__init__(layer_class_to_replicate=self._new_layer)  # type: ignore[arg-type]
+
+    def truncate(self, length: int) -> None:
+        """Forget all but the first `length` slots."""
+        for layer in self.layers:
+            layer.use(length)
+
+    def keep_rows(self, rows: Tensor) -> None:
+        for layer in self.layers:
+            layer.buffers = [buffer[rows] for buffer in layer.buffers]
+            layer.use(layer.length)
+
+    def copy_rows(self, source: "KeyValueCache", moves: Sequence[tuple[int, int, int]], rows: int, end: int) -> None:
+        """For each (from, to, n), copy the first n slots of a row of `source` so that they end at slot `end`."""
+        self.layers += [self._new_layer() for _ in source.layers[len(self.layers) :]]
+        for layer, origin in zip(self.layers, source.layers, strict=True):
+            layer.reserve(origin.buffers, rows, end)
+            for buffer, filled in zip(layer.buffers, origin.buffers, strict=True):
+                for source_row, row, slots in moves:
+                    buffer[row, :, end - slots : end] = filled[source_row, :, :slots]
+            layer.use(end)

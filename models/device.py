@@ -1,0 +1,33 @@
+"""The device of this process, and the number format that suits it."""
+
+import torch
+from accelerate import PartialState
+from accelerate.utils import parse_flag_from_env
+
+
+def process() -> PartialState:
+    """This rank and its device. Without a launcher it is the only one."""
+    # Accelerate joins CPU ranks only when told that they are CPU ranks; else each would train alone.
+    return PartialState(cpu=parse_flag_from_env("ACCELERATE_USE_CPU") or not torch.accelerator.is_available())
+
+
+def has_fast_bfloat16(device: torch.device) -> bool:
+    """Whether the hardware multiplies in bfloat16. Where it is emulated it is several times slower."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    if device.type == "cpu":
+        return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+    return False
+
+
+def training_precision(requested: str, device: torch.device) -> str:
+    if requested != "auto":
+        return requested
+    return "bfloat16" if has_fast_bfloat16(device) else "float32"
+
+
+def target_dtype(requested: str, device: torch.device) -> torch.dtype:
+    if requested == "auto":
+        # On a CPU, float32 keeps replay and decoding exactly equal.
+        requested = "float32" if device.type == "cpu" else training_precision("auto", device)
+    return {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}[requested]

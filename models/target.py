@@ -1,0 +1,168 @@
+"""The frozen target: any transformers causal LM, read through its public modules and hooks."""
+
+import inspect
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    DynamicCache,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+from transformers.utils.hub import cached_file
+
+from drafthead.configs.schema import TargetSettings
+from drafthead.errors import CheckError, InputError, first_line
+from drafthead.files import read_text
+from drafthead.models.cache import KeyValueCache
+from drafthead.models.device import process, target_dtype
+from drafthead.models.features import Features
+from drafthead.models.identity import TargetIdentity
+from drafthead.models.teacher import Teacher
+
+CHOOSE_A_DECODER = "Choose a decoder-only model whose layers all use attention."
+
+
+class Target:
+    def __init__(
+        self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, name: str, revision: str | None = None
+    ) -> None:
+        self.model = model.eval().requires_grad_(False)
+        self.tokenizer = tokenizer
+        self.config = model.config.get_text_config(decoder=True)
+        self.device = model.device
+        self.embedding: Tensor = model.get_input_embeddings().get_parameter("weight")
+        self.teacher = Teacher.of(model)
+        self.max_positions: int = getattr(self.config, "max_position_embeddings", None) or 2**20
+        self.stop_tokens = _stop_tokens(model, tokenizer)
+        self._decoder = model.get_decoder()
+        self._layers = self._find_layers(name)
+        self._cache_argument = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+        self.identity = TargetIdentity.of(name, revision, model, tokenizer)
+        probe = torch.linspace(0, self.identity.vocab_size - 1, 16, device=self.device).long()
+        final = self.finite(self.run(probe[None]), probe.tolist()).final
+        self._check_causal(probe, final)
+        self._check_teacher(probe, final)
+
+    @torch.no_grad()
+    def run(
+        self,
+        tokens: Tensor,
+        taps: Sequence[int] = (),
+        cache: KeyValueCache | None = None,
+        positions: Tensor | None = None,
+        visible: Tensor | None = None,
+    ) -> Features:
+        """The features of `tokens` [rows, n]. `visible` [rows, cached + n] is false for padding."""
+        tapped: dict[int, Tensor] = {}
+
+        def keep(layer: int, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+            # Copied, because some layers add to their input in place.
+            tapped[layer] = (args[0] if args else kwargs["hidden_states"]).clone()
+
+        hooks = [self._layers[i].register_forward_pre_hook(partial(keep, i), with_kwargs=True) for i in taps]
+        try:
+            output = self._decoder(
+                input_ids=tokens.to(self.device),
+                position_ids=positions,
+                attention_mask=visible,
+                use_cache=cache is not None,
+                **{self._cache_argument: cache},
+            )
+        finally:
+            for hook in hooks:
+                hook.remove()
+        return Features(output.last_hidden_state, tapped)
+
+    def features(self, tokens: Tensor, taps: Sequence[int]) -> Features:
+        """The features of a document's rows. It runs alone, so it cannot see another in any architecture."""
+        return self.finite(self.run(tokens[None, :-1], taps)[0], tokens.tolist())
+
+    def finite(self, features: Features, tokens: list[int]) -> Features:
+        if not all(state.isfinite().all() for state in features.states()):
+            raise CheckError(
+                f"The target's hidden states are not finite in {self.model.dtype} on the sample that begins "
+                f"{self.tokenizer.decode(tokens[:64])!r}",
+                "Set target.dtype=bfloat16 or float32.",
+            )
+        return features
+
+    def _find_layers(self, name: str) -> nn.ModuleList:
+        """The decoder's layers. Refuses the architectures that speculative decoding cannot serve."""
+        kinds = {type(layer) for layer in DynamicCache(config=self.model.config).layers}
+        if getattr(self.model, "_is_stateful", False) or kinds - {DynamicLayer, DynamicSlidingWindowLayer}:
+            raise InputError(
+                f"{name} keeps a state that cannot be rolled back after a rejected draft", CHOOSE_A_DECODER
+            )
+        for module in self._decoder.modules():
+            if isinstance(module, nn.ModuleList) and len(module) == self.config.num_hidden_layers:
+                return module
+        raise InputError(f"{name} has no list of decoder layers to read hidden states from", CHOOSE_A_DECODER)
+
+    def _check_causal(self, probe: Tensor, final: Tensor) -> None:
+        """transformers also loads encoders as causal LMs, and no config key tells them apart reliably."""
+        other_ending = torch.cat([probe[:1], probe[1:] // 2])
+        if self._error(self.run(other_ending[None]).final[:, 0], final[:, 0]):
+            raise InputError(f"{self.identity.model} is an encoder, not a causal LM", CHOOSE_A_DECODER)
+
+    @torch.no_grad()
+    def _check_teacher(self, probe: Tensor, final: Tensor) -> None:
+        """A teacher with a wrong norm, scale or cap still trains, only to a worse drafter: so compare it."""
+        expected = self.model(input_ids=probe[None], use_cache=False).logits.float()
+        if error := self._error(self.teacher.logits(final), expected):
+            raise CheckError(
+                f"The logits rebuilt from the final hidden state of {self.identity.model} differ from its own "
+                f"by {error:.2%}, so a drafter would learn from a wrong teacher",
+                f"Its head does more than scale and cap: please report `{self.config.model_type}` to drafthead.",
+            )
+
+    def _error(self, found: Tensor, expected: Tensor) -> float:
+        """The largest difference relative to the largest value, or 0 where rounding explains it."""
+        error = float((found - expected).abs().max() / expected.abs().max())
+        return 0 if error <= max(1e-4, 4 * torch.finfo(self.model.dtype).eps) else error
+
+
+def load_target(settings: TargetSettings) -> Target:
+    """Load the model onto this process's device."""
+    device, folder = process().device, Path(settings.model).expanduser()
+    name = str(folder.resolve()) if folder.is_dir() else settings.model
+    template = read_text(Path(settings.chat_template).expanduser()) if settings.chat_template else None
+    options: dict[str, Any] = {"revision": settings.revision, "trust_remote_code": False}
+    try:
+        AutoConfig.from_pretrained(name, **options)  # first, as it gives the clearest error
+        # The hub's cache names each snapshot's folder after its commit.
+        config_file = Path(str(cached_file(name, "config.json", revision=settings.revision)))
+        revision = None if folder.is_dir() else config_file.parent.name
+        tokenizer = AutoTokenizer.from_pretrained(name, **options)
+        model, loading = AutoModelForCausalLM.from_pretrained(
+            name, dtype=target_dtype(settings.dtype, device), device_map=device, output_loading_info=True, **options
+        )
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # the hub, tokenizers and safetensors each raise types of their own
+        raise InputError(
+            f"Cannot load the target `{settings.model}`: {first_line(error)}",
+            "Give the folder or Hugging Face id of a causal language model; a gated one needs `hf auth login`.",
+        ) from None
+    if missing := sorted(loading["missing_keys"]):  # transformers fills them with random values
+        raise InputError(
+            f"The target `{settings.model}` has no weights for {missing[0]} ({len(missing)} missing in all)",
+            "Give a complete causal language model.",
+        )
+    tokenizer.chat_template = template or tokenizer.chat_template
+    return Target(model, tokenizer, name, revision)
+
+
+def _stop_tokens(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> frozenset[int]:
+    """The ids at which engines end a reply. Nothing else is taken from `generation_config`."""
+    declared = getattr(model.generation_config, "eos_token_id", None)
+    ids = [tokenizer.eos_token_id, *(declared if isinstance(declared, list) else [declared])]
+    return frozenset(token for token in ids if token is not None)

@@ -1,0 +1,103 @@
+"""A trained drafter with the record of what it was trained for, and its folder on disk."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+from torch import Tensor
+
+from drafthead import __version__
+from drafthead.configs.schema import GenerationSettings, TargetSettings
+from drafthead.files import damaged, read_versioned, staged, write_json
+from drafthead.models.device import process
+from drafthead.models.drafter import Drafter, DrafterConfig
+from drafthead.models.identity import TargetIdentity
+from drafthead.models.methods import build
+from drafthead.models.target import Target, load_target
+from drafthead.models.tensors import read_tensors, write_tensors
+
+FORMAT_VERSION = 1
+CONFIG, WEIGHTS = "config.json", "model.safetensors"
+
+
+class Training(BaseModel, frozen=True):
+    id: str  # one per training from scratch; also its W&B run
+    settings: dict[str, Any]  # all that the weights depend on
+    steps: int
+    best_step: int
+    supervised_tokens: int  # in the training set, counted once
+    validation_acceptance_length: float | None
+
+
+class Record(BaseModel, frozen=True):
+    """Travels with the weights, into exports too."""
+
+    drafthead_version: str = __version__
+    target: TargetIdentity
+    target_dtype: str
+    chat_template: str | None  # only when the recipe replaced the tokenizer's
+    generation: GenerationSettings
+    training: Training
+
+
+@dataclass(frozen=True)
+class TrainedDrafter:
+    network: Drafter
+    record: Record
+
+    def save(self, folder: Path) -> None:
+        config = {"drafter": self.network.config.model_dump(), **self.record.model_dump()}
+        with staged(folder) as partial:
+            write_json(partial / CONFIG, {"format_version": FORMAT_VERSION, **config})
+            write_tensors(partial / WEIGHTS, self.network.state_dict())
+
+    @staticmethod
+    def load(folder: Path) -> "TrainedDrafter":
+        record = read_record(folder / CONFIG)
+        config = read_versioned(folder / CONFIG, FORMAT_VERSION).get("drafter", {})
+        return TrainedDrafter(assemble(config, read_tensors(folder / WEIGHTS), folder), record)
+
+    def load_target(self, model: str | None = None) -> Target:
+        """Load its own target, or `model` in its place, for evaluation: in float32 on a CPU."""
+        own = self.record.target
+        settings = {
+            "model": model or own.model,
+            "revision": own.revision if model in (None, own.model) else None,
+            "dtype": "float32" if process().device.type == "cpu" else self.record.target_dtype,
+        }
+        target = load_target(TargetSettings.model_validate(settings))
+        target.tokenizer.chat_template = self.record.chat_template or target.tokenizer.chat_template
+        return target
+
+    def attach(self, target: Target) -> str | None:
+        """Get ready to draft for `target`. Refuses another model; returns a warning for a fine-tune."""
+        warning = self.record.target.compare(target.identity)
+        self.network.borrow(target.embedding).eval()
+        return warning
+
+
+def read_record(path: Path) -> Record:
+    try:
+        return Record.model_validate(read_versioned(path, FORMAT_VERSION))
+    except ValidationError as error:
+        raise _invalid(path, error) from None
+
+
+def assemble(config: Mapping[str, Any], weights: Mapping[str, Tensor], folder: Path) -> Drafter:
+    """Build a network from a stored config and all of its weights."""
+    try:
+        network = build(DrafterConfig.model_validate(config))
+    except ValidationError as error:
+        raise _invalid(folder / CONFIG, error) from None
+    try:
+        network.load_state_dict(weights)
+    except RuntimeError as error:
+        raise damaged(folder / WEIGHTS, str(error).splitlines()[1].strip()) from None
+    return network.eval()
+
+
+def _invalid(path: Path, error: ValidationError) -> Exception:
+    problem = error.errors()[0]
+    return damaged(path, f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}")
