@@ -1,0 +1,1 @@
+"""Read prompts, have the target answer them, and store tokens and features."""

@@ -1,0 +1,59 @@
+"""Read and check all that the data stage starts from, before anything is written."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+from drafthead.configs.schema import Recipe
+from drafthead.data.chat import Chat
+from drafthead.data.conversation import Conversation
+from drafthead.data.reader import EVALUATION_PROMPTS, SEED_PROMPTS, read_conversations
+from drafthead.data.split import without
+from drafthead.errors import InputError
+from drafthead.files import digest
+from drafthead.models.target import Target, load_target
+from drafthead.staleness import dotted
+
+
+@dataclass(frozen=True)
+class DataPlan:
+    recipe: Recipe  # with the defaults that follow the target filled in
+    target: Target
+    chat: Chat
+    pool: list[Conversation]  # the sources' conversations, or else the seed prompts
+    evaluation_prompts: list[Conversation]  # never to be trained on
+    skipped: Counter[str]
+    settings: dict[str, Any]  # all that the prepared tokens depend on
+
+
+def plan_data(recipe: Recipe, target: Target | None = None) -> DataPlan:
+    """Files are read first, so that a bad one is reported before the target loads."""
+    if not recipe.data.sources and not recipe.data.regenerate:
+        raise InputError("data.regenerate=false needs answers to keep", "Name files in data.sources.")
+    skipped: Counter[str] = Counter()
+    pool = [found for path in recipe.data.sources or [SEED_PROMPTS] for found in read_conversations(path, skipped)]
+    evaluation_prompts = read_conversations(EVALUATION_PROMPTS)
+    if recipe.eval.prompts:
+        evaluation_prompts += read_conversations(recipe.eval.prompts)
+    pool = without(evaluation_prompts, pool, skipped)
+    if not pool:
+        raise InputError(
+            "Every training prompt is also an evaluation prompt, and those are never trained on",
+            "Give data.sources and eval.prompts different prompts, or unset eval.prompts.",
+        )
+    target = target or load_target(recipe.target)
+    chat = Chat(target, recipe.generation)
+    chat.prompt(Conversation.of_prompt("Hello").opening)  # a broken template fails here, once
+    data = recipe.data.model_copy(update={"max_length": min(recipe.data.max_length, target.max_positions)})
+    recipe = recipe.model_copy(update={"data": data})
+    recipe = recipe.sized_for(target.identity.hidden_size, target.identity.vocab_size)
+    settings = {
+        **dotted("data", data.model_dump(exclude={"features"})),
+        **dotted("generation", recipe.generation.model_dump()),
+        # Contents, not names: a file may move, and may change under the same name.
+        "data.sources": digest([digest([conversation.messages, conversation.task]) for conversation in pool]),
+        "target.model": digest([target.identity.fingerprint, target.identity.tokenizer_fingerprint]),
+        "target.dtype": recipe.target.dtype,
+        "target.chat_template": digest([chat.template, sorted(target.stop_tokens)]),
+    }
+    return DataPlan(recipe, target, chat, pool, evaluation_prompts, skipped, settings)

@@ -1,0 +1,123 @@
+"""Prepared data on disk: shards of token ids, each beside an optional file of its features."""
+
+import json
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from pydantic import BaseModel
+
+from drafthead.data.answers import Dialogue, unusable
+from drafthead.data.conversation import Conversation
+from drafthead.files import read_versioned, write_json, write_text
+from drafthead.models.batch import Document
+from drafthead.models.features import Features
+from drafthead.models.tensors import open_tensors, read_tensors, write_tensors
+
+FORMAT_VERSION = 1
+
+
+class Counts(BaseModel, frozen=True):
+    samples: int = 0  # conversations
+    tokens: int = 0
+    supervised_tokens: int = 0
+    cut_replies: int = 0
+    skipped: dict[str, int] = {}
+
+    def __add__(self, other: "Counts") -> "Counts":
+        sums = {name: value + getattr(other, name) for name, value in self if name != "skipped"}
+        return Counts(**sums, skipped=Counter(self.skipped) + Counter(other.skipped))
+
+
+@dataclass(frozen=True)
+class Shard:
+    stem: Path
+
+    @property
+    def done(self) -> bool:
+        return self._file("json").exists()
+
+    def write(self, dialogues: Sequence[Dialogue]) -> None:
+        documents = [document for dialogue in dialogues for document in dialogue.documents]
+        keys = [key for dialogue in dialogues for key in dialogue.conversation.prompt_keys]
+        nothing = torch.zeros(0, dtype=torch.bool)  # `cat` needs something, and a shard may be empty
+        tokens = torch.cat([nothing, *(document.tokens for document in documents)]).int()
+        supervised = torch.cat([nothing, *(document.supervised for document in documents)])
+        lengths = torch.tensor([len(document) for document in documents], dtype=torch.int64)
+        write_tensors(
+            self._file("safetensors"),
+            {"tokens": tokens, "supervised": supervised, "lengths": lengths, "prompt_keys": torch.tensor(keys)},
+        )
+        features = [part for dialogue in dialogues for part in dialogue.features if part is not None]
+        self._file("features.safetensors").unlink(missing_ok=True)
+        if features:
+            self.write_features(features)
+        counts = Counts(
+            samples=sum(bool(dialogue.documents) for dialogue in dialogues),
+            tokens=len(tokens),
+            supervised_tokens=int(supervised.sum()),
+            cut_replies=sum(dialogue.cut_replies for dialogue in dialogues),
+            skipped=unusable(dialogues),
+        )
+        write_json(self._file("json"), {"format_version": FORMAT_VERSION, **counts.model_dump()})
+
+    def counts(self) -> Counts:
+        return Counts.model_validate(read_versioned(self._file("json"), FORMAT_VERSION))
+
+    def documents(self) -> list[Document]:
+        stored = read_tensors(self._file("safetensors"))
+        lengths = stored["lengths"].tolist()
+        return list(map(Document, stored["tokens"].long().split(lengths), stored["supervised"].split(lengths)))
+
+    def prompt_keys(self) -> list[int]:
+        return read_tensors(self._file("safetensors"))["prompt_keys"].tolist()
+
+    def has_features(self, taps: Sequence[int]) -> bool:
+        if not self._file("features.safetensors").exists():
+            return False
+        with open_tensors(self._file("features.safetensors")) as file:
+            return {f"tap.{layer}" for layer in taps} <= set(file.keys())
+
+    def write_features(self, parts: Sequence[Features]) -> None:
+        features = Features.cat(parts)
+        taps = {f"tap.{layer}": state for layer, state in features.taps.items()}
+        write_tensors(self._file("features.safetensors"), {"final": features.final, **taps})
+
+    def features(self, rows: slice, taps: Sequence[int]) -> Features:
+        with open_tensors(self._file("features.safetensors")) as file:
+            return Features(file.get_slice("final")[rows], {i: file.get_slice(f"tap.{i}")[rows] for i in taps})
+
+    def _file(self, suffix: str) -> Path:
+        return self.stem.with_name(f"{self.stem.name}.{suffix}")
+
+
+class DataFolder:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.manifest = root / "manifest.json"
+        self.held_out = root / "held_out.jsonl"
+        self.written_prompts = root / "prompts.jsonl"
+
+    def settings(self) -> dict[str, Any] | None:
+        """What the data here was made from, if there is any."""
+        return read_versioned(self.manifest, FORMAT_VERSION)["settings"] if self.manifest.exists() else None
+
+    def begin(self, settings: dict[str, Any]) -> None:
+        write_json(self.manifest, {"format_version": FORMAT_VERSION, "settings": settings})
+
+    def shard(self, part: str, index: int) -> Shard:
+        return Shard(self.root / f"{part}-{index:05d}")
+
+    def shards(self, part: str) -> list[Shard]:
+        return [Shard(path.with_suffix("")) for path in sorted(self.root.glob(f"{part}-*.json"))]
+
+
+def write_prompts_file(path: Path, conversations: Sequence[Conversation]) -> None:
+    records = (
+        {"task": conversation.task, "messages": [message._asdict() for message in conversation.opening]}
+        for conversation in conversations
+    )
+    write_text(path, "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records))
