@@ -1,0 +1,1 @@
+"""Acceptance length, by exact replay or by speculative decoding."""

@@ -1,0 +1,79 @@
+"""Checkpoints: the latest, to resume from, and the best by validation acceptance length."""
+
+from pathlib import Path
+from typing import Any
+from uuid import uuid4
+
+import torch
+from pydantic import BaseModel
+
+from drafthead.files import read_versioned, remove, staged, write_json
+from drafthead.models.drafter import Drafter
+from drafthead.models.tensors import read_tensors, write_tensors
+
+FORMAT_VERSION = 1
+
+
+class Position(BaseModel):
+    """How far training has come."""
+
+    step: int = 0
+    best_step: int = 0
+    best_acceptance_length: float | None = None
+
+
+class Checkpoints:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._manifest = folder / "training.json"
+
+    def manifest(self) -> dict[str, Any]:
+        """The `id` and `settings` of the training that these belong to; empty if none has begun."""
+        return read_versioned(self._manifest, FORMAT_VERSION) if self._manifest.exists() else {}
+
+    def begin(self, settings: dict[str, Any]) -> None:
+        """Discard what is here and start a new training."""
+        for path in self.saved():
+            self._discard(path)
+        write_json(self._manifest, {"format_version": FORMAT_VERSION, "id": uuid4().hex[:12], "settings": settings})
+
+    def saved(self) -> list[Path]:
+        """Oldest first. One that was being written when the run died is not among them: it has another name."""
+        return sorted(self.folder.glob("step-" + "[0-9]" * 8))
+
+    def save(self, position: Position, drafter: Drafter, optimizer: torch.optim.Optimizer) -> None:
+        moments = {
+            f"{index}.{name}": value
+            for index, state in optimizer.state_dict()["state"].items()
+            for name, value in state.items()
+        }
+        with staged(self._path(position.step)) as partial:
+            write_tensors(partial / "model.safetensors", drafter.state_dict())
+            write_tensors(partial / "optimizer.safetensors", moments)
+            write_json(partial / "position.json", {"format_version": FORMAT_VERSION, **position.model_dump()})
+        for path in set(self.saved()) - {self._path(position.step), self._path(position.best_step)}:
+            self._discard(path)
+
+    def resume(self, drafter: Drafter, optimizer: torch.optim.Optimizer) -> Position:
+        if not self.saved():
+            return Position()
+        latest = self.saved()[-1]
+        position = Position.model_validate(read_versioned(latest / "position.json", FORMAT_VERSION))
+        self.load_weights(drafter, position.step)
+        state: dict[int, dict[str, torch.Tensor]] = {}
+        for key, value in read_tensors(latest / "optimizer.safetensors").items():
+            index, name = key.split(".")
+            state.setdefault(int(index), {})[name] = value.clone()  # off the file, which will be pruned
+        optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
+        return position
+
+    def load_weights(self, drafter: Drafter, step: int) -> None:
+        drafter.load_state_dict(read_tensors(self._path(step) / "model.safetensors"))
+
+    def _path(self, step: int) -> Path:
+        return self.folder / f"step-{step:08d}"
+
+    def _discard(self, path: Path) -> None:
+        """Renamed first, so that a kill cannot leave half a checkpoint under a real name."""
+        remove(discarded := self.folder / ".discarded")
+        remove(path.rename(discarded))

@@ -1,0 +1,61 @@
+"""Which documents each step trains on, and at what rate.
+
+Both follow from the recipe and the step's number alone: not from the number of ranks, the micro-batch size
+or a random state. That is what makes a resumed or distributed run the same run.
+"""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, count, islice
+
+import numpy as np
+
+from drafthead.configs.schema import TrainSettings
+
+FINAL_RATE = 0.05  # of the peak
+
+
+def plan_steps(lengths: Sequence[int], settings: TrainSettings) -> list[list[int]]:
+    """The documents of each step. An epoch's last step is trained even if it is not full."""
+    assert settings.batch_tokens is not None
+    epochs = count() if settings.max_steps else range(settings.epochs)
+    orders = (np.random.default_rng([settings.seed, epoch]).permutation(len(lengths)).tolist() for epoch in epochs)
+    steps = chain.from_iterable(fill(order, lengths, settings.batch_tokens) for order in orders)
+    return list(islice(steps, settings.max_steps))
+
+
+def fill(order: Iterable[int], lengths: Sequence[int], budget: int) -> Iterator[list[int]]:
+    """Group documents up to a budget of tokens. None is ever split: a longer one goes alone."""
+    group: list[int] = []
+    used = 0
+    for index in order:
+        if group and used + lengths[index] > budget:
+            yield group
+            group, used = [], 0
+        group.append(index)
+        used += lengths[index]
+    if group:
+        yield group
+
+
+def deal(step: Sequence[int], lengths: Sequence[int], ranks: int, micro_batch_tokens: int) -> list[list[list[int]]]:
+    """Share a step's documents evenly, as [rank][micro-batch]. All ranks get as many, some perhaps empty."""
+    per_rank = math.ceil(sum(lengths[index] for index in step) / (ranks * micro_batch_tokens))
+    per_rank = min(per_rank, math.ceil(len(step) / ranks))
+    bins: list[list[int]] = [[] for _ in range(per_rank * ranks)]
+    loads = [0] * len(bins)
+    for index in sorted(step, key=lambda index: -lengths[index]):
+        lightest = loads.index(min(loads))
+        bins[lightest].append(index)
+        loads[lightest] += lengths[index]
+    return [bins[rank::ranks] for rank in range(ranks)]
+
+
+def learning_rate(step: int, total: int, settings: TrainSettings) -> float:
+    """Linear warm-up, then a cosine. Steps count from 1."""
+    assert settings.learning_rate is not None
+    warmup = math.ceil(settings.warmup * total)
+    if step <= warmup:
+        return settings.learning_rate * step / warmup
+    cosine = (1 + math.cos(math.pi * (step - warmup - 1) / (total - warmup))) / 2
+    return settings.learning_rate * (FINAL_RATE + (1 - FINAL_RATE) * cosine)

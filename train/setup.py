@@ -1,0 +1,40 @@
+"""A drafter and its optimiser, ready for the first step."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from drafthead.configs.schema import Recipe, TrainSettings
+from drafthead.data.corpus import Corpus
+from drafthead.models.batch import Document
+from drafthead.models.drafter import Drafter
+from drafthead.models.methods import build, configure
+
+SAMPLE_DOCUMENTS = 8
+
+
+def new_drafter(recipe: Recipe, corpus: Corpus) -> Drafter:
+    target, config = corpus.target, configure(recipe.drafter, corpus.target)
+    torch.manual_seed(recipe.train.seed)
+    drafter = build(config).borrow(target.embedding)
+    drafter.vocabulary.copy_(draft_vocabulary(corpus.documents, config.vocab_size, config.draft_vocab_size))
+    spread = range(0, len(corpus.documents), max(1, len(corpus.documents) // SAMPLE_DOCUMENTS))
+    head = target.teacher.weight[drafter.vocabulary].float() * target.teacher.scale
+    drafter.initialize(head, corpus.batch(spread[:SAMPLE_DOCUMENTS], config.depth))
+    return drafter
+
+
+def draft_vocabulary(documents: Sequence[Document], vocab_size: int, size: int) -> Tensor:
+    """The most frequent reply tokens, ascending. Ties go to low ids, which tokenizers give to common pieces."""
+    counts = torch.cat([document.tokens[document.supervised] for document in documents]).bincount(minlength=vocab_size)
+    return counts.argsort(descending=True, stable=True)[:size].sort().values
+
+
+def new_optimizer(drafter: Drafter, settings: TrainSettings) -> torch.optim.Optimizer:
+    weights = list(drafter.parameters())
+    groups = [
+        {"params": [weight for weight in weights if weight.ndim > 1], "weight_decay": settings.weight_decay},
+        {"params": [weight for weight in weights if weight.ndim == 1], "weight_decay": 0.0},
+    ]
+    return torch.optim.AdamW(groups, betas=(0.9, 0.95), fused=True)

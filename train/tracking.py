@@ -1,0 +1,132 @@
+"""Metrics go to `metrics.jsonl` always, and to Weights & Biases when the user has a login or asks for it."""
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Self
+
+from accelerate import Accelerator
+
+from drafthead.configs.schema import Recipe
+from drafthead.errors import InputError, first_line
+from drafthead.eval.evaluation import Evaluation
+from drafthead.files import write_text
+from drafthead.layout import RunFolder
+from drafthead.models.device import process
+
+
+class Tracking:
+    """One W&B run for a training and its evaluation, opened when there is first something to say."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        self.recipe, self.folder = recipe, RunFolder(recipe.output)
+        self._main = process().is_main_process
+        self._mode = wandb_mode(recipe.tracking.wandb) if self._main else None
+        self.accelerator = Accelerator(
+            cpu=process().device.type == "cpu",
+            mixed_precision="no",  # the objective casts, by the recipe
+            gradient_accumulation_steps=1,  # the loop accumulates, by tokens
+            log_with="wandb" if self._mode else None,
+        )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        for tracker in self.accelerator.trackers:
+            tracker.tracker.finish(exit_code=int(error_type is not None))
+
+    def begin_training(self, training_id: str, step: int) -> None:
+        """Drop the lines logged after the checkpoint at `step`: those steps are about to be trained again."""
+        if self._main:
+            lines = self.folder.metrics.read_text().splitlines(True) if self.folder.metrics.exists() else []
+            write_text(self.folder.metrics, "".join(line for line in lines if _logged_by(line, step)))
+            self._open(training_id)
+
+    def log(self, metrics: Mapping[str, float]) -> None:
+        if self._main:
+            with self.folder.metrics.open("a") as file:
+                file.write(json.dumps(metrics) + "\n")
+            self.accelerator.log(dict(metrics))
+
+    def log_evaluation(self, training_id: str, evaluation: Evaluation) -> None:
+        if tracker := self._open(training_id):
+            columns = ["task", "acceptance_length", "ci95_low", "ci95_high", "prompts", "rounds"]
+            columns += [f"depth_{k + 1}" for k in range(evaluation.depth)]
+            rows = [
+                [task, found.acceptance_length, *found.ci95, found.prompts, found.rounds, *found.per_depth]
+                for task, found in [("overall", evaluation), *evaluation.by_task.items()]
+            ]
+            tracker.log_table("eval/by_task", columns=columns, data=rows)
+            tracker.log({"eval/acceptance_length": evaluation.acceptance_length})
+
+    def log_drafter(self, training_id: str, folder: Path) -> None:
+        if self.recipe.tracking.upload_drafter and (tracker := self._open(training_id)):
+            tracker.tracker.log_artifact(str(folder), name=f"drafter-{training_id}", type="model")
+
+    def _open(self, training_id: str) -> Any:
+        """Accelerate's W&B tracker, or None when W&B is not in use."""
+        if self._mode and not self.accelerator.trackers:
+            import wandb
+
+            settings = self.recipe.tracking
+            options = {
+                "id": training_id,
+                "resume": "allow" if self._mode == "online" else None,  # offline halves join by id at sync
+                "mode": self._mode,
+                "entity": settings.entity,
+                "name": os.environ.get("WANDB_NAME") or self.folder.root.resolve().name,
+                "dir": self.folder.root,
+                # The console may show users' text, which stays in the run folder.
+                "settings": {"console": "off", "silent": self._mode == "offline"},
+            }
+            project = settings.project or os.environ.get("WANDB_PROJECT") or "drafthead"
+            try:
+                self.accelerator.init_trackers(project, self.recipe.model_dump(), {"wandb": options})
+            except wandb.Error as error:
+                self.accelerator.trackers.clear()
+                raise InputError(
+                    f"Weights & Biases did not start: {first_line(error)}",
+                    "Check the `tracking` keys and your login, or set tracking.wandb=offline.",
+                ) from None
+            # W&B drops a step lower than its last, as after a resume, so ours is a metric of its own.
+            self.accelerator.trackers[0].tracker.define_metric("*", step_metric="step")
+        return next(iter(self.accelerator.trackers), None)
+
+
+def wandb_mode(requested: str) -> str | None:
+    """`online`, `offline` or None. Finding out never prompts and never uses the network."""
+    from_environment = {"offline": "offline", "dryrun": "offline", "disabled": "off"}
+    mode = from_environment.get(os.environ.get("WANDB_MODE", ""), "auto") if requested == "auto" else requested
+    if mode == "off":
+        return None
+    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")  # sent even by offline runs otherwise
+    if mode == "offline":
+        return mode
+    if _logged_in():
+        return "online"
+    if mode == "online":
+        raise InputError("tracking.wandb=online needs a login", "Run `wandb login`, or set it to offline.")
+    return None
+
+
+def _logged_in() -> bool:
+    try:
+        import wandb
+    except ImportError:
+        return False
+    try:
+        return wandb.login(prompt=False, verify=False)
+    except wandb.Error as error:
+        raise InputError(
+            f"The Weights & Biases login is unusable: {first_line(error)}",
+            "Run `wandb login --relogin`, or set tracking.wandb=off.",
+        ) from None
+
+
+def _logged_by(line: str, step: int) -> bool:
+    try:
+        return bool(json.loads(line)["step"] <= step)
+    except json.JSONDecodeError:  # the run died while writing it
+        return False
