@@ -1,0 +1,207 @@
+"""The `drafthead` command. Whatever needs torch is imported inside a command, so that help and errors are quick."""
+
+import math
+import os
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from drafthead import __version__
+from drafthead.cli.terminal import TerminalProgress, console, plain, print_json
+from drafthead.configs.loader import load_recipe
+from drafthead.configs.schema import MAX_DEPTH, Engine, EvalSettings, GenerationSettings
+from drafthead.errors import DraftheadError, InputError
+from drafthead.layout import RunFolder
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+RecipeName = Annotated[str, typer.Argument(metavar="RECIPE", help="A YAML file, or a shipped recipe: quickstart.")]
+Overrides = Annotated[list[str] | None, typer.Argument(metavar="[key=value]...", help="As in train.epochs=2.")]
+Force = Annotated[bool, typer.Option("--force", help="Replace what other settings trained in the output folder.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object on stdout.")]
+DrafterPath = Annotated[Path, typer.Argument(metavar="DRAFTER", help="A run folder, drafter folder or export.")]
+TargetName = Annotated[str | None, typer.Option(help="The target model, if not the recorded one.")]
+Depth = Annotated[int | None, typer.Option(min=1, max=MAX_DEPTH, help="Drafts per round. Default: as trained.")]
+Temperature = Annotated[float | None, typer.Option(min=0, help="The target's temperature. Default: the recipe's.")]
+
+
+@app.callback(invoke_without_command=True)
+def root(version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False) -> None:
+    """Train, evaluate and export speculative-decoding drafters. Start with: drafthead run quickstart"""
+    if version:
+        console().print(__version__)
+        raise typer.Exit
+
+
+@app.command()
+def run(name: RecipeName, overrides: Overrides = None, force: Force = False, as_json: AsJson = False) -> None:
+    """Prepare data, train, evaluate and export. Run it again to resume."""
+    recipe = load_recipe(name, overrides or [])
+    from drafthead.cli import pipeline, summaries
+
+    result = pipeline.run(recipe, force, TerminalProgress())
+    if as_json:
+        print_json(result.evaluation.as_json())
+    else:
+        summaries.show_run(result, RunFolder(recipe.output))
+
+
+@app.command()
+def data(
+    name: RecipeName,
+    overrides: Overrides = None,
+    show: Annotated[int, typer.Option(min=0, help="Print this many samples, supervised tokens marked.")] = 0,
+    force: Force = False,
+    as_json: AsJson = False,
+) -> None:
+    """Read the prompts and have the target answer them."""
+    recipe = load_recipe(name, overrides or [])
+    from drafthead.cli import summaries
+    from drafthead.data.plan import plan_data
+    from drafthead.data.prepare import prepare_data
+
+    prepared = prepare_data(plan_data(recipe), force, TerminalProgress())
+    summaries.show_samples(prepared, show, stderr=as_json)
+    if as_json:
+        print_json(prepared.counts.model_dump())
+    else:
+        summaries.show_data(prepared, RunFolder(recipe.output))
+
+
+@app.command()
+def train(name: RecipeName, overrides: Overrides = None, force: Force = False, as_json: AsJson = False) -> None:
+    """Train a drafter, preparing its data first if need be."""
+    recipe = load_recipe(name, overrides or [])
+    from drafthead.cli import summaries
+    from drafthead.data.plan import plan_data
+    from drafthead.train import job
+
+    drafter = job.train(plan_data(recipe), force, TerminalProgress())
+    if as_json:
+        print_json(drafter.record.training.model_dump(exclude={"settings"}))
+    else:
+        summaries.show_training(drafter, RunFolder(recipe.output))
+
+
+@app.command(name="eval")
+def evaluate(
+    path: DrafterPath,
+    target: TargetName = None,
+    prompts: Annotated[Path | None, typer.Option(help="A JSON or JSONL file. Default: the run's.")] = None,
+    depth: Depth = None,
+    temperature: Temperature = None,
+    max_new_tokens: Annotated[int | None, typer.Option(min=2, help="Default: the run's, or 128.")] = None,
+    limit: Annotated[int | None, typer.Option(min=1, help="Use only the first prompts.")] = None,
+    decode: Annotated[bool, typer.Option("--decode", help="Really decode, instead of replaying.")] = False,
+    output: Annotated[Path | None, typer.Option(file_okay=False, help="A folder for eval.json.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Measure a drafter's acceptance length."""
+    from drafthead.cli import pipeline, summaries
+    from drafthead.eval import evaluation
+    from drafthead.export.opening import open_drafter
+    from drafthead.models.device import process
+
+    drafter, folder, progress = open_drafter(path), RunFolder.holding(path), TerminalProgress()
+    settings = load_recipe(folder.recipe).eval if folder.recipe.exists() else EvalSettings()
+    given = {"prompts": prompts and str(prompts), "max_new_tokens": max_new_tokens, "limit": limit}
+    changes = {key: value for key, value in given.items() if value}
+    settings = settings.model_copy(update=({"limit": None} if prompts else {}) | changes)
+    conversations = pipeline.evaluation_prompts(settings, folder, progress)
+    depth = evaluation.checked_depth(drafter.network, depth)
+    generation = _at_temperature(drafter.record.generation, temperature)
+    result = evaluation.evaluate(
+        drafter,
+        drafter.load_target(target),
+        conversations,
+        depth=depth,
+        generation=generation,
+        max_new_tokens=settings.max_new_tokens,
+        decode=decode,
+        progress=progress,
+    )
+    if as_json:
+        print_json(result.as_json())
+    else:
+        summaries.show_evaluation(result)
+    if output and process().is_main_process:
+        result.save(output)
+
+
+@app.command()
+def generate(
+    path: DrafterPath,
+    prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="What to ask the target.")],
+    target: TargetName = None,
+    depth: Depth = None,
+    temperature: Temperature = None,
+    max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest reply.")] = 128,
+) -> None:
+    """Answer a prompt by speculative decoding, with accepted drafts coloured."""
+    from drafthead.cli.streaming import stream_reply
+    from drafthead.eval.evaluation import checked_depth
+    from drafthead.export.opening import open_drafter
+
+    drafter = open_drafter(path)
+    depth = checked_depth(drafter.network, depth)
+    generation = _at_temperature(drafter.record.generation, temperature)
+    model = drafter.load_target(target)
+    if warning := drafter.attach(model):
+        TerminalProgress().note(warning)
+    stream_reply(model, drafter.network, prompt, depth, generation, max_new_tokens)
+
+
+@app.command()
+def export(
+    path: DrafterPath,
+    engine: Annotated[Engine, typer.Option(help="The engine that will serve it.")],
+    output: Annotated[Path, typer.Option(help="The folder to write.")],
+    as_json: AsJson = False,
+) -> None:
+    """Write a drafter in an engine's format, and prove that it reads back the same."""
+    from drafthead.cli import summaries
+    from drafthead.export.exporter import export_drafter
+    from drafthead.export.opening import open_drafter
+
+    result = export_drafter(open_drafter(path), engine, output)
+    if as_json:
+        print_json(vars(result) | {"folder": str(result.folder)})
+    else:
+        summaries.show_export(result)
+
+
+def _at_temperature(settings: GenerationSettings, temperature: float | None) -> GenerationSettings:
+    if temperature is None:
+        return settings
+    if not math.isfinite(temperature):
+        raise InputError(f"--temperature cannot be {temperature}", "Give a number from 0 up.")
+    return settings.model_copy(update={"temperature": temperature})
+
+
+def main() -> None:
+    # Libraries' own chatter would bury the one message that matters.
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    try:
+        app(prog_name="drafthead")
+    except DraftheadError as error:
+        _fail(error)
+    except OSError as error:
+        where = f"{error.filename}: " if error.filename else ""
+        _fail(InputError(f"{where}{error.strerror or error}", "Check the path, its permissions and the free disk."))
+    finally:
+        if (distributed := sys.modules.get("torch.distributed")) and distributed.is_initialized():
+            distributed.destroy_process_group()
+
+
+def _fail(error: DraftheadError) -> None:
+    console(stderr=True, every_rank=True).print(plain("error:", "bold red"), plain(str(error)))
+    sys.exit(error.exit_code)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,103 @@
+"""The results of each stage, in words."""
+
+import shlex
+from collections.abc import Iterable
+
+from rich.table import Table
+
+from drafthead.cli.pipeline import RunResult
+from drafthead.cli.terminal import console, plain
+from drafthead.data.prepare import PreparedData
+from drafthead.eval.evaluation import Evaluation
+from drafthead.export.exporter import Export
+from drafthead.layout import RunFolder
+from drafthead.models.trained import TrainedDrafter
+
+ACCEPTED = "green"
+
+
+def show_data(data: PreparedData, folder: RunFolder) -> None:
+    counts = data.counts
+    _lines(
+        f"{counts.samples:,} samples: {counts.tokens:,} tokens, {counts.supervised_tokens:,} of them supervised.",
+        f"{counts.cut_replies:,} replies were cut by a length limit.",
+        *(f"Skipped {count:,}: {reason}." for reason, count in counts.skipped.items()),
+        f"Data: {folder.data} (features {'cached' if data.train.cached else 'computed live'})",
+    )
+
+
+def show_samples(data: PreparedData, count: int, stderr: bool) -> None:
+    out, tokenizer = console(stderr), data.train.target.tokenizer
+    # Where there is no colour, brackets mark the supervised tokens.
+    opening, closing = ("", "") if out.color_system else ("⟦", "⟧")
+    for document in data.train.documents[:count]:
+        kinds, lengths = document.supervised.unique_consecutive(return_counts=True)
+        for supervised, tokens in zip(kinds, document.tokens.split(lengths.tolist()), strict=True):
+            text = str(tokenizer.decode(tokens.tolist()))
+            out.print(plain(opening + text + closing, ACCEPTED) if supervised else plain(text, "dim"), end="")
+        out.print("\n")
+
+
+def show_training(drafter: TrainedDrafter, folder: RunFolder) -> None:
+    _lines(
+        _training(drafter), f"Drafter: {folder.drafter}", f"Next: {shlex.join(['drafthead', 'eval', str(folder.root)])}"
+    )
+
+
+def show_evaluation(evaluation: Evaluation) -> None:
+    table = Table("task", "prompts", "acceptance length", "95% interval", box=None, pad_edge=False)
+    for task, found in evaluation.by_task.items():
+        table.add_row(plain(task), str(found.prompts), f"{found.acceptance_length:.2f}", _interval(found.ci95))
+    if len(evaluation.by_task) > 1:
+        console().print(table, "")
+    temperature = evaluation.generation.temperature
+    console().print(
+        f"Acceptance length {evaluation.acceptance_length:.3f} at depth {evaluation.depth} "
+        f"(95% interval {_interval(evaluation.ci95)}); 1 is no gain, {evaluation.depth + 1} is perfect.",
+        style="bold",
+    )
+    _lines(
+        f"Measured by {evaluation.mode} on {evaluation.prompts} prompts and {evaluation.tokens:,} tokens, "
+        f"{f'temperature {temperature:g}' if temperature else 'greedy'}, {evaluation.dtype}.",
+        "Rounds that accept at least "
+        + ", ".join(f"{k}: {rate:.1%}" for k, rate in enumerate(evaluation.per_depth, 1))
+        + ".",
+    )
+    if evaluation.dtype != "float32":
+        _lines("In half precision near-ties can flip, so replay, decoding and an engine may differ slightly.")
+
+
+def show_export(export: Export) -> None:
+    _lines(f"Serve {export.folder} with:", f"  {export.serve_command}", *export.cautions)
+
+
+def show_run(result: RunResult, folder: RunFolder) -> None:
+    show_evaluation(result.evaluation)
+    places = [folder.drafter, folder.eval / "eval.json", *(export.folder for export in result.exports)]
+    _lines(_training(result.drafter), f"Files: {', '.join(map(str, places))}", "")
+    _lines(
+        "Next, watch it draft:",
+        f"  {shlex.join(['drafthead', 'generate', str(folder.root), 'Why is the sky blue?'])}",
+        "More data raises acceptance most: run again with a larger data.max_samples and another output.",
+    )
+    for export in result.exports:
+        show_export(export)
+
+
+def _training(drafter: TrainedDrafter) -> str:
+    training = drafter.record.training
+    summary = f"Trained {drafter.network.config.method} on {training.supervised_tokens:,} reply tokens"
+    if training.validation_acceptance_length is None:
+        return f"{summary} for {training.steps} steps, with no validation prompts."
+    return (
+        f"{summary}; kept step {training.best_step} of {training.steps}, "
+        f"whose validation acceptance length was {training.validation_acceptance_length:.2f}."
+    )
+
+
+def _interval(bounds: Iterable[float]) -> str:
+    return " to ".join(f"{bound:.2f}" for bound in bounds)
+
+
+def _lines(*lines: str) -> None:
+    console().print(plain("\n".join(lines)))

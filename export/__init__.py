@@ -1,0 +1,1 @@
+"""One file per outside format, each mapping both ways."""
