@@ -1,0 +1,21 @@
+import json
+
+import pytest
+
+from support.runs import metrics
+
+pytestmark = pytest.mark.real_model
+
+
+def test_the_quickstart_small(cli, tmp_path):
+    data = ["data.max_samples=24", "data.validation_samples=2", "data.max_new_tokens=32"]
+    rest = ["train.batch_tokens=256", "eval.limit=4", "eval.max_new_tokens=32", "tracking.wandb=off"]
+    result = cli("run", "quickstart", *data, *rest, f"output={tmp_path}")
+    assert result.code == 0, result.err
+    assert "vllm serve HuggingFaceTB/SmolLM2-135M-Instruct" in result.out
+    first, *_, last = metrics(tmp_path)
+    assert last["loss"] < 0.7 * first["loss"]
+    replayed = json.loads((tmp_path / "eval/eval.json").read_text())
+    assert replayed["acceptance_length"] > 1
+    decoded = cli("eval", tmp_path / "export/vllm", "--limit", 4, "--max-new-tokens", 32, "--decode", "--json")
+    assert json.loads(decoded.out)["by_task"] == replayed["by_task"]

@@ -1,0 +1,106 @@
+import os
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+# Before any library reads them. Exactness is tested on the CPU, in float32.
+os.environ.update(
+    ACCELERATE_USE_CPU="true",
+    AWS_EC2_METADATA_DISABLED="true",
+    DO_NOT_TRACK="1",
+    HF_HUB_DISABLE_PROGRESS_BARS="1",
+    TRANSFORMERS_VERBOSITY="error",
+    VLLM_HOST_IP="127.0.0.1",
+    VLLM_NO_USAGE_STATS="1",
+    WANDB_ERROR_REPORTING="false",
+    WANDB_MODE="offline",
+)
+
+import pytest
+import yaml
+from hypothesis import settings
+
+from drafthead.cli.main import main
+from drafthead.cli.pipeline import run
+from drafthead.configs.loader import load_recipe
+from drafthead.configs.schema import TargetSettings
+from drafthead.export.opening import open_drafter
+from drafthead.models.methods import METHODS
+from drafthead.models.target import load_target
+from support import tiny
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def target_folder(tmp_path_factory):
+    return tiny.save(tiny.learnt_model(), tmp_path_factory.mktemp("target"))
+
+
+@pytest.fixture(scope="session")
+def target(target_folder):
+    return load_target(TargetSettings(model=str(target_folder)))
+
+
+@pytest.fixture(scope="session")
+def recipe_file(target_folder, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("recipe")
+    source = tiny.write_jsonl(folder / "prompts.jsonl", [{"prompt": text} for text in tiny.prompts(120, seed=2)])
+    recipe = {
+        "target": {"model": str(target_folder)},
+        "data": {"sources": [str(source)], "max_samples": 24, "max_new_tokens": 20, "validation_samples": 6},
+        "drafter": {"vocab_size": 32},
+        "train": {"epochs": 2, "batch_tokens": 128, "precision": "float32", "save_every": 3, "log_every": 1},
+        "eval": {"max_new_tokens": 20},
+        "tracking": {"wandb": "off"},
+    }
+    (folder / "recipe.yaml").write_text(yaml.safe_dump(recipe))
+    return folder / "recipe.yaml"
+
+
+@pytest.fixture
+def recipe(recipe_file, tmp_path):
+    """Make the tiny recipe with overrides. Its output is `tmp_path/run` unless one of them says otherwise."""
+    return lambda *overrides: load_recipe(recipe_file, [f"output={tmp_path / 'run'}", *overrides])
+
+
+@pytest.fixture(scope="session", params=sorted(METHODS))
+def method(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def finished_run(method, recipe_file, tmp_path_factory):
+    """The folder of a whole run. Tests must not change it."""
+    output = tmp_path_factory.mktemp("run")
+    overrides = [f"drafter.method={method}", "data.max_samples=80", "train.epochs=4", "train.learning_rate=0.01"]
+    run(load_recipe(recipe_file, [*overrides, "train.save_every=20", f"output={output}"]))
+    return Path(output)
+
+
+@pytest.fixture
+def trained(finished_run, target):
+    drafter = open_drafter(finished_run)
+    drafter.attach(target)
+    return drafter
+
+
+@pytest.fixture
+def drafter(trained):
+    return trained.network
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys):
+    """Run a command in this process."""
+
+    def call(*arguments):
+        capsys.readouterr()
+        monkeypatch.setattr(sys, "argv", ["drafthead", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        out, err = capsys.readouterr()
+        return SimpleNamespace(code=stop.value.code, out=out, err=err)
+
+    return call

@@ -1,0 +1,39 @@
+import pytest
+import torch
+from torch.testing import assert_close
+
+from drafthead.configs.schema import GenerationSettings
+from drafthead.data import generation
+from drafthead.data.generation import Request, Writer
+from support import twins
+
+
+@pytest.mark.parametrize("batch_size", [1, 5, 128])
+def test_batched_writing_equals_plain_greedy_and_keeps_the_live_features(target, monkeypatch, batch_size):
+    monkeypatch.setattr(generation, "PREFILL_TOKENS", 30)
+    requests = [Request(prompt, 9 + i % 7) for i, prompt in enumerate(twins.encoded(target, 16, seed=3))]
+    done = []
+    replies = Writer(target, GenerationSettings(), batch_size=batch_size, taps=[1, 3]).write(requests, done.append)
+    assert {reply.finished for reply in replies} == {True, False}
+    assert sum(done) == pytest.approx(len(requests))
+    for request, reply in zip(requests, replies, strict=True):
+        assert reply.tokens == twins.greedy(target, request.prompt, request.max_new_tokens)
+        live = target.features(torch.tensor(request.prompt + reply.tokens), [1, 3])
+        assert_close(reply.features.states(), live.states(), atol=1e-4, rtol=1e-4)
+
+
+def test_a_sampled_reply_depends_on_the_seed_and_not_on_the_batch(target):
+    requests = [Request(prompt, 12) for prompt in twins.encoded(target, 8, seed=3)]
+
+    def written(**options):
+        return [reply.tokens for reply in Writer(target, GenerationSettings(temperature=1), **options).write(requests)]
+
+    assert written() == written(batch_size=3) != written(seed=1)
+
+
+def test_the_models_own_generation_config_is_ignored(target, monkeypatch):
+    (prompt,) = twins.encoded(target, 1, seed=3)
+    for key, value in {"repetition_penalty": 5.0, "do_sample": True, "temperature": 9.0}.items():
+        monkeypatch.setattr(target.model.generation_config, key, value)
+    (reply,) = Writer(target, GenerationSettings()).write([Request(prompt, 16)])
+    assert reply.tokens == twins.greedy(target, prompt, 16)

@@ -1,0 +1,75 @@
+import pytest
+import torch
+
+from drafthead.configs.schema import GenerationSettings
+from drafthead.data.generation import Request, Writer
+from drafthead.eval.acceptance import summarize
+from drafthead.eval.decoder import decode
+from drafthead.eval.replay import NEVER, rank_table, replay, walk
+from drafthead.models.batch import Document
+from support import twins
+
+GREEDY = GenerationSettings()
+
+
+@pytest.mark.parametrize("settings", [GREEDY, GenerationSettings(temperature=0.8, top_k=5)], ids=["greedy", "sampled"])
+@pytest.mark.parametrize("depth", [1, 3])
+def test_replay_equals_decoding_round_for_round(target, drafter, depth, settings):
+    requests = [Request(prompt, 14 + i % 5) for i, prompt in enumerate(twins.encoded(target, 16, seed=11))]
+    replies = Writer(target, settings).write(requests)
+    documents = [Document.of_reply(ask.prompt, reply.tokens) for ask, reply in zip(requests, replies, strict=True)]
+    replayed = replay(drafter, twins.batch_of(target, drafter, documents, depth))
+    decoded = [list(decode(target, drafter, request, depth, settings))[1:] for request in requests]
+    assert replayed == [[len(emitted) - 1 for emitted in rounds] for rounds in decoded]
+    assert {accepted for rounds in replayed for accepted in rounds} == set(range(depth + 1))
+
+
+@pytest.mark.parametrize("max_new_tokens", [1, 2, 20])
+def test_speculative_output_equals_plain_greedy_output(target, drafter, max_new_tokens):
+    for prompt in twins.encoded(target, 8, seed=12):
+        rounds = decode(target, drafter, Request(prompt, max_new_tokens), 3, GREEDY)
+        assert [token for emitted in rounds for token in emitted] == twins.greedy(target, prompt, max_new_tokens)
+
+
+def test_a_token_outside_the_draft_vocabulary_is_a_miss(target, drafter):
+    inside, outside = int(drafter.vocabulary[0]), 383
+    assert outside not in drafter.vocabulary
+    batch = twins.batch_of(target, drafter, [Document.of_reply([5], [inside, outside, inside])])
+    assert (rank_table(drafter, batch) == NEVER).tolist() == [[True, False, True], [False, True, True]]
+
+
+@torch.no_grad()
+def test_ties_rank_as_argmax_breaks_them(target, drafter):
+    drafter.head(0).zero_()
+    batch = twins.batch_of(target, drafter, [Document.of_reply([5], drafter.vocabulary[[0, 2, 0, 1]].tolist())])
+    assert rank_table(drafter, batch)[:, 0].tolist() == [2, 0, 1]
+
+
+def test_each_reply_of_a_document_is_walked_on_its_own(target, drafter):
+    reply = [int(drafter.vocabulary[0])] * 3
+    document = Document(torch.tensor([5, *reply, 5, *reply]), torch.tensor([False, True, True, True] * 2))
+    with torch.no_grad():
+        for level in range(3):
+            drafter.head(level).zero_()  # now it always proposes its first token
+    assert replay(drafter, twins.batch_of(target, drafter, [document])) == [[1, 1]]
+
+
+def test_a_useless_drafter_scores_one_and_a_perfect_one_depth_plus_one():
+    assert summarize([walk([0] * 12)], 3).acceptance_length == 1
+    assert summarize([walk([3] * 9 + [3, 2, 1])], 3).acceptance_length == 4
+
+
+def test_the_walk_skips_the_anchors_inside_a_round():
+    assert walk([2, 3, 3, 0, 1, 3, 2, 1]) == [2, 0, 1, 1]
+
+
+def test_figures_pool_the_rounds_of_all_prompts():
+    found = summarize([[0, 2, 1, 0], [3], []], 3)
+    assert (found.acceptance_length, found.rounds, found.tokens, found.prompts) == (11 / 5, 5, 11, 3)
+    assert found.per_depth == [3 / 5, 2 / 5, 1 / 5]
+    assert found.per_depth_conditional == [3 / 5, 2 / 3, 1 / 2]
+
+
+def test_the_interval_resamples_prompts_and_not_rounds():
+    low, high = summarize([[0] * 50, [2] * 50] * 50, 2).ci95
+    assert (low, high) == pytest.approx((2 - 1.96 / 10, 2 + 1.96 / 10), abs=0.03)

@@ -1,0 +1,88 @@
+import pytest
+import torch
+from torch.testing import assert_close
+
+from drafthead.configs.schema import DrafterSettings, GenerationSettings, TargetSettings
+from drafthead.data.generation import Request, Writer
+from drafthead.errors import CheckError, InputError
+from drafthead.eval.decoder import decode
+from drafthead.models.methods import build, configure
+from drafthead.models.target import Target, load_target
+from support import tiny, twins
+
+LLAMA3_ROPE = {"rope_type": "llama3", "rope_theta": 5e5, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+NO_GROUPS = {"num_key_value_heads": ..., "head_dim": ...}
+FAMILIES = {
+    "llama": {"rope_parameters": LLAMA3_ROPE | {"original_max_position_embeddings": 64}},
+    "qwen3": {"head_dim": 16},
+    "mistral": {"sliding_window": 5},
+    "gemma2": {"sliding_window": 5, "final_logit_softcapping": 2.0, "tie_word_embeddings": False},
+    "gemma3_text": {"sliding_window": 5, "tie_word_embeddings": False},
+    "cohere": {"logit_scale": 0.25, "tie_word_embeddings": False},
+    "granite": {"logits_scaling": 4.0},
+    "gpt2": {**NO_GROUPS, "intermediate_size": ..., "tie_word_embeddings": False},
+    "gpt_neox": NO_GROUPS,
+    "phi": NO_GROUPS,
+}
+
+
+def wrap(model):
+    return Target(model, tiny.tokenizer(), "tiny")
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_any_family_gives_its_own_states_logits_and_text(family):
+    target = wrap(tiny.random_model(family, initializer_range=0.2, **FAMILIES[family]))
+    tokens = torch.arange(5, 25)
+    expected = target.model(tokens[None, :-1], output_hidden_states=True)
+    features = target.features(tokens, taps=[0, 2])
+    assert list(features.taps) == [0, 2]
+    assert_close(features.states(), [expected.hidden_states[i][0] for i in (-1, 0, 2)])
+    assert_close(target.teacher.logits(features.final), expected.logits[0])
+
+    requests = [Request(prompt, 8) for prompt in twins.encoded(target, 3, seed=1)]
+    plain = [twins.greedy(target, request.prompt, 8) for request in requests]
+    assert [reply.tokens for reply in Writer(target, GenerationSettings()).write(requests)] == plain
+    drafter = build(configure(DrafterSettings(), target)).borrow(target.embedding)
+    assert [token for step in decode(target, drafter, requests[0], 3, GenerationSettings()) for token in step] == plain[0]
+
+
+def test_a_head_that_the_teacher_cannot_rebuild_stops_the_run():
+    model = tiny.random_model()
+    model.lm_head.register_forward_pre_hook(lambda _, inputs: inputs[0] * 1.01)
+    with pytest.raises(CheckError, match="wrong teacher"):
+        wrap(model)
+
+
+@pytest.mark.parametrize(("family", "message"), [("bert", "encoder"), ("mamba", "rolled back")])
+def test_an_architecture_that_cannot_work_is_named(family, message):
+    with pytest.raises(InputError, match=message):
+        wrap(tiny.random_model(family, initializer_range=0.2, **NO_GROUPS))
+
+
+def test_a_non_finite_feature_names_the_sample_and_the_cure():
+    target = wrap(tiny.random_model())
+    tokens = torch.tensor(target.tokenizer.encode(" ban den fin"))
+    target.embedding[tokens[1]] = torch.inf
+    with pytest.raises(CheckError, match=r"ban den fin.*target.dtype"):
+        target.features(tokens, taps=[])
+
+
+def test_a_model_with_missing_weights_is_refused(tmp_path):
+    with pytest.raises(InputError, match="no weights for lm_head"):
+        load_target(TargetSettings(model=str(tiny.save(tiny.random_model().model, tmp_path))))
+
+
+def test_identity_tells_itself_from_a_fine_tune_and_from_another_model():
+    own = wrap(tiny.random_model()).identity
+    assert own.compare(wrap(tiny.random_model().bfloat16()).identity) is None
+    tuned = tiny.random_model()
+    tuned.model.layers[1].self_attn.q_proj.weight.data += 0.001
+    assert "acceptance may be lower" in own.compare(wrap(tuned).identity)
+    for other, message in [({"seed": 1}, "unrelated"), ({"num_hidden_layers": 3}, "num_layers 3, not 4")]:
+        with pytest.raises(InputError, match=message):
+            own.compare(wrap(tiny.random_model(**other)).identity)
+    retokenized = tiny.tokenizer()
+    retokenized.add_tokens(["<new>"])
+    with pytest.raises(InputError, match="tokenizer"):
+        own.compare(Target(tiny.random_model(), retokenized, "other").identity)

@@ -1,0 +1,1 @@
+"""What the tests share: a tiny target, plain twins of the fast paths, and ways to run commands."""

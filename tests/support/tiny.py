@@ -1,0 +1,80 @@
+"""A tiny chat model that has learnt a small language, so that acceptance is neither nothing nor everything."""
+
+import json
+import random
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+WORDS = [consonant + vowel + "n" for consonant in "bdfgklms" for vowel in "aeiou"]
+TEMPLATE = (
+    "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}<|end|>{{ '\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}<|assistant|>{% endif %}"
+)
+_rng = random.Random(0)
+# The next word depends on the last one and on the kind of the one before.
+_NEXT = {(word, kind): _rng.choice(WORDS) for word in WORDS for kind in range(2)}
+
+
+def prompt(rng):
+    return "".join(f" {word}" for word in rng.choices(WORDS, k=rng.randint(3, 7))) + " ?"
+
+
+def prompts(count, seed):
+    rng = random.Random(seed)
+    return [prompt(rng) for _ in range(count)]
+
+
+def reply(question, rng):
+    words = question.split()[-3:-1]
+    while len(words) < 22 and (len(words) < 4 or words[-1] not in WORDS[:2]):
+        usual = _NEXT[words[-1], WORDS.index(words[-2]) % 2]
+        words.append(usual if rng.random() < 0.85 else rng.choice(WORDS))
+    return "".join(f" {word}" for word in words[1:])
+
+
+def write_jsonl(path, records):
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
+    return path
+
+
+def tokenizer():
+    core = Tokenizer(models.BPE())
+    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    special = ["<|end|>", "<|system|>", "<|user|>", "<|assistant|>"]
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(special_tokens=special, initial_alphabet=alphabet, show_progress=False)
+    core.train_from_iterator(prompts(300, seed=0), trainer)
+    return PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<|end|>", chat_template=TEMPLATE)
+
+
+def random_model(kind="llama", seed=0, **overrides):
+    sizes = {"hidden_size": 48, "intermediate_size": 96, "num_hidden_layers": 4, "head_dim": 12}
+    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 512}
+    # More rows than the tokenizer has entries, as in many real models.
+    tokens = {"vocab_size": 384, "eos_token_id": 0, "bos_token_id": None, "pad_token_id": None}
+    settings = {key: value for key, value in (sizes | tokens | overrides).items() if value is not ...}
+    torch.manual_seed(seed)
+    return AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **settings)).eval()
+
+
+def save(model, folder):
+    model.save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
+    return folder
+
+
+def learnt_model():
+    rng, encode = random.Random(1), tokenizer().encode
+    model = random_model(tie_word_embeddings=True, rope_parameters={"rope_type": "default", "rope_theta": 500.0})
+    optimizer = torch.optim.AdamW(model.train().parameters(), lr=5e-3)
+    for _ in range(250):
+        questions = [prompt(rng) for _ in range(24)]
+        rows = [encode(f"<|user|>{text}<|end|>\n<|assistant|>{reply(text, rng)}<|end|>") for text in questions]
+        labels = torch.nn.utils.rnn.pad_sequence(list(map(torch.tensor, rows)), batch_first=True, padding_value=-100)
+        model(input_ids=labels.clamp(min=0), labels=labels).loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+    return model.eval()

@@ -1,0 +1,59 @@
+import ast
+import re
+
+import pytest
+
+from drafthead.configs.loader import recipe_keys
+from support.runs import ROOT, python
+
+MAY_IMPORT = {
+    "core": set(),
+    "configs": {"core"},
+    "models": {"core", "configs"},
+    "data": {"core", "configs", "models"},
+    "export": {"core", "configs", "models"},
+    "eval": {"core", "configs", "models", "data"},
+    "train": {"core", "configs", "models", "data", "export", "eval"},
+    "cli": {"core", "configs", "models", "data", "export", "eval", "train"},
+}
+
+
+def imported_folders(source):
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            assert not getattr(node, "level", 0), "imports are absolute"
+            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            for package, name, *_ in ([*(prefix + alias.name).split("."), ""] for alias in node.names):
+                if package == "drafthead":
+                    yield name if name in MAY_IMPORT else "core"
+
+
+@pytest.mark.parametrize("folder", MAY_IMPORT)
+def test_imports_follow_the_layers(folder):
+    files = list((ROOT / folder).rglob("*.py"))
+    assert files
+    for file in files:
+        assert set(imported_folders(file.read_text())) <= MAY_IMPORT[folder] | {folder}, file
+
+
+def test_every_form_of_import_is_seen():
+    source = "import drafthead.cli.main\nfrom drafthead import train, files\ndef f():\n from drafthead.eval import x"
+    assert set(imported_folders(source)) == {"cli", "train", "core", "eval"}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "code"),
+    [(["drafthead", "--help"], 0), (["drafthead.train", "--help"], 0), (["drafthead", "run", "quickstart", "x=1"], 2)],
+)
+def test_help_and_recipe_errors_do_not_import_torch(arguments, code):
+    done = python("-X", "importtime", "-m", *arguments)
+    assert done.returncode == code
+    assert re.search(r"\| +pydantic$", done.stderr, re.MULTILINE)
+    assert not re.search(r"\| +torch$", done.stderr, re.MULTILINE)
+
+
+def test_the_docs_list_exactly_the_recipe_keys():
+    keys = set(recipe_keys())
+    sections = {key.partition(".")[0] for key in keys if "." in key}
+    documented = re.findall(r"^\| `([\w.]+)` \|", (ROOT / "docs" / "recipe.md").read_text(), re.MULTILINE)
+    assert set(documented) == keys - sections

@@ -1,0 +1,145 @@
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from torch.testing import assert_close
+
+from drafthead.data.plan import plan_data
+from drafthead.data.reader import read_conversations
+from drafthead.errors import CheckError, InputError
+from drafthead.eval.acceptance import summarize
+from drafthead.eval.evaluation import evaluate
+from drafthead.export.exporter import export_drafter
+from drafthead.export.opening import open_drafter
+from drafthead.train import checkpoints, job, loop
+from support import tiny
+from support.runs import Killed, contents, dying_at, last_weights, metrics, on_two_ranks, python
+
+
+@pytest.fixture
+def train(recipe, target):
+    return lambda *overrides, force=False: job.train(plan_data(recipe(*overrides), target), force)
+
+
+def curve(output):
+    return [{key: value for key, value in line.items() if key != "tokens_per_second"} for line in metrics(output)]
+
+
+def assert_same_training(one, other):
+    """Up to the order of summation. Adam hides the gradient's scale, so its logged norm is compared too."""
+    for ours, theirs in zip(curve(one), curve(other), strict=True):
+        assert ours == pytest.approx(theirs, rel=1e-3)
+    assert_close(last_weights(one), last_weights(other), atol=2e-4, rtol=1e-3)
+
+
+def test_resumed_equals_uninterrupted(train, method, tmp_path):
+    whole = train(f"drafter.method={method}", f"output={tmp_path / 'whole'}")
+    steps = whole.record.training.steps
+    assert steps >= 9
+    for step in (2, steps - 1):  # before any checkpoint, and within the second epoch
+        with dying_at(step):
+            train(f"drafter.method={method}")
+    with (tmp_path / "run/metrics.jsonl").open("a") as file:
+        file.write('{"step": 9, "lo')
+    resumed = train(f"drafter.method={method}")
+    assert_close(resumed.network.state_dict(), whole.network.state_dict(), atol=0, rtol=0)
+    assert_close(last_weights(tmp_path / "run"), last_weights(tmp_path / "whole"), atol=0, rtol=0)
+    assert curve(tmp_path / "run") == curve(tmp_path / "whole")
+    assert [line["step"] for line in metrics(tmp_path / "run")] == list(range(1, steps + 1))
+
+
+def test_a_kill_while_saving_resumes_from_the_checkpoint_before(train, tmp_path, monkeypatch):
+    write_json, train_step, trained = checkpoints.write_json, loop.Trainer._train_step, []
+
+    def mortal(path, value):
+        if value.get("step") == 6:
+            raise Killed
+        write_json(path, value)
+
+    with monkeypatch.context() as patch, pytest.raises(Killed):
+        patch.setattr(checkpoints, "write_json", mortal)
+        train()
+    (tmp_path / "run/checkpoints/.step-00000006.partial").mkdir()  # as a real kill leaves it
+    monkeypatch.setattr(loop.Trainer, "_train_step", lambda t, *rest: trained.append(t.position.step) or train_step(t, *rest))
+    train()
+    assert trained[0] == 4
+
+
+def test_micro_batches_give_the_gradient_of_one_batch(train, method, tmp_path):
+    train(f"drafter.method={method}", f"output={tmp_path / 'whole'}")
+    train(f"drafter.method={method}", "train.micro_batch_tokens=45")
+    assert_same_training(tmp_path / "run", tmp_path / "whole")
+
+
+def test_two_ranks_equal_one(train, recipe_file, method, tmp_path):
+    """From a fresh folder, with more micro-batches in some steps than there are documents."""
+    overrides = [f"drafter.method={method}", "data.batch_size=7", "train.batch_tokens=70", "train.micro_batch_tokens=30"]
+    train(*overrides, f"output={tmp_path / 'one'}")
+    done = on_two_ranks("drafthead", "run", recipe_file, *overrides, f"output={tmp_path / 'two'}", "--json")
+    assert_same_training(tmp_path / "one", tmp_path / "two")
+    assert json.loads(done.stdout)["prompts"] == len(read_conversations(tmp_path / "two/data/held_out.jsonl"))
+
+
+def test_a_run_begun_on_one_rank_resumes_on_two(train, recipe_file, tmp_path):
+    train("train.batch_tokens=20", "train.epochs=1", f"output={tmp_path / 'one'}")  # one document a step
+    with dying_at(8):
+        train("train.batch_tokens=20", "train.epochs=1")
+    done = on_two_ranks("drafthead.train", recipe_file, "train.batch_tokens=20", "train.epochs=1", f"output={tmp_path / 'run'}")
+    assert "Resuming after step 6" in done.stderr
+    assert_same_training(tmp_path / "one", tmp_path / "run")
+
+
+def test_accelerate_launch_is_the_same_job(train, recipe_file, tmp_path):
+    train()
+    launch = ["-m", "accelerate.commands.launch", "--cpu", "--num_processes=1", "-m", "drafthead.train"]
+    done = python(*launch, recipe_file, f"output={tmp_path / 'launched'}")
+    assert done.returncode == 0, done.stderr
+    assert_same_training(tmp_path / "run", tmp_path / "launched")
+
+
+def test_the_drafter_is_the_best_checkpoint_and_not_the_last(train, tmp_path, monkeypatch):
+    accepted = iter([1, 3, 2, 0, 0, 0])
+    monkeypatch.setattr(loop.Trainer, "_validate", lambda _: summarize([[next(accepted)]], 3))
+    drafter = train("train.max_steps=12")
+    assert (drafter.record.training.best_step, drafter.record.training.validation_acceptance_length) == (6, 4)
+    best, last = sorted((tmp_path / "run/checkpoints").glob("step-*"))
+    assert (best.name, last.name) == ("step-00000006", "step-00000012")
+    assert_close(drafter.network.state_dict(), load_file(best / "model.safetensors"), atol=0, rtol=0)
+
+
+def test_a_non_finite_loss_stops_and_keeps_the_last_checkpoint(train, tmp_path, monkeypatch):
+    monkeypatch.setattr(loop, "learning_rate", lambda step, *_: 1e-3 if step < 4 else float("inf"))
+    with pytest.raises(CheckError, match="not finite at step 5"):
+        train()
+    assert all(weight.isfinite().all() for weight in last_weights(tmp_path / "run").values())
+
+
+@pytest.mark.parametrize("change", ["drafter.vocab_size=40", "data.max_new_tokens=9", "generation.temperature=1"])
+def test_a_drafter_of_other_settings_is_replaced_only_by_force(train, tmp_path, change):
+    first = train()
+    before = contents(tmp_path / "run")
+    with pytest.raises(InputError, match=f"{change.partition('=')[0]}.*--force"):
+        train(change)
+    assert train().record == first.record
+    assert contents(tmp_path / "run") == before
+    forced, fresh = train(change, force=True), train(change, f"output={tmp_path / 'fresh'}")
+    assert_close(forced.network.state_dict(), fresh.network.state_dict(), atol=0, rtol=0)
+
+
+def test_a_bfloat16_target_leaves_weights_and_moments_in_float32(recipe, method, tmp_path):
+    plan = plan_data(recipe(f"drafter.method={method}", "target.dtype=bfloat16", "train.precision=bfloat16"))
+    assert plan.target.model.dtype == torch.bfloat16
+    with dying_at(5):
+        job.train(plan)
+    job.train(plan)
+    files = list((tmp_path / "run/checkpoints").glob("step-*/*.safetensors"))
+    assert {tensor.dtype for file in files for tensor in load_file(file).values()} == {torch.float32, torch.int64}
+
+
+def test_overfitted_on_one_sample_the_export_decodes_it_almost_perfectly(train, target, method, tmp_path):
+    source = tiny.write_jsonl(tmp_path / "one.jsonl", tiny.prompts(1, seed=3))
+    overrides = ["train.max_steps=80", "train.learning_rate=0.01", "train.save_every=80", "data.max_new_tokens=13"]
+    export_drafter(train(f"drafter.method={method}", f"data.sources=[{source}]", *overrides), "vllm", tmp_path / "out")
+    found = evaluate(open_drafter(tmp_path / "out"), target, read_conversations(source), max_new_tokens=13, decode=True)
+    assert (found.tokens, found.acceptance_length) == (12, 4)
