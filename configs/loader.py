@@ -64,7 +64,7 @@ def _parse(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
             f"{path}{f', line {mark.line + 1}' if mark else ''}: {getattr(error, 'problem', error)}",
             "Correct the YAML there: indent with spaces, and close each bracket and quote.",
         ) from None
-    if not isinstance(values, dict):
+    if not isinstance(values, dict) or not isinstance(root, yaml.MappingNode):
         raise InputError(f"{path} holds no recipe keys", "Start it with `target: {model: NAME}`.")
     origins: dict[str, str] = {}
 

@@ -81,7 +81,7 @@ class Attention(nn.Module):
         return self._rotate(self._heads(self.q_proj(inputs)), positions)
 
     def _heads(self, projected: Tensor) -> Tensor:
-        return projected.unflatten(1, (-1, self.head_size)).transpose(0, 1)
+        return torch.unflatten(projected, 1, (-1, self.head_size)).transpose(0, 1)
 
     def _merge(self, heads: Tensor) -> Tensor:
         output: Tensor = self.o_proj(heads.transpose(0, 1).flatten(1))

@@ -16,7 +16,7 @@ class _Layer(DynamicLayer):
     """`keys` and `values` are views of the used slots of two [rows, heads, slots, size] buffers."""
 
     def __init__(self, capacity: int) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.capacity, self.length = capacity, 0
         self.buffers: list[Tensor] = []
 

@@ -8,7 +8,7 @@ from support.runs import ROOT
 
 def pip_calls(folder, system, gpu, mirror_has_cpu_build):
     """Run the script against stand-ins for python, uname and nvidia-smi."""
-    refusal = "" if mirror_has_cpu_build else '*index-url*) ;; *+cpu*) exit 1;;'
+    refusal = "" if mirror_has_cpu_build else "*index-url*) ;; *+cpu*) exit 1;;"
     programs = {
         "python": f'[ "$1" = -c ] && exit 1; echo "$*" >> "$0.log"; case "$*" in {refusal} *) ;; esac',
         "uname": f"echo {system}",

@@ -28,7 +28,7 @@ class Objective(torch.nn.Module):
         """The loss to differentiate, which is `depth_scales @ sums`, and those sums over rows, by depth."""
         with torch.autocast(batch.tokens.device.type, torch.bfloat16, enabled=self.precision == "bfloat16"):
             heads = [self.drafter.head(level) for level in range(batch.depth)]
-            result: tuple[Tensor, Tensor] = _ChunkedLoss.apply(
+            result: tuple[Tensor, Tensor] = _ChunkedLoss.apply(  # type: ignore[no-untyped-call]
                 self, batch, depth_scales, self.drafter.unroll(batch), *heads
             )
         return result

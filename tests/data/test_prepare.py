@@ -68,7 +68,9 @@ def test_a_second_run_writes_only_the_missing_shard(prepare, tmp_path, monkeypat
     whole = prepare("data.batch_size=7")
     (tmp_path / "run/data/train-00001.json").unlink()
     written, write = [], Shard.write
-    monkeypatch.setattr(Shard, "write", lambda shard, dialogues: (written.append(shard.stem.name), write(shard, dialogues)))
+    monkeypatch.setattr(
+        Shard, "write", lambda shard, dialogues: (written.append(shard.stem.name), write(shard, dialogues))
+    )
     assert prepare("data.batch_size=7").counts == whole.counts
     assert written == ["train-00001"]
 

@@ -14,7 +14,10 @@ ANSWERED, OPEN = [("user", "Q"), ("assistant", "A")], [("user", "Q"), ("assistan
     ("record", "messages"),
     [
         ({"messages": [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}]}, ANSWERED),
-        ({"messages": [{"role": "system", "content": "S"}, {"role": "user", "content": "Q"}]}, [("system", "S"), *OPEN]),
+        (
+            {"messages": [{"role": "system", "content": "S"}, {"role": "user", "content": "Q"}]},
+            [("system", "S"), *OPEN],
+        ),
         ({"instruction": "Q", "input": "", "output": "A"}, ANSWERED),
         ({"Instruction": "Q", "input": "I"}, [("user", "Q\n\nI"), ("assistant", "")]),
         ({"prompt": "Q", "completion": "A"}, ANSWERED),
@@ -66,5 +69,7 @@ def test_a_bad_file_gets_its_name_and_line(tmp_path, content, message):
 
 
 def test_the_shipped_sets_share_no_prompt():
-    seeds, evaluation = ({found.key for found in read_conversations(path)} for path in (SEED_PROMPTS, EVALUATION_PROMPTS))
+    seeds, evaluation = (
+        {found.key for found in read_conversations(path)} for path in (SEED_PROMPTS, EVALUATION_PROMPTS)
+    )
     assert seeds and evaluation and seeds.isdisjoint(evaluation)

@@ -90,7 +90,7 @@ def test_a_folder_with_other_files_is_not_replaced(trained, tmp_path):
 
 
 def test_the_serve_command_survives_any_path(trained, target_folder, method, tmp_path):
-    folder = tmp_path / "it's \"eagle3\" $(x)"
+    folder = tmp_path / 'it\'s "eagle3" $(x)'
     export = export_drafter(trained, "vllm", folder)
     *words, speculation = shlex.split(export.serve_command)
     assert words == ["vllm", "serve", str(target_folder), "--speculative-config"]

@@ -44,7 +44,9 @@ def test_any_family_gives_its_own_states_logits_and_text(family):
     plain = [twins.greedy(target, request.prompt, 8) for request in requests]
     assert [reply.tokens for reply in Writer(target, GenerationSettings()).write(requests)] == plain
     drafter = build(configure(DrafterSettings(), target)).borrow(target.embedding)
-    assert [token for step in decode(target, drafter, requests[0], 3, GenerationSettings()) for token in step] == plain[0]
+    assert [token for step in decode(target, drafter, requests[0], 3, GenerationSettings()) for token in step] == plain[
+        0
+    ]
 
 
 def test_a_head_that_the_teacher_cannot_rebuild_stops_the_run():

@@ -49,7 +49,9 @@ def _eagle3_layer(config, tensors, embedded, states):
     x = torch.cat([_norm(config, weight("input_layernorm"), embedded), _norm(config, weight("hidden_norm"), states)], 1)
     q, k, v = ((x @ weight(f"self_attn.{name}_proj").T).view(length, -1, size) for name in "qkv")
     assert config["rope_parameters"]["rope_type"] == "default"
-    angles = torch.arange(length)[:, None] / config["rope_parameters"]["rope_theta"] ** (torch.arange(0, size, 2) / size)
+    angles = torch.arange(length)[:, None] / config["rope_parameters"]["rope_theta"] ** (
+        torch.arange(0, size, 2) / size
+    )
     q, k = (torch.complex(*part.chunk(2, -1)) * torch.polar(torch.ones(()), angles)[:, None] for part in (q, k))
     group = config["num_attention_heads"] // config["num_key_value_heads"]
     future = torch.ones(length, length).triu(1).bool()

@@ -61,7 +61,9 @@ def test_a_kill_while_saving_resumes_from_the_checkpoint_before(train, tmp_path,
         patch.setattr(checkpoints, "write_json", mortal)
         train()
     (tmp_path / "run/checkpoints/.step-00000006.partial").mkdir()  # as a real kill leaves it
-    monkeypatch.setattr(loop.Trainer, "_train_step", lambda t, *rest: trained.append(t.position.step) or train_step(t, *rest))
+    monkeypatch.setattr(
+        loop.Trainer, "_train_step", lambda t, *rest: trained.append(t.position.step) or train_step(t, *rest)
+    )
     train()
     assert trained[0] == 4
 
@@ -74,7 +76,12 @@ def test_micro_batches_give_the_gradient_of_one_batch(train, method, tmp_path):
 
 def test_two_ranks_equal_one(train, recipe_file, method, tmp_path):
     """From a fresh folder, with more micro-batches in some steps than there are documents."""
-    overrides = [f"drafter.method={method}", "data.batch_size=7", "train.batch_tokens=70", "train.micro_batch_tokens=30"]
+    overrides = [
+        f"drafter.method={method}",
+        "data.batch_size=7",
+        "train.batch_tokens=70",
+        "train.micro_batch_tokens=30",
+    ]
     train(*overrides, f"output={tmp_path / 'one'}")
     done = on_two_ranks("drafthead", "run", recipe_file, *overrides, f"output={tmp_path / 'two'}", "--json")
     assert_same_training(tmp_path / "one", tmp_path / "two")
@@ -85,7 +92,9 @@ def test_a_run_begun_on_one_rank_resumes_on_two(train, recipe_file, tmp_path):
     train("train.batch_tokens=20", "train.epochs=1", f"output={tmp_path / 'one'}")  # one document a step
     with dying_at(8):
         train("train.batch_tokens=20", "train.epochs=1")
-    done = on_two_ranks("drafthead.train", recipe_file, "train.batch_tokens=20", "train.epochs=1", f"output={tmp_path / 'run'}")
+    done = on_two_ranks(
+        "drafthead.train", recipe_file, "train.batch_tokens=20", "train.epochs=1", f"output={tmp_path / 'run'}"
+    )
     assert "Resuming after step 6" in done.stderr
     assert_same_training(tmp_path / "one", tmp_path / "run")
 
