@@ -23,6 +23,7 @@ Name = Annotated[str, Field(min_length=1)]
 Method = Literal["eagle3", "medusa"]
 Engine = Literal["vllm"]
 MAX_DEPTH = 15
+RATE_AT_UNIT_WIDTH: dict[Method, float] = {"eagle3": 0.025, "medusa": 0.075}
 
 
 class Section(BaseModel):
@@ -118,10 +119,11 @@ class Recipe(Section):
         """Fill in the defaults that follow the target's size."""
         small = hidden_size <= 1024
         draft_vocab_size = self.drafter.vocab_size or (8192 if small else 32000)
+        # Adam's best rate falls as the width grows; at 4096, EAGLE-3 gets the published 4e-4 and Medusa 1e-3.
+        rate = RATE_AT_UNIT_WIDTH[self.drafter.method] / max(hidden_size, 160) ** 0.5
         train: dict[str, Any] = {
             "batch_tokens": self.train.batch_tokens or (2048 if small else 32768),
-            # Adam's best rate falls as the width grows; 4096 gets the published 4e-4.
-            "learning_rate": self.train.learning_rate or float(f"{0.025 / max(hidden_size, 160) ** 0.5:.1g}"),
+            "learning_rate": self.train.learning_rate or float(f"{rate:.1g}"),
         }
         return self.model_copy(
             update={

@@ -41,9 +41,9 @@ def _decode(path: Path, text: str, start: int) -> tuple[object, int]:
         return json.JSONDecoder().raw_decode(text, start)
     except json.JSONDecodeError as error:
         reason, line = error.msg.removesuffix(" at"), error.lineno
-        if text[start] == "{" and text[error.pos - 1 : error.pos + 1] in ("\n{", "\n"):
-            # A JSONL line that was cut short only shows at the start of the next one.
-            reason, line = ("the record is not closed", text.count("\n", 0, len(text[: error.pos].rstrip())) + 1)
+        if text[start] == "{" and ("\n{" in text[start : error.pos + 1] or error.pos == len(text)):
+            # A JSONL line that was cut short only shows in a later one, or at the end of the file.
+            reason, line = "the record is not closed", text.count("\n", 0, start) + 1
     except (RecursionError, ValueError):
         reason, line = "nested too deeply, or a number too long", text.count("\n", 0, start) + 1
     raise InputError(

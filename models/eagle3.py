@@ -47,6 +47,12 @@ class Eagle3(Drafter):
         taps = sample.features[sample.anchors].taps
         for i, layer in enumerate(self.config.taps):
             self.tap_scales[i] = taps[layer].float().square().mean().rsqrt()
+        # The layer starts as a look-up of like contexts that returns the token which followed them: replies
+        # repeat themselves and their prompts, and from random weights that takes much data to learn.
+        self.self_attn.attend_to_like_inputs()
+        self.self_attn.v_proj.weight[:, : self.config.hidden_size] *= 3  # the token's half of the input
+        self.fc.weight.mul_(0.3)
+        self.mlp.down_proj.weight.mul_(0.1)
 
     def head(self, level: int) -> Tensor:
         return self.lm_head.weight

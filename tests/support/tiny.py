@@ -12,9 +12,11 @@ TEMPLATE = (
     "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}<|end|>{{ '\n' }}{% endfor %}"
     "{% if add_generation_prompt %}<|assistant|>{% endif %}"
 )
-_rng = random.Random(0)
-# The next word depends on the last one and on the kind of the one before.
-_NEXT = {(word, kind): _rng.choice(WORDS) for word in WORDS for kind in range(2)}
+# A reply walks round a ring of the words until it meets a last one, so that greedy text neither loops nor has one
+# length. Its stride depends on the kind of the word before.
+_RING = random.Random(0).sample(WORDS, len(WORDS))
+_NEXT = {(word, kind): _RING[(i + 1 + 2 * kind) % len(_RING)] for i, word in enumerate(_RING) for kind in range(2)}
+_LAST = _RING[:3]
 
 
 def prompt(rng):
@@ -28,7 +30,7 @@ def prompts(count, seed):
 
 def reply(question, rng):
     words = question.split()[-3:-1]
-    while len(words) < 22 and (len(words) < 4 or words[-1] not in WORDS[:2]):
+    while len(words) < 22 and (len(words) < 4 or words[-1] not in _LAST):
         usual = _NEXT[words[-1], WORDS.index(words[-2]) % 2]
         words.append(usual if rng.random() < 0.85 else rng.choice(WORDS))
     return "".join(f" {word}" for word in words[1:])
