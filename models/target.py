@@ -142,7 +142,7 @@ def load_target(settings: TargetSettings) -> Target:
         config_file = Path(str(cached_file(name, "config.json", revision=settings.revision)))
         revision = None if folder.is_dir() else config_file.parent.name
         tokenizer = AutoTokenizer.from_pretrained(name, **options)
-        model, loading = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
             name, dtype=target_dtype(settings.dtype, device), device_map=device, output_loading_info=True, **options
         )
     except torch.OutOfMemoryError:
@@ -152,6 +152,7 @@ def load_target(settings: TargetSettings) -> Target:
             f"Cannot load the target `{settings.model}`: {first_line(error)}",
             "Give the folder or Hugging Face id of a causal language model; a gated one needs `hf auth login`.",
         ) from None
+    model, loading = loaded
     if missing := sorted(loading["missing_keys"]):  # transformers fills them with random values
         raise InputError(
             f"The target `{settings.model}` has no weights for {missing[0]} ({len(missing)} missing in all)",
