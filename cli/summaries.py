@@ -1,7 +1,11 @@
 """The results of each stage, in words."""
 
+import os
 import shlex
+import shutil
+import sys
 from collections.abc import Iterable
+from pathlib import Path
 
 from rich.table import Table
 
@@ -39,9 +43,7 @@ def show_samples(data: PreparedData, count: int, stderr: bool) -> None:
 
 
 def show_training(drafter: TrainedDrafter, folder: RunFolder) -> None:
-    _lines(
-        _training(drafter), f"Drafter: {folder.drafter}", f"Next: {shlex.join(['drafthead', 'eval', str(folder.root)])}"
-    )
+    _lines(_training(drafter), f"Drafter: {folder.drafter}", f"Next: {_command('eval', str(folder.root))}")
 
 
 def show_evaluation(evaluation: Evaluation) -> None:
@@ -77,7 +79,7 @@ def show_run(result: RunResult, folder: RunFolder) -> None:
     _lines(_training(result.drafter), f"Files: {', '.join(map(str, places))}", "")
     _lines(
         "Next, watch it draft:",
-        f"  {shlex.join(['drafthead', 'generate', str(folder.root), 'Why is the sky blue?'])}",
+        f"  {_command('generate', str(folder.root), 'Why is the sky blue?')}",
         "More data raises acceptance most: run again with a larger data.max_samples and another output.",
     )
     for export in result.exports:
@@ -93,6 +95,13 @@ def _training(drafter: TrainedDrafter) -> str:
         f"{summary}; kept step {training.best_step} of {training.steps}, "
         f"whose validation acceptance length was {training.validation_acceptance_length:.2f}."
     )
+
+
+def _command(*arguments: str) -> str:
+    """As the user can type it: `make` runs drafthead from an environment that is not on the path."""
+    installed = Path(sys.executable).with_name("drafthead")
+    program = os.path.relpath(installed) if installed.exists() and not shutil.which("drafthead") else "drafthead"
+    return shlex.join([program, *arguments])
 
 
 def _interval(bounds: Iterable[float]) -> str:

@@ -19,6 +19,7 @@ SAMPLING = GenerationSettings(temperature=0.8, top_k=50)
 MAX_TOKENS = 48
 OPENING_WORDS = range(2, 8)
 SEED_SHARE = 0.25
+USABLE_SHARE = 0.8  # about: the others come out unfinished or alike
 
 
 def write_prompts(
@@ -31,10 +32,10 @@ def write_prompts(
     with progress.task("Writing prompts", count, len(prompts)) as advance:
         while (missing := count - len(prompts)) > 0:
             before = len(prompts)
-            # A few spare, as some come out unusable or alike.
-            chosen = rng.sample(openings, min(len(openings), settings.batch_size, missing + missing // 4 + 4))
+            chosen = rng.sample(openings, min(len(openings), settings.batch_size, int(missing / USABLE_SHARE) + 4))
             writer = Writer(target, SAMPLING, rng.getrandbits(32), settings.batch_size)
-            replies = writer.write([Request(chat.user_opening(words), MAX_TOKENS) for words in chosen])
+            requests = [Request(chat.user_opening(words), MAX_TOKENS) for words in chosen]
+            replies = writer.write(requests, lambda done: advance(done * USABLE_SHARE, ""))
             for words, reply in zip(chosen, replies, strict=True):
                 # Decoded behind its opening, or some tokenizers would drop the space between the two.
                 opening = chat.user_opening(words)
@@ -42,7 +43,7 @@ def write_prompts(
                 if (rest := rest if reply.finished else _whole_sentences(rest)).strip():
                     prompt = Conversation.of_prompt((words + rest).strip())
                     prompts.setdefault(prompt.key, prompt)
-            advance(min(len(prompts), count) - before, "")
+            advance(min(len(prompts), count) - before - len(chosen) * USABLE_SHARE, "")
             if len(prompts) == before:
                 break
     return list(prompts.values())[:count]

@@ -2,16 +2,17 @@
 target:
   model: HuggingFaceTB/SmolLM2-135M-Instruct
 data:
-  max_samples: 384
-  validation_samples: 24
+  max_samples: 224
+  validation_samples: 16
   held_out_samples: 48
   max_new_tokens: 128
+  batch_size: 112  # two full batches
 drafter:
   method: eagle3
   depth: 3
   vocab_size: 4096
 train:
   epochs: 3
-  batch_tokens: 1024
+  batch_tokens: 512
   save_every: 50
 output: runs/quickstart
