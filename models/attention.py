@@ -50,13 +50,6 @@ class Attention(nn.Module):
         self.o_proj = nn.Linear(queries, config.hidden_size, bias=False)
         self.rotary = LlamaRotaryEmbedding(config)
 
-    @torch.no_grad()
-    def attend_to_like_inputs(self) -> None:
-        """Give each query head the weights of its key head, at unit variance (mimetic initialisation)."""
-        keys = self.k_proj.weight.mul_(3**0.5)
-        group = len(self.q_proj.weight) // len(keys)
-        self.q_proj.weight.copy_(keys.unflatten(0, (-1, self.head_size)).repeat_interleave(group, 0).flatten(0, 1))
-
     def keys_values(self, inputs: Tensor, positions: Tensor) -> KeysValues:
         return self._rotate(self._heads(self.k_proj(inputs)), positions), self._heads(self.v_proj(inputs))
 

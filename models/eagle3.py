@@ -13,6 +13,7 @@ from drafthead.models.batch import Batch
 from drafthead.models.cache import KeyValueCache
 from drafthead.models.drafter import Drafter, DrafterConfig
 from drafthead.models.features import Features
+from drafthead.models.induction import wire_induction_heads
 
 
 class Eagle3(Drafter):
@@ -44,15 +45,21 @@ class Eagle3(Drafter):
     def initialize(self, head: Tensor, sample: Batch) -> None:
         self.lm_head.weight.copy_(head)
         # Anchors only: the first token of a text has outsized features in most models.
-        taps = sample.features[sample.anchors].taps
+        features = sample.features[sample.anchors]
         for i, layer in enumerate(self.config.taps):
-            self.tap_scales[i] = taps[layer].float().square().mean().rsqrt()
-        # The layer starts as a look-up of like contexts that returns the token which followed them: replies
-        # repeat themselves and their prompts, and from random weights that takes much data to learn.
-        self.self_attn.attend_to_like_inputs()
-        self.self_attn.v_proj.weight[:, : self.config.hidden_size] *= 3  # the token's half of the input
+            self.tap_scales[i] = features.taps[layer].float().square().mean().rsqrt()
+        # Small, so that what is learnt soon outweighs them.
         self.fc.weight.mul_(0.3)
         self.mlp.down_proj.weight.mul_(0.1)
+        carried = self.read(features)
+        wire_induction_heads(
+            self.self_attn,
+            vocabulary=self._embed(self.vocabulary),
+            head=head,
+            tokens=self._embed(sample.tokens[sample.anchors]),
+            states=self.hidden_norm(carried),
+            state_length=float(carried.norm(dim=1).mean()),
+        )
 
     def head(self, level: int) -> Tensor:
         return self.lm_head.weight
@@ -89,7 +96,11 @@ class Eagle3(Drafter):
         return self.norm(carried), carried
 
     def _inputs(self, tokens: Tensor, carried: Tensor) -> Tensor:
-        return torch.cat([self.input_layernorm(self.embedding[tokens].float()), self.hidden_norm(carried)], dim=-1)
+        return torch.cat([self._embed(tokens), self.hidden_norm(carried)], dim=-1)
+
+    def _embed(self, tokens: Tensor) -> Tensor:
+        normed: Tensor = self.input_layernorm(self.embedding[tokens].float())
+        return normed
 
     def _feed_forward(self, state: Tensor) -> Tensor:
         output: Tensor = state + self.mlp(self.post_attention_layernorm(state))

@@ -10,8 +10,9 @@ from drafthead.data.corpus import Corpus
 from drafthead.models.batch import Document
 from drafthead.models.drafter import Drafter
 from drafthead.models.methods import build, configure
+from drafthead.train.schedule import fill
 
-SAMPLE_DOCUMENTS = 8
+SAMPLE_TOKENS = 8192
 
 
 def new_drafter(recipe: Recipe, corpus: Corpus) -> Drafter:
@@ -19,9 +20,10 @@ def new_drafter(recipe: Recipe, corpus: Corpus) -> Drafter:
     torch.manual_seed(recipe.train.seed)
     drafter = build(config).borrow(target.embedding)
     drafter.vocabulary.copy_(draft_vocabulary(corpus.documents, config.vocab_size, config.draft_vocab_size))
-    spread = range(0, len(corpus.documents), max(1, len(corpus.documents) // SAMPLE_DOCUMENTS))
+    lengths = [len(document) for document in corpus.documents]
+    sample = next(fill(torch.randperm(len(lengths)).tolist(), lengths, SAMPLE_TOKENS))
     head = target.teacher.weight[drafter.vocabulary].float() * target.teacher.scale
-    drafter.initialize(head, corpus.batch(spread[:SAMPLE_DOCUMENTS], config.depth))
+    drafter.initialize(head, corpus.batch(sample, config.depth))
     return drafter
 
 
