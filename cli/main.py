@@ -1,5 +1,6 @@
 """The `drafthead` command. Whatever needs torch is imported inside a command, so that help and errors are quick."""
 
+import io
 import math
 import os
 import sys
@@ -109,7 +110,7 @@ def evaluate(
     given = {"prompts": prompts and str(prompts), "max_new_tokens": max_new_tokens, "limit": limit}
     changes = {key: value for key, value in given.items() if value}
     settings = settings.model_copy(update=({"limit": None} if prompts else {}) | changes)
-    conversations = pipeline.evaluation_prompts(settings, folder, progress)
+    prompt_set, conversations = pipeline.evaluation_prompts(settings, folder, progress)
     depth = evaluation.checked_depth(drafter.network, depth)
     generation = _at_temperature(drafter.record.generation, temperature)
     result = evaluation.evaluate(
@@ -120,6 +121,7 @@ def evaluate(
         generation=generation,
         max_new_tokens=settings.max_new_tokens,
         decode=decode,
+        prompt_set=prompt_set,
         progress=progress,
     )
     if as_json:
@@ -184,6 +186,8 @@ def main() -> None:
     # Libraries' own chatter would bury the one message that matters.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a reply may hold characters that the locale lacks
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:

@@ -1,8 +1,6 @@
 """`drafthead run`: data, train, eval and export, each skipped while its result is current."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 
@@ -11,8 +9,8 @@ from drafthead.data.conversation import Conversation
 from drafthead.data.plan import DataPlan, plan_data
 from drafthead.data.reader import EVALUATION_PROMPTS, read_conversations
 from drafthead.data.store import DataFolder
-from drafthead.eval.evaluation import FILE_NAME, Evaluation, evaluate
-from drafthead.export.exporter import Export, export_drafter
+from drafthead.eval.evaluation import Evaluation, evaluate
+from drafthead.export.exporter import Export, current_export, export_drafter
 from drafthead.files import digest
 from drafthead.layout import RunFolder
 from drafthead.models.device import process
@@ -35,29 +33,35 @@ def run(recipe: Recipe, force: bool = False, progress: Progress = SILENT) -> Run
         drafter = train(plan, force, progress, tracking)
         evaluation = _evaluate(plan, drafter, tracking, progress)
     engines = recipe.export.engines if process().is_main_process else []
-    return RunResult(drafter, evaluation, [export_drafter(drafter, name, folder.export / name) for name in engines])
+    exports = [
+        current_export(drafter, name, folder.export / name) or export_drafter(drafter, name, folder.export / name)
+        for name in engines
+    ]
+    return RunResult(drafter, evaluation, exports)
 
 
-def evaluation_prompts(settings: EvalSettings, folder: RunFolder, progress: Progress) -> Sequence[Conversation]:
-    """The file named in the settings; else those held out of the run's sources; else the shipped set."""
+def evaluation_prompts(settings: EvalSettings, folder: RunFolder, progress: Progress) -> tuple[str, list[Conversation]]:
+    """A name and its prompts: the settings' file; else those held out of the run's sources; else the shipped set."""
     data = DataFolder(folder.data)
-    default = data.held_out if data.held_out.exists() else EVALUATION_PROMPTS
-    prompts = read_conversations(Path(settings.prompts or default))[: settings.limit]
+    path = settings.prompts or (str(data.held_out) if data.held_out.exists() else None)
+    prompts = read_conversations(path or EVALUATION_PROMPTS)[: settings.limit]
     trained = {key for shard in data.shards("train") for key in shard.prompt_keys()}
     if seen := sum(prompt.key in trained for prompt in prompts):
         progress.note(f"{seen} of these {len(prompts)} prompts were trained on, so the result is too good.")
-    return prompts
+    return path or "shipped", prompts
 
 
 def _evaluate(plan: DataPlan, drafter: TrainedDrafter, tracking: Tracking, progress: Progress) -> Evaluation:
     settings, folder, training_id = (plan.recipe.eval, RunFolder(plan.recipe.output), drafter.record.training.id)
-    prompts = evaluation_prompts(settings, folder, progress)
+    name, prompts = evaluation_prompts(settings, folder, progress)
     key = digest([training_id, settings.max_new_tokens, [(prompt.opening, prompt.task) for prompt in prompts]])
-    if (folder.eval / FILE_NAME).exists() and (stored := Evaluation.load(folder.eval)).key == key:
+    if (stored := Evaluation.load(folder.eval)) and stored.key == key:
         return stored
     inexact = plan.target.device.type == "cpu" and plan.target.model.dtype != torch.float32
     target = drafter.load_target(plan.target.identity.model) if inexact else plan.target
-    evaluation = evaluate(drafter, target, prompts, max_new_tokens=settings.max_new_tokens, progress=progress)
+    evaluation = evaluate(
+        drafter, target, prompts, max_new_tokens=settings.max_new_tokens, prompt_set=name, progress=progress
+    )
     evaluation = evaluation.model_copy(update={"key": key})
     if process().is_main_process:
         evaluation.save(folder.eval)

@@ -4,7 +4,6 @@ import os
 import shlex
 import shutil
 import sys
-from collections.abc import Iterable
 from pathlib import Path
 
 from rich.table import Table
@@ -12,6 +11,7 @@ from rich.table import Table
 from drafthead.cli.pipeline import RunResult
 from drafthead.cli.terminal import console, plain
 from drafthead.data.prepare import PreparedData
+from drafthead.eval.acceptance import Acceptance
 from drafthead.eval.evaluation import Evaluation
 from drafthead.export.exporter import Export
 from drafthead.layout import RunFolder
@@ -49,18 +49,19 @@ def show_training(drafter: TrainedDrafter, folder: RunFolder) -> None:
 def show_evaluation(evaluation: Evaluation) -> None:
     table = Table("task", "prompts", "acceptance length", "95% interval", box=None, pad_edge=False)
     for task, found in evaluation.by_task.items():
-        table.add_row(plain(task), str(found.prompts), f"{found.acceptance_length:.2f}", _interval(found.ci95))
+        table.add_row(plain(task), str(found.prompts), f"{found.acceptance_length:.2f}", _interval(found))
     if len(evaluation.by_task) > 1:
         console().print(table, "")
     temperature = evaluation.generation.temperature
+    sampling = f"temperature {temperature:g}" if temperature else "greedy"
     console().print(
         f"Acceptance length {evaluation.acceptance_length:.3f} at depth {evaluation.depth} "
-        f"(95% interval {_interval(evaluation.ci95)}); 1 is no gain, {evaluation.depth + 1} is perfect.",
+        f"(95% interval {_interval(evaluation)}); 1 is no gain, {evaluation.depth + 1} is perfect.",
         style="bold",
     )
     _lines(
-        f"Measured by {evaluation.mode} on {evaluation.prompts} prompts and {evaluation.tokens:,} tokens, "
-        f"{f'temperature {temperature:g}' if temperature else 'greedy'}, {evaluation.dtype}.",
+        f"Measured by {evaluation.mode} on {evaluation.prompts} prompts ({evaluation.prompt_set}) and "
+        f"{evaluation.tokens:,} tokens, {sampling}, {evaluation.dtype}.",
         "Rounds that accept at least "
         + ", ".join(f"{k}: {rate:.1%}" for k, rate in enumerate(evaluation.per_depth, 1))
         + ".",
@@ -104,8 +105,8 @@ def _command(*arguments: str) -> str:
     return shlex.join([program, *arguments])
 
 
-def _interval(bounds: Iterable[float]) -> str:
-    return " to ".join(f"{bound:.2f}" for bound in bounds)
+def _interval(found: Acceptance) -> str:
+    return " to ".join(f"{bound:.2f}" for bound in found.ci95) if found.prompts > 1 else "unknown"
 
 
 def _lines(*lines: str) -> None:

@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Iterator, Sequence
+from datetime import date
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,16 @@ from drafthead.files import read_text, write_text
 
 SHIPPED = Path(__file__).parent / "recipes"
 COMMAND_LINE = "command line"
+SAVED_HEADER = "# Written by drafthead, and again by each run in this folder. To change it, edit a copy.\n"
+
+
+class _Loader(yaml.SafeLoader):
+    """Leaves `007`, `1.10` and `2026-01-31` as they were typed. The schema knows which keys are numbers."""
+
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        value = super().construct_object(node, deep)
+        rewritten = type(value) in (int, float) and str(value) != node.value
+        return node.value if rewritten or isinstance(value, date) else value
 
 
 def load_recipe(recipe: str | Path, overrides: Sequence[str] = ()) -> Recipe:
@@ -22,8 +33,11 @@ def load_recipe(recipe: str | Path, overrides: Sequence[str] = ()) -> Recipe:
     path = _find(recipe)
     values, origins = _parse(path)
     for override in overrides:
-        origins[_apply(values, override)] = COMMAND_LINE
-    values = {key: value for key, value in values.items() if value is not None or key not in recipe_keys()}
+        key, value = _read_override(override)
+        _assign(values, key, value)
+        origins[key] = origins[".".join(key.split(".")[:2])] = COMMAND_LINE
+    sections = {key.partition(".")[0] for key in recipe_keys() if "." in key}
+    values = {key: value for key, value in values.items() if value is not None or key not in sections}
     try:
         return Recipe.model_validate({"target": {}} | values)
     except ValidationError as error:
@@ -33,7 +47,11 @@ def load_recipe(recipe: str | Path, overrides: Sequence[str] = ()) -> Recipe:
 
 
 def save_recipe(recipe: Recipe, path: Path) -> None:
-    write_text(path, yaml.safe_dump(recipe.model_dump(), sort_keys=False, allow_unicode=True))
+    write_text(path, SAVED_HEADER + yaml.safe_dump(recipe.model_dump(), sort_keys=False, allow_unicode=True))
+
+
+def is_saved_recipe(path: Path) -> bool:
+    return path.is_file() and read_text(path).startswith(SAVED_HEADER)
 
 
 def recipe_keys(model: type[BaseModel] = Recipe, prefix: str = "") -> Iterator[str]:
@@ -57,7 +75,7 @@ def _parse(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
     """The file's values, and the line on which each dotted key stands."""
     text = read_text(path)
     try:
-        values, root = yaml.safe_load(text), yaml.compose(text, yaml.SafeLoader)
+        values, root = yaml.load(text, _Loader), yaml.compose(text, yaml.SafeLoader)
     except (yaml.YAMLError, ValueError) as error:
         mark = getattr(error, "problem_mark", None)
         raise InputError(
@@ -78,20 +96,25 @@ def _parse(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
                 locate(child, f"{key}.")
 
     locate(root, "")
+    for key in [key for key in values if "." in str(key)]:  # written as on the command line
+        _assign(values, str(key), values.pop(key))
     return values, origins
 
 
-def _apply(values: dict[str, Any], override: str) -> str:
+def _read_override(override: str) -> tuple[str, Any]:
     key, equals, text = override.partition("=")
     if not equals or not key:
         raise InputError(f"`{override}` is not an override", "Write key=value, as in train.epochs=2.")
     try:
-        value = yaml.safe_load(text)
+        return key, yaml.load(text, _Loader)
     except (yaml.YAMLError, ValueError):
         raise InputError(
             f"{COMMAND_LINE}: the value in `{override}` is not valid YAML",
             "Close each bracket and quote, and quote the whole override if it holds a space.",
         ) from None
+
+
+def _assign(values: dict[str, Any], key: str, value: Any) -> None:
     *sections, name = key.split(".")
     for section in sections:
         if not isinstance(values.get(section), dict):
@@ -100,7 +123,6 @@ def _apply(values: dict[str, Any], override: str) -> str:
     if isinstance(value, dict) and isinstance(values.get(name), dict):
         value = values[name] | value
     values[name] = value
-    return key
 
 
 def _explain(problem: ErrorDetails, origins: dict[str, str], path: Path) -> InputError:

@@ -13,9 +13,16 @@ class RunFolder:
         self.drafter = self.root / "drafter"
         self.eval = self.root / "eval"
         self.export = self.root / "export"
+        self.replaced = self.root / "replaced"
+
+    def parts(self) -> list[Path]:
+        return [path for name, path in vars(self).items() if name != "root"]
 
     @staticmethod
     def holding(drafter: Path) -> "RunFolder":
-        """The run that a drafter folder lies in. Any other folder is taken for the run itself."""
-        parent = RunFolder(drafter.resolve().parent)
-        return parent if parent.drafter == drafter.resolve() else RunFolder(drafter)
+        """The run that a drafter folder or an export lies in. Any other folder is taken for the run itself."""
+        folder = drafter.resolve()
+        if (run := RunFolder(folder.parent)).drafter == folder:
+            return run
+        run = RunFolder(folder.parent.parent)
+        return run if run.export == folder.parent else RunFolder(drafter)

@@ -5,6 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from drafthead.errors import InputError
+from drafthead.files import remove
+from drafthead.layout import RunFolder
 
 
 def dotted(section: str, values: Mapping[str, Any]) -> dict[str, Any]:
@@ -17,3 +19,14 @@ def overwrite_refused(folder: Path, stored: Mapping[str, Any], wanted: Mapping[s
         f"{folder} holds a drafter or checkpoints that were made with another {', '.join(changed)}",
         "Pass output=ANOTHER_FOLDER to keep them, or --force to replace them.",
     )
+
+
+def set_training_aside(run: RunFolder) -> None:
+    """Move all that a training left into `replaced`, so that none of it passes for the next one's."""
+    if run.drafter.exists():  # only a finished training displaces the one that was set aside before
+        remove(run.replaced)
+    for path in (run.drafter, run.checkpoints, run.metrics, run.eval, run.export):
+        if path.exists():
+            run.replaced.mkdir(exist_ok=True)
+            remove(run.replaced / path.name)
+            path.rename(run.replaced / path.name)

@@ -2,13 +2,12 @@
 
 from collections.abc import Sequence
 
-from jinja2 import TemplateError
-
 from drafthead.configs.schema import GenerationSettings
 from drafthead.data.conversation import Message
 from drafthead.errors import InputError, first_line
 from drafthead.models.target import Target
 
+MARKER = "\ue000"  # private use: no template changes it
 # For a base model, which has no template and simply continues the text.
 PLAIN_TEXT = (
     "{{ bos_token or '' }}{% for message in messages %}{{ message.content }}"
@@ -19,7 +18,7 @@ PLAIN_TEXT = (
 class TemplateRefusal(InputError):
     def __init__(self, error: Exception) -> None:
         self.reason = f"refused by the chat template: {first_line(error)}"
-        super().__init__(f"A prompt was {self.reason}", "Change its roles, or correct the template.")
+        super().__init__(f"A prompt was {self.reason}", "Correct its roles, the template or template_args.")
 
 
 class Chat:
@@ -27,6 +26,14 @@ class Chat:
         self.tokenizer, self.stop_tokens = target.tokenizer, target.stop_tokens
         self.template = self.tokenizer.get_chat_template() if self.tokenizer.chat_template else PLAIN_TEXT
         self.arguments = settings.template_args
+
+    def check(self) -> None:
+        """Fail once for a template that cannot work, and not for every prompt."""
+        if MARKER not in self._render([Message("user", MARKER)], add_generation_prompt=True):
+            raise InputError(
+                "The chat template leaves out the user's message",
+                "Set target.chat_template to a Jinja file that writes each message's content.",
+            )
 
     def prompt(self, history: Sequence[Message]) -> list[int]:
         """What the target sees when it begins the next answer."""
@@ -52,8 +59,7 @@ class Chat:
         return str(self.tokenizer.decode(kept, skip_special_tokens=True))
 
     def _around(self, history: Sequence[Message], role: str) -> tuple[str, str]:
-        marker = "\ue000"  # private use: no template changes it
-        before, _, after = self._render([*history, Message(role, marker)], False).rpartition(marker)
+        before, _, after = self._render([*history, Message(role, MARKER)], False).rpartition(MARKER)
         return before, after
 
     def _render(self, messages: Sequence[Message], add_generation_prompt: bool) -> str:
@@ -67,7 +73,7 @@ class Chat:
                     **self.arguments,  # type: ignore[arg-type]
                 )
             )
-        except (TemplateError, TypeError) as error:
+        except Exception as error:  # a template is a program, and may raise anything
             raise TemplateRefusal(error) from None
 
     def _encode(self, text: str) -> list[int]:

@@ -22,7 +22,7 @@ class Conversation:
 
     @staticmethod
     def of_prompt(prompt: str, task: str = "all") -> "Conversation":
-        return Conversation((Message("user", prompt), Message("assistant", "")), task)
+        return Conversation((Message("user", encodable(prompt)), Message("assistant", "")), task)
 
     @property
     def answer_indices(self) -> list[int]:
@@ -43,6 +43,11 @@ class Conversation:
     @property
     def key(self) -> int:
         return self.prompt_keys[0]
+
+
+def encodable(text: str) -> str:
+    """JSON and command lines can hold half of a surrogate pair, which no tokenizer takes."""
+    return text.encode(errors="replace").decode()
 
 
 def _key(text: str) -> int:

@@ -125,7 +125,7 @@ class Writer:
 
     def _cache_slots(self) -> int:
         """How many tokens' keys and values a batch may hold."""
-        config, device = self.target.config, self.target.device
+        config, device = self.target.layer_config, self.target.device
         heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
         head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
         per_token: int = 2 * config.num_hidden_layers * heads * head_size * self.target.model.dtype.itemsize

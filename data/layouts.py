@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from drafthead.data.conversation import Conversation, Message
+from drafthead.data.conversation import Conversation, Message, encodable
 
 Record = dict[str, Any]
 ROLES = ("system", "user", "assistant")
@@ -17,6 +17,8 @@ def to_conversation(value: object) -> Conversation | None:
     """The conversation in a record, or None if its prompt is blank."""
     record = _lowered({"prompt": value} if isinstance(value, str) else value, "a record")
     layout = next((key for key in LAYOUTS if record.get(key) is not None), None)
+    if layout is None and LAYOUTS.keys() & record.keys():  # null, as tables export a blank
+        return None
     if layout is None:
         raise LayoutError(
             f"no prompt in this record (its keys: {', '.join(record) or 'none'})",
@@ -37,7 +39,7 @@ def _messages(record: Record, key: str = "messages") -> list[Message]:
     messages = []
     for item in _list(record, key):
         message = _lowered(item, "a message")
-        role = _text(message, "role").lower()
+        role = _text(message, "role").strip().lower()
         if role == "tool" or record.get("tools") or message.get("tool_calls") or message.get("function_call"):
             raise LayoutError("tool calls cannot be read", "Leave out the conversations that use tools.")
         if role not in ROLES:
@@ -93,6 +95,5 @@ def _text(record: Record, *keys: str) -> str:
         if isinstance(value := record.get(key), list | dict):
             raise LayoutError(f"`{key}` is not text", "Give it as one string.")
         if value is not None:
-            # JSON can hold half of a surrogate pair, which no tokenizer takes.
-            return str(value).encode(errors="replace").decode()
+            return encodable(str(value))
     return ""

@@ -43,7 +43,7 @@ def plan_data(recipe: Recipe, target: Target | None = None) -> DataPlan:
         )
     target = target or load_target(recipe.target)
     chat = Chat(target, recipe.generation)
-    chat.prompt(Conversation.of_prompt("Hello").opening)  # a broken template fails here, once
+    chat.check()
     data = recipe.data.model_copy(update={"max_length": min(recipe.data.max_length, target.max_positions)})
     recipe = recipe.model_copy(update={"data": data})
     recipe = recipe.sized_for(target.identity.hidden_size, target.identity.vocab_size)

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from accelerate.utils import gather_object
 
-from drafthead.configs.loader import save_recipe
 from drafthead.data.answers import answer
+from drafthead.data.claim import claim_folder
 from drafthead.data.conversation import Conversation
 from drafthead.data.corpus import Corpus
 from drafthead.data.generation import Writer
@@ -18,12 +18,9 @@ from drafthead.data.self_prompts import write_prompts
 from drafthead.data.split import Split, measured_count, split, without
 from drafthead.data.store import Counts, DataFolder, Shard, write_prompts_file
 from drafthead.errors import InputError
-from drafthead.files import remove
-from drafthead.layout import RunFolder
 from drafthead.models.device import process
 from drafthead.models.methods import configure
 from drafthead.progress import SILENT, Progress
-from drafthead.staleness import overwrite_refused
 
 SELF_WRITTEN_SAMPLES = 2000
 PARTS = ("train", "validation")
@@ -37,7 +34,7 @@ class PreparedData:
 
 
 def prepare_data(plan: DataPlan, force: bool = False, progress: Progress = SILENT) -> PreparedData:
-    folder = _claim_folder(plan, force)
+    folder = claim_folder(plan, force)
     skipped = Counter(plan.skipped)
     pool = plan.pool if plan.recipe.data.sources else _own_prompts(plan, folder, skipped, progress)
     parts = split(pool, plan.recipe.data, hold_out=bool(plan.recipe.data.sources), skipped=skipped)
@@ -57,27 +54,6 @@ def prepare_data(plan: DataPlan, force: bool = False, progress: Progress = SILEN
     return PreparedData(train, validation, counts)
 
 
-def _claim_folder(plan: DataPlan, force: bool) -> DataFolder:
-    """Clear data that was made otherwise, unless something was trained on it."""
-    run = RunFolder(plan.recipe.output)
-    folder = DataFolder(run.data)
-    stored, trained = folder.settings(), run.drafter.exists() or any(run.checkpoints.glob("step-*"))
-    if stored is None and any(run.data.glob("[!.]*")):
-        raise InputError(f"{run.data} holds files that drafthead did not write", "Pass output=ANOTHER_FOLDER.")
-    if stored not in (None, plan.settings) and trained and not force:
-        raise overwrite_refused(run.root, stored or {}, plan.settings)
-    process().wait_for_everyone()
-    if process().is_main_process:
-        if stored != plan.settings:
-            for path in set(run.data.glob("*")) - {folder.manifest}:
-                remove(path)
-            folder.begin(plan.settings)
-        if not trained:  # otherwise it still describes the drafter
-            save_recipe(plan.recipe, run.recipe)
-    process().wait_for_everyone()
-    return folder
-
-
 def _own_prompts(plan: DataPlan, folder: DataFolder, skipped: Counter[str], progress: Progress) -> list[Conversation]:
     settings = plan.recipe.data
     if process().is_main_process and not folder.written_prompts.exists():
@@ -86,7 +62,13 @@ def _own_prompts(plan: DataPlan, folder: DataFolder, skipped: Counter[str], prog
         prompts = write_prompts(plan.target, plan.chat, plan.pool, count, settings, progress)
         write_prompts_file(folder.written_prompts, without(plan.evaluation_prompts, prompts, skipped))
     process().wait_for_everyone()
-    return read_conversations(folder.written_prompts)
+    prompts = read_conversations(folder.written_prompts)
+    if shared := len(prompts) - len(without(plan.evaluation_prompts, prompts, Counter())):
+        raise InputError(
+            f"{shared} prompts of eval.prompts are already training data in {folder.written_prompts}",
+            "Pass output=ANOTHER_FOLDER, where they will be left out, or evaluate on other prompts.",
+        )
+    return prompts
 
 
 def _should_cache(plan: DataPlan, parts: Split, folder: DataFolder, taps: Sequence[int]) -> bool:

@@ -1,6 +1,7 @@
 """Prepared data on disk: shards of token ids, each beside an optional file of its features."""
 
 import json
+import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ from drafthead.models.features import Features
 from drafthead.models.tensors import open_tensors, read_tensors, write_tensors
 
 FORMAT_VERSION = 1
+_SHARD_FILE = re.compile(r"(train|validation)-\d{5,}\.(json|safetensors|features\.safetensors)")
 
 
 class Counts(BaseModel, frozen=True):
@@ -108,11 +110,16 @@ class DataFolder:
     def begin(self, settings: dict[str, Any]) -> None:
         write_json(self.manifest, {"format_version": FORMAT_VERSION, "settings": settings})
 
+    def files(self) -> list[Path]:
+        """All that the data stage writes here beside the manifest. Any other file is the user's."""
+        shards = [path for path in self.root.glob("*") if _SHARD_FILE.fullmatch(path.name)]
+        return sorted(path for path in (*shards, self.held_out, self.written_prompts) if path.exists())
+
     def shard(self, part: str, index: int) -> Shard:
         return Shard(self.root / f"{part}-{index:05d}")
 
     def shards(self, part: str) -> list[Shard]:
-        return [Shard(path.with_suffix("")) for path in sorted(self.root.glob(f"{part}-*.json"))]
+        return [Shard(path.with_suffix("")) for path in self.files() if path.match(f"{part}-*.json")]
 
 
 def write_prompts_file(path: Path, conversations: Sequence[Conversation]) -> None:

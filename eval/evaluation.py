@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Literal
 
 from accelerate.utils import gather_object
+from pydantic import ValidationError
 
 from drafthead.configs.schema import MAX_DEPTH, GenerationSettings
 from drafthead.data.chat import Chat
@@ -34,6 +35,7 @@ class Evaluation(Acceptance, frozen=True):
     mode: Literal["replay", "decode"]
     method: str
     target: str
+    prompt_set: str | None
     dtype: str
     generation: GenerationSettings
     max_new_tokens: int
@@ -48,8 +50,12 @@ class Evaluation(Acceptance, frozen=True):
         write_json(folder / FILE_NAME, self.as_json())
 
     @staticmethod
-    def load(folder: Path) -> "Evaluation":
-        return Evaluation.model_validate(read_versioned(folder / FILE_NAME, FORMAT_VERSION))
+    def load(folder: Path) -> "Evaluation | None":
+        """None if it is missing or unreadable: it can always be measured again."""
+        try:
+            return Evaluation.model_validate(read_versioned(folder / FILE_NAME, FORMAT_VERSION))
+        except (InputError, ValidationError):
+            return None
 
 
 def evaluate(
@@ -61,9 +67,13 @@ def evaluate(
     generation: GenerationSettings | None = None,
     max_new_tokens: int = 128,
     decode: bool = False,
+    prompt_set: str | None = None,
     progress: Progress = SILENT,
 ) -> Evaluation:
-    """Score the first answer of each conversation. Depth and sampling default to the drafter's own."""
+    """Score the first answer of each conversation. Depth and sampling default to the drafter's own.
+
+    `prompt_set` names the prompts in the result.
+    """
     network, generation = drafter.network, generation or drafter.record.generation
     depth = checked_depth(network, depth)
     if warning := drafter.attach(target):
@@ -91,6 +101,7 @@ def evaluate(
         mode="decode" if decode else "replay",
         method=network.config.method,
         target=target.identity.model,
+        prompt_set=prompt_set,
         dtype=str(target.model.dtype).removeprefix("torch."),
         generation=generation,
         max_new_tokens=max_new_tokens,

@@ -8,7 +8,7 @@ from drafthead.errors import InputError
 from drafthead.export import vllm
 from drafthead.export.card import card
 from drafthead.export.proof import require_same_proposals
-from drafthead.files import read_versioned, staged, write_json, write_text
+from drafthead.files import read_text, read_versioned, staged, write_json, write_text
 from drafthead.models.drafter import Drafter
 from drafthead.models.trained import CONFIG, FORMAT_VERSION, WEIGHTS, TrainedDrafter, read_record
 
@@ -35,7 +35,7 @@ class Export:
 def export_drafter(drafter: TrainedDrafter, engine: str, output: str | Path) -> Export:
     """Write the folder that `engine` serves. An earlier export there is replaced whole."""
     folder, engine_format, depth = Path(output).expanduser(), _format(engine), drafter.network.config.depth
-    export = Export(folder, engine_format.serve_command(drafter, folder), engine_format.cautions(drafter, folder))
+    export = _describe(drafter, engine, folder)
     _require_replaceable(folder)
     with staged(folder) as partial:
         engine_format.write(drafter.network, partial)
@@ -46,9 +46,23 @@ def export_drafter(drafter: TrainedDrafter, engine: str, output: str | Path) -> 
     return export
 
 
+def current_export(drafter: TrainedDrafter, engine: str, folder: Path) -> Export | None:
+    """The export in this folder, if it is whole, of this drafter, and has not moved."""
+    export = _describe(drafter, engine, folder)
+    try:
+        current = load_export(folder).record == drafter.record and export.serve_command in read_text(folder / CARD)
+    except InputError:
+        return None
+    return export if current else None
+
+
 def load_export(folder: Path) -> TrainedDrafter:
     record, stored = read_record(folder / RECORD), read_versioned(folder / RECORD, FORMAT_VERSION)
     return TrainedDrafter(_format(stored["engine"]).read(folder, stored["depth"]), record)
+
+
+def _describe(drafter: TrainedDrafter, engine: str, folder: Path) -> Export:
+    return Export(folder, _format(engine).serve_command(drafter, folder), _format(engine).cautions(drafter, folder))
 
 
 def _format(engine: str) -> EngineFormat:
@@ -58,6 +72,8 @@ def _format(engine: str) -> EngineFormat:
 
 
 def _require_replaceable(folder: Path) -> None:
+    if folder.resolve() == Path.cwd():
+        raise InputError("An export is renamed into place, so it cannot be the working directory", "Name a subfolder.")
     names = {path.name for path in folder.iterdir()} - {".DS_Store"} if folder.is_dir() else set()
     is_export = RECORD in names and names <= {RECORD, CARD, CONFIG, WEIGHTS}
     if folder.is_file() or (names and not is_export):

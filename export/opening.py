@@ -1,5 +1,6 @@
 """Open a drafter from any folder that holds one."""
 
+import shlex
 from pathlib import Path
 
 from drafthead.errors import InputError
@@ -17,7 +18,8 @@ def open_drafter(path: str | Path) -> TrainedDrafter:
         if (folder / CONFIG).exists():
             return TrainedDrafter.load(folder)
     if run.recipe.exists():
-        raise InputError(f"The run in {path} has no drafter yet", f"Finish it: drafthead run {run.recipe}")
+        command = shlex.join(["drafthead", "run", str(run.recipe), f"output={run.root}"])
+        raise InputError(f"The run in {path} has no drafter yet", f"Finish it: {command}")
     raise InputError(
         f"{path} holds no drafter" if run.root.exists() else f"{path}: no such folder",
         "Name a run folder, the drafter folder inside one, or an export.",

@@ -131,6 +131,8 @@ def cautions(drafter: TrainedDrafter, folder: Path) -> list[str]:
     found = []
     if drafter.record.chat_template:
         found.append("It was trained with its own chat template: pass the same file to --chat-template.")
+    if arguments := drafter.record.generation.template_args:
+        found.append(f"It was trained for requests with these chat_template_kwargs: {json.dumps(arguments)}")
     if drafter.network.config.method == "medusa":
         found.append("Medusa needs vLLM 0.32 or older: later versions removed it.")
         found += [

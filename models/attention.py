@@ -1,5 +1,6 @@
 """The attention of a drafter's Llama-type layer, in both views of the contract."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,6 +21,9 @@ KeysValues = tuple[Tensor, Tensor]  # each [key-value heads, n, head size]
 def layer_like(target: PreTrainedConfig) -> dict[str, Any]:
     """The settings of a Llama layer as large as one of the target's. Engines want Llama for any target."""
     hidden, heads = target.hidden_size, target.num_attention_heads
+    head_size = getattr(target, "head_dim", None) or hidden // heads
+    key_heads = getattr(target, "num_key_value_heads", None) or heads
+    heads = max(count for count in range(1, heads + 1) if hidden % count == 0)  # a Llama config insists on it
     width = getattr(target, "intermediate_size", None)
     rope = getattr(target, "rope_parameters", None) or {}
     rope = dict(rope.get("full_attention", rope))
@@ -29,8 +33,8 @@ def layer_like(target: PreTrainedConfig) -> dict[str, Any]:
         # A mixture of experts may give the width of one small expert.
         "intermediate_size": width if isinstance(width, int) and width >= 2 * hidden else 4 * hidden,
         "num_attention_heads": heads,
-        "num_key_value_heads": getattr(target, "num_key_value_heads", None) or heads,
-        "head_dim": getattr(target, "head_dim", None) or hidden // heads,
+        "num_key_value_heads": math.gcd(heads, key_heads),
+        "head_dim": head_size,
         "hidden_act": "silu",
         "rms_norm_eps": getattr(target, "rms_norm_eps", 1e-6),
         "max_position_embeddings": getattr(target, "max_position_embeddings", None) or 2**17,

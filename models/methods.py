@@ -17,7 +17,7 @@ def configure(settings: DrafterSettings, target: Target) -> DrafterConfig:
         hidden_size=target.identity.hidden_size,
         vocab_size=target.identity.vocab_size,
         draft_vocab_size=settings.vocab_size or target.identity.vocab_size,
-        **METHODS[settings.method].architecture(target.config),
+        **METHODS[settings.method].architecture(target.layer_config),
     )
 
 

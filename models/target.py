@@ -16,7 +16,6 @@ from transformers import (
     PreTrainedModel,
     PreTrainedTokenizerBase,
 )
-from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 from transformers.utils.hub import cached_file
 
 from drafthead.configs.schema import TargetSettings
@@ -29,6 +28,7 @@ from drafthead.models.identity import TargetIdentity
 from drafthead.models.teacher import Teacher
 
 CHOOSE_A_DECODER = "Choose a decoder-only model whose layers all use attention."
+PLAIN_CACHES = {"DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer"}  # the last borrows another layer's
 
 
 class Target:
@@ -38,12 +38,13 @@ class Target:
         self.model = model.eval().requires_grad_(False)
         self.tokenizer = tokenizer
         self.config = model.config.get_text_config(decoder=True)
+        self.layer_config = self.config.per_layer_config[0]  # sizes may differ from layer to layer
         self.device = model.device
         self.embedding: Tensor = model.get_input_embeddings().get_parameter("weight")
         self.teacher = Teacher.of(model)
         self.max_positions: int = getattr(self.config, "max_position_embeddings", None) or 2**20
         self.stop_tokens = _stop_tokens(model, tokenizer)
-        self._decoder = model.get_decoder()
+        self._decoder = _decoder(model)
         self._layers = self._find_layers(name)
         self._cache_argument = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
         self.identity = TargetIdentity.of(name, revision, model, tokenizer)
@@ -97,11 +98,13 @@ class Target:
 
     def _find_layers(self, name: str) -> nn.ModuleList:
         """The decoder's layers. Refuses the architectures that speculative decoding cannot serve."""
-        kinds = {type(layer) for layer in DynamicCache(config=self.model.config).layers}
-        if getattr(self.model, "_is_stateful", False) or kinds - {DynamicLayer, DynamicSlidingWindowLayer}:
+        kinds = {type(layer).__name__ for layer in DynamicCache(config=self.model.config).layers}
+        if getattr(self.model, "_is_stateful", False) or kinds - PLAIN_CACHES:
             raise InputError(
                 f"{name} keeps a state that cannot be rolled back after a rejected draft", CHOOSE_A_DECODER
             )
+        if not self.config.hidden_size == self.embedding.shape[1] == self.teacher.weight.shape[1]:
+            raise InputError(f"The layers of {name} differ in width from its embedding", "Choose another model.")
         for module in self._decoder.modules():
             if isinstance(module, nn.ModuleList) and len(module) == self.config.num_hidden_layers:
                 return module
@@ -135,6 +138,10 @@ def load_target(settings: TargetSettings) -> Target:
     device, folder = process().device, Path(settings.model).expanduser()
     name = str(folder.resolve()) if folder.is_dir() else settings.model
     template = read_text(Path(settings.chat_template).expanduser()) if settings.chat_template else None
+    if template is not None and not template.strip():
+        raise InputError(f"{settings.chat_template} is empty", "Put a Jinja chat template in it, or unset the key.")
+    if not folder.exists() and (settings.model.startswith((".", "/", "~")) or settings.model.count("/") > 1):
+        raise InputError(f"{settings.model}: no such folder", "Give the folder or Hugging Face id of the target.")
     options: dict[str, Any] = {"revision": settings.revision, "trust_remote_code": False}
     try:
         AutoConfig.from_pretrained(name, **options)  # first, as it gives the clearest error
@@ -160,6 +167,13 @@ def load_target(settings: TargetSettings) -> Target:
         )
     tokenizer.chat_template = template or tokenizer.chat_template
     return Target(model, tokenizer, name, revision)
+
+
+def _decoder(model: PreTrainedModel) -> nn.Module:
+    """The model without its head. Where transformers cannot name it, it returns the whole model."""
+    decoder: nn.Module = model.get_decoder()
+    inner = (child for child in model.children() if isinstance(child, PreTrainedModel))
+    return next(inner, model) if decoder is model else decoder
 
 
 def _stop_tokens(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> frozenset[int]:

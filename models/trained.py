@@ -10,6 +10,7 @@ from torch import Tensor
 
 from drafthead import __version__
 from drafthead.configs.schema import GenerationSettings, TargetSettings
+from drafthead.errors import InputError
 from drafthead.files import damaged, read_versioned, staged, write_json
 from drafthead.models.device import process
 from drafthead.models.drafter import Drafter, DrafterConfig
@@ -27,7 +28,7 @@ class Training(BaseModel, frozen=True):
     settings: dict[str, Any]  # all that the weights depend on
     steps: int
     best_step: int
-    supervised_tokens: int  # in the training set, counted once
+    supervised_tokens: int  # of the documents trained on, each counted once
     validation_acceptance_length: float | None
 
 
@@ -62,6 +63,8 @@ class TrainedDrafter:
     def load_target(self, model: str | None = None) -> Target:
         """Load its own target, or `model` in its place, for evaluation: in float32 on a CPU."""
         own = self.record.target
+        if model is None and Path(own.model).is_absolute() and not Path(own.model).exists():
+            raise InputError(f"The target is no longer in {own.model}", "Name its new place with --target.")
         settings = {
             "model": model or own.model,
             "revision": own.revision if model in (None, own.model) else None,
@@ -76,6 +79,11 @@ class TrainedDrafter:
         warning = self.record.target.compare(target.identity)
         self.network.borrow(target.embedding).eval()
         return warning
+
+
+def finished_settings(folder: Path) -> dict[str, Any] | None:
+    """What the drafter in this folder was trained with, if there is one."""
+    return read_record(folder / CONFIG).training.settings if (folder / CONFIG).exists() else None
 
 
 def read_record(path: Path) -> Record:

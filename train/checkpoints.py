@@ -32,9 +32,6 @@ class Checkpoints:
         return read_versioned(self._manifest, FORMAT_VERSION) if self._manifest.exists() else {}
 
     def begin(self, settings: dict[str, Any]) -> None:
-        """Discard what is here and start a new training."""
-        for path in self.saved():
-            self._discard(path)
         write_json(self._manifest, {"format_version": FORMAT_VERSION, "id": uuid4().hex[:12], "settings": settings})
 
     def saved(self) -> list[Path]:
@@ -60,6 +57,8 @@ class Checkpoints:
         latest = self.saved()[-1]
         position = Position.model_validate(read_versioned(latest / "position.json", FORMAT_VERSION))
         self.load_weights(drafter, position.step)
+        if self._path(position.best_step) not in self.saved():  # deleted: the best of what is left is the latest
+            position.best_step, position.best_acceptance_length = position.step, None
         state: dict[int, dict[str, torch.Tensor]] = {}
         for key, value in read_tensors(latest / "optimizer.safetensors").items():
             index, name = key.split(".")

@@ -1,16 +1,16 @@
 """The training stage: prepare the data if need be, then train, resume, or keep what is finished."""
 
 from contextlib import nullcontext
-from typing import Any
 
 from drafthead.configs.loader import save_recipe
 from drafthead.data.plan import DataPlan
-from drafthead.data.prepare import PreparedData, prepare_data
+from drafthead.data.prepare import prepare_data
+from drafthead.errors import InputError
 from drafthead.layout import RunFolder
 from drafthead.models.device import process
-from drafthead.models.trained import CONFIG, Record, TrainedDrafter, Training, read_record
+from drafthead.models.trained import Record, TrainedDrafter, Training, finished_settings
 from drafthead.progress import SILENT, Progress
-from drafthead.staleness import dotted, overwrite_refused
+from drafthead.staleness import dotted, overwrite_refused, set_training_aside
 from drafthead.train.checkpoints import Checkpoints, Position
 from drafthead.train.loop import Trainer
 from drafthead.train.tracking import Tracking
@@ -30,33 +30,46 @@ def train(
         **dotted("train", recipe.train.model_dump(exclude=ADJUSTABLE)),
     }
     checkpoints = Checkpoints(run.checkpoints)
-    finished = read_record(run.drafter / CONFIG).training.settings if run.drafter.exists() else None
-    begun = checkpoints.manifest().get("settings")
-    for stored in [finished] if finished == settings else [finished, begun if checkpoints.saved() else None]:
-        if stored not in (None, settings) and not force:
-            raise overwrite_refused(run.root, stored or {}, settings)
+    finished, begun = finished_settings(run.drafter), checkpoints.manifest().get("settings")
+    if not force and finished != settings:
+        if stored := finished or (begun if checkpoints.saved() and begun != settings else None):
+            raise overwrite_refused(run.root, stored, settings)
+        if checkpoints.saved() and begun is None:
+            raise InputError(
+                f"{run.checkpoints} holds checkpoints of an unknown training",
+                "Pass output=ANOTHER_FOLDER to keep them, or --force to replace them.",
+            )
     with nullcontext(tracking) if tracking else Tracking(recipe) as tracking:
         data = prepare_data(plan, force, progress)
         if skipped := data.counts.skipped:
             progress.note("Skipped: " + "; ".join(f"{count} {reason}" for reason, count in skipped.items()) + ".")
         if process().is_main_process:
             save_recipe(recipe, run.recipe)
-            if settings not in (finished, begun):
+            if finished != settings and (finished or begun != settings):
+                set_training_aside(run)
                 checkpoints.begin(settings)
         process().wait_for_everyone()
         if finished == settings:
             progress.note(f"Keeping the finished drafter in {run.drafter}.")
+            drafter = TrainedDrafter.load(run.drafter)
+            # The settings hold the target's fingerprint, so only its place can differ.
+            record = drafter.record.model_copy(update={"target": plan.target.identity})
+            unsaved = TrainedDrafter(drafter.network, record) if record != drafter.record else None
         else:
             trainer = Trainer(recipe, data, checkpoints, tracking)
-            record = _record(plan, data, checkpoints.manifest(), trainer.run(progress))
-            if process().is_main_process:
-                TrainedDrafter(trainer.drafter, record).save(run.drafter)
-                tracking.log_drafter(record.training.id, run.drafter)
-            process().wait_for_everyone()
+            record = _record(plan, trainer, trainer.run(progress))
+            unsaved = TrainedDrafter(trainer.drafter, record)
+        process().wait_for_everyone()
+        if process().is_main_process:
+            if unsaved:
+                unsaved.save(run.drafter)
+            tracking.log_drafter(record.training.id, run.drafter)
+        process().wait_for_everyone()
     return TrainedDrafter.load(run.drafter)
 
 
-def _record(plan: DataPlan, data: PreparedData, manifest: dict[str, Any], position: Position) -> Record:
+def _record(plan: DataPlan, trainer: Trainer, position: Position) -> Record:
+    manifest = trainer.checkpoints.manifest()
     return Record(
         target=plan.target.identity,
         target_dtype=plan.recipe.target.dtype,
@@ -67,7 +80,7 @@ def _record(plan: DataPlan, data: PreparedData, manifest: dict[str, Any], positi
             settings=manifest["settings"],
             steps=position.step,
             best_step=position.best_step,
-            supervised_tokens=data.counts.supervised_tokens,
+            supervised_tokens=trainer.supervised_tokens(position.best_step),
             validation_acceptance_length=position.best_acceptance_length,
         ),
     )

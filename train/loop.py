@@ -45,6 +45,8 @@ class Trainer:
         self.tracking.begin_training(self.checkpoints.manifest()["id"], position.step)
         if position.step:
             progress.note(f"Resuming after step {position.step} of {total}.")
+            if position.best_acceptance_length is None and (validation := self._validate()):
+                position.best_acceptance_length = validation.acceptance_length
         seen = sum(self.lengths[index] for step in self.steps[: position.step] for index in step)
         seconds, seen_before, acceptance = 0.0, seen, position.best_acceptance_length
         with progress.task("Training", total, position.step) as advance:
@@ -67,6 +69,11 @@ class Trainer:
                 advance(1, f"{speed:,.0f} tokens/s, loss {metrics['loss']:.2f}, acceptance {shown}")
         self.checkpoints.load_weights(self.drafter, position.best_step)
         return position
+
+    def supervised_tokens(self, steps: int) -> int:
+        """The reply tokens that the first steps train on, each counted once."""
+        indices = {index for step in self.steps[:steps] for index in step}
+        return sum(int(self.data.train.documents[index].supervised.sum()) for index in indices)
 
     def _train_step(self, documents: Sequence[int], rate: float) -> dict[str, float]:
         accelerator, corpus = self.accelerator, self.data.train

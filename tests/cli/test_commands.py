@@ -28,7 +28,7 @@ def test_a_run_ends_with_its_result_its_files_and_what_to_do_next(cli, recipe_fi
     evaluation = json.loads((output / "eval/eval.json").read_text())
     assert result.code == 0
     assert f"Acceptance length {evaluation['acceptance_length']:.3f} at depth 3" in result.out
-    for words in (f"{evaluation['trained_tokens']} reply tokens", f"{output}/export/vllm", "vllm serve", "generate"):
+    for words in (f"{evaluation['trained_tokens']} reply tokens", f"{output}/export/vllm", "vllm serve", "held_out"):
         assert words in result.out
     assert "tokens/s" in result.err
     assert load_recipe(output / "recipe.yaml").train.learning_rate is not None
@@ -36,7 +36,9 @@ def test_a_run_ends_with_its_result_its_files_and_what_to_do_next(cli, recipe_fi
 
 def test_a_second_run_keeps_finished_stages_and_redoes_a_changed_one(cli, recipe_file, tmp_path):
     run = ["run", recipe_file, f"output={tmp_path}", "--json"]
-    first, before = cli(*run), contents(tmp_path)
+    first = cli(*run)
+    (tmp_path / "export/vllm/.gitattributes").write_text("mine")
+    before = contents(tmp_path)
     second = cli(*run)
     assert "Training" not in second.err and "Evaluating" not in second.err
     assert (second.out, contents(tmp_path)) == (first.out, before)
@@ -68,7 +70,7 @@ def test_data_prints_its_counts_and_samples(cli, recipe_file, tmp_path):
 def test_replay_decoding_and_the_export_all_give_the_runs_figures(cli, finished_run, tmp_path):
     stored = figures((finished_run / "eval/eval.json").read_text())
     assert 1.3 < stored["acceptance_length"] < 3.9
-    for drafter in (finished_run, finished_run / "drafter"):
+    for drafter in (finished_run, finished_run / "drafter", finished_run / "export/vllm"):
         assert figures(cli("eval", drafter, "--json").out) == stored
     cli("export", finished_run, "--engine", "vllm", "--output", tmp_path / "export")
     prompts = ["--prompts", finished_run / "data/held_out.jsonl", "--max-new-tokens", 20]
@@ -116,6 +118,9 @@ def test_generate_prints_the_targets_own_reply_with_drafts_coloured(cli, finishe
         ("target.model=./no/such/model", ["no/such/model", "Hugging Face id"]),
         ("target.model=.", ["Cannot load the target"]),
         ("target.chat_template=broken.jinja", ["chat template"]),
+        ("target.chat_template=empty.jsonl", ["empty.jsonl is empty"]),
+        ("target.chat_template=broken.jsonl", ["leaves out the user's message"]),
+        ("generation.template_args.continue_final_message=true", ["chat template"]),
         ("drafter.metod=medusa", ["`drafter.metod`", "`drafter.method`"]),
         ("output=empty.jsonl", ["empty.jsonl"]),
     ],

@@ -21,6 +21,13 @@ def test_overrides_are_yaml_and_leave_their_neighbours():
     assert load_recipe("quickstart", ["data.sources=a.json"]).data.sources == ["a.json"]
 
 
+@pytest.mark.parametrize("name", ["007", "1.10", "2026-01-31", "1_0"])
+def test_a_name_that_looks_like_a_number_stays_as_typed(name, tmp_path):
+    (tmp_path / "r.yaml").write_text(f"target: {{model: m}}\ntarget.revision: {name}\ntrain.clip: 0.50\n")
+    recipe = load_recipe(tmp_path / "r.yaml", [f"output={name}"])
+    assert (recipe.output, recipe.target.revision, recipe.target.model, recipe.train.clip) == (name, name, "m", 0.5)
+
+
 def test_defaults_follow_the_target_and_given_values_stay(tmp_path):
     (tmp_path / "r.yaml").write_text("target: {model: m}\ntrain:\n")
     small, large = (load_recipe(tmp_path / "r.yaml").sized_for(width, 20000) for width in (576, 4096))
@@ -40,9 +47,11 @@ def test_defaults_follow_the_target_and_given_values_stay(tmp_path):
         ("drafter.method=eagel", ["`drafter.method`", "'eagle3' or 'medusa'"]),
         ("drafter.depth=0", ["`drafter.depth`", "greater than or equal to 1"]),
         ("drafter.depth=true", ["`drafter.depth`", "number"]),
-        ("train.clip=.nan", ["`train.clip`", "finite"]),
+        ("train.clip=nan", ["`train.clip`", "finite"]),
         ("export.engines=[tgi]", ["`export.engines`", "'vllm'"]),
         ("train=3", ["`train`", "train.epochs"]),
+        ("train.epochs.x=1", ["command line: `train.epochs`"]),
+        ("output=", ["`output`"]),
         ("train.epochs", ["key=value"]),
         ("data.sources=[a", ["not valid YAML"]),
     ],

@@ -86,9 +86,9 @@ def test_when_every_prompt_is_too_long_it_says_so(prepare):
         prepare("data.max_length=5")
 
 
-def test_a_users_own_data_folder_is_never_cleared(prepare, tmp_path):
-    (tmp_path / "run/data").mkdir(parents=True)
-    (tmp_path / "run/data/mine.txt").write_text("mine")
-    with pytest.raises(InputError, match="did not write"):
-        prepare()
-    assert (tmp_path / "run/data/mine.txt").read_text() == "mine"
+def test_prompts_that_the_target_wrote_earlier_cannot_become_evaluation_prompts(prepare, tmp_path):
+    own = ["data.sources=[]", "data.max_samples=12"]
+    prepare(*own)
+    (tmp_path / "eval.jsonl").write_text((tmp_path / "run/data/prompts.jsonl").read_text().splitlines()[-1])
+    with pytest.raises(InputError, match="already training data"):
+        prepare(*own, f"eval.prompts={tmp_path / 'eval.jsonl'}")

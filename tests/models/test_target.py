@@ -23,6 +23,13 @@ FAMILIES = {
     "gpt2": {**NO_GROUPS, "intermediate_size": ..., "tie_word_embeddings": False},
     "gpt_neox": NO_GROUPS,
     "phi": NO_GROUPS,
+    "qwen2": {"num_attention_heads": 10, "head_dim": 8},
+    "llama4_text": {"attention_chunk_size": 6, "num_local_experts": 2, "intermediate_size_mlp": 96},
+    "gemma4_text": {
+        **{"sliding_window": 5, "global_head_dim": 24, "tie_word_embeddings": False},
+        **{"vocab_size_per_layer_input": 384, "hidden_size_per_layer_input": 8},
+        **{"num_kv_shared_layers": 2, "layer_types": ["sliding_attention", "full_attention"] * 2},
+    },
 }
 
 
@@ -44,9 +51,23 @@ def test_any_family_gives_its_own_states_logits_and_text(family):
     plain = [twins.greedy(target, request.prompt, 8) for request in requests]
     assert [reply.tokens for reply in Writer(target, GenerationSettings()).write(requests)] == plain
     drafter = build(configure(DrafterSettings(), target)).borrow(target.embedding)
-    assert [token for step in decode(target, drafter, requests[0], 3, GenerationSettings()) for token in step] == plain[
-        0
-    ]
+    drafter.initialize(target.teacher.weight, twins.batch_of(target, drafter, twins.documents(target, 2)))
+    assert all(weight.isfinite().all() for weight in drafter.parameters())
+    rounds = decode(target, drafter, requests[0], 3, GenerationSettings())
+    assert [token for emitted in rounds for token in emitted] == plain[0]
+
+
+def test_eagle3_takes_the_engines_default_taps_and_the_targets_rope():
+    target = wrap(tiny.random_model(num_hidden_layers=30, **FAMILIES["llama"]))
+    drafter = build(configure(DrafterSettings(), target))
+    assert drafter.config.taps == (2, 15, 27)
+    assert drafter.config.layer["rope_parameters"] == target.config.rope_parameters
+    assert_close(drafter.self_attn.rotary.inv_freq, target.model.model.rotary_emb.inv_freq)
+
+
+def test_a_head_narrower_than_the_layers_is_refused():
+    with pytest.raises(InputError, match="differ in width"):
+        wrap(tiny.random_model("opt", word_embed_proj_dim=24, ffn_dim=96, intermediate_size=..., **NO_GROUPS))
 
 
 def test_a_head_that_the_teacher_cannot_rebuild_stops_the_run():

@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import pytest
 import torch
@@ -115,6 +116,16 @@ def test_the_drafter_is_the_best_checkpoint_and_not_the_last(train, tmp_path, mo
     best, last = sorted((tmp_path / "run/checkpoints").glob("step-*"))
     assert (best.name, last.name) == ("step-00000006", "step-00000012")
     assert_close(drafter.network.state_dict(), load_file(best / "model.safetensors"), atol=0, rtol=0)
+
+
+def test_if_the_best_checkpoint_is_deleted_the_latest_takes_its_place(train, tmp_path, monkeypatch):
+    accepted = iter([3, 1, 1, 0])
+    monkeypatch.setattr(loop.Trainer, "_validate", lambda _: summarize([[next(accepted)]], 3))
+    with dying_at(8):
+        train("train.max_steps=9")
+    shutil.rmtree(tmp_path / "run/checkpoints/step-00000003")
+    training = train("train.max_steps=9").record.training
+    assert (training.best_step, training.validation_acceptance_length) == (6, 2)
 
 
 def test_a_non_finite_loss_stops_and_keeps_the_last_checkpoint(train, tmp_path, monkeypatch):

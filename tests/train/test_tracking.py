@@ -78,6 +78,9 @@ def test_the_drafter_is_uploaded_only_on_request(recipe, tmp_path, no_login):
     run(recipe("tracking.wandb=offline"))
     (folder,) = (tmp_path / "run/wandb").glob("offline-run-*")
     assert {artifact.type for artifact in of_kind(records(folder), "artifact")} == {"run_table"}
+    run(recipe("tracking.wandb=offline", "tracking.upload_drafter=true"))  # asked for when all is finished
+    found = [record for path in (tmp_path / "run/wandb").glob("offline-run-*") for record in records(path)]
+    assert {artifact.type for artifact in of_kind(found, "artifact")} == {"run_table", "model"}
 
 
 WATCHED = """

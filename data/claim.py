@@ -1,0 +1,58 @@
+"""Make the output folder this run's own, without losing anything that is in it."""
+
+from pathlib import Path
+
+from drafthead.configs.loader import is_saved_recipe, save_recipe
+from drafthead.data.plan import DataPlan
+from drafthead.data.store import DataFolder
+from drafthead.errors import InputError
+from drafthead.files import remove
+from drafthead.layout import RunFolder
+from drafthead.models.device import process
+from drafthead.models.trained import finished_settings
+from drafthead.staleness import overwrite_refused, set_training_aside
+
+
+def claim_folder(plan: DataPlan, force: bool) -> DataFolder:
+    """Clear data that was made otherwise. If something was trained on it, that takes `force`."""
+    run = RunFolder(plan.recipe.output)
+    folder = DataFolder(run.data)
+    stored, finished = folder.settings(), finished_settings(run.drafter)
+    if stored is None:
+        _refuse_foreign_files(run, folder)
+    trained = finished is not None or any(run.checkpoints.glob("step-*"))
+    # The drafter's own record counts first, as its data may have been deleted.
+    trained_on = {key: finished.get(key) for key in plan.settings} if finished else stored
+    outdated = trained and trained_on not in (None, plan.settings)
+    if outdated and not force:
+        raise overwrite_refused(run.root, trained_on or {}, plan.settings)
+    stale = folder.files() if stored != plan.settings else []
+    for name in filter(None, [*plan.recipe.data.sources, plan.recipe.eval.prompts]):
+        if Path(name).expanduser().resolve() in map(Path.resolve, stale):
+            raise InputError(f"{name} belongs to the data that this run would replace", "Copy it elsewhere first.")
+    process().wait_for_everyone()
+    if process().is_main_process:
+        if outdated:
+            set_training_aside(run)
+        if outdated or not trained:  # otherwise it still describes the drafter
+            save_recipe(plan.recipe, run.recipe)
+        if stored != plan.settings:
+            for path in stale:
+                remove(path)
+            folder.begin(plan.settings)
+    process().wait_for_everyone()
+    return folder
+
+
+def _refuse_foreign_files(run: RunFolder, folder: DataFolder) -> None:
+    """The saved recipe is written first, so a folder without one is not a run."""
+    foreign = folder.files() if is_saved_recipe(run.recipe) else [path for path in run.parts() if _holds_any(path)]
+    if foreign:
+        raise InputError(
+            f"The run would overwrite {foreign[0]}, which drafthead did not write or cannot account for",
+            "Pass output=ANOTHER_FOLDER, or move it away.",
+        )
+
+
+def _holds_any(path: Path) -> bool:
+    return path.is_file() or any(path.glob("[!.]*"))
