@@ -29,7 +29,7 @@ def wire_induction_heads(
         projection.weight.view(-1, size, 2 * hidden)
         for projection in (attention.q_proj, attention.k_proj, attention.v_proj)
     )
-    outputs = attention.o_proj.weight.view(hidden, -1, size)
+    outputs = attention.o_proj.weight.mul_(0.1).view(hidden, -1, size)  # quiet, or the other heads drown the copy
     group = len(queries) // len(keys)
     # The other heads start by attending to like inputs nearby (mimetic initialisation).
     queries.copy_(keys.mul_(3**0.5).repeat_interleave(group, 0))

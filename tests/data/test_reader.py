@@ -34,14 +34,14 @@ def test_layouts(tmp_path, record, messages):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("as_array", [True, False])
 def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding, as_array):
-    records = [{"prompt": "café\u2028中", "category": "x"}, {"prompt": " "}, {"prompt": "two"}]
+    records = [{"prompt": "café\u2028中", "category": "x"}, {"prompt": " "}, {"prompt": None}, {"prompt": "two"}]
     lines = [json.dumps(record, ensure_ascii=False) for record in records]
     text = "[\r\n" + ",\r\n".join(lines) + "\r\n]" if as_array else "\r\n\r\n".join(lines)
     (tmp_path / "file").write_bytes(text.encode(encoding))
     skipped = Counter()
     found = read_conversations(tmp_path / "file", skipped)
     assert [(one.messages[0].content, one.task) for one in found] == [("café\u2028中", "x"), ("two", "all")]
-    assert skipped == {"blank prompt": 1}
+    assert skipped == {"blank prompt": 2}
 
 
 @pytest.mark.parametrize(
