@@ -64,5 +64,6 @@ def _fit(inputs: Tensor, outputs: Tensor, ridge: float) -> Tensor:
     """The weight of a linear map, by ridge regression."""
     moments = inputs.T @ inputs
     moments.diagonal().add_(ridge * moments.diagonal().mean() + 1e-6)
-    weight: Tensor = torch.linalg.solve(moments.cpu(), (inputs.T @ outputs).cpu())  # not every device can
-    return weight.T.to(inputs.device)
+    # In float64, which not every device has, so that the result hardly depends on the number of threads.
+    weight: Tensor = torch.linalg.solve(moments.cpu().double(), (inputs.T @ outputs).cpu().double())
+    return weight.T.float().to(inputs.device)

@@ -29,8 +29,12 @@ def curve(output):
 
 def assert_same_training(one, other):
     """Up to the order of summation. Adam hides the gradient's scale, so its logged norm is compared too."""
+    flips = []
     for ours, theirs in zip(curve(one), curve(other), strict=True):
+        if counted := [key for key in ours if key.startswith("validation/")]:
+            flips.append([ours.pop(key) for key in counted] != [theirs.pop(key) for key in counted])
         assert ours == pytest.approx(theirs, rel=1e-3)
+    assert sum(flips) <= 1 < len(flips)  # rounding may tip a near-tie between two proposals
     assert_close(last_weights(one), last_weights(other), atol=2e-4, rtol=1e-3)
 
 
