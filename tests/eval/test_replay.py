@@ -15,7 +15,7 @@ GREEDY = GenerationSettings()
 @pytest.mark.parametrize("settings", [GREEDY, GenerationSettings(temperature=0.8, top_k=5)], ids=["greedy", "sampled"])
 @pytest.mark.parametrize("depth", [1, 3])
 def test_replay_equals_decoding_round_for_round(target, drafter, depth, settings):
-    requests = [Request(prompt, 14 + i % 5) for i, prompt in enumerate(twins.encoded(target, 16, seed=11))]
+    requests = [Request(prompt, 14 + i % 5) for i, prompt in enumerate(twins.encoded(target, 40, seed=11))]
     replies = Writer(target, settings).write(requests)
     documents = [Document.of_reply(ask.prompt, reply.tokens) for ask, reply in zip(requests, replies, strict=True)]
     replayed = replay(drafter, twins.batch_of(target, drafter, documents, depth))
