@@ -8,6 +8,8 @@ from drafthead.errors import InputError
 from drafthead.files import remove
 from drafthead.layout import RunFolder
 
+KEEP_OR_FORCE = "Pass output=ANOTHER_FOLDER to keep them, or --force to replace them."
+
 
 def dotted(section: str, values: Mapping[str, Any]) -> dict[str, Any]:
     return {f"{section}.{key}": value for key, value in values.items()}
@@ -17,7 +19,7 @@ def overwrite_refused(folder: Path, stored: Mapping[str, Any], wanted: Mapping[s
     changed = sorted(key for key in {*stored, *wanted} if stored.get(key) != wanted.get(key))
     return InputError(
         f"{folder} holds a drafter or checkpoints that were made with another {', '.join(changed)}",
-        "Pass output=ANOTHER_FOLDER to keep them, or --force to replace them.",
+        KEEP_OR_FORCE,
     )
 
 

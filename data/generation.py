@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from drafthead.configs.schema import GenerationSettings
-from drafthead.models.cache import KeyValueCache
+from drafthead.models.cache import KeyValueCache, key_value_shape
 from drafthead.models.features import Features
 from drafthead.models.sampling import choose, draws
 from drafthead.models.target import Target
@@ -126,8 +126,7 @@ class Writer:
     def _cache_slots(self) -> int:
         """How many tokens' keys and values a batch may hold."""
         config, device = self.target.layer_config, self.target.device
-        heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
-        head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+        heads, head_size = key_value_shape(config)
         per_token: int = 2 * config.num_hidden_layers * heads * head_size * self.target.model.dtype.itemsize
         if device.type != "cuda":
             return CPU_CACHE_BYTES // per_token

@@ -10,6 +10,7 @@ from transformers import LlamaConfig, PreTrainedConfig
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding, rotate_half
 
 from drafthead.models.batch import Batch
+from drafthead.models.cache import key_value_shape
 
 ANCHOR_BLOCK = 256
 # The other kinds change their frequencies with the length of the input, so unroll and step would differ.
@@ -21,8 +22,7 @@ KeysValues = tuple[Tensor, Tensor]  # each [key-value heads, n, head size]
 def layer_like(target: PreTrainedConfig) -> dict[str, Any]:
     """The settings of a Llama layer as large as one of the target's. Engines want Llama for any target."""
     hidden, heads = target.hidden_size, target.num_attention_heads
-    head_size = getattr(target, "head_dim", None) or hidden // heads
-    key_heads = getattr(target, "num_key_value_heads", None) or heads
+    key_heads, head_size = key_value_shape(target)
     heads = max(count for count in range(1, heads + 1) if hidden % count == 0)  # a Llama config insists on it
     width = getattr(target, "intermediate_size", None)
     rope = getattr(target, "rope_parameters", None) or {}

@@ -9,7 +9,14 @@ from functools import partial
 from typing import Any
 
 from torch import Tensor
-from transformers import Cache, DynamicLayer
+from transformers import Cache, DynamicLayer, PreTrainedConfig
+
+
+def key_value_shape(config: PreTrainedConfig) -> tuple[int, int]:
+    """A layer's number of key-value heads, and their size."""
+    heads = config.num_attention_heads
+    key_heads = getattr(config, "num_key_value_heads", None) or heads
+    return key_heads, getattr(config, "head_dim", None) or config.hidden_size // heads
 
 
 class _Layer(DynamicLayer):

@@ -8,9 +8,9 @@ from drafthead.data.prepare import prepare_data
 from drafthead.errors import InputError
 from drafthead.layout import RunFolder
 from drafthead.models.device import process
-from drafthead.models.trained import Record, TrainedDrafter, Training, finished_settings
+from drafthead.models.trained import CONFIG, Record, TrainedDrafter, Training, finished_settings, read_record
 from drafthead.progress import SILENT, Progress
-from drafthead.staleness import dotted, overwrite_refused, set_training_aside
+from drafthead.staleness import KEEP_OR_FORCE, dotted, overwrite_refused, set_training_aside
 from drafthead.train.checkpoints import Checkpoints, Position
 from drafthead.train.loop import Trainer
 from drafthead.train.tracking import Tracking
@@ -35,10 +35,7 @@ def train(
         if stored := finished or (begun if checkpoints.saved() and begun != settings else None):
             raise overwrite_refused(run.root, stored, settings)
         if checkpoints.saved() and begun is None:
-            raise InputError(
-                f"{run.checkpoints} holds checkpoints of an unknown training",
-                "Pass output=ANOTHER_FOLDER to keep them, or --force to replace them.",
-            )
+            raise InputError(f"{run.checkpoints} holds checkpoints of an unknown training", KEEP_OR_FORCE)
     with nullcontext(tracking) if tracking else Tracking(recipe) as tracking:
         data = prepare_data(plan, force, progress)
         if skipped := data.counts.skipped:
@@ -51,10 +48,11 @@ def train(
         process().wait_for_everyone()
         if finished == settings:
             progress.note(f"Keeping the finished drafter in {run.drafter}.")
-            drafter = TrainedDrafter.load(run.drafter)
+            stored_record = read_record(run.drafter / CONFIG)
             # The settings hold the target's fingerprint, so only its place can differ.
-            record = drafter.record.model_copy(update={"target": plan.target.identity})
-            unsaved = TrainedDrafter(drafter.network, record) if record != drafter.record else None
+            record = stored_record.model_copy(update={"target": plan.target.identity})
+            moved = record != stored_record
+            unsaved = TrainedDrafter(TrainedDrafter.load(run.drafter).network, record) if moved else None
         else:
             trainer = Trainer(recipe, data, checkpoints, tracking)
             record = _record(plan, trainer, trainer.run(progress))
