@@ -28,8 +28,9 @@ def test_a_run_ends_with_its_result_its_files_and_what_to_do_next(cli, recipe_fi
     evaluation = json.loads((output / "eval/eval.json").read_text())
     assert result.code == 0
     assert f"Acceptance length {evaluation['acceptance_length']:.3f} at depth 3" in result.out
-    for words in (f"{evaluation['trained_tokens']} reply tokens", f"{output}/export/vllm", "vllm serve", "held_out"):
+    for words in (f"{evaluation['trained_tokens']} reply tokens", f"{output}/export/vllm", "vllm serve", "generate"):
         assert words in result.out
+    assert "held_out" in result.out
     assert "tokens/s" in result.err
     assert load_recipe(output / "recipe.yaml").train.learning_rate is not None
 

@@ -21,6 +21,7 @@ def test_a_folder_that_is_not_a_run_is_left_alone(command, tmp_path, name, force
     path.write_text("mine")
     result = command("run", *force)
     assert result.code == 2 and "output=ANOTHER_FOLDER" in result.err
+    assert "did not write" in result.err or (name.startswith("checkpoints") and "unknown training" in result.err)
     assert contents(tmp_path) == {path: b"mine"}
 
 
