@@ -5,13 +5,28 @@ BIN := $(VENV)/bin
 SOURCES := cli configs configs/recipes core data data/prompts eval export models train
 INSTALL := $(BIN)/python -m pip install --quiet --config-settings editable_mode=strict --editable
 
-.PHONY: quickstart test lint install
+.PHONY: quickstart test test-vllm test-nxdi test-peers lint install
 
 quickstart: install  # takes overrides: make quickstart ARGS="drafter.method=medusa output=runs/medusa"
 	@$(BIN)/drafthead run quickstart $(ARGS)
 
 test: $(VENV)/dev-tools
 	$(BIN)/python -m pytest $(ARGS)
+
+# The `vllm` on the path if there is one, else a CPU build in an environment of its own.
+VLLM ?= $(or $(shell command -v vllm),.venv-vllm/bin/vllm)
+
+test-vllm: $(VENV)/dev-tools $(if $(filter .venv-vllm/%,$(VLLM)),.venv-vllm/complete)
+	DRAFTHEAD_VLLM="$(VLLM)" $(BIN)/python -m pytest -rsP --show-capture=stdout tests/engines/test_real_vllm.py $(ARGS)
+
+test-nxdi: $(VENV)/dev-tools .venv-nxdi/complete  # make test-nxdi NXDI=CHECKOUT NXD=CHECKOUT
+	DRAFTHEAD_NXDI="$(or $(NXDI),$(error Set NXDI to a checkout of neuronx-distributed-inference))" \
+	DRAFTHEAD_NXD="$(or $(NXD),$(error Set NXD to a checkout of neuronx-distributed))" \
+	$(BIN)/python -m pytest tests/engines/test_real_nxdi.py $(ARGS)
+
+test-peers: $(VENV)/dev-tools
+	sh scripts/install-peers.sh $(PYTHON)
+	DRAFTHEAD_PEERS=1 $(BIN)/python -m pytest tests/peers $(ARGS)
 
 lint: $(VENV)/dev-tools
 	$(BIN)/ruff check .
@@ -34,3 +49,13 @@ $(VENV)/drafthead: $(VENV)/torch pyproject.toml $(SOURCES)
 $(VENV)/dev-tools: $(VENV)/torch pyproject.toml $(SOURCES)
 	$(INSTALL) '.[dev]'
 	@touch $@ $(VENV)/drafthead
+
+.venv-vllm/complete:
+	sh scripts/install-vllm.sh $(PYTHON)
+	@touch $@
+
+.venv-nxdi/complete: tests/engines/nxdi-requirements.txt
+	$(PYTHON) -m venv .venv-nxdi
+	sh scripts/install-torch.sh .venv-nxdi/bin/python
+	.venv-nxdi/bin/python -m pip install --quiet -r $<
+	@touch $@

@@ -11,8 +11,8 @@ import typer
 
 from drafthead import __version__
 from drafthead.cli.terminal import TerminalProgress, console, plain, print_json
-from drafthead.configs.loader import load_recipe
-from drafthead.configs.schema import MAX_DEPTH, Engine, EvalSettings, GenerationSettings
+from drafthead.configs.loader import load_recipe, override_export
+from drafthead.configs.schema import MAX_DEPTH, Engine, EvalSettings, ExportSettings, GenerationSettings
 from drafthead.errors import DraftheadError, InputError
 from drafthead.layout import RunFolder
 
@@ -22,7 +22,10 @@ RecipeName = Annotated[str, typer.Argument(metavar="RECIPE", help="A YAML file, 
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[key=value]...", help="As in train.epochs=2.")]
 Force = Annotated[bool, typer.Option("--force", help="Replace what other settings trained in the output folder.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object on stdout.")]
-DrafterPath = Annotated[Path, typer.Argument(metavar="DRAFTER", help="A run folder, drafter folder or export.")]
+DrafterPath = Annotated[
+    str, typer.Argument(metavar="DRAFTER", help="A run folder, an export, or anyone's checkpoint or hub id.")
+]
+EngineName = Annotated[Engine, typer.Option(help="The engine that will serve it.")]
 TargetName = Annotated[str | None, typer.Option(help="The target model, if not the recorded one.")]
 Depth = Annotated[int | None, typer.Option(min=1, max=MAX_DEPTH, help="Drafts per round. Default: as trained.")]
 Temperature = Annotated[float | None, typer.Option(min=0, help="The target's temperature. Default: the recipe's.")]
@@ -81,7 +84,7 @@ def train(name: RecipeName, overrides: Overrides = None, force: Force = False, a
 
     drafter = job.train(plan_data(recipe), force, TerminalProgress())
     if as_json:
-        print_json(drafter.record.training.model_dump(exclude={"settings"}))
+        print_json(drafter.training.model_dump(exclude={"settings", "sources"}))
     else:
         summaries.show_training(drafter, RunFolder(recipe.output))
 
@@ -105,8 +108,8 @@ def evaluate(
     from drafthead.export.opening import open_drafter
     from drafthead.models.device import process
 
-    drafter, folder, progress = open_drafter(path), RunFolder.holding(path), TerminalProgress()
-    settings = load_recipe(folder.recipe).eval if folder.recipe.exists() else EvalSettings()
+    drafter, folder, progress = open_drafter(path, target), RunFolder.holding(Path(path)), TerminalProgress()
+    settings = recipe.eval if (recipe := pipeline.recipe_of(folder)) else EvalSettings()
     given = {"prompts": prompts and str(prompts), "max_new_tokens": max_new_tokens, "limit": limit}
     changes = {key: value for key, value in given.items() if value}
     settings = settings.model_copy(update=({"limit": None} if prompts else {}) | changes)
@@ -146,7 +149,7 @@ def generate(
     from drafthead.eval.evaluation import checked_depth
     from drafthead.export.opening import open_drafter
 
-    drafter = open_drafter(path)
+    drafter = open_drafter(path, target)
     depth = checked_depth(drafter.network, depth)
     generation = _at_temperature(drafter.record.generation, temperature)
     model = drafter.load_target(target)
@@ -158,20 +161,46 @@ def generate(
 @app.command()
 def export(
     path: DrafterPath,
-    engine: Annotated[Engine, typer.Option(help="The engine that will serve it.")],
+    engine: EngineName,
     output: Annotated[Path, typer.Option(help="The folder to write.")],
+    overrides: Annotated[
+        list[str] | None, typer.Argument(metavar="[key=value]...", help="As in export.nxdi.tensor_parallel=32.")
+    ] = None,
+    target: TargetName = None,
+    evaluation: Annotated[Path | None, typer.Option(help="The --output of an eval, for the model card.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Write a drafter in an engine's format, and prove that it reads back the same."""
-    from drafthead.cli import summaries
-    from drafthead.export.exporter import export_drafter
-    from drafthead.export.opening import open_drafter
+    override_export(ExportSettings(), overrides or [])  # a bad one is refused before torch loads
+    from drafthead.cli import conversion, summaries
 
-    result = export_drafter(open_drafter(path), engine, output)
+    result = conversion.convert(path, engine, output, overrides or [], target, evaluation)
     if as_json:
         print_json(vars(result) | {"folder": str(result.folder)})
     else:
         summaries.show_export(result)
+
+
+@app.command()
+def check(
+    path: Annotated[str, typer.Argument(metavar="ARTIFACT", help="An export, or anyone's checkpoint or hub id.")],
+    engine: EngineName,
+    target: Annotated[str | None, typer.Option(help="The model to compare it with, and to run it on.")] = None,
+    engine_version: Annotated[str | None, typer.Option(help="vLLM's version, or NxDI's generation: 1 to 3.")] = None,
+    prompts: Annotated[str | None, typer.Option(help="For the probe. Default: the run's, or shipped ones.")] = None,
+    probe: Annotated[bool, typer.Option(help="Whether to read the target's weights and run the drafter.")] = True,
+    as_json: AsJson = False,
+) -> None:
+    """List what an engine would refuse or misread in a drafter. Exits with 1 if there is any."""
+    from drafthead.cli import checking, summaries
+
+    options = {"target": target, "engine_version": engine_version, "prompts": prompts}
+    report = checking.check(path, engine, **options, probe=probe, progress=TerminalProgress())
+    if as_json:
+        print_json(report.model_dump())
+    else:
+        summaries.show_report(report)
+    raise typer.Exit(0 if report.passed else 1)
 
 
 def _at_temperature(settings: GenerationSettings, temperature: float | None) -> GenerationSettings:

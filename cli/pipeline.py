@@ -4,13 +4,15 @@ from dataclasses import dataclass
 
 import torch
 
+from drafthead.configs.loader import is_saved_recipe, load_recipe
 from drafthead.configs.schema import EvalSettings, Recipe
 from drafthead.data.conversation import Conversation
 from drafthead.data.plan import DataPlan, plan_data
 from drafthead.data.reader import EVALUATION_PROMPTS, read_conversations
 from drafthead.data.store import DataFolder
 from drafthead.eval.evaluation import Evaluation, evaluate
-from drafthead.export.exporter import Export, current_export, export_drafter
+from drafthead.export.exporter import Export, export_drafter, kept_export
+from drafthead.export.manifest import Measurement
 from drafthead.files import digest
 from drafthead.layout import RunFolder
 from drafthead.models.device import process
@@ -32,12 +34,17 @@ def run(recipe: Recipe, force: bool = False, progress: Progress = SILENT) -> Run
     with Tracking(plan.recipe) as tracking:
         drafter = train(plan, force, progress, tracking)
         evaluation = _evaluate(plan, drafter, tracking, progress)
-    engines = recipe.export.engines if process().is_main_process else []
+    settings, measured = plan.recipe.export, Measurement.model_validate(evaluation.model_dump())
     exports = [
-        current_export(drafter, name, folder.export / name) or export_drafter(drafter, name, folder.export / name)
-        for name in engines
+        kept_export(drafter, engine, folder.export / engine, settings, measured)
+        or export_drafter(drafter, engine, folder.export / engine, settings=settings, measured=measured)
+        for engine in (dict.fromkeys(settings.engines) if process().is_main_process else ())
     ]
     return RunResult(drafter, evaluation, exports)
+
+
+def recipe_of(folder: RunFolder) -> Recipe | None:
+    return load_recipe(folder.recipe) if is_saved_recipe(folder.recipe) else None
 
 
 def evaluation_prompts(settings: EvalSettings, folder: RunFolder, progress: Progress) -> tuple[str, list[Conversation]]:
@@ -52,7 +59,7 @@ def evaluation_prompts(settings: EvalSettings, folder: RunFolder, progress: Prog
 
 
 def _evaluate(plan: DataPlan, drafter: TrainedDrafter, tracking: Tracking, progress: Progress) -> Evaluation:
-    settings, folder, training_id = (plan.recipe.eval, RunFolder(plan.recipe.output), drafter.record.training.id)
+    settings, folder, training_id = (plan.recipe.eval, RunFolder(plan.recipe.output), drafter.training.id)
     name, prompts = evaluation_prompts(settings, folder, progress)
     key = digest([training_id, settings.max_new_tokens, [(prompt.opening, prompt.task) for prompt in prompts]])
     if (stored := Evaluation.load(folder.eval)) and stored.key == key:

@@ -8,8 +8,10 @@ from pathlib import Path
 
 from rich.table import Table
 
+from drafthead.cli.checking import Report
 from drafthead.cli.pipeline import RunResult
 from drafthead.cli.terminal import console, plain
+from drafthead.configs.engines import NAMES
 from drafthead.data.prepare import PreparedData
 from drafthead.eval.acceptance import Acceptance
 from drafthead.eval.evaluation import Evaluation
@@ -74,6 +76,18 @@ def show_export(export: Export) -> None:
     _lines(f"Serve {export.folder} with:", f"  {export.serve_command}", *export.cautions)
 
 
+def show_report(report: Report) -> None:
+    for found in report.findings:
+        label = plain(f"{found.severity} ({found.topic}):", "bold red" if found.severity == "error" else "yellow")
+        console().print(label, plain(f"{found.problem}\n  {found.cure}"))
+    if probe := report.probe:
+        _lines(f"Probe: acceptance length {probe.acceptance_length:.2f} on {probe.prompts} prompts, greedy.")
+    elif report.passed:
+        _lines("It was not run. With --target, it is compared with that model, and run if the weights are there.")
+    verdict = "passes" if report.passed else "fails"
+    console().print(plain(f"{report.artifact} {verdict} for {NAMES[report.engine]}.", "bold"))
+
+
 def show_run(result: RunResult, folder: RunFolder) -> None:
     show_evaluation(result.evaluation)
     places = [folder.drafter, folder.eval / "eval.json", *(export.folder for export in result.exports)]
@@ -88,7 +102,7 @@ def show_run(result: RunResult, folder: RunFolder) -> None:
 
 
 def _training(drafter: TrainedDrafter) -> str:
-    training = drafter.record.training
+    training = drafter.training
     summary = f"Trained {drafter.network.config.method} on {training.supervised_tokens:,} reply tokens"
     if training.validation_acceptance_length is None:
         return f"{summary} for {training.steps} steps, with no validation prompts."

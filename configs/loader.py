@@ -10,7 +10,8 @@ import yaml
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from drafthead.configs.schema import Recipe
+from drafthead.configs.engines import fit_engines
+from drafthead.configs.schema import ExportSettings, Recipe
 from drafthead.errors import InputError
 from drafthead.files import read_text, write_text
 
@@ -31,19 +32,38 @@ class _Loader(yaml.SafeLoader):
 def load_recipe(recipe: str | Path, overrides: Sequence[str] = ()) -> Recipe:
     """`recipe` is a YAML file or the name of a shipped one; an override reads `train.epochs=2`."""
     path = _find(recipe)
-    values, origins = _parse(path)
+    loaded = _validate(*_parse(path), overrides, path)
+    fit_engines(loaded)[0].check_method()  # as far as it can be told without the target
+    return loaded
+
+
+def override_export(settings: ExportSettings, overrides: Sequence[str]) -> ExportSettings:
+    """For a drafter that is already trained, and so takes no other keys."""
+    if stray := next((text for text in overrides if not text.startswith(("export.vllm.", "export.nxdi."))), None):
+        raise InputError(f"`{stray}` is no setting of an engine", "Write it as in export.nxdi.tensor_parallel=32.")
+    return _validate({"target": {"model": "-"}, "export": settings.model_dump()}, {}, overrides, Path()).export
+
+
+def _validate(values: dict[str, Any], origins: dict[str, str], overrides: Sequence[str], path: Path) -> Recipe:
     for override in overrides:
         key, value = _read_override(override)
         _assign(values, key, value)
         origins[key] = origins[".".join(key.split(".")[:2])] = COMMAND_LINE
-    sections = {key.partition(".")[0] for key in recipe_keys() if "." in key}
-    values = {key: value for key, value in values.items() if value is not None or key not in sections}
     try:
-        return Recipe.model_validate({"target": {}} | values)
+        return Recipe.model_validate({"target": {}} | _without_empty_sections(values))
     except ValidationError as error:
         # A misspelt key also makes the right one missing; the misspelling is the cause.
         problem = min(error.errors(), key=lambda found: found["type"] != "extra_forbidden")
         raise _explain(problem, origins, path) from None
+
+
+def _without_empty_sections(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    sections = {key.rpartition(".")[0] for key in recipe_keys()}
+    return {
+        key: _without_empty_sections(value, f"{name}.") if name in sections and isinstance(value, dict) else value
+        for key, value in values.items()
+        if (name := f"{prefix}{key}") not in sections or value is not None
+    }
 
 
 def save_recipe(recipe: Recipe, path: Path) -> None:
@@ -92,7 +112,7 @@ def _parse(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
             if key in origins:  # YAML would keep the last and drop the first in silence
                 raise InputError(f"{where}: `{key}` is given twice", "Merge the two into one.")
             origins[key] = where
-            if not prefix and isinstance(child, yaml.MappingNode):
+            if prefix in ("", "export.") and isinstance(child, yaml.MappingNode):
                 locate(child, f"{key}.")
 
     locate(root, "")

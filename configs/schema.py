@@ -1,8 +1,10 @@
 """The recipe: every setting of a run. `None` stands for a default that follows the target or the data."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, field_validator
+
+from drafthead.errors import InputError
 
 
 def _not_boolean(value: object) -> object:
@@ -20,10 +22,25 @@ Count = Annotated[Natural, Field(ge=1)]
 Amount = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_not_boolean)]
 Positive = Annotated[Amount, Field(gt=0)]
 Name = Annotated[str, Field(min_length=1)]
-Method = Literal["eagle3", "medusa"]
-Engine = Literal["vllm"]
+Method = Literal["eagle3", "eagle", "medusa"]  # best first: an unset method is the first that the engines serve
+Engine = Literal["vllm", "nxdi"]
+Generation = Literal[1, 2, 3]  # of Neuron's vLLM: 0.9, the plugin on NxDI, the plugin without it
 MAX_DEPTH = 15
-RATE_AT_UNIT_WIDTH: dict[Method, float] = {"eagle3": 0.025, "medusa": 0.075}
+
+
+class MethodDefaults(NamedTuple):
+    rate_at_unit_width: float
+    teacher_temperature: float = 0.5
+    unroll_depth: int | None = None  # if not the drafter's depth
+    regression_weight: float = 0.0  # 0 for a method whose states are not predictions of the target's
+    feature_noise: float = 0.0
+
+
+METHOD_DEFAULTS: dict[Method, MethodDefaults] = {
+    "eagle3": MethodDefaults(0.025),
+    "eagle": MethodDefaults(0.025, teacher_temperature=1.0, unroll_depth=1, regression_weight=10.0, feature_noise=0.1),
+    "medusa": MethodDefaults(0.075),
+}
 
 
 class Section(BaseModel):
@@ -74,7 +91,10 @@ class TrainSettings(Section):
     warmup: Annotated[Amount, Field(lt=1)] = 0.05
     weight_decay: Amount = 0.0
     clip: Positive = 1.0
-    teacher_temperature: Positive = 0.5
+    teacher_temperature: Positive | None = None
+    unroll_depth: Annotated[Count, Field(le=MAX_DEPTH)] | None = None
+    regression_weight: Amount | None = None
+    feature_noise: Amount | None = None
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     save_every: Count = 200
     log_every: Count = 10
@@ -87,8 +107,25 @@ class EvalSettings(Section):
     limit: Count | None = None
 
 
+class EngineSettings(Section):
+    tensor_parallel: Annotated[Count, Field(le=64)] | None = None
+    image: Name | None = None
+
+
+class NxdiSettings(EngineSettings):
+    generation: Annotated[Generation, BeforeValidator(_not_boolean)] = 2
+    max_model_len: Annotated[Count, Field(ge=128)] | None = None
+    batch_size: Count = 4
+
+
 class ExportSettings(Section):
     engines: Annotated[list[Engine], BeforeValidator(_listed)] = ["vllm"]
+    vllm: EngineSettings = EngineSettings()
+    nxdi: NxdiSettings = NxdiSettings()
+
+    def of(self, engine: Engine) -> EngineSettings:
+        section: EngineSettings = getattr(self, engine)
+        return section
 
 
 class TrackingSettings(Section):
@@ -115,16 +152,29 @@ class Recipe(Section):
     tracking: TrackingSettings = TrackingSettings()
     output: Name = "runs/drafter"
 
+    def check_method(self) -> None:
+        """Refuse training settings that the method cannot follow."""
+        method, depth, unroll_depth = self.drafter.method, self.drafter.depth, self.train.unroll_depth
+        if self.train.regression_weight and not METHOD_DEFAULTS[method].regression_weight:
+            raise InputError(f"{method} predicts no features, so it takes no train.regression_weight", "Unset the key.")
+        if unroll_depth and unroll_depth != depth and method == "medusa":
+            raise InputError("medusa trains one head for each depth", "Unset train.unroll_depth, or set drafter.depth.")
+
     def sized_for(self, hidden_size: int, vocab_size: int) -> "Recipe":
-        """Fill in the defaults that follow the target's size."""
-        small = hidden_size <= 1024
+        """Fill in the defaults that follow the method and the target's size."""
+        small, usual = hidden_size <= 1024, METHOD_DEFAULTS[self.drafter.method]
         draft_vocab_size = self.drafter.vocab_size or (8192 if small else 32000)
         # Adam's best rate falls as the width grows; at 4096, EAGLE-3 gets the published 4e-4 and Medusa 1e-3.
-        rate = RATE_AT_UNIT_WIDTH[self.drafter.method] / max(hidden_size, 160) ** 0.5
-        train: dict[str, Any] = {
-            "batch_tokens": self.train.batch_tokens or (2048 if small else 32768),
-            "learning_rate": self.train.learning_rate or float(f"{rate:.1g}"),
+        rate = usual.rate_at_unit_width / max(hidden_size, 160) ** 0.5
+        defaults = {
+            "batch_tokens": 2048 if small else 32768,
+            "learning_rate": float(f"{rate:.1g}"),
+            "teacher_temperature": usual.teacher_temperature,
+            "unroll_depth": usual.unroll_depth or self.drafter.depth,
+            "regression_weight": usual.regression_weight,
+            "feature_noise": usual.feature_noise,
         }
+        train: dict[str, Any] = {key: value for key, value in defaults.items() if getattr(self.train, key) is None}
         return self.model_copy(
             update={
                 "drafter": self.drafter.model_copy(update={"vocab_size": min(draft_vocab_size, vocab_size)}),

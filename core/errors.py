@@ -5,7 +5,8 @@ class DraftheadError(Exception):
     exit_code = 1
 
     def __init__(self, cause: str, cure: str) -> None:
-        super().__init__(f"{cause.rstrip('.')}. {cure}")
+        self.cause, self.cure = cause.rstrip("."), cure
+        super().__init__(f"{self.cause}. {cure}")
 
 
 class InputError(DraftheadError):

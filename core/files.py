@@ -40,6 +40,7 @@ def staged(path: Path) -> Iterator[Path]:
     path.parent.mkdir(parents=True, exist_ok=True)
     partial, previous = (path.with_name(f".{path.name}.{state}") for state in ("partial", "previous"))
     remove(partial)
+    _restore(previous, path)  # after a kill between the two renames below
     try:
         yield partial
         for file in partial.iterdir() if partial.is_dir() else [partial]:
@@ -51,7 +52,13 @@ def staged(path: Path) -> Iterator[Path]:
         partial.replace(path)
         remove(previous)
     finally:
+        _restore(previous, path)
         remove(partial)
+
+
+def _restore(previous: Path, path: Path) -> None:
+    if previous.exists() and not path.exists():
+        previous.rename(path)
 
 
 def remove(path: Path) -> None:
@@ -81,6 +88,11 @@ def read_versioned(path: Path, version: int) -> dict[str, Any]:
     if (found := stored.pop("format_version")) != version:
         raise InputError(f"{path} has format version {found}, and this drafthead reads {version}", "Upgrade drafthead.")
     return stored
+
+
+def unreadable(path: Path, reason: str) -> InputError:
+    """For a file that drafthead may not have written, and so cannot rebuild."""
+    return InputError(f"{path} is damaged ({reason})", "Copy, download or export it again.")
 
 
 def damaged(path: Path, reason: str) -> InputError:

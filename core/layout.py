@@ -21,7 +21,7 @@ class RunFolder:
     @staticmethod
     def holding(drafter: Path) -> "RunFolder":
         """The run that a drafter folder or an export lies in. Any other folder is taken for the run itself."""
-        folder = drafter.resolve()
+        folder = drafter.expanduser().resolve()
         if (run := RunFolder(folder.parent)).drafter == folder:
             return run
         run = RunFolder(folder.parent.parent)

@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
+from drafthead.configs.engines import fit_engines
 from drafthead.configs.schema import Recipe
 from drafthead.data.chat import Chat
 from drafthead.data.conversation import Conversation
@@ -12,6 +13,7 @@ from drafthead.data.split import without
 from drafthead.errors import InputError
 from drafthead.files import digest
 from drafthead.models.target import Target, load_target
+from drafthead.models.target_files import TargetFiles
 from drafthead.staleness import dotted
 
 
@@ -24,6 +26,7 @@ class DataPlan:
     evaluation_prompts: list[Conversation]  # never to be trained on
     skipped: Counter[str]
     settings: dict[str, Any]  # all that the prepared tokens depend on
+    note: str | None  # of a default that gave way to an engine
 
 
 def plan_data(recipe: Recipe, target: Target | None = None) -> DataPlan:
@@ -41,7 +44,12 @@ def plan_data(recipe: Recipe, target: Target | None = None) -> DataPlan:
             "Every training prompt is also an evaluation prompt, and those are never trained on",
             "Give data.sources and eval.prompts different prompts, or unset eval.prompts.",
         )
-    target = target or load_target(recipe.target)
+    if target is None:
+        files = TargetFiles(recipe.target.model, recipe.target.revision)
+        fit_engines(recipe, files.facts)  # from the config alone, so that a refusal downloads no weights
+        target = load_target(recipe.target, files)
+    recipe, note = fit_engines(recipe, target.identity)
+    recipe.check_method()
     chat = Chat(target, recipe.generation)
     chat.check()
     data = recipe.data.model_copy(update={"max_length": min(recipe.data.max_length, target.max_positions)})
@@ -56,4 +64,4 @@ def plan_data(recipe: Recipe, target: Target | None = None) -> DataPlan:
         "target.dtype": recipe.target.dtype,
         "target.chat_template": digest([chat.template, sorted(target.stop_tokens)]),
     }
-    return DataPlan(recipe, target, chat, pool, evaluation_prompts, skipped, settings)
+    return DataPlan(recipe, target, chat, pool, evaluation_prompts, skipped, settings, note)

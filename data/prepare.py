@@ -35,6 +35,8 @@ class PreparedData:
 
 def prepare_data(plan: DataPlan, force: bool = False, progress: Progress = SILENT) -> PreparedData:
     folder = claim_folder(plan, force)
+    if plan.note:
+        progress.note(plan.note)
     skipped = Counter(plan.skipped)
     pool = plan.pool if plan.recipe.data.sources else _own_prompts(plan, folder, skipped, progress)
     parts = split(pool, plan.recipe.data, hold_out=bool(plan.recipe.data.sources), skipped=skipped)

@@ -34,13 +34,14 @@ class Evaluation(Acceptance, frozen=True):
     by_task: dict[str, Acceptance]
     mode: Literal["replay", "decode"]
     method: str
+    drafter: str  # its fingerprint
     target: str
     prompt_set: str | None
     dtype: str
     generation: GenerationSettings
     max_new_tokens: int
     skipped_prompts: int  # too long for the target
-    trained_tokens: int
+    trained_tokens: int | None  # unknown for someone else's drafter
     key: str = ""  # set by `run`, to know whether this is still current
 
     def as_json(self) -> dict[str, object]:
@@ -100,13 +101,14 @@ def evaluate(
         by_task={task: summarize(found, depth) for task, found in sorted(tasks.items())},
         mode="decode" if decode else "replay",
         method=network.config.method,
+        drafter=drafter.fingerprint,
         target=target.identity.model,
         prompt_set=prompt_set,
         dtype=str(target.model.dtype).removeprefix("torch."),
         generation=generation,
         max_new_tokens=max_new_tokens,
         skipped_prompts=len(asked) - len(fitting),
-        trained_tokens=drafter.record.training.supervised_tokens,
+        trained_tokens=drafter.training.supervised_tokens if drafter.record.training else None,
     )
 
 

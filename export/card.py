@@ -1,22 +1,167 @@
-"""The README that goes with an export."""
+"""An export's model card, in the Hugging Face Hub's format. It holds names and figures, and none of the user's text."""
 
-from collections.abc import Sequence
+import json
+import re
+from pathlib import Path
+from typing import Any
 
-from drafthead.models.trained import TrainedDrafter
+import yaml
+
+from drafthead.configs.engines import NAMES
+from drafthead.configs.schema import GenerationSettings
+from drafthead.export.kubernetes import MANIFESTS, drafter_folder
+from drafthead.export.launch import Deployment, Launch
+from drafthead.export.manifest import Manifest, Measurement
+from drafthead.models.trained import Record, TrainedDrafter
+
+TITLES = {"eagle3": "EAGLE-3", "eagle": "EAGLE-1", "medusa": "Medusa"}
+ALERT_AT = 0.75  # of the measured gain
+UNMEASURED_FLOOR = 1.2
+NO_BASELINE = 'job!~".*baseline.*"'
 
 
-def card(drafter: TrainedDrafter, serve_command: str, cautions: Sequence[str]) -> str:
-    config, record = drafter.network.config, drafter.record
-    sampling = record.generation
+def card(drafter: TrainedDrafter, manifest: Manifest, launch: Launch) -> str:
+    record, title = manifest.record, f"{TITLES[manifest.drafter.method]} drafter for {NAMES[manifest.engine]}"
+    revision = f" at revision {_code(record.target.revision)}" if record.target.revision else ""
     notes = [
-        f"Trained to depth {config.depth} on {record.training.supervised_tokens:,} reply tokens, "
-        f"by drafthead {record.drafthead_version}.",
-        f"Meant for temperature {sampling.temperature:g}, top_p {sampling.top_p:g} and top_k {sampling.top_k}, with no "
-        "penalties. The engine applies the target's own `generation_config.json` unless told otherwise.",
+        launch.engine_versions,
+        *(caution for caution in launch.cautions if caution != launch.engine_versions),
+        f"It is meant for {_sampling(record.generation)}, with no penalties. A server applies the target's own "
+        "generation_config.json unless told otherwise.",
         "If this folder moves, change its path in the command.",
-        *cautions,
     ]
-    # Indented blocks show any name or path as it is.
-    target, command = ("    " + text.replace("\n", "\n    ") for text in (record.target.model, serve_command))
-    parts = [f"# {config.method} drafter", "For speculative decoding of:", target, "Serve it with:", command]
-    return "\n\n".join([*parts, "\n".join(f"- {note}" for note in notes)]) + "\n"
+    parts = [
+        f"---\n{_yaml(_metadata(manifest, title))}---",
+        f"# {title}",
+        f"It drafts {manifest.drafter.depth} tokens per round for {_code(record.target.model)}{revision}. "
+        f"Exported by drafthead {record.drafthead_version}.",
+        *("## Data", _data(record)),
+        *("## Acceptance", _acceptance(manifest)),
+        *("## Serving", _block(launch.command, "sh"), "\n".join(f"- {_escaped(note)}" for note in notes)),
+        *(["Without a server:", _block(launch.without_server, "sh")] if launch.without_server else []),
+        *(["## Kubernetes", _kubernetes(drafter, launch.deployment)] if launch.deployment else []),
+        *("## Alert", *_alert(manifest, launch)),
+    ]
+    return "\n\n".join(parts) + "\n"
+
+
+def _metadata(manifest: Manifest, title: str) -> dict[str, Any]:
+    model, measured = manifest.record.target.model, manifest.measured
+    keys: dict[str, Any] = {} if Path(model).is_absolute() else {"base_model": model}  # the Hub refuses a path
+    keys["pipeline_tag"] = "text-generation"
+    keys["tags"] = ["speculative-decoding", "drafthead", manifest.drafter.method, manifest.engine]
+    if measured:
+        name = f"Acceptance length at depth {measured.depth}"
+        result = {
+            "task": {"type": "text-generation"},
+            "dataset": {"type": "custom", "name": _prompt_set(measured)},
+            "metrics": [{"type": "acceptance_length", "name": name, "value": round(measured.acceptance_length, 3)}],
+        }
+        keys["model-index"] = [{"name": title, "results": [result]}]
+    return keys
+
+
+def _data(record: Record) -> str:
+    training = record.training
+    if training is None:
+        return f"Unknown: it was converted from {_code(str(record.imported_from))}, whose licence still applies."
+    prompts = ", ".join(map(_code, training.sources)) or "the target's own"
+    writer = "the target" if training.settings["data.regenerate"] else "the sources' authors"
+    return (
+        f"Trained for {training.best_step} steps on {training.supervised_tokens:,} reply tokens, written by {writer}, "
+        f"in samples of up to {training.settings['data.max_length']:,} tokens. Prompts: {prompts}."
+    )
+
+
+def _acceptance(manifest: Manifest) -> str:
+    measured = manifest.measured
+    if measured is None:
+        return "Not measured. Run `drafthead eval --output DIR`, and export again with `--evaluation DIR`."
+    interval = f" (95% interval {measured.ci95[0]:.2f} to {measured.ci95[1]:.2f})" if measured.prompts > 1 else ""
+    rates = ", ".join(f"{rate:.1%}" for rate in measured.per_depth)
+    tree = manifest.engine == "nxdi" and manifest.drafter.method == "medusa"
+    return (
+        f"Acceptance length **{measured.acceptance_length:.3f}** tokens per verification{interval}, with a chain of "
+        f"{measured.depth} drafts. Rounds that accept at least 1, 2, ... drafts: {rates}. "
+        f"Measured by `drafthead eval` with {_code(measured.target)} in {measured.dtype}, "
+        f"at {_sampling(measured.generation)}, on {measured.prompts} "
+        f"prompts ({_code(_prompt_set(measured))}) with replies of up to {measured.max_new_tokens} tokens. "
+        "It is not a speed-up." + " The tree contains that chain, and has not been measured." * tree
+    )
+
+
+def _kubernetes(drafter: TrainedDrafter, deployment: Deployment) -> str:
+    needs = [f"this folder as {_code(drafter_folder(drafter))}"]
+    needs += [f"the target as {_code(deployment.target_folder)}"] if deployment.target_folder else []
+    text = (
+        f"`{MANIFESTS['baseline']}` and `{MANIFESTS['speculative']}` differ only in speculation. Both mount the "
+        f"PersistentVolumeClaim `models`, which must be shareable and hold {' and '.join(needs)}."
+    )
+    if deployment.accelerator == "trainium":
+        text += " They claim Trainium2 chips through Neuron's DRA driver, on EKS 1.34 or newer."
+    else:
+        text += " A gated target takes its token from the Secret `hf-token`, key `token`."
+    if deployment.image.startswith("REGISTRY/"):
+        text += " In `image`, replace REGISTRY with the host of AWS's public container gallery, or of your mirror."
+    return text
+
+
+def _alert(manifest: Manifest, launch: Launch) -> list[str]:
+    measured = manifest.measured
+    known = measured is not None and measured.depth == manifest.drafter.depth
+    floor = 1 + ALERT_AT * (measured.acceptance_length - 1) if measured and known else UNMEASURED_FLOOR
+
+    def rate(counter: str) -> str:
+        model = json.dumps(manifest.record.target.model, ensure_ascii=False)
+        return f"sum by (job) (rate(vllm:{counter}{{model_name={model}, {NO_BASELINE}}}[15m]))"
+
+    text = "This Prometheus rule fires when acceptance " + (
+        f"has lost {1 - ALERT_AT:.0%} of its measured gain." if known else f"is below {floor}."
+    )
+    if launch.counts_drafts:
+        length = f"1 + {rate('spec_decode_num_accepted_tokens_total')} / {rate('spec_decode_num_drafts_total')}"
+    else:
+        old = manifest.settings.nxdi.generation == 1
+        steps = "time_per_output_token_seconds_count" if old else "inter_token_latency_seconds_count"
+        length = f"{rate('generation_tokens_total')} / {rate(steps)}"
+        text += " vLLM does not see NxDI's drafts, so it counts tokens per decoding step."
+        text += (
+            "" if launch.deployment else " `inference_demo` has no metrics, so your own server must export these two."
+        )
+    rule = {"alert": "SpeculativeAcceptanceLow", "expr": f"{length} < {floor:.2f}", "for": "30m"}
+    rule_file = {"groups": [{"name": "drafthead", "rules": [rule]}]}
+    return [text, _block(_yaml(rule_file).rstrip(), "yaml")]
+
+
+def _prompt_set(measured: Measurement) -> str:
+    return {"shipped": "drafthead's model-written prompts"}.get(
+        name := Path(measured.prompt_set or "unnamed").name, name
+    )
+
+
+def _sampling(settings: GenerationSettings) -> str:
+    rest = f", top_p {settings.top_p:g} and top_k {settings.top_k}" if settings.temperature else ""
+    return f"temperature {settings.temperature:g}{rest}"
+
+
+def _yaml(value: object) -> str:
+    return yaml.safe_dump(value, sort_keys=False, allow_unicode=True, width=2**20)
+
+
+def _fence(text: str, shortest: int) -> str:
+    return "`" * max(shortest, 1 + max(map(len, re.findall("`+", text)), default=0))
+
+
+def _block(text: str, language: str) -> str:
+    return f"{_fence(text, 3)}{language}\n{text}\n{_fence(text, 3)}"
+
+
+def _code(text: str) -> str:
+    padding = " " * ("`" in text)
+    return _fence(text, 1) + padding + " ".join(text.splitlines()) + padding + _fence(text, 1)
+
+
+def _escaped(note: str) -> str:
+    """Notes are ours, but may end in the user's JSON."""
+    words, brace, rest = note.partition("{")
+    return words + (_code(brace + rest) if brace else "")

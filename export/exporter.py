@@ -1,28 +1,39 @@
-"""The export stage: write, read back, compare, and only then rename into place."""
+"""The export stage: write, check, read back, compare, and only then rename into place."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
-from typing import Protocol
+from typing import get_args
 
-from drafthead.errors import InputError
-from drafthead.export import vllm
+from drafthead.configs.engines import Serving
+from drafthead.configs.schema import Engine, ExportSettings
+from drafthead.errors import CheckError, InputError
+from drafthead.export import formats, kubernetes
+from drafthead.export.artifact import NXDI_HEADS, Artifact
 from drafthead.export.card import card
+from drafthead.export.check import check_files
+from drafthead.export.findings import Finding
+from drafthead.export.launch import CHAT_TEMPLATE, Launch
+from drafthead.export.manifest import MANIFEST, Manifest, Measurement
+from drafthead.export.neuron_config import NEURON_CONFIG, TREE
+from drafthead.export.opening import load_export
 from drafthead.export.proof import require_same_proposals
-from drafthead.files import read_text, read_versioned, staged, write_json, write_text
-from drafthead.models.drafter import Drafter
-from drafthead.models.trained import CONFIG, FORMAT_VERSION, WEIGHTS, TrainedDrafter, read_record
+from drafthead.files import read_text, staged, write_text
+from drafthead.models.identity import sample
+from drafthead.models.trained import CONFIG, WEIGHTS, TrainedDrafter
 
-RECORD, CARD = "drafthead.json", "README.md"
-
-
-class EngineFormat(Protocol):
-    def write(self, drafter: Drafter, folder: Path) -> None: ...
-    def read(self, folder: Path, depth: int) -> Drafter: ...
-    def serve_command(self, drafter: TrainedDrafter, folder: Path) -> str: ...
-    def cautions(self, drafter: TrainedDrafter, folder: Path) -> list[str]: ...
-
-
-ENGINES: dict[str, EngineFormat] = {"vllm": vllm}
+CARD = "README.md"
+FILES = {
+    MANIFEST,
+    CARD,
+    CONFIG,
+    WEIGHTS,
+    CHAT_TEMPLATE,
+    NEURON_CONFIG,
+    NXDI_HEADS,
+    TREE,
+    *kubernetes.MANIFESTS.values(),
+}
 
 
 @dataclass(frozen=True)
@@ -32,51 +43,114 @@ class Export:
     cautions: list[str]
 
 
-def export_drafter(drafter: TrainedDrafter, engine: str, output: str | Path) -> Export:
-    """Write the folder that `engine` serves. An earlier export there is replaced whole."""
-    folder, engine_format, depth = Path(output).expanduser(), _format(engine), drafter.network.config.depth
-    export = _describe(drafter, engine, folder)
+def export_drafter(
+    drafter: TrainedDrafter,
+    engine: Engine,
+    output: str | Path,
+    *,
+    settings: ExportSettings | None = None,
+    target: str | None = None,
+    measured: Measurement | None = None,
+) -> Export:
+    """Write the folder that `engine` serves. An earlier export there is replaced whole.
+
+    `target` takes the place of the recorded one, which may have moved. `measured` goes on the model card.
+    """
+    drafter, folder = _serving_with(drafter, target), Path(output).expanduser()
+    serving, launch = _plan(drafter, engine, settings, folder)
     _require_replaceable(folder)
+    weights = {name: tensor.cpu() for name, tensor in drafter.network.state_dict().items()}
     with staged(folder) as partial:
-        engine_format.write(drafter.network, partial)
-        record = {"format_version": FORMAT_VERSION, "engine": engine, "depth": depth, **drafter.record.model_dump()}
-        write_json(partial / RECORD, record)
-        write_text(partial / CARD, card(drafter, export.serve_command, export.cautions))
-        require_same_proposals(drafter.network, load_export(partial).network)
-    return export
+        partial.mkdir()
+        formats.ENGINES[engine].write(
+            drafter.network.config, weights, cache(drafter.record.target_files), serving, partial
+        )
+        _write_papers(drafter, _manifest(drafter, serving, measured, Artifact(partial)), launch, partial)
+        if flaw := _flaw(written := Artifact(partial)):
+            raise CheckError(f"The export failed its check, and was not written: {flaw.problem}", flaw.cure)
+        require_same_proposals(drafter.network, load_export(written).network)
+    return Export(folder, launch.command, launch.cautions)
 
 
-def current_export(drafter: TrainedDrafter, engine: str, folder: Path) -> Export | None:
-    """The export in this folder, if it is whole, of this drafter, and has not moved."""
-    export = _describe(drafter, engine, folder)
+def kept_export(
+    drafter: TrainedDrafter, engine: Engine, folder: Path, settings: ExportSettings, measured: Measurement
+) -> Export | None:
+    """The export in this folder, if it is sound and of this drafter. A new measurement or place renews its papers."""
+    serving, launch = _plan(drafter, engine, settings, folder)
     try:
-        current = load_export(folder).record == drafter.record and export.serve_command in read_text(folder / CARD)
+        artifact = Artifact(folder.resolve())
+        stored, manifest = artifact.manifest, _manifest(drafter, serving, measured, artifact)
+        if stored is None or stored.model_copy(update={"measured": manifest.measured}) != manifest or _flaw(artifact):
+            return None
+        if stored != manifest or launch.command not in read_text(folder / CARD):
+            _write_papers(drafter, manifest, launch, folder)
     except InputError:
         return None
-    return export if current else None
+    return Export(folder, launch.command, launch.cautions)
 
 
-def load_export(folder: Path) -> TrainedDrafter:
-    record, stored = read_record(folder / RECORD), read_versioned(folder / RECORD, FORMAT_VERSION)
-    return TrainedDrafter(_format(stored["engine"]).read(folder, stored["depth"]), record)
+def _flaw(artifact: Artifact) -> Finding | None:
+    assert artifact.manifest is not None
+    return next((found for found in check_files(artifact, artifact.manifest.engine) if found.severity == "error"), None)
 
 
-def _describe(drafter: TrainedDrafter, engine: str, folder: Path) -> Export:
-    return Export(folder, _format(engine).serve_command(drafter, folder), _format(engine).cautions(drafter, folder))
+def _serving_with(drafter: TrainedDrafter, target: str | None) -> TrainedDrafter:
+    if target is None:
+        return drafter
+    own, given = drafter.record.target, drafter.record.target_files(target).identity()
+    own.compare(given)
+    moved = own.model_copy(update={"model": given.model, "revision": given.revision})
+    return replace(drafter, record=drafter.record.model_copy(update={"target": moved}))
 
 
-def _format(engine: str) -> EngineFormat:
-    if engine not in ENGINES:
-        raise InputError(f"There is no export for the engine `{engine}`", f"Choose one of: {', '.join(ENGINES)}.")
-    return ENGINES[engine]
+def _plan(
+    drafter: TrainedDrafter, engine: Engine, settings: ExportSettings | None, folder: Path
+) -> tuple[Serving, Launch]:
+    if engine not in get_args(Engine):
+        raise InputError(
+            f"There is no export for the engine `{engine}`", f"Choose one of: {', '.join(get_args(Engine))}."
+        )
+    config, record = drafter.network.config, drafter.record
+    own = ExportSettings.model_validate({"engines": [engine], engine: (settings or ExportSettings()).of(engine)})
+    serving = Serving(
+        engine, own, config.method, record.target, config.traits, config.taps, record.generation.temperature > 0
+    )
+    if refusal := serving.obstacle():
+        raise refusal
+    launch = formats.ENGINES[engine].launch(drafter, serving, folder.resolve())
+    of_target = formats.ENGINES[engine].target_findings(record.target_files, serving)
+    return serving, replace(
+        launch, cautions=[*launch.cautions, *(f"{found.problem} {found.cure}" for found in of_target)]
+    )
+
+
+def _manifest(drafter: TrainedDrafter, serving: Serving, measured: Measurement | None, written: Artifact) -> Manifest:
+    config = formats.view(written, serving).config
+    return Manifest(
+        engine=serving.engine,
+        settings=serving.settings,
+        record=drafter.record,
+        # The name alone, as the manifest may be published.
+        measured=measured
+        and measured.model_copy(update={"prompt_set": measured.prompt_set and Path(measured.prompt_set).name}),
+        drafter=config.model_copy(update={"depth": drafter.network.config.depth}),
+        samples={name: sample(tensor) for name, tensor in written.weights.items()},
+    )
+
+
+def _write_papers(drafter: TrainedDrafter, manifest: Manifest, launch: Launch, folder: Path) -> None:
+    papers = kubernetes.manifests(drafter.record, launch.deployment) if launch.deployment else {}
+    papers |= {CHAT_TEMPLATE: drafter.record.chat_template} if drafter.record.chat_template else {}
+    for name, text in (papers | {CARD: card(drafter, manifest, launch)}).items():
+        write_text(folder / name, text)
+    manifest.write(folder / MANIFEST)
 
 
 def _require_replaceable(folder: Path) -> None:
     if folder.resolve() == Path.cwd():
         raise InputError("An export is renamed into place, so it cannot be the working directory", "Name a subfolder.")
     names = {path.name for path in folder.iterdir()} - {".DS_Store"} if folder.is_dir() else set()
-    is_export = RECORD in names and names <= {RECORD, CARD, CONFIG, WEIGHTS}
-    if folder.is_file() or (names and not is_export):
+    if folder.is_file() or (names and not (MANIFEST in names and names <= FILES)):
         raise InputError(
             f"{folder} holds files that are not part of an export, and they would be lost",
             "Move them away, or export to a new folder.",

@@ -1,152 +1,160 @@
-"""vLLM's checkpoint layouts, each written and read."""
+"""vLLM's checkpoints: how to write them, and how vLLM 0.32 reads them."""
 
-import json
-import shlex
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from drafthead.files import damaged, read_text, write_json
-from drafthead.models.drafter import Drafter
-from drafthead.models.tensors import read_tensors, write_tensors
-from drafthead.models.trained import CONFIG, WEIGHTS, TrainedDrafter, assemble
+from drafthead.configs.engines import LAST_VLLM_WITH_MEDUSA, Serving
+from drafthead.errors import InputError
+from drafthead.export import llama_config as llama
+from drafthead.export import medusa_names, speculators
+from drafthead.export.artifact import Artifact
+from drafthead.export.borrowed import with_head
+from drafthead.export.findings import Finding, error, warning
+from drafthead.export.layout import RESTORE, Layout, LayoutError
+from drafthead.export.medusa_names import MedusaNames, medusa_layout
+from drafthead.export.vllm_launch import path_findings
+from drafthead.export.vocabulary import scattered
+from drafthead.files import write_json
+from drafthead.models.drafter import DrafterConfig
+from drafthead.models.target_files import TargetFiles
+from drafthead.models.tensors import write_tensors
+from drafthead.models.trained import CONFIG, WEIGHTS
 
-Config = dict[str, Any]
-Tensors = dict[str, Tensor]
-
-# The start of one of our tensor names, and of vLLM's.
-EAGLE3_NAMES = {
-    **{part: f"layers.0.{part}" for part in ("input_layernorm", "hidden_norm", "post_attention_layernorm")},
-    **{part: f"layers.0.{part}" for part in ("self_attn", "mlp")},
-    **{part: part for part in ("fc", "norm", "lm_head")},
+QWEN3 = ("Eagle3Qwen3ForCausalLM", "Qwen3ForCausalLM")
+ARCHITECTURES = {
+    "eagle": ("LlamaForCausalLM", "EagleLlamaForCausalLM"),
+    "eagle3": ("LlamaForCausalLMEagle3", "Eagle3LlamaForCausalLM", "LlamaForCausalLM", *QWEN3),
 }
-LAYER_KEYS = (
-    *("intermediate_size", "num_attention_heads", "num_key_value_heads", "head_dim", "hidden_act"),
-    *("rms_norm_eps", "max_position_embeddings", "rope_parameters"),
-)
-# vLLM 0.32 guesses the method from these words in the drafter's path, whatever `method` says.
-METHOD_WORDS = ("eagle-", "eagle3", "dflash", "dspark")
+CONVERT = "Convert it with `drafthead export --engine vllm`."
 
 
-def _write_eagle3(drafter: Drafter) -> tuple[Config, Tensors]:
-    own, weights = drafter.config, drafter.state_dict()
-    tensors = _renamed(weights, EAGLE3_NAMES)
-    tensors["fc.weight"] = weights["fc.weight"] * weights["tap_scales"].repeat_interleave(own.hidden_size)
-    if own.draft_vocab_size < own.vocab_size:
-        tensors["d2t"] = weights["vocabulary"].cpu() - torch.arange(own.draft_vocab_size)  # offsets, not ids
-    config = {
-        "model_type": "llama",
-        "num_hidden_layers": 1,
-        "draft_vocab_size": own.draft_vocab_size,
-        "eagle_aux_hidden_state_layer_ids": list(own.taps),
-        "num_aux_hidden_states": len(own.taps),
-        "tie_word_embeddings": False,
-        **{key: own.layer[key] for key in LAYER_KEYS},
-    }
-    return config, tensors
+def write(
+    config: DrafterConfig, weights: dict[str, Tensor], target: Callable[[], TargetFiles], serving: Serving, folder: Path
+) -> None:
+    if config.method == "medusa":
+        # vLLM neither borrows the target's head nor loads a reduced one.
+        config, weights = scattered(*with_head(config, weights, target))
+        layout, keys = medusa_layout(config.model_dump(), medusa_names.VLLM), _medusa_keys(config)
+    else:
+        if "own_head" in config.switches:
+            config = _without_head(config, weights["own_head"], target())
+        layout, keys = llama.eagle_layout(config), _eagle_keys(config)
+    write_json(folder / CONFIG, keys)
+    write_tensors(folder / WEIGHTS, layout.stored(weights))
 
 
-def _read_eagle3(config: Config, tensors: Tensors, depth: int) -> tuple[Config, Tensors]:
-    taps, size = config["eagle_aux_hidden_state_layer_ids"], config["draft_vocab_size"]
-    weights = _renamed(tensors, {theirs: ours for ours, theirs in EAGLE3_NAMES.items()})
-    weights["tap_scales"] = torch.ones(len(taps))
-    weights["vocabulary"] = torch.arange(size) + (tensors["d2t"] if size < config["vocab_size"] else 0)
-    layer = {key: config[key] for key in LAYER_KEYS}
-    return {"method": "eagle3", "depth": depth, "draft_vocab_size": size, "taps": taps, "layer": layer}, weights
-
-
-def _medusa_names(heads: int) -> dict[str, str]:
-    blocks = {f"blocks.{i}": f"blocks.{i}.layers.0" for i in range(heads)}
-    return blocks | {f"heads.{i}": f"lm_heads.{i}" for i in range(heads)}
-
-
-def _write_medusa(drafter: Drafter) -> tuple[Config, Tensors]:
-    own = drafter.config
-    tensors = _renamed(drafter.state_dict(), _medusa_names(own.depth))
-    for level in range(own.depth):
-        # vLLM cannot load a reduced Medusa head. The rows left out get the mean of the others, whose logit
-        # never beats the best; a zero row would, whenever all logits are negative.
-        head = drafter.head(level).detach().cpu()
-        full = head.mean(0).repeat(own.vocab_size, 1)
-        tensors[f"lm_heads.{level}.weight"] = full.index_copy_(0, drafter.vocabulary.cpu(), head)
-    config = {
+def _medusa_keys(config: DrafterConfig) -> dict[str, Any]:
+    return {
         "model_type": "medusa",
-        "num_heads": own.depth,
-        "num_hidden_layers": 1,
+        "architectures": ["MedusaModel"],
+        **config.model_dump(include={"hidden_size", "vocab_size"}),
+        "num_heads": config.depth,
+        "num_hidden_layers": config.blocks,
         "medusa_fc_bias": True,  # without it the biases are dropped in silence
     }
-    return config, tensors
 
 
-def _read_medusa(config: Config, tensors: Tensors, depth: int) -> tuple[Config, Tensors]:
-    heads, size = config["num_heads"], config["vocab_size"]
-    weights = _renamed(tensors, {theirs: ours for ours, theirs in _medusa_names(heads).items()})
-    return {"method": "medusa", "depth": heads, "draft_vocab_size": size}, weights | {"vocabulary": torch.arange(size)}
+def _eagle_keys(config: DrafterConfig) -> dict[str, Any]:
+    keys = llama.llama_keys(config) | {"rope_parameters": config.layer["rope_parameters"]}
+    if config.method == "eagle3":
+        keys |= {"draft_vocab_size": config.draft_vocab_size, "num_aux_hidden_states": len(config.taps)}
+        qwen3 = "qk_norm" in config.switches
+        keys |= (
+            {"architectures": [QWEN3[0]], "model_type": "qwen3"}
+            if qwen3
+            else {"architectures": ["LlamaForCausalLMEagle3"]}
+        )
+    if config.window:
+        keys |= {"sliding_window": config.window, "use_sliding_window": True, "layer_types": ["sliding_attention"]}
+    return keys
 
 
-class Layout(NamedTuple):
-    architecture: str
-    write: Callable[[Drafter], tuple[Config, Tensors]]
-    read: Callable[[Config, Tensors, int], tuple[Config, Tensors]]
+def _without_head(config: DrafterConfig, head: Tensor, target: TargetFiles) -> DrafterConfig:
+    if not torch.allclose(head, target.head().float(), rtol=1e-2, atol=1e-4):  # it may have been rounded
+        raise InputError(
+            "vLLM reads an eagle drafter through the target's head, and this one has another",
+            "The nearest that works: export.engines=[nxdi].",
+        )
+    switches = tuple(switch for switch in config.switches if switch != "own_head")
+    return config.model_copy(update={"borrows_head": True, "switches": switches})
 
 
-LAYOUTS = {
-    "eagle3": Layout("LlamaForCausalLMEagle3", _write_eagle3, _read_eagle3),
-    "medusa": Layout("MedusaModel", _write_medusa, _read_medusa),
-}
+def view(artifact: Artifact, serving: Serving) -> Layout:
+    if not artifact.config or artifact.weights.file in ("training_state.pt", "medusa_heads.pt"):
+        raise LayoutError(f"vLLM does not read {artifact.weights.file}, or a drafter with no {CONFIG}", CONVERT)
+    if artifact.method == "medusa":
+        return _view_medusa(artifact, serving)
+    if speculators.recognises(artifact):
+        return speculators.describe(artifact, serving.target)
+    keys, eagle3, qwen3 = artifact.config, artifact.method == "eagle3", artifact.architecture in QWEN3
+    if artifact.architecture not in ARCHITECTURES[artifact.method] or keys.get("model_type") in (None, "medusa"):
+        kind = f"architecture `{artifact.architecture}` with model_type `{keys.get('model_type')}`"
+        raise LayoutError(f"vLLM does not read the {kind} as a Llama-type {artifact.method} drafter", CONVERT)
+    # The original code's `bias` is that of `fc`. vLLM takes it for attention's.
+    biased = bool(keys.get("attention_bias") or keys.get("bias"))
+    biases = "qkv" * bool(keys.get("attention_bias") if eagle3 else keys.get("qkv_bias", biased)) + "o" * biased
+    switches = llama.switches_stored(artifact, own_embedding="embed_tokens") | ({"attention_bias"} if biases else set())
+    switches |= llama.switches_on(keys, llama.NORMS if eagle3 else ()) | ({"qk_norm"} if qwen3 else set())
+    nested = keys.get("eagle_config") or {}
+    taps = (eagle3 and (keys.get(llama.TAPS) or nested.get(llama.TAPS))) or llama.default_taps(artifact, serving.target)
+    if eagle3 and len(taps) != (count := keys.get("num_aux_hidden_states") or len(nested.get(llama.TAPS) or ()) or 3):
+        raise LayoutError(f"It names {len(taps)} taps, and num_aux_hidden_states is {count}", RESTORE)
+    size = keys.get("draft_vocab_size") if eagle3 else None
+    borrows = not eagle3 or ("lm_head.weight" not in artifact.weights and size in (None, keys["vocab_size"]))
+    config = llama.read_config(
+        artifact,
+        keys,
+        taps=taps,
+        switches=switches,
+        draft_vocab_size=size,
+        window=llama.window_of(keys),
+        borrows_head=borrows,
+    )
+    layer = "midlayer." if eagle3 and artifact.has(r"midlayer\.") else "layers.0."
+    return llama.eagle_layout(config, layer, biased=biases, ignored=r".*rotary_emb\..*" + "|t2d" * eagle3)
 
 
-def write(drafter: Drafter, folder: Path) -> None:
-    layout = LAYOUTS[drafter.config.method]
-    config, tensors = layout.write(drafter)
-    sizes = drafter.config.model_dump(include={"hidden_size", "vocab_size"})
-    write_json(folder / CONFIG, {"architectures": [layout.architecture], **sizes, **config})
-    write_tensors(folder / WEIGHTS, tensors)
+def _view_medusa(artifact: Artifact, serving: Serving) -> Layout:
+    keys = artifact.config
+    if (keys.get("truncated_vocab_size") or keys.get("vocab_size")) != keys.get("vocab_size"):
+        raise LayoutError("vLLM fails to load Medusa heads with a truncated_vocab_size", CONVERT)
 
+    def number_of(word: str, default: int) -> Any:  # vLLM takes any key with these words in it
+        return [default, *(value for key, value in keys.items() if "num" in key and word in key)][-1]
 
-def read(folder: Path, depth: int) -> Drafter:
-    """`depth` is the trained one, which vLLM's EAGLE layout does not store."""
-    try:
-        config = json.loads(read_text(folder / CONFIG))
-        layout = {layout.architecture: layout for layout in LAYOUTS.values()}[config["architectures"][0]]
-        own, weights = layout.read(config, read_tensors(folder / WEIGHTS), depth)
-        return assemble(own | {key: config[key] for key in ("hidden_size", "vocab_size")}, weights, folder)
-    except json.JSONDecodeError as error:
-        raise damaged(folder / CONFIG, error.msg) from None
-    except KeyError as error:
-        raise damaged(folder, f"{error} is missing or unknown") from None
-
-
-def serve_command(drafter: TrainedDrafter, folder: Path) -> str:
-    config, target = drafter.network.config, drafter.record.target
-    speculation = {"method": config.method, "model": str(folder.resolve()), "num_speculative_tokens": config.depth}
-    revision = ["--revision", target.revision] if target.revision else []
-    return shlex.join(["vllm", "serve", target.model, *revision, "--speculative-config", json.dumps(speculation)])
-
-
-def cautions(drafter: TrainedDrafter, folder: Path) -> list[str]:
-    found = []
-    if drafter.record.chat_template:
-        found.append("It was trained with its own chat template: pass the same file to --chat-template.")
-    if arguments := drafter.record.generation.template_args:
-        found.append(f"It was trained for requests with these chat_template_kwargs: {json.dumps(arguments)}")
-    if drafter.network.config.method == "medusa":
-        found.append("Medusa needs vLLM 0.32 or older: later versions removed it.")
-        found += [
-            f"vLLM takes a drafter whose path contains `{word}` for another method: move the folder first."
-            for word in METHOD_WORDS
-            if word in str(folder.resolve()).lower()
-        ]
-    return found
-
-
-def _renamed(tensors: Mapping[str, Tensor], prefixes: Mapping[str, str]) -> Tensors:
-    return {
-        new + name.removeprefix(old): tensor
-        for name, tensor in tensors.items()
-        for old, new in prefixes.items()
-        if name.startswith(f"{old}.")
+    names = medusa_names.ORIGINAL if artifact.has(r"(medusa_heads\.)?\d+\.\d+\.") else medusa_names.VLLM
+    prefix = "medusa_heads." * artifact.has(r"medusa_heads\.")
+    names = MedusaNames(prefix + names.block, prefix + names.head)
+    if keys.get("original_lm_head"):
+        names = names._replace(head="lm_head" if "lm_head.weight" in artifact.weights else "lm_heads.0")
+    own = {
+        "depth": number_of("heads", 5),
+        "blocks": number_of("layers", 1),
+        "hidden_size": keys.get("hidden_size", 4096),
     }
+    own["vocab_size"] = keys.get("vocab_size") or (serving.target.vocab_size if serving.target else 32001)
+    return medusa_layout(own, names, bias=bool(keys.get("medusa_fc_bias")), ignored="")
+
+
+def findings(
+    artifact: Artifact, layout: Layout, serving: Serving, version: tuple[int, ...] | None
+) -> Iterator[Finding]:
+    keys = artifact.config
+    if artifact.method == "medusa":
+        gone = version is not None and version[:2] > LAST_VLLM_WITH_MEDUSA
+        if gone or version is None:
+            problem, cure = "Medusa left vLLM after 0.32", "Pin vllm==0.32.0, or train with drafter.method=eagle3."
+            yield (error if gone else warning)("version", problem, cure)
+        yield from path_findings(artifact.repository.name)
+    elif "rope_parameters" in keys and "rope_theta" in keys:
+        older = llama.rope_of({key: value for key, value in keys.items() if key != "rope_parameters"})
+        if older != llama.rope_of(keys):
+            yield error("rope", "Its rope_parameters disagree with its rope_theta and rope_scaling", RESTORE)
+    if artifact.method == "eagle3" and not keys.get(llama.TAPS):
+        yield warning("taps", "It does not name its taps, so vLLM guesses them", CONVERT)
+    if artifact.method == "eagle" and (lost := llama.switches_on(keys, [*llama.NORMS, "fc_bias", llama.TAPS])):
+        yield error("dropped", f"For an eagle drafter vLLM ignores {', '.join(sorted(lost))}", RESTORE)

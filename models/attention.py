@@ -6,11 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import LlamaConfig, PreTrainedConfig
+from transformers import PreTrainedConfig
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding, rotate_half
 
 from drafthead.models.batch import Batch
 from drafthead.models.cache import key_value_shape
+from drafthead.models.drafter import DrafterConfig
 
 ANCHOR_BLOCK = 256
 # The other kinds change their frequencies with the length of the input, so unroll and step would differ.
@@ -43,21 +44,29 @@ def layer_like(target: PreTrainedConfig) -> dict[str, Any]:
 
 
 class Attention(nn.Module):
-    def __init__(self, config: LlamaConfig, input_size: int) -> None:
+    def __init__(self, config: DrafterConfig, input_size: int) -> None:
         super().__init__()
-        self.head_size: int = config.to_dict()["head_dim"]
-        queries = config.num_attention_heads * self.head_size
-        keys = config.to_dict()["num_key_value_heads"] * self.head_size
-        self.q_proj = nn.Linear(input_size, queries, bias=False)
-        self.k_proj = nn.Linear(input_size, keys, bias=False)
-        self.v_proj = nn.Linear(input_size, keys, bias=False)
-        self.o_proj = nn.Linear(queries, config.hidden_size, bias=False)
-        self.rotary = LlamaRotaryEmbedding(config)
+        layer, bias = config.llama(), "attention_bias" in config.switches
+        self.head_size: int = layer.to_dict()["head_dim"]
+        self.window = config.window
+        queries = layer.num_attention_heads * self.head_size
+        keys = layer.to_dict()["num_key_value_heads"] * self.head_size
+        self.q_proj = nn.Linear(input_size, queries, bias)
+        self.k_proj = nn.Linear(input_size, keys, bias)
+        self.v_proj = nn.Linear(input_size, keys, bias)
+        self.o_proj = nn.Linear(queries, config.hidden_size, bias)
+        norm = nn.RMSNorm if "qk_norm" in config.switches else nn.Identity
+        self.q_norm, self.k_norm = (norm(self.head_size, layer.rms_norm_eps) for _ in range(2))
+        self.rotary = LlamaRotaryEmbedding(layer)
 
     def keys_values(self, inputs: Tensor, positions: Tensor) -> KeysValues:
-        return self._rotate(self._heads(self.k_proj(inputs)), positions), self._heads(self.v_proj(inputs))
+        return self._rotate(self.k_norm(self._heads(self.k_proj(inputs))), positions), self._heads(self.v_proj(inputs))
 
     def cached(self, inputs: Tensor, positions: Tensor, context: KeysValues, visible: Tensor) -> Tensor:
+        if self.window:
+            visible = visible & (
+                torch.arange(visible.shape[1], device=inputs.device) > positions[:, None] - self.window
+            )
         return self._merge(_attend(self._queries(inputs, positions), *context, visible))
 
     def unrolled(
@@ -74,6 +83,9 @@ class Attention(nn.Module):
                 block = slice(start, min(start + ANCHOR_BLOCK, span.anchors.stop))
                 anchors = batch.anchors[block, None]
                 visible = torch.cat([rows <= anchors, *[anchors == anchors.T] * len(chain)], dim=1)
+                if self.window:
+                    slots = torch.cat([rows, *(anchors[:, 0] + step for step in range(1, len(chain) + 1))])
+                    visible &= slots > anchors + len(chain) - self.window
                 keys, values = (
                     torch.cat([context[i][:, span.rows], *(step[i][:, block] for step in chain)], dim=1)
                     for i in range(2)
@@ -82,7 +94,7 @@ class Attention(nn.Module):
         return self._merge(torch.cat(outputs, dim=1) if outputs else queries)
 
     def _queries(self, inputs: Tensor, positions: Tensor) -> Tensor:
-        return self._rotate(self._heads(self.q_proj(inputs)), positions)
+        return self._rotate(self.q_norm(self._heads(self.q_proj(inputs))), positions)
 
     def _heads(self, projected: Tensor) -> Tensor:
         return torch.unflatten(projected, 1, (-1, self.head_size)).transpose(0, 1)

@@ -5,44 +5,75 @@ pass; training and replay use it. `step` is cached, as in an engine; decoding us
 Depths are counted from 1 in prose; a `level` is a depth minus 1, the index into tensors.
 """
 
+import copy
 from abc import ABC, abstractmethod
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import torch
 from pydantic import BaseModel
 from torch import Tensor, nn
-from transformers import PreTrainedConfig
+from transformers import LlamaConfig, PreTrainedConfig
 
 from drafthead.configs.schema import Count, Method, Natural
 from drafthead.models.batch import Batch
 from drafthead.models.cache import KeyValueCache
 from drafthead.models.features import Features
 
+# Where other trainers' drafters depart from the plain methods. The four norms have vLLM's names and meanings.
+Switch = Literal[
+    "norm_before_fc",
+    "fc_norm",
+    "norm_before_residual",
+    "norm_output",
+    "qk_norm",
+    "attention_bias",
+    "fc_bias",
+    "own_embedding",
+    "own_head",
+]
+
 
 class DrafterConfig(BaseModel, frozen=True, extra="forbid"):
     method: Method
-    depth: Count  # the depth it was trained to
+    depth: Count  # the drafts per round that it is meant for
     hidden_size: Count
     vocab_size: Count  # the target's
     draft_vocab_size: Count
+    borrows_head: bool = False  # it proposes through the target's head, and so from the whole vocabulary
     taps: tuple[Natural, ...] = ()  # the target layers whose inputs it reads, ascending
     layer: dict[str, Any] = {}  # the sizes and RoPE settings of its decoder layer, if it has one
+    window: Count | None = None  # that layer's sliding window
+    blocks: Count = 1  # in each Medusa head
+    switches: tuple[Switch, ...] = ()
+
+    @property
+    def traits(self) -> set[str]:
+        """All that an engine must support beyond the plain method."""
+        sizes = {"sliding_window": self.window, "several_blocks": self.blocks > 1}
+        sizes["tap_count"] = len(self.taps) not in (0, 3)
+        return {*self.switches, *(name for name, unusual in sizes.items() if unusual)}
+
+    def llama(self) -> LlamaConfig:
+        return LlamaConfig(hidden_size=self.hidden_size, **copy.deepcopy(self.layer))
 
 
 class Drafter(nn.Module, ABC):
     fixed_depth: ClassVar[bool] = False  # whether it has no way to draft beyond its trained depth
     vocabulary: Tensor  # [draft vocabulary]: the target's id of each draft token, ascending
-    embedding: Tensor  # the target's, borrowed: neither trained nor saved
+    embedding: Tensor  # borrowed from the target, like its head: neither trained nor saved
+    target_head: Tensor
 
     def __init__(self, config: DrafterConfig) -> None:
         super().__init__()
         self.config = config
         self.register_buffer("vocabulary", torch.arange(config.draft_vocab_size))
+        if "own_embedding" in config.switches:
+            self.register_buffer("own_embedding", torch.empty(config.vocab_size, config.hidden_size))
 
-    def borrow(self, embedding: Tensor) -> "Drafter":
-        """Move beside the target's embedding and read tokens through it."""
+    def borrow(self, embedding: Tensor, head: Tensor) -> "Drafter":
+        """Move beside the target's embedding and head, and use them where it has none of its own."""
         self.to(embedding.device)
-        self.embedding = embedding.detach()
+        self.embedding, self.target_head = getattr(self, "own_embedding", embedding.detach()), head.detach()
         return self
 
     def draft_ids(self, tokens: Tensor) -> Tensor:
@@ -51,11 +82,12 @@ class Drafter(nn.Module, ABC):
         return index.where(self.vocabulary[index] == tokens, -1)
 
     def logits(self, states: Tensor, level: int) -> Tensor:
-        return nn.functional.linear(states, self.head(level))
+        head = self.head(level)
+        return nn.functional.linear(states.to(head.dtype), head)
 
     @classmethod
     def architecture(cls, target: PreTrainedConfig) -> dict[str, Any]:
-        """The `taps` and `layer` that suit this target."""
+        """The fields of its config that follow from the method and this target."""
         return {}
 
     @abstractmethod

@@ -1,10 +1,10 @@
 """What a drafter remembers of its target, to tell the same model from a fine-tune and from another one."""
 
 import torch
-from pydantic import BaseModel
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from drafthead.configs.engines import TargetFacts
 from drafthead.errors import InputError
 from drafthead.files import digest
 
@@ -12,32 +12,23 @@ from drafthead.files import digest
 KINSHIP = 0.6
 
 
-class TargetIdentity(BaseModel, frozen=True):
-    model: str
-    revision: str | None
-    hidden_size: int
-    vocab_size: int
-    num_layers: int
-    fingerprint: str  # of a sample of every weight
-    tokenizer_fingerprint: str
-    embedding_sample: list[float]
+class TargetIdentity(TargetFacts, frozen=True):
+    """The fingerprints are unknown when a drafter is someone else's."""
+
+    fingerprint: str | None = None  # of a sample of every weight
+    tokenizer_fingerprint: str | None = None
+    embedding_sample: list[float] | None = None
 
     @staticmethod
     def of(
         name: str, revision: str | None, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase
     ) -> "TargetIdentity":
-        config = model.config.get_text_config(decoder=True)
-        vocab_size, hidden_size = model.get_output_embeddings().weight.shape
         return TargetIdentity(
-            model=name,
-            revision=revision,
-            hidden_size=hidden_size,
-            vocab_size=vocab_size,
-            num_layers=config.num_hidden_layers,
+            **facts_of(name, revision, model).model_dump(),
             # Sorted, so that it does not depend on how transformers names or orders its modules.
-            fingerprint=digest(sorted(_sample(weight) for weight in model.parameters())),
+            fingerprint=digest(sorted(sample(weight) for weight in model.parameters())),
             tokenizer_fingerprint=digest(tokenizer.get_vocab()),
-            embedding_sample=_sample(model.get_input_embeddings().get_parameter("weight")),
+            embedding_sample=sample(model.get_input_embeddings().get_parameter("weight")),
         )
 
     def compare(self, given: "TargetIdentity") -> str | None:
@@ -47,7 +38,7 @@ class TargetIdentity(BaseModel, frozen=True):
                 f"This drafter was trained for {self.model}, and {given.model} is another model ({difference})",
                 f"Use it with its own target, or train one with target.model={given.model}.",
             )
-        if self.fingerprint == given.fingerprint:
+        if len({self.fingerprint, given.fingerprint} - {None}) < 2:
             return None
         return (
             f"The weights of {given.model} differ from those that this drafter was trained for ({self.model}, "
@@ -55,18 +46,37 @@ class TargetIdentity(BaseModel, frozen=True):
         )
 
     def _difference(self, given: "TargetIdentity") -> str | None:
-        for size in ("hidden_size", "num_layers", "vocab_size"):
-            if getattr(given, size) != getattr(self, size):
-                return f"{size} {getattr(given, size)}, not {getattr(self, size)}"
-        if given.tokenizer_fingerprint != self.tokenizer_fingerprint:
+        for fact in ("hidden_size", "num_layers", "vocab_size"):
+            if getattr(given, fact) != getattr(self, fact):
+                return f"{fact} {getattr(given, fact)}, not {getattr(self, fact)}"
+        if len({self.tokenizer_fingerprint, given.tokenizer_fingerprint} - {None}) == 2:
             return "its tokenizer differs"
-        ours, theirs = torch.tensor(self.embedding_sample), torch.tensor(given.embedding_sample)
-        if ours.shape != theirs.shape or torch.cosine_similarity(ours, theirs, dim=0) < KINSHIP:
+        if self.embedding_sample and given.embedding_sample and not akin(self.embedding_sample, given.embedding_sample):
             return "same shape, unrelated weights"
         return None
 
 
-def _sample(weight: Tensor, size: int = 64) -> list[float]:
+def facts_of(name: str, revision: str | None, model: PreTrainedModel) -> TargetFacts:
+    config = model.config.get_text_config(decoder=True)
+    vocab_size, hidden_size = model.get_output_embeddings().weight.shape
+    return TargetFacts(
+        model=name,
+        revision=revision,
+        model_type=model.config.model_type,
+        hidden_size=hidden_size,
+        vocab_size=vocab_size,
+        num_layers=config.num_hidden_layers,
+        num_heads=getattr(config.per_layer_config[0], "num_attention_heads", 1),
+        max_positions=getattr(config, "max_position_embeddings", None) or 2**20,
+        parameters=model.num_parameters(),
+    )
+
+
+def akin(one: list[float], other: list[float]) -> bool:
+    return bool(torch.cosine_similarity(torch.tensor(one), torch.tensor(other), dim=0) >= KINSHIP)
+
+
+def sample(weight: Tensor, size: int = 64) -> list[float]:
     """Values spread over the tensor, rounded so that they do not depend on the dtype it was loaded in."""
     index = torch.arange(1, size + 1) * 2_654_435_761 % weight.numel()
     return weight.detach().flatten()[index].to(torch.bfloat16).tolist()

@@ -36,9 +36,9 @@ def wire_induction_heads(
 
     wired = range(0, len(keys), math.ceil(ONE_HEAD_IN / group))
     spelling = _spelling(vocabulary, len(wired) * size)
-    own_token = _fit(states, tokens @ spelling.T, ridge=0.03)
+    own_token = fit(states, tokens @ spelling.T, ridge=0.03)
     directions = torch.nn.functional.normalize(head - head.mean(0), dim=1)
-    proposal = _fit(vocabulary @ spelling.T, directions, ridge=0.03) * GAIN * state_length
+    proposal = fit(vocabulary @ spelling.T, directions, ridge=0.03) * GAIN * state_length
     # RoPE turns these dimensions slowest, so a match holds at any distance.
     slow = torch.arange(size)[torch.arange(size) % (size // 2) >= size // 4]
     for i, key_head in enumerate(wired):
@@ -57,10 +57,10 @@ def _spelling(embeddings: Tensor, size: int) -> Tensor:
     components = torch.linalg.eigh((centred.T @ centred).cpu()).eigenvectors.flip(1)[:, : len(embeddings) - 1]
     codes = centred @ components[:, torch.arange(size) % components.shape[1]].to(centred.device)
     codes *= codes.pow(3).sum(0).sign()  # an eigenvector's sign is arbitrary, and the same run must repeat
-    return _fit(embeddings, codes / codes.std(0).clamp(min=1e-6), ridge=1e-3)
+    return fit(embeddings, codes / codes.std(0).clamp(min=1e-6), ridge=1e-3)
 
 
-def _fit(inputs: Tensor, outputs: Tensor, ridge: float) -> Tensor:
+def fit(inputs: Tensor, outputs: Tensor, ridge: float) -> Tensor:
     """The weight of a linear map, by ridge regression."""
     moments = inputs.T @ inputs
     moments.diagonal().add_(ridge * moments.diagonal().mean() + 1e-6)

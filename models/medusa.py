@@ -14,8 +14,8 @@ class Medusa(Drafter):
 
     def __init__(self, config: DrafterConfig) -> None:
         super().__init__(config)
-        hidden, levels = config.hidden_size, range(config.depth)
-        self.blocks = nn.ModuleList(nn.Linear(hidden, hidden) for _ in levels)
+        hidden, levels = config.hidden_size, range(0 if config.borrows_head else config.depth)
+        self.blocks = nn.ModuleList(nn.Linear(hidden, hidden) for _ in range(config.depth * config.blocks))
         self.heads = nn.ModuleList(nn.Linear(hidden, config.draft_vocab_size, bias=False) for _ in levels)
 
     @torch.no_grad()
@@ -26,7 +26,7 @@ class Medusa(Drafter):
             weight.copy_(head)
 
     def head(self, level: int) -> Tensor:
-        return self.heads[level].get_parameter("weight")
+        return self.target_head if self.config.borrows_head else self.heads[level].get_parameter("weight")
 
     def unroll(self, batch: Batch) -> Tensor:
         final = batch.features.final[batch.anchors].float()
@@ -41,4 +41,6 @@ class Medusa(Drafter):
         return self._state(level, carried), carried
 
     def _state(self, level: int, final: Tensor) -> Tensor:
-        return final + nn.functional.silu(self.blocks[level](final))
+        for index in range(level * self.config.blocks, (level + 1) * self.config.blocks):
+            final = final + nn.functional.silu(self.blocks[index](final))
+        return final

@@ -8,23 +8,16 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import (
-    AutoConfig,
-    AutoModelForCausalLM,
-    AutoTokenizer,
-    DynamicCache,
-    PreTrainedModel,
-    PreTrainedTokenizerBase,
-)
-from transformers.utils.hub import cached_file
+from transformers import AutoModelForCausalLM, DynamicCache, PreTrainedModel, PreTrainedTokenizerBase
 
 from drafthead.configs.schema import TargetSettings
-from drafthead.errors import CheckError, InputError, first_line
+from drafthead.errors import CheckError, InputError
 from drafthead.files import read_text
 from drafthead.models.cache import KeyValueCache
 from drafthead.models.device import process, target_dtype
 from drafthead.models.features import Features
 from drafthead.models.identity import TargetIdentity
+from drafthead.models.target_files import TargetFiles, load_tokenizer, loading
 from drafthead.models.teacher import Teacher
 
 CHOOSE_A_DECODER = "Choose a decoder-only model whose layers all use attention."
@@ -42,12 +35,12 @@ class Target:
         self.device = model.device
         self.embedding: Tensor = model.get_input_embeddings().get_parameter("weight")
         self.teacher = Teacher.of(model)
-        self.max_positions: int = getattr(self.config, "max_position_embeddings", None) or 2**20
         self.stop_tokens = _stop_tokens(model, tokenizer)
         self._decoder = _decoder(model)
         self._layers = self._find_layers(name)
         self._cache_argument = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
         self.identity = TargetIdentity.of(name, revision, model, tokenizer)
+        self.max_positions = self.identity.max_positions
         probe = torch.linspace(0, self.identity.vocab_size - 1, 16, device=self.device).long()
         final = self.finite(self.run(probe[None]), probe.tolist()).final
         self._check_causal(probe, final)
@@ -133,34 +126,20 @@ class Target:
         return 0 if error <= max(1e-4, 4 * torch.finfo(self.model.dtype).eps) else error
 
 
-def load_target(settings: TargetSettings) -> Target:
+def load_target(settings: TargetSettings, files: TargetFiles | None = None) -> Target:
     """Load the model onto this process's device."""
-    device, folder = process().device, Path(settings.model).expanduser()
-    name = str(folder.resolve()) if folder.is_dir() else settings.model
     template = read_text(Path(settings.chat_template).expanduser()) if settings.chat_template else None
     if template is not None and not template.strip():
         raise InputError(f"{settings.chat_template} is empty", "Put a Jinja chat template in it, or unset the key.")
-    if not folder.exists() and (settings.model.startswith((".", "/", "~")) or settings.model.count("/") > 1):
-        raise InputError(f"{settings.model}: no such folder", "Give the folder or Hugging Face id of the target.")
-    options: dict[str, Any] = {"revision": settings.revision, "trust_remote_code": False}
-    try:
-        AutoConfig.from_pretrained(name, **options)  # first, as it gives the clearest error
-        # The hub's cache names each snapshot's folder after its commit.
-        config_file = Path(str(cached_file(name, "config.json", revision=settings.revision)))
-        revision = None if folder.is_dir() else config_file.parent.name
-        tokenizer = AutoTokenizer.from_pretrained(name, **options)
+    files, device = files or TargetFiles(settings.model, settings.revision), process().device
+    name, revision, tokenizer = files.facts.model, files.facts.revision, load_tokenizer(files.repository)
+    options = {"dtype": target_dtype(settings.dtype, device), "device_map": device, "trust_remote_code": False}
+    with loading(files.repository):
         loaded: Any = AutoModelForCausalLM.from_pretrained(
-            name, dtype=target_dtype(settings.dtype, device), device_map=device, output_loading_info=True, **options
+            name, revision=settings.revision, output_loading_info=True, **options
         )
-    except torch.OutOfMemoryError:
-        raise
-    except Exception as error:  # the hub, tokenizers and safetensors each raise types of their own
-        raise InputError(
-            f"Cannot load the target `{settings.model}`: {first_line(error)}",
-            "Give the folder or Hugging Face id of a causal language model; a gated one needs `hf auth login`.",
-        ) from None
-    model, loading = loaded
-    if missing := sorted(loading["missing_keys"]):  # transformers fills them with random values
+    model, report = loaded
+    if missing := sorted(report["missing_keys"]):  # transformers fills them with random values
         raise InputError(
             f"The target `{settings.model}` has no weights for {missing[0]} ({len(missing)} missing in all)",
             "Give a complete causal language model.",

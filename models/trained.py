@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 from torch import Tensor
@@ -11,21 +11,24 @@ from torch import Tensor
 from drafthead import __version__
 from drafthead.configs.schema import GenerationSettings, TargetSettings
 from drafthead.errors import InputError
-from drafthead.files import damaged, read_versioned, staged, write_json
+from drafthead.files import damaged, digest, read_versioned, staged, write_json
 from drafthead.models.device import process
 from drafthead.models.drafter import Drafter, DrafterConfig
-from drafthead.models.identity import TargetIdentity
+from drafthead.models.identity import TargetIdentity, sample
 from drafthead.models.methods import build
 from drafthead.models.target import Target, load_target
+from drafthead.models.target_files import TargetFiles
 from drafthead.models.tensors import read_tensors, write_tensors
 
 FORMAT_VERSION = 1
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
+Stored = TypeVar("Stored", bound=BaseModel)
 
 
 class Training(BaseModel, frozen=True):
     id: str  # one per training from scratch; also its W&B run
     settings: dict[str, Any]  # all that the weights depend on
+    sources: list[str]  # their file names; none when the target wrote its own prompts
     steps: int
     best_step: int
     supervised_tokens: int  # of the documents trained on, each counted once
@@ -37,16 +40,36 @@ class Record(BaseModel, frozen=True):
 
     drafthead_version: str = __version__
     target: TargetIdentity
-    target_dtype: str
-    chat_template: str | None  # only when the recipe replaced the tokenizer's
-    generation: GenerationSettings
-    training: Training
+    target_dtype: str = "auto"
+    chat_template: str | None = None  # only when the recipe replaced the tokenizer's
+    generation: GenerationSettings = GenerationSettings()
+    training: Training | None  # none for someone else's drafter
+    imported_from: str | None = None  # its hub id, or its folder's name
+
+    def target_files(self, model: str | None = None) -> TargetFiles:
+        """Its own target, or `model` in its place."""
+        own = self.target
+        if model is None and Path(own.model).is_absolute() and not Path(own.model).exists():
+            raise InputError(f"The target is no longer in {own.model}", "Name its new place with --target.")
+        return TargetFiles(model or own.model, own.revision if model in (None, own.model) else None)
 
 
 @dataclass(frozen=True)
 class TrainedDrafter:
     network: Drafter
     record: Record
+
+    @property
+    def training(self) -> Training:
+        """Of a drafter that drafthead trained."""
+        assert self.record.training is not None
+        return self.record.training
+
+    @property
+    def fingerprint(self) -> str:
+        """Of matrices that every format stores unchanged, so that a drafter and its exports share it."""
+        weights = self.network.named_parameters()
+        return digest([sample(weight) for name, weight in weights if name.startswith(("mlp.", "blocks."))])
 
     def save(self, folder: Path) -> None:
         config = {"drafter": self.network.config.model_dump(), **self.record.model_dump()}
@@ -58,42 +81,42 @@ class TrainedDrafter:
     def load(folder: Path) -> "TrainedDrafter":
         record = read_record(folder / CONFIG)
         config = read_versioned(folder / CONFIG, FORMAT_VERSION).get("drafter", {})
-        return TrainedDrafter(assemble(config, read_tensors(folder / WEIGHTS), folder), record)
+        return TrainedDrafter(_assemble(config, read_tensors(folder / WEIGHTS), folder), record)
 
     def load_target(self, model: str | None = None) -> Target:
         """Load its own target, or `model` in its place, for evaluation: in float32 on a CPU."""
-        own = self.record.target
-        if model is None and Path(own.model).is_absolute() and not Path(own.model).exists():
-            raise InputError(f"The target is no longer in {own.model}", "Name its new place with --target.")
-        settings = {
-            "model": model or own.model,
-            "revision": own.revision if model in (None, own.model) else None,
-            "dtype": "float32" if process().device.type == "cpu" else self.record.target_dtype,
-        }
-        target = load_target(TargetSettings.model_validate(settings))
+        files = self.record.target_files(model)
+        dtype = "float32" if process().device.type == "cpu" else self.record.target_dtype
+        settings = {"model": files.facts.model, "revision": files.repository.revision, "dtype": dtype}
+        target = load_target(TargetSettings.model_validate(settings), files)
         target.tokenizer.chat_template = self.record.chat_template or target.tokenizer.chat_template
         return target
 
     def attach(self, target: Target) -> str | None:
         """Get ready to draft for `target`. Refuses another model; returns a warning for a fine-tune."""
         warning = self.record.target.compare(target.identity)
-        self.network.borrow(target.embedding).eval()
+        self.network.borrow(target.embedding, target.teacher.weight).eval()
         return warning
 
 
 def finished_settings(folder: Path) -> dict[str, Any] | None:
     """What the drafter in this folder was trained with, if there is one."""
-    return read_record(folder / CONFIG).training.settings if (folder / CONFIG).exists() else None
+    training = read_record(folder / CONFIG).training if (folder / CONFIG).exists() else None
+    return training.settings if training else None
 
 
 def read_record(path: Path) -> Record:
+    return read_model(Record, path)
+
+
+def read_model(kind: type[Stored], path: Path) -> Stored:
     try:
-        return Record.model_validate(read_versioned(path, FORMAT_VERSION))
+        return kind.model_validate(read_versioned(path, FORMAT_VERSION))
     except ValidationError as error:
         raise _invalid(path, error) from None
 
 
-def assemble(config: Mapping[str, Any], weights: Mapping[str, Tensor], folder: Path) -> Drafter:
+def _assemble(config: Mapping[str, Any], weights: Mapping[str, Tensor], folder: Path) -> Drafter:
     """Build a network from a stored config and all of its weights."""
     try:
         network = build(DrafterConfig.model_validate(config))

@@ -1,6 +1,6 @@
 import os
 import sys
-from pathlib import Path
+from functools import cache
 from types import SimpleNamespace
 
 # Before any library reads them. Exactness is tested on the CPU, in float32.
@@ -71,12 +71,40 @@ def method(request):
 
 
 @pytest.fixture(scope="session")
-def finished_run(method, recipe_file, tmp_path_factory):
-    """The folder of a whole run. Tests must not change it."""
-    output = tmp_path_factory.mktemp("run")
-    overrides = [f"drafter.method={method}", "data.max_samples=80", "train.epochs=4", "train.learning_rate=0.01"]
-    run(load_recipe(recipe_file, [*overrides, "train.save_every=20", f"output={output}"]))
-    return Path(output)
+def whole_run(recipe_file, tmp_path_factory):
+    """Gives the folder of a whole run with these overrides, made once. Tests must not change it."""
+
+    @cache
+    def folder(*overrides):
+        output = tmp_path_factory.mktemp("run")
+        longer = ["data.max_samples=80", "train.epochs=4", "train.learning_rate=0.01", "train.save_every=20"]
+        run(load_recipe(recipe_file, [*longer, *overrides, f"output={output}"]))
+        return output
+
+    return folder
+
+
+@pytest.fixture
+def finished_run(whole_run, method):
+    return whole_run(f"drafter.method={method}")
+
+
+@pytest.fixture(scope="session")
+def deep_folder(tmp_path_factory):
+    """A target with enough layers for the published taps, which NxDI insists on, and a head of its own."""
+    return tiny.save(tiny.learnt_model(num_hidden_layers=8, tie_word_embeddings=False), tmp_path_factory.mktemp("deep"))
+
+
+@pytest.fixture(scope="session")
+def deep_target(deep_folder):
+    return load_target(TargetSettings(model=str(deep_folder)))
+
+
+@pytest.fixture(scope="session")
+def deep_run(whole_run, deep_folder):
+    """Gives a method's run on that target, exported for both engines."""
+    settings = [f"target.model={deep_folder}", "export.engines=[vllm, nxdi]", "export.nxdi.max_model_len=128"]
+    return lambda method: whole_run(f"drafter.method={method}", *settings)
 
 
 @pytest.fixture

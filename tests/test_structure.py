@@ -54,6 +54,6 @@ def test_help_and_recipe_errors_do_not_import_torch(arguments, code):
 
 def test_the_docs_list_exactly_the_recipe_keys():
     keys = set(recipe_keys())
-    sections = {key.partition(".")[0] for key in keys if "." in key}
+    sections = {key.rpartition(".")[0] for key in keys if "." in key}
     documented = re.findall(r"^\| `([\w.]+)` \|", (ROOT / "docs" / "recipe.md").read_text(), re.MULTILINE)
     assert set(documented) == keys - sections

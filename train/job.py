@@ -1,6 +1,7 @@
 """The training stage: prepare the data if need be, then train, resume, or keep what is finished."""
 
 from contextlib import nullcontext
+from pathlib import Path
 
 from drafthead.configs.loader import save_recipe
 from drafthead.data.plan import DataPlan
@@ -61,6 +62,7 @@ def train(
         if process().is_main_process:
             if unsaved:
                 unsaved.save(run.drafter)
+            assert record.training is not None
             tracking.log_drafter(record.training.id, run.drafter)
         process().wait_for_everyone()
     return TrainedDrafter.load(run.drafter)
@@ -76,6 +78,7 @@ def _record(plan: DataPlan, trainer: Trainer, position: Position) -> Record:
         training=Training(
             id=manifest["id"],
             settings=manifest["settings"],
+            sources=[Path(source).name for source in plan.recipe.data.sources],
             steps=position.step,
             best_step=position.best_step,
             supervised_tokens=trainer.supervised_tokens(position.best_step),

@@ -13,10 +13,10 @@ from drafthead.data.prepare import PreparedData
 from drafthead.errors import CheckError
 from drafthead.eval.acceptance import Acceptance, summarize
 from drafthead.eval.replay import replay
-from drafthead.models.device import training_precision
 from drafthead.progress import Progress
 from drafthead.train.checkpoints import Checkpoints, Position
 from drafthead.train.loss import Objective
+from drafthead.train.noise import with_noise
 from drafthead.train.schedule import deal, fill, learning_rate, plan_steps
 from drafthead.train.setup import new_drafter, new_optimizer
 from drafthead.train.tracking import Tracking
@@ -28,15 +28,15 @@ DEPTH_DECAY = 0.8
 class Trainer:
     def __init__(self, recipe: Recipe, data: PreparedData, checkpoints: Checkpoints, tracking: Tracking) -> None:
         self.settings, self.depth = recipe.train, recipe.drafter.depth
+        self.unroll_depth = recipe.train.unroll_depth or self.depth
         self.data, self.checkpoints, self.tracking = data, checkpoints, tracking
         self.accelerator = tracking.accelerator
         self.lengths = [len(document) for document in data.train.documents]
         self.steps = plan_steps(self.lengths, self.settings)
-        self.drafter = new_drafter(recipe, data.train)
+        self.drafter, taught = new_drafter(recipe, data.train)
         optimizer = new_optimizer(self.drafter, self.settings)
         self.position = checkpoints.resume(self.drafter, optimizer)
-        precision = training_precision(self.settings.precision, self.accelerator.device)
-        objective = Objective(self.drafter, data.train.target.teacher, self.settings.teacher_temperature, precision)
+        objective = Objective(self.drafter, data.train.target.teacher, taught, self.settings)
         self.objective, self.optimizer = self.accelerator.prepare(objective, optimizer)
 
     def run(self, progress: Progress) -> Position:
@@ -76,21 +76,23 @@ class Trainer:
         return sum(int(self.data.train.documents[index].supervised.sum()) for index in indices)
 
     def _train_step(self, documents: Sequence[int], rate: float) -> dict[str, float]:
-        accelerator, corpus = self.accelerator, self.data.train
+        accelerator, corpus, depth = self.accelerator, self.data.train, self.unroll_depth
         # Each depth is divided by its rows in the whole step, so how the step is cut up changes nothing.
-        rows = torch.stack([corpus.documents[index].valid(self.depth).sum(0) for index in documents]).sum(0)
+        rows = torch.stack([corpus.documents[index].valid(depth).sum(0) for index in documents]).sum(0)
         rows = rows.clamp(min=1).to(accelerator.device)
-        weights = DEPTH_DECAY ** torch.arange(self.depth, device=accelerator.device)
+        weights = DEPTH_DECAY ** torch.arange(depth, device=accelerator.device)
         scales = weights / weights.sum() / rows
         dealt = deal(documents, self.lengths, accelerator.num_processes, self.settings.micro_batch_tokens)
         own, sums = dealt[accelerator.process_index], torch.zeros_like(scales)
         for i, micro_batch in enumerate(own):
             # A rank with nothing to do must still join the others: it runs a stand-in that counts for nothing.
             share = float(bool(micro_batch))
-            batch = corpus.batch(micro_batch or [min(documents, key=self.lengths.__getitem__)], self.depth)
+            indices = micro_batch or [min(documents, key=self.lengths.__getitem__)]
+            batch, seeds = corpus.batch(indices, depth), [(self.settings.seed, self.position.step, i) for i in indices]
+            noisy = with_noise(batch, self.settings.feature_noise or 0, seeds)
             with accelerator.no_sync(self.objective) if i < len(own) - 1 else nullcontext():
                 # Ranks average their gradients, and these are shares of one sum.
-                loss, batch_sums = self.objective(batch, scales * share * accelerator.num_processes)
+                loss, batch_sums = self.objective(batch, scales * share * accelerator.num_processes, noisy)
                 accelerator.backward(loss)
             sums += batch_sums * share
         sums = accelerator.reduce(sums, "sum")

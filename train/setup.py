@@ -15,16 +15,20 @@ from drafthead.train.schedule import fill
 SAMPLE_TOKENS = 8192
 
 
-def new_drafter(recipe: Recipe, corpus: Corpus) -> Drafter:
+def new_drafter(recipe: Recipe, corpus: Corpus) -> tuple[Drafter, Tensor]:
+    """With the tokens that it is taught. It proposes only those, unless its head is the target's."""
     target, config = corpus.target, configure(recipe.drafter, corpus.target)
     torch.manual_seed(recipe.train.seed)
-    drafter = build(config).borrow(target.embedding)
-    drafter.vocabulary.copy_(draft_vocabulary(corpus.documents, config.vocab_size, config.draft_vocab_size))
+    drafter = build(config).borrow(target.embedding, target.teacher.weight)
+    size = recipe.drafter.vocab_size or config.vocab_size
+    taught = draft_vocabulary(corpus.documents, config.vocab_size, size).to(target.device)
+    if not config.borrows_head:
+        drafter.vocabulary.copy_(taught)
     lengths = [len(document) for document in corpus.documents]
     sample = next(fill(torch.randperm(len(lengths)).tolist(), lengths, SAMPLE_TOKENS))
-    head = target.teacher.weight[drafter.vocabulary].float() * target.teacher.scale
+    head = target.teacher.weight[taught].float() * target.teacher.scale
     drafter.initialize(head, corpus.batch(sample, config.depth))
-    return drafter
+    return drafter, taught
 
 
 def draft_vocabulary(documents: Sequence[Document], vocab_size: int, size: int) -> Tensor:

@@ -8,7 +8,6 @@ data:
   max_new_tokens: 128
   batch_size: 112  # two full batches
 drafter:
-  method: eagle3
   depth: 3
   vocab_size: 4096
 train:

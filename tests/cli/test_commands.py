@@ -45,6 +45,7 @@ def test_a_second_run_keeps_finished_stages_and_redoes_a_changed_one(cli, recipe
     assert (second.out, contents(tmp_path)) == (first.out, before)
     third = cli(*run, "eval.limit=1")
     assert "Training" not in third.err and json.loads(third.out)["prompts"] == 1
+    assert "on 1 prompts" in (tmp_path / "export/vllm/README.md").read_text()
 
 
 def test_a_stage_that_fails_leaves_earlier_stages_whole(cli, recipe_file, tmp_path, monkeypatch):
@@ -141,7 +142,7 @@ def test_a_drafter_for_another_target_or_no_drafter_is_refused(cli, finished_run
     assert_one_message(cli("eval", finished_run, "--target", other), target_folder, other, "another model")
     assert_one_message(cli("generate", finished_run, "hello", "--target", other), "another model")
     assert_one_message(cli("eval", tmp_path / "nothing"), "no such folder")
-    assert_one_message(cli("eval", other), "not written by drafthead")
+    assert_one_message(cli("eval", other), "holds no drafter")
     moved = shutil.copytree(target_folder, tmp_path / "moved")
     assert "differ" not in (result := cli("eval", finished_run, "--target", moved)).err and result.code == 0
 

@@ -31,6 +31,7 @@ def test_speculative_output_equals_plain_greedy_output(target, drafter, max_new_
         assert [token for emitted in rounds for token in emitted] == twins.greedy(target, prompt, max_new_tokens)
 
 
+@pytest.mark.parametrize("method", ["eagle3", "medusa"], indirect=True)
 def test_a_token_outside_the_draft_vocabulary_is_a_miss(target, drafter):
     inside, outside = int(drafter.vocabulary[0]), 383
     assert outside not in drafter.vocabulary
@@ -40,7 +41,7 @@ def test_a_token_outside_the_draft_vocabulary_is_a_miss(target, drafter):
 
 @torch.no_grad()
 def test_ties_rank_as_argmax_breaks_them(target, drafter):
-    drafter.head(0).zero_()
+    drafter.head = lambda level: torch.zeros(len(drafter.vocabulary), 48)
     batch = twins.batch_of(target, drafter, [Document.of_reply([5], drafter.vocabulary[[0, 2, 0, 1]].tolist())])
     assert rank_table(drafter, batch)[:, 0].tolist() == [2, 0, 1]
 
@@ -48,9 +49,7 @@ def test_ties_rank_as_argmax_breaks_them(target, drafter):
 def test_each_reply_of_a_document_is_walked_on_its_own(target, drafter):
     reply = [int(drafter.vocabulary[0])] * 3
     document = Document(torch.tensor([5, *reply, 5, *reply]), torch.tensor([False, True, True, True] * 2))
-    with torch.no_grad():
-        for level in range(3):
-            drafter.head(level).zero_()  # now it always proposes its first token
+    drafter.head = lambda level: torch.zeros(len(drafter.vocabulary), 48)  # now it always proposes its first token
     assert replay(drafter, twins.batch_of(target, drafter, [document])) == [[1, 1]]
 
 

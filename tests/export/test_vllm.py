@@ -8,48 +8,37 @@ from safetensors.torch import load_file
 
 from drafthead.data.plan import plan_data
 from drafthead.errors import CheckError, InputError
-from drafthead.eval.decoder import propose
 from drafthead.export import vllm
 from drafthead.export.exporter import export_drafter
 from drafthead.export.opening import open_drafter
-from drafthead.models.cache import KeyValueCache
 from drafthead.train.job import train
-from support import twins, vllm_contract
+from support import contracts, twins
 from support.runs import contents
 
-LAYER = ["input_layernorm", "hidden_norm", "post_attention_layernorm", *(f"self_attn.{x}_proj" for x in "qkvo")]
+LAYER = ["post_attention_layernorm", *(f"self_attn.{x}_proj" for x in "qkvo")]
 LAYER += [f"mlp.{x}_proj" for x in ("gate", "up", "down")]
 HEAD = ["blocks.{}.layers.0.weight", "blocks.{}.layers.0.bias", "lm_heads.{}.weight"]
 TENSORS = {
-    "eagle3": {"fc.weight", "norm.weight", "lm_head.weight", "d2t", *(f"layers.0.{name}.weight" for name in LAYER)},
+    "eagle": (EAGLE := {"fc.weight", *(f"layers.0.{name}.weight" for name in LAYER)}),
+    "eagle3": {*EAGLE, "norm.weight", "lm_head.weight", "d2t", "t2d"}
+    | {"layers.0.input_layernorm.weight", "layers.0.hidden_norm.weight"},
     "medusa": {name.format(i) for name in HEAD for i in range(3)},
 }
-
-
-@torch.no_grad()
-def assert_engine_agrees(folder, target, drafter):
-    chains = set()
-    for document in twins.documents(target, 5):
-        for end in document.supervised.nonzero().flatten().tolist():
-            text = document.tokens[: end + 1]
-            hidden = [state[0] for state in target.model(text[None, :-1], output_hidden_states=True).hidden_states]
-            ours = propose(drafter, text.tolist(), target.features(text, drafter.config.taps), 3, KeyValueCache())
-            assert vllm_contract.propose(folder, target.embedding, text.tolist(), hidden, 3) == ours
-            chains.add(tuple(ours))
-    assert len(chains) > 5
 
 
 def test_the_file_run_by_the_engines_contract_gives_the_same_proposals(finished_run, target, drafter, method):
     folder = finished_run / "export/vllm"
     assert set(load_file(folder / "model.safetensors")) == TENSORS[method]
-    assert_engine_agrees(folder, target, drafter)
+    twins.assert_engine_agrees(contracts.vllm, folder, target, drafter)
 
 
 def test_so_does_one_with_the_full_vocabulary(recipe, target, method, tmp_path):
     trained = train(plan_data(recipe(f"drafter.method={method}", "drafter.vocab_size=9999"), target))
     export_drafter(trained, "vllm", tmp_path / "out")
     assert "d2t" not in load_file(tmp_path / "out/model.safetensors")
-    assert_engine_agrees(tmp_path / "out", target, trained.network.borrow(target.embedding))
+    twins.assert_engine_agrees(
+        contracts.vllm, tmp_path / "out", target, trained.network.borrow(target.embedding, target.teacher.weight)
+    )
 
 
 @pytest.mark.parametrize("method", ["medusa"], indirect=True)
@@ -61,11 +50,12 @@ def test_scattered_rows_do_not_win_when_all_kept_logits_are_negative(trained, dr
     assert logits.argmax() in drafter.vocabulary
 
 
-@pytest.mark.parametrize("method", ["eagle3"], indirect=True)
+@pytest.mark.parametrize("method", ["eagle", "eagle3"], indirect=True)
 def test_the_config_carries_the_targets_positions_and_rope(finished_run, target):
     config = json.loads((finished_run / "export/vllm/config.json").read_text())
     assert config["max_position_embeddings"] == target.config.max_position_embeddings
     assert config["rope_parameters"] == target.config.rope_parameters
+    assert config["rope_theta"] == 500  # for a vLLM on transformers 4
 
 
 def test_an_export_that_reads_back_differently_is_not_put_in_place(trained, tmp_path, monkeypatch):
@@ -73,7 +63,7 @@ def test_an_export_that_reads_back_differently_is_not_put_in_place(trained, tmp_
     before, write = contents(tmp_path), vllm.write_tensors
 
     def without_one_detail(path, tensors):
-        name = "d2t" if "d2t" in tensors else "blocks.2.layers.0.bias"
+        name = "fc.weight" if "fc.weight" in tensors else "blocks.2.layers.0.bias"
         write(path, tensors | {name: torch.zeros_like(tensors[name])})
 
     monkeypatch.setattr(vllm, "write_tensors", without_one_detail)
@@ -96,7 +86,7 @@ def test_the_serve_command_survives_any_path(trained, target_folder, method, tmp
     assert words == ["vllm", "serve", str(target_folder), "--speculative-config"]
     assert json.loads(speculation) == {"method": method, "model": str(folder), "num_speculative_tokens": 3}
     assert export.serve_command in (folder / "README.md").read_text()
-    assert any("move the folder" in caution for caution in export.cautions) == (method == "medusa")
+    assert any("Move the folder" in caution for caution in export.cautions) == (method == "medusa")
 
 
 @pytest.mark.parametrize("part", ["drafter", "export/vllm"])

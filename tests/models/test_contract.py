@@ -6,6 +6,7 @@ from torch.testing import assert_close
 
 from drafthead.models import attention
 from drafthead.models.batch import Document, pack
+from drafthead.models.methods import build
 from support.twins import batch_of, documents, stepped_states
 
 
@@ -54,3 +55,25 @@ def test_nothing_of_the_target_is_trained_or_saved(target, drafter):
     own = {tensor.data_ptr() for tensor in [*drafter.parameters(), *drafter.state_dict().values()]}
     assert own.isdisjoint(weight.data_ptr() for weight in target.model.parameters())
     assert not any(weight.requires_grad for weight in target.model.parameters())
+
+
+@pytest.mark.parametrize(
+    ("method", "changes"),
+    [
+        ("eagle3", {"switches": ("norm_before_fc", "fc_norm", "norm_before_residual", "norm_output", "qk_norm")}),
+        ("eagle3", {"window": 5}),
+        ("eagle3", {"window": 2}),
+        ("eagle", {"switches": ("attention_bias", "fc_bias")}),
+        ("medusa", {"blocks": 2}),
+    ],
+    indirect=["method"],
+)
+@torch.no_grad()
+def test_unroll_equals_step_with_what_imported_drafters_have(target, drafter, changes):
+    drafter = build(drafter.config.model_copy(update=changes)).borrow(target.embedding, target.teacher.weight)
+    document = Document.of_reply(range(20, 25), range(30, 42))
+    batch = batch_of(target, drafter, [document])
+    for anchor, unrolled in zip(batch.anchors[:8].tolist(), drafter.unroll(batch), strict=False):
+        assert_close(
+            unrolled, stepped_states(drafter, document.tokens, batch.features, anchor, 3), atol=1e-4, rtol=1e-4
+        )

@@ -50,7 +50,7 @@ def test_any_family_gives_its_own_states_logits_and_text(family):
     requests = [Request(prompt, 8) for prompt in twins.encoded(target, 3, seed=1)]
     plain = [twins.greedy(target, request.prompt, 8) for request in requests]
     assert [reply.tokens for reply in Writer(target, GenerationSettings()).write(requests)] == plain
-    drafter = build(configure(DrafterSettings(), target)).borrow(target.embedding)
+    drafter = build(configure(DrafterSettings(), target)).borrow(target.embedding, target.teacher.weight)
     drafter.initialize(target.teacher.weight, twins.batch_of(target, drafter, twins.documents(target, 2)))
     assert all(weight.isfinite().all() for weight in drafter.parameters())
     rounds = decode(target, drafter, requests[0], 3, GenerationSettings())

@@ -28,10 +28,14 @@ def python(*arguments, **environment):
     )
 
 
-def on_two_ranks(module, *arguments):
+def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+        return probe.getsockname()[1]
+
+
+def on_two_ranks(module, *arguments):
+    port = free_port()
     launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     done = python(*launcher, "-m", module, *arguments, OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME=loopback)
@@ -49,6 +53,12 @@ def metrics(output):
 
 def contents(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def edit_json(path, **changes):
+    """A value of `...` removes its key."""
+    keys = json.loads(path.read_text()) | changes
+    path.write_text(json.dumps({key: value for key, value in keys.items() if value is not ...}))
 
 
 class Killed(BaseException):

@@ -67,9 +67,10 @@ def save(model, folder):
     return folder
 
 
-def learnt_model():
+def learnt_model(kind="llama", **overrides):
     rng, encode = random.Random(1), tokenizer().encode
-    model = random_model(tie_word_embeddings=True, rope_parameters={"rope_type": "default", "rope_theta": 500.0})
+    usual = {"tie_word_embeddings": True, "rope_parameters": {"rope_type": "default", "rope_theta": 500.0}}
+    model = random_model(kind, **usual | overrides)
     optimizer = torch.optim.AdamW(model.train().parameters(), lr=5e-3)
     for _ in range(250):
         questions = [prompt(rng) for _ in range(24)]

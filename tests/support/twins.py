@@ -2,6 +2,7 @@
 
 import torch
 
+from drafthead.eval.decoder import propose
 from drafthead.models.batch import Document, pack
 from drafthead.models.cache import KeyValueCache
 from support import tiny
@@ -16,6 +17,15 @@ def greedy(target, prompt, max_new_tokens):
         if tokens[-1] in target.stop_tokens:
             break
     return tokens[len(prompt) :]
+
+
+def generated(target, prompt, max_new_tokens):
+    """transformers' own greedy decoding, for a model too large to run without a cache."""
+    tokens = torch.tensor([prompt])
+    written = target.model.generate(
+        tokens, attention_mask=torch.ones_like(tokens), do_sample=False, max_new_tokens=max_new_tokens
+    )
+    return written[0, len(prompt) :].tolist()
 
 
 def encoded(target, count, seed):
@@ -43,3 +53,25 @@ def stepped_states(drafter, tokens, features, anchor, depth):
         state, carried = drafter.step(level, token, carried, torch.tensor([position]), visible, cache)
         states.append(state[0])
     return torch.stack(states[anchor:])
+
+
+@torch.no_grad()
+def assert_engine_agrees(engine, folder, target, drafter):
+    """`engine` is one of `contracts`."""
+    chains = set()
+    for document in documents(target, 5):
+        for end in document.supervised.nonzero().flatten().tolist():
+            text = document.tokens[: end + 1]
+            hidden = [state[0] for state in target.model(text[None, :-1], output_hidden_states=True).hidden_states]
+            ours = propose(drafter, text.tolist(), target.features(text, drafter.config.taps), 3, KeyValueCache())
+            assert engine(folder, target.model, text.tolist(), hidden, 3) == ours
+            chains.add(tuple(ours))
+    assert len(chains) > 5
+
+
+@torch.no_grad()
+def chain_logits(drafter, target, tokens, prompt_length, depth=3):
+    """[anchors, depth, draft vocabulary], for the anchors whose chain lies within the text."""
+    batch = batch_of(target, drafter, [Document.of_reply(tokens[:prompt_length], tokens[prompt_length:])], depth)
+    states = drafter.unroll(batch)[batch.valid.all(1)]
+    return torch.stack([drafter.logits(states[:, level], level) for level in range(depth)], dim=1)

@@ -153,6 +153,16 @@ def test_a_drafter_of_other_settings_is_replaced_only_by_force(train, tmp_path, 
     assert_close(forced.network.state_dict(), fresh.network.state_dict(), atol=0, rtol=0)
 
 
+def test_eagle_trains_one_step_unless_told_and_each_of_its_settings_counts(train, tmp_path):
+    settings = ["train.seed=0", "train.unroll_depth=3", "train.feature_noise=0", "train.regression_weight=0"]
+    for i, setting in enumerate(settings):
+        train("drafter.method=eagle", "train.max_steps=1", setting, f"output={tmp_path / str(i)}")
+    lines = [metrics(tmp_path / str(i))[0] for i in range(4)]
+    assert ["loss/depth_3" in line for line in lines] == [False, True, False, False]
+    assert all("validation/depth_3" in line for line in lines)
+    assert len({line["loss"] for line in lines}) == 4
+
+
 def test_a_bfloat16_target_leaves_weights_and_moments_in_float32(recipe, method, tmp_path):
     plan = plan_data(recipe(f"drafter.method={method}", "target.dtype=bfloat16", "train.precision=bfloat16"))
     assert plan.target.model.dtype == torch.bfloat16
@@ -166,6 +176,7 @@ def test_a_bfloat16_target_leaves_weights_and_moments_in_float32(recipe, method,
 def test_overfitted_on_one_sample_the_export_decodes_it_almost_perfectly(train, target, method, tmp_path):
     source = tiny.write_jsonl(tmp_path / "one.jsonl", tiny.prompts(1, seed=3))
     overrides = ["train.max_steps=80", "train.learning_rate=0.01", "train.save_every=80", "data.max_new_tokens=13"]
+    overrides.append("train.unroll_depth=3")
     export_drafter(train(f"drafter.method={method}", f"data.sources=[{source}]", *overrides), "vllm", tmp_path / "out")
     found = evaluate(open_drafter(tmp_path / "out"), target, read_conversations(source), max_new_tokens=13, decode=True)
     assert (found.tokens, found.acceptance_length) == (12, 4)

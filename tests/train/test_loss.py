@@ -2,34 +2,48 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from drafthead.configs.schema import TrainSettings
 from drafthead.models.batch import Document
 from drafthead.train.loss import Objective
+from drafthead.train.noise import with_noise
 from support.twins import batch_of, documents
 
 SCALES = torch.tensor([0.5, 0.3, 0.2])
 
 
-def plain_sums(target, drafter, samples, temperature):
-    """One document and one row at a time, taught by the model's own logits."""
+def objective_of(drafter, target, **settings):
+    # One that proposes from the whole vocabulary is still taught only a part of it.
+    taught = torch.arange(250, 310) if drafter.config.borrows_head else drafter.vocabulary
+    return Objective(drafter, target.teacher, taught, TrainSettings(**{"precision": "float32"} | settings))
+
+
+def plain_sums(target, drafter, samples, taught, temperature, regression_weight):
+    """One document and one row at a time, taught by the model's own logits and states."""
     sums = [0, 0, 0]
     for sample in samples:
         batch = batch_of(target, drafter, [sample])
-        logits = target.model(sample.tokens[None]).logits[0]
+        own = target.model(sample.tokens[None], output_hidden_states=True)
         for states, t in zip(drafter.unroll(batch), batch.anchors.tolist(), strict=True):
             for k in range(1, min(3, len(sample) - t - 2) + 1):
-                if sample.tokens[t + k + 1] in drafter.vocabulary:
-                    law = (logits[t + k, drafter.vocabulary] / temperature).softmax(0)
-                    sums[k - 1] += torch.nn.functional.cross_entropy(drafter.logits(states[k - 1], k - 1), law)
+                logits = drafter.logits(states[k - 1], k - 1)
+                logits = logits[taught] / temperature if drafter.config.borrows_head else logits
+                if sample.tokens[t + k + 1] in taught:
+                    law = (own.logits[0, t + k, taught] / temperature).softmax(0)
+                    sums[k - 1] += torch.nn.functional.cross_entropy(logits, law)
+                wanted = own.hidden_states[-1][0, t + k]
+                error = ((states[k - 1] - wanted) / wanted.square().mean().sqrt()).abs()
+                sums[k - 1] += regression_weight * torch.where(error < 1, error**2 / 2, error - 0.5).mean()
     return torch.stack(sums)
 
 
 @pytest.mark.parametrize("chunk_rows", [1, 7, 10_000])
-def test_chunked_loss_equals_plain_loss_gradients_too(target, drafter, chunk_rows):
-    samples = [*documents(target, 3), Document.of_reply([5, 6], [300, 383, *drafter.vocabulary[:3].tolist()])]
-    objective = Objective(drafter, target.teacher, temperature=0.7)
-    objective.chunk_rows = chunk_rows
+def test_chunked_loss_equals_plain_loss_gradients_too(target, drafter, method, chunk_rows):
+    regression_weight = 4.0 if method == "eagle" else 0.0
+    objective = objective_of(drafter, target, teacher_temperature=0.7, regression_weight=regression_weight)
+    objective.chunk_rows, taught = chunk_rows, objective.vocabulary
+    samples = [*documents(target, 3), Document.of_reply([5, 6], [300, 383, *taught[:3].tolist()])]
     loss, sums = objective(batch_of(target, drafter, samples), SCALES)
-    expected = plain_sums(target, drafter, samples, 0.7)
+    expected = plain_sums(target, drafter, samples, taught, 0.7, regression_weight)
     assert_close((loss, sums), (expected @ SCALES, expected), atol=1e-4, rtol=1e-4)
     weights = list(drafter.parameters())
     gradients = torch.autograd.grad(3 * loss, weights)
@@ -40,8 +54,32 @@ def test_chunked_loss_equals_plain_loss_gradients_too(target, drafter, chunk_row
 def test_bfloat16_follows_float32_and_keeps_float32_gradients(target, drafter):
     batch, found = batch_of(target, drafter, documents(target, 4)), {}
     for precision in ("float32", "bfloat16"):
-        loss, _ = Objective(drafter, target.teacher, 1.0, precision)(batch, SCALES)
+        loss, _ = objective_of(drafter, target, precision=precision)(batch, SCALES)
         found[precision] = torch.cat([part.flatten() for part in torch.autograd.grad(loss, list(drafter.parameters()))])
     assert found["bfloat16"].dtype == torch.float32
     assert not torch.equal(*found.values())
     assert torch.cosine_similarity(*found.values(), dim=0) > 0.99
+
+
+@pytest.mark.parametrize("method", ["eagle"], indirect=True)
+def test_noise_follows_each_rows_size_and_each_documents_seed(target, drafter):
+    first, second = documents(target, 2)
+    both, alone = batch_of(target, drafter, [first, second]), batch_of(target, drafter, [second])
+    noisy = with_noise(both, 0.1, [(0, 1), (0, 2)]).features.final
+    relative = (noisy - both.features.final) / both.features.final.square().mean(1, keepdim=True).sqrt()
+    assert 0.09 < relative.abs().max() < 0.1001
+    assert torch.equal(with_noise(alone, 0.1, [(0, 2)]).features.final, noisy[both.spans[1].rows])
+    assert not torch.equal(with_noise(alone, 0.1, [(1, 2)]).features.final, noisy[both.spans[1].rows])
+
+
+@pytest.mark.parametrize("method", ["eagle"], indirect=True)
+def test_noise_reaches_the_drafter_and_not_its_teacher(target, drafter, monkeypatch):
+    batch, objective = (
+        batch_of(target, drafter, documents(target, 2)),
+        objective_of(drafter, target, regression_weight=1),
+    )
+    noisy, clean_loss = with_noise(batch, 1.0, [(1,), (2,)]), objective(batch, SCALES)[0]
+    assert objective(batch, SCALES, noisy)[0] > clean_loss
+    states = drafter.unroll(batch)
+    monkeypatch.setattr(drafter, "unroll", lambda _: states)
+    assert objective(batch, SCALES, noisy)[0] == clean_loss

@@ -1,0 +1,38 @@
+"""`drafthead export`: any drafter, with the settings and the evaluation that came with it."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from drafthead.cli.pipeline import recipe_of
+from drafthead.configs.loader import override_export
+from drafthead.configs.schema import Engine, ExportSettings
+from drafthead.errors import InputError
+from drafthead.eval.evaluation import FILE_NAME, Evaluation
+from drafthead.export.exporter import Export, export_drafter
+from drafthead.export.manifest import MANIFEST, Manifest, Measurement
+from drafthead.export.opening import open_drafter
+from drafthead.layout import RunFolder
+from drafthead.models.repository import Repository
+from drafthead.models.trained import TrainedDrafter
+
+
+def convert(
+    path: str, engine: Engine, output: Path, overrides: Sequence[str], target: str | None, evaluation: Path | None
+) -> Export:
+    drafter, run = open_drafter(path, target), RunFolder.holding(Path(path))
+    manifest = Manifest.read(found) if (found := Repository.at(path).find(MANIFEST)) else None
+    recipe = recipe_of(run)
+    settings = recipe.export if recipe else manifest.settings if manifest else ExportSettings()
+    if evaluation is None:
+        measured = manifest.measured if manifest else _measurement(drafter, run.eval)
+    elif not (measured := _measurement(drafter, evaluation.parent if evaluation.name == FILE_NAME else evaluation)):
+        raise InputError(
+            f"{evaluation} holds no evaluation of this drafter", "Write one with `drafthead eval --output`."
+        )
+    settings = override_export(settings, overrides)
+    return export_drafter(drafter, engine, output, settings=settings, target=target, measured=measured)
+
+
+def _measurement(drafter: TrainedDrafter, folder: Path) -> Measurement | None:
+    stored = Evaluation.load(folder)
+    return Measurement.model_validate(stored.model_dump()) if stored and stored.drafter == drafter.fingerprint else None

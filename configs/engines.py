@@ -1,0 +1,201 @@
+"""What each engine can serve, as read from its source, and the nearest setting when it cannot."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple, get_args
+
+from pydantic import BaseModel
+
+from drafthead.configs.schema import Engine, ExportSettings, Generation, Method, Recipe
+from drafthead.errors import InputError
+
+NAMES: dict[Engine, str] = {"vllm": "vLLM", "nxdi": "NxDI"}
+LAST_VLLM_WITH_MEDUSA = (0, 32)
+# Half of a device, the rest being for the cache: an 80 GB GPU, and one of a Trainium2 chip's four logical cores.
+WEIGHT_BYTES_PER_DEVICE: dict[Engine, float] = {"vllm": 40e9, "nxdi": 12e9}
+
+# Model types whose class in vLLM 0.32 has no embedding, head or hidden states where EAGLE looks for them.
+NO_EMBEDDING = ("bloom", "dbrx", "falcon", "gpt-sw3", "gpt2", "gpt_bigcode", "gpt_neox", "gptj", "opt")
+NO_HEAD = ("cohere", "cohere2", "cohere2_moe", "gemma2", "gemma3n", "gemma3n_text")
+NO_TAPS = (
+    *("cohere", "cohere2", "ernie4_5_moe", "exaone4", "exaone_moe", "gemma", "gemma2", "gemma3", "gemma3_text"),
+    *("gemma3n", "gemma3n_text", "glm4", "glm4_moe", "glm4_moe_lite", "granitemoe", "granitemoeshared", "mixtral"),
+    *("nemotron", "olmoe", "qwen2_moe", "stablelm"),
+)
+DRAFT_MODEL_ON_NXDI = ("dbrx", "gemma3", "gemma3_text", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe")
+
+
+class TargetFacts(BaseModel, frozen=True):
+    """What a target's config alone tells."""
+
+    model: str
+    revision: str | None
+    model_type: str
+    hidden_size: int
+    vocab_size: int
+    num_layers: int
+    num_heads: int
+    max_positions: int
+    parameters: int
+
+
+class Mode(NamedTuple):
+    """One method on one engine."""
+
+    traits: Collection[str] = ()  # the departures from the plain method that it can express
+    only: Collection[str] = ()  # the model types that it serves, if not all
+    never: Collection[str] = ()
+    sharded: Collection[str] = ("num_heads",)  # the target's sizes that the tensor-parallel degree must divide
+    fixed_taps: bool = False
+    greedy_only: bool = False
+
+
+_BIASES_AND_EMBEDDING = ("attention_bias", "own_embedding")
+_NORMS = ("norm_before_fc", "norm_before_residual")
+_NXDI_MEDUSA = Mode(only=["llama"], sharded=["vocab_size"], greedy_only=True)
+_NXDI_EAGLE = Mode([*_BIASES_AND_EMBEDDING, "fc_bias", "own_head"], only=["llama"], sharded=["hidden_size"])
+MODES: dict[tuple[Engine, Generation | None], dict[Method, Mode]] = {
+    ("vllm", None): {
+        "eagle3": Mode(
+            [*_BIASES_AND_EMBEDDING, *_NORMS, "fc_norm", "norm_output", "qk_norm", "sliding_window", "tap_count"],
+            never=NO_TAPS + NO_EMBEDDING,
+        ),
+        # An own head is left out, once it has proved to be a copy of the target's.
+        "eagle": Mode([*_BIASES_AND_EMBEDDING, "own_head"], never=NO_HEAD + NO_EMBEDDING),
+        "medusa": Mode(["several_blocks"]),
+    },
+    ("nxdi", 1): {"eagle": _NXDI_EAGLE, "medusa": _NXDI_MEDUSA},
+    ("nxdi", 2): {
+        "eagle3": Mode(_BIASES_AND_EMBEDDING, only=["llama"], sharded=["hidden_size"], fixed_taps=True),
+        "eagle": _NXDI_EAGLE,
+        "medusa": _NXDI_MEDUSA,
+    },
+    ("nxdi", 3): {"eagle3": Mode([*_NORMS, "own_embedding"], only=["llama", "gpt_oss"])},
+}
+
+
+def published_taps(layers: int) -> tuple[int, ...]:
+    """Three distinct layers only from seven layers up."""
+    return 2, layers // 2, layers - 3
+
+
+@dataclass(frozen=True)
+class Serving:
+    """A drafter on an engine. What is not known yet is left out, and raises no objection."""
+
+    engine: Engine
+    settings: ExportSettings
+    method: Method
+    target: TargetFacts | None = None
+    traits: Collection[str] = ()
+    taps: tuple[int, ...] | None = None
+    sampled: bool = False
+
+    @property
+    def generation(self) -> Generation | None:
+        return self.settings.nxdi.generation if self.engine == "nxdi" else None
+
+    @property
+    def mode(self) -> Mode | None:
+        return MODES[self.engine, self.generation].get(self.method)
+
+    @property
+    def tensor_parallel(self) -> int:
+        """As set, or else the smallest power of two at which the weights fit, if it divides the target."""
+        if given := self.settings.of(self.engine).tensor_parallel:
+            return given
+        assert self.target is not None
+        degree = 2 if self.engine == "nxdi" and self._divides(2) else 1  # every Neuron chip has two cores or more
+        while 2 * self.target.parameters / degree > WEIGHT_BYTES_PER_DEVICE[self.engine] and self._divides(2 * degree):
+            degree *= 2
+        return degree
+
+    def obstacle(self) -> InputError | None:
+        """Why the engine cannot serve this, with the nearest settings at which it could."""
+        cause = next(self._causes(), None)
+        if cause is None:
+            return None
+        name = NAMES[self.engine] + (f" (generation {self.generation})" if self.generation else "")
+        nearest = [setting for setting, other in self._neighbours() if not any(other._causes())]
+        cure = (
+            f"The nearest that works: {', or '.join(nearest[:3])}." if nearest else "No engine can serve it as it is."
+        )
+        return InputError(f"{name} {cause}", cure)
+
+    def _causes(self) -> Iterator[str]:
+        mode, target, method = self.mode, self.target, self.method
+        if mode is None:
+            yield f"has no {method}"
+            return
+        if lacking := sorted(set(self.traits) - set(mode.traits)):
+            yield f"cannot express this {method} drafter's {', '.join(lacking)}"
+        if mode.greedy_only and self.sampled:
+            yield f"decodes {method} only greedily, and generation.temperature is above 0"
+        if target is None:
+            return
+        family = target.model_type
+        if family in mode.never or (mode.only and family not in mode.only):
+            route = self.generation in (1, 2) and family in DRAFT_MODEL_ON_NXDI
+            yield f"cannot serve {method} for a {family} target" + (
+                ": there it takes a draft model, a small LM of the same family" if route else ""
+            )
+        if mode.fixed_taps and target.num_layers < 7:
+            yield f"serves {method} only for a target of 7 layers or more, and this one has {target.num_layers}"
+        elif mode.fixed_taps and self.taps not in (None, fixed := published_taps(target.num_layers)):
+            yield f"always reads the target's layers {fixed}, and this drafter reads {self.taps}"
+        if not self._divides(degree := self.tensor_parallel):
+            sizes = ", ".join(f"{name} {size}" for name, size in self._sharded().items())
+            yield f"needs a tensor-parallel degree that divides {sizes}, which {degree} does not"
+
+    def _sharded(self) -> dict[str, int]:
+        sizes = {name: getattr(self.target, name) for name in self.mode.sharded} if self.mode and self.target else {}
+        if self.mode and self.mode.fixed_taps:  # it also shards every length that is compiled
+            sizes |= {"export.nxdi.max_model_len": self.max_model_len, "the shortest bucket": 128}
+        return sizes
+
+    @property
+    def max_model_len(self) -> int:
+        """NxDI compiles for a fixed length."""
+        return self.settings.nxdi.max_model_len or min(4096, self.target.max_positions if self.target else 4096)
+
+    def _divides(self, degree: int) -> bool:
+        return all(size % degree == 0 for size in self._sharded().values())
+
+    def _neighbours(self) -> Iterator["tuple[str, Serving]"]:
+        """The same with one setting changed, nearest first."""
+        if given := self.settings.of(self.engine).tensor_parallel:
+            degree = next(2**power for power in reversed(range(given.bit_length())) if self._divides(2**power))
+            yield self._with("tensor_parallel", degree)
+        for generation in (2, 3, 1) if self.generation else ():
+            yield self._with("generation", generation)
+        for method in get_args(Method):
+            if method != self.method:
+                yield f"drafter.method={method}", replace(self, method=method, traits=(), taps=None)
+        for engine in get_args(Engine):
+            yield f"export.engines=[{engine}]", replace(self, engine=engine)
+
+    def _with(self, key: str, value: int) -> "tuple[str, Serving]":
+        section = self.settings.of(self.engine).model_copy(update={key: value})
+        settings = self.settings.model_copy(update={self.engine: section})
+        return f"export.{self.engine}.{key}={value}", replace(self, settings=settings)
+
+
+def fit_engines(recipe: Recipe, target: TargetFacts | None = None) -> tuple[Recipe, str | None]:
+    """Refuse what a chosen engine cannot serve. An unset method or engine gives way instead, with a note."""
+
+    def obstacle(method: Method) -> InputError | None:
+        sampled = recipe.generation.temperature > 0
+        servings = (Serving(engine, recipe.export, method, target, sampled=sampled) for engine in recipe.export.engines)
+        return next(filter(None, map(Serving.obstacle, servings)), None)
+
+    refusal = obstacle(recipe.drafter.method)
+    if refusal is None:
+        return recipe, None
+    for method in () if "method" in recipe.drafter.model_fields_set else get_args(Method):
+        if obstacle(method) is None:
+            drafter = recipe.drafter.model_copy(update={"method": method})
+            return recipe.model_copy(update={"drafter": drafter}), f"{refusal.cause}, so the method is {method}."
+    if "engines" in recipe.export.model_fields_set:
+        raise refusal
+    export = recipe.export.model_copy(update={"engines": []})
+    return recipe.model_copy(update={"export": export}), f"Nothing will be exported. {refusal}"

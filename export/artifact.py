@@ -1,0 +1,67 @@
+"""A checkpoint that may be anyone's: its config, its tensors, and drafthead's manifest if it is an export."""
+
+import re
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from drafthead.configs.schema import Method
+from drafthead.errors import InputError
+from drafthead.export.manifest import MANIFEST, Manifest
+from drafthead.models.repository import Repository
+from drafthead.models.trained import CONFIG
+from drafthead.models.weights import MODEL_FILES, Weights
+
+NXDI_HEADS = "medusa_heads.pt"
+# Heads come first, as they may lie beside their target's weights.
+WEIGHT_FILES = (NXDI_HEADS, "medusa_lm_head.safetensors", "medusa_lm_head.pt", *MODEL_FILES, "training_state.pt")
+MEDUSA_TENSOR = re.compile(r"medusa_head|blocks\.\d+\.layers\.|lm_heads\.|\d+\.\d+\.linear\.")
+
+
+class Artifact:
+    def __init__(self, place: str | Path) -> None:
+        """`place` is a folder or a hub id. Anything but a readable drafter is refused."""
+        self.place, self.repository = str(place), Repository.at(place)
+        self.config: dict[str, Any] = self.repository.json_object(CONFIG)
+        manifest = self.repository.find(MANIFEST)
+        self.manifest = Manifest.read(manifest) if manifest else None
+        self.method = self.manifest.drafter.method if self.manifest else self._guess_method()
+        if not self.weights:
+            raise InputError(f"{place} holds no drafter weights", "Copy, download or export the whole drafter again.")
+        if not self.config and self.method != "medusa":
+            raise InputError(f"{place} holds no {CONFIG}", "Put the drafter's config beside its weights, by that name.")
+
+    @cached_property
+    def weights(self) -> Weights:
+        return Weights(self.repository, WEIGHT_FILES)
+
+    @property
+    def architecture(self) -> str:
+        names = self.config.get("architectures")
+        return str(names[0]) if isinstance(names, list) and names else ""
+
+    def has(self, pattern: str) -> bool:
+        return any(re.match(pattern, name) for name in self.weights)
+
+    def _guess_method(self) -> Method:
+        kind = self.config.get("speculators_model_type")
+        if kind not in (None, "eagle3"):
+            raise InputError(f"{self.place} is a {kind} drafter", "Of speculators' methods, give an eagle3 one.")
+        named = self.config.get("model_type") == "medusa" or "medusa_num_heads" in self.config
+        if named or self.repository.find(NXDI_HEADS):
+            return "medusa"
+        if kind or "eagle3" in self.architecture.lower() or "draft_vocab_size" in self.config:
+            return "eagle3"
+        layers = self.config.get("num_hidden_layers", 1)
+        # A whole model on the hub is told by its config, or its weights would be downloaded only to be refused.
+        if self.repository.is_local or layers in (1, 2):
+            if self.has(MEDUSA_TENSOR.pattern):
+                return "medusa"
+            if self.has(r".*hidden_norm\."):
+                return "eagle3"
+            if self.has(r"(model\.)?fc\.weight") or (self.has(r"layers\.0\.") and not self.has(r".*input_layernorm")):
+                return "eagle"
+        raise InputError(
+            f"{self.place} holds no drafter",
+            "Name a run folder, an export, or a Medusa, EAGLE, SpecForge or speculators checkpoint.",
+        )

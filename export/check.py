@@ -1,0 +1,151 @@
+"""Would this engine draft with these files as their author meant? Nothing here runs a model."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+
+from drafthead.configs.engines import NAMES, Serving, TargetFacts
+from drafthead.configs.schema import Engine, ExportSettings
+from drafthead.errors import InputError
+from drafthead.export import formats, published
+from drafthead.export.artifact import Artifact
+from drafthead.export.findings import Finding, error, listed, warning
+from drafthead.export.layout import RESTORE, Layout, LayoutError
+from drafthead.export.llama_config import rope_of
+from drafthead.files import digest
+from drafthead.models.attention import layer_like
+from drafthead.models.drafter import DrafterConfig
+from drafthead.models.identity import akin, sample
+from drafthead.models.target_files import TargetFiles, has_tokenizer, load_tokenizer
+
+Version = tuple[int, ...]
+CHANGED = "changed"
+FIRST_VLLM_TO_RAISE_POSITIONS = (0, 32)  # the oldest in which it was seen
+
+
+def check_files(
+    artifact: Artifact, engine: Engine, version: Version | None = None, target: TargetFiles | None = None
+) -> list[Finding]:
+    """For NxDI, `version` is the generation. Of the target it reads the config and the tokenizer."""
+    manifest = artifact.manifest
+    settings = manifest.settings if manifest and manifest.engine == engine else ExportSettings()
+    if version and engine == "nxdi":
+        settings = settings.model_copy(update={"nxdi": settings.nxdi.model_copy(update={"generation": version[0]})})
+    facts = target.facts if target else manifest.record.target if manifest else None
+    found = _layout_findings(artifact, Serving(engine, settings, artifact.method, facts), version, target)
+    return list(dict.fromkeys([*found, *_value_findings(artifact)]))
+
+
+def check_target_weights(artifact: Artifact, target: TargetFiles) -> Iterator[Finding]:
+    """Reads the target's embedding alone. Call it once `check_files` has found that the sizes agree."""
+    embedding = sample(target.embedding())
+    recorded = artifact.manifest.record.target.embedding_sample if artifact.manifest else None
+    shipped = [sample(artifact.weights[name]) for name in artifact.weights if name.endswith("embed_tokens.weight")]
+    if not all(akin(embedding, known) for known in filter(None, [recorded, *shipped])):
+        problem = f"It was made for a model of the same shape as {target.facts.model}, with unrelated weights"
+        yield error("target", problem, "Serve it with its own target.")
+
+
+def _layout_findings(
+    artifact: Artifact, serving: Serving, version: Version | None, target: TargetFiles | None
+) -> list[Finding]:
+    found: list[Finding] = []
+    meant = [artifact.manifest.drafter] if artifact.manifest else []
+    try:
+        meant.append(published.describe(artifact, serving.target).config)
+        serving = replace(serving, traits=meant[0].traits, taps=meant[0].taps)
+    except LayoutError as problem:
+        found.append(error("config", problem.cause, problem.cure))
+    if refusal := serving.obstacle():
+        found.append(error("engine", refusal.cause, refusal.cure))
+    if serving.mode is None:
+        return found
+    try:
+        layout, engine = formats.view(artifact, serving), formats.ENGINES[serving.engine]
+        found += layout.findings(artifact.weights)
+    except LayoutError as problem:
+        return [*found, error("config", problem.cause, problem.cure)]
+    found += engine.findings(artifact, layout, serving, version)
+    for config in meant:
+        found += _misreadings(config, layout.config, serving)
+    if serving.target:
+        raised = serving.engine == "vllm" and (version or ()) >= FIRST_VLLM_TO_RAISE_POSITIONS
+        found += _size_findings(layout.config, serving.target, positions_raised=raised)
+    if target:
+        found += [*_target_findings(artifact, layout, target), *engine.target_findings(lambda: target, serving)]
+    return found
+
+
+def _value_findings(artifact: Artifact) -> Iterator[Finding]:
+    """One tensor at a time."""
+    samples, broken, changed = artifact.manifest.samples if artifact.manifest else {}, [], []
+    for name, tensor in artifact.weights.items():
+        if not all(part.float().isfinite().all() for part in tensor.flatten().split(2**24)):
+            broken.append(name)
+        elif name in samples and tensor.numel():
+            then, now = torch.tensor(samples[name]), torch.tensor(sample(tensor))
+            if (now - then).abs().max() > 0.02 * then.abs().max():  # more than a cast to half precision explains
+                changed.append(name)
+    if broken:
+        yield error("non-finite", f"There is NaN or infinity in {listed(broken)}", RESTORE)
+    if changed:
+        cure = f"{RESTORE} If you trained it further, delete drafthead.json."
+        yield error(CHANGED, f"The values of {listed(changed)} are not those that were exported", cure)
+
+
+def _misreadings(meant: DrafterConfig, read: DrafterConfig, serving: Serving) -> Iterator[Finding]:
+    """The settings that leave every shape as it is, so that no loader notices them."""
+
+    def aspects(config: DrafterConfig) -> dict[tuple[str, str], object]:
+        norms = [switch for switch in config.switches if switch in ("norm_before_residual", "norm_output")]
+        return {
+            ("taps", "taps"): list(config.taps),
+            ("rope", "RoPE"): rope_of(config.layer) if config.layer else None,
+            ("dropped", "norm switches"): sorted(norms),
+            ("dropped", "sliding window"): config.window,
+            ("config", "number of heads"): config.depth if config.method == "medusa" else None,
+            **{("config", key): config.layer.get(key) for key in ("rms_norm_eps", "hidden_act", "head_dim")},
+        }
+
+    cure = f"Restore its config, or convert it with `drafthead export --engine {serving.engine}`."
+    for (topic, name), own in aspects(meant).items():
+        if (seen := aspects(read)[topic, name]) != own:
+            yield error(topic, f"{NAMES[serving.engine]} would take {seen} for its {name}, which should be {own}", cure)
+    if read.borrows_head and not meant.borrows_head and read.method == "eagle3":
+        yield error("missing", "It lacks lm_head.weight, so the target's head would take its place", RESTORE)
+
+
+def _size_findings(config: DrafterConfig, target: TargetFacts, positions_raised: bool) -> Iterator[Finding]:
+    for size in ("hidden_size", "vocab_size"):
+        if getattr(config, size) != getattr(target, size):
+            problem = f"Its {size} is {getattr(config, size)}, and that of {target.model} is {getattr(target, size)}"
+            yield error("target", problem, "Serve it with its own target, or restore its config.")
+    if config.taps and config.taps[-1] > target.num_layers:
+        problem = f"Its taps {list(config.taps)} pass the {target.num_layers} layers of {target.model}"
+        yield error("taps", problem, "Serve it with its own target, or restore its config.")
+    if (limit := config.layer.get("max_position_embeddings", target.max_positions)) < target.max_positions:
+        yield (warning if positions_raised else error)(
+            "positions",
+            f"Its position limit is {limit}, and the target's {target.max_positions}. vLLM 0.32 raises it; "
+            "older versions crash on a longer text",
+            f"Set max_position_embeddings to {target.max_positions}.",
+        )
+
+
+def _target_findings(artifact: Artifact, layout: Layout, target: TargetFiles) -> Iterator[Finding]:
+    given, own_target = target.identity(), "Serve it with its own target."
+    if artifact.manifest:
+        try:
+            artifact.manifest.record.target.compare(given)
+        except InputError as mismatch:
+            yield error("tokenizer" if "tokenizer differs" in mismatch.cause else "target", mismatch.cause, own_target)
+    elif given.tokenizer_fingerprint and has_tokenizer(artifact.repository):
+        shipped = digest(load_tokenizer(artifact.repository).get_vocab())
+        if shipped != given.tokenizer_fingerprint:
+            yield error("tokenizer", f"The tokenizer beside it is not that of {given.model}", own_target)
+    if layout.config.layer:
+        ours, theirs = rope_of(layout.config.layer), rope_of(layer_like(target.config.per_layer_config[0]))
+        if ours != theirs:
+            cure = "That is right only if it was trained so; if not, copy the target's settings."
+            yield warning("rope", f"Its RoPE is {ours}, and the target's {theirs}", cure)

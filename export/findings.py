@@ -1,0 +1,25 @@
+"""What `check` reports."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+from pydantic import BaseModel
+
+
+class Finding(BaseModel, frozen=True):
+    severity: Literal["error", "warning"]  # an error: the engine would refuse the drafter, or draft wrongly
+    topic: str
+    problem: str
+    cure: str
+
+
+def error(topic: str, problem: str, cure: str) -> Finding:
+    return Finding(severity="error", topic=topic, problem=f"{problem}.", cure=cure)
+
+
+def warning(topic: str, problem: str, cure: str) -> Finding:
+    return Finding(severity="warning", topic=topic, problem=f"{problem}.", cure=cure)
+
+
+def listed(names: Sequence[str]) -> str:
+    return ", ".join(names[:6]) + (f" and {len(names) - 6} more" if len(names) > 6 else "")

@@ -1,0 +1,115 @@
+"""NxD Inference's checkpoints: how to write them, and how it reads them. Generation 3 takes vLLM's instead."""
+
+import json
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from drafthead.configs.engines import Serving
+from drafthead.export import llama_config as llama
+from drafthead.export import medusa_names, original_medusa, vllm
+from drafthead.export.artifact import NXDI_HEADS, Artifact
+from drafthead.export.borrowed import with_embedding, with_head
+from drafthead.export.findings import Finding, error, warning
+from drafthead.export.layout import RESTORE, Layout, LayoutError
+from drafthead.export.medusa_names import medusa_layout
+from drafthead.export.neuron_config import NEURON_CONFIG, TREE, mode_settings, neuron_config, tree_problem
+from drafthead.export.vocabulary import scattered
+from drafthead.files import write_json, write_text
+from drafthead.models.drafter import DrafterConfig
+from drafthead.models.target_files import TargetFiles
+from drafthead.models.tensors import write_tensors
+from drafthead.models.trained import CONFIG, WEIGHTS
+
+CONVERT = "Convert it with `drafthead export --engine nxdi`."
+
+
+def write(
+    config: DrafterConfig, weights: dict[str, Tensor], target: Callable[[], TargetFiles], serving: Serving, folder: Path
+) -> None:
+    # Nothing is borrowed from the target, and only generation 3 has a token map.
+    config, weights = with_head(config, weights, target)
+    if config.method != "medusa":
+        config, weights = with_embedding(config, weights, target)
+    if serving.generation == 3:
+        vllm.write(config, weights, target, serving, folder)
+        return
+    config, weights = scattered(config, weights)
+    settings = neuron_config(serving, config.depth)
+    write_json(folder / NEURON_CONFIG, settings)
+    if config.method == "medusa":
+        write_text(folder / TREE, json.dumps(settings["medusa_tree"]) + "\n")
+        with (folder / NXDI_HEADS).open("wb") as file:
+            torch.save(medusa_layout(config.model_dump(), medusa_names.NXDI).stored(weights), file)
+    else:
+        write_json(folder / CONFIG, llama.llama_keys(config) | {"pad_token_id": 0, "torch_dtype": "bfloat16"})
+        write_tensors(folder / WEIGHTS, llama.eagle_layout(config).stored(weights))
+
+
+def view(artifact: Artifact, serving: Serving) -> Layout:
+    if serving.generation == 3:
+        layout = vllm.view(artifact, serving)
+        unlent = {"switches": tuple(sorted({*layout.config.switches, "own_embedding"})), "borrows_head": False}
+        return replace(layout, config=layout.config.model_copy(update=unlent))
+    if artifact.method == "medusa":
+        if artifact.weights.file != NXDI_HEADS:
+            raise LayoutError(f"NxDI reads Medusa heads only from {NXDI_HEADS}", CONVERT)
+        stored = original_medusa.describe(artifact, serving.target).config
+        own = stored.model_dump(include={"depth", "hidden_size", "vocab_size"})
+        return medusa_layout(own, medusa_names.NXDI, ignored="")
+    # It pins transformers 4, which knows no `rope_parameters`.
+    keys = {key: value for key, value in artifact.config.items() if key != "rope_parameters"}
+    if keys.get("model_type") != "llama" or artifact.weights.file == "training_state.pt":
+        raise LayoutError("NxDI reads an EAGLE drafter only as a model folder of model_type llama", CONVERT)
+    switches = {"own_embedding", *llama.switches_on(keys, ["attention_bias", "fc_bias"])}
+    config = llama.read_config(
+        artifact,
+        keys,
+        taps=llama.default_taps(artifact, serving.target),
+        switches=switches | ({"own_head"} if artifact.method == "eagle" else set()),
+        window=keys.get("sliding_window"),
+    )
+    return llama.eagle_layout(config, prefix="model." * artifact.has(r"model\.fc\."), ignored=r".*rotary_emb\..*")
+
+
+def findings(
+    artifact: Artifact, layout: Layout, serving: Serving, version: tuple[int, ...] | None
+) -> Iterator[Finding]:
+    if serving.generation == 3:
+        yield from vllm.findings(artifact, layout, serving, None)
+        return
+    depth = layout.config.depth
+    if artifact.method != "medusa" and artifact.config.get("tie_word_embeddings"):
+        yield error("dropped", "With tie_word_embeddings, NxDI overwrites the head", "Set the key to false.")
+    settings, tree = artifact.repository.json_object(NEURON_CONFIG), artifact.repository.json(TREE)
+    if artifact.manifest and not settings:
+        yield error("missing", f"It lacks {NEURON_CONFIG}", RESTORE)
+    if artifact.method == "medusa":
+        if tree is None:
+            yield (error if artifact.manifest else warning)("tree", f"It has no {TREE}", CONVERT)
+        elif problem := tree_problem(tree, depth):
+            yield error("tree", f"The tree in {TREE} {problem}", RESTORE)
+            return
+    wanted = mode_settings(artifact.method, depth, tree)
+    if not artifact.manifest:  # the depth of someone else's EAGLE is their choice
+        wanted.pop("speculation_length", None)
+    for key in (key for key, value in wanted.items() if settings and settings.get(key) != value):
+        yield error("settings", f"{NEURON_CONFIG} has {key} {settings.get(key)}, where {wanted[key]} belongs", RESTORE)
+    if isinstance(degree := settings.get("tp_degree"), int) and degree > 0:
+        nxdi = serving.settings.nxdi.model_copy(update={"tensor_parallel": degree})
+        if refusal := replace(serving, settings=serving.settings.model_copy(update={"nxdi": nxdi})).obstacle():
+            yield error("engine", refusal.cause, refusal.cure)
+
+
+def target_findings(target: Callable[[], TargetFiles], serving: Serving) -> Iterator[Finding]:
+    keys = target().repository.json_object(CONFIG)
+    if serving.generation != 3 and "rope_parameters" in keys and "rope_theta" not in keys:
+        older = {key: value for key, value in llama.older_rope_keys(llama.rope_of(keys)).items() if value}
+        yield warning(
+            "target",
+            "The target's config keeps RoPE under rope_parameters, which NxDI ignores: it would run wrongly",
+            f"Add {json.dumps(older)[1:-1]} to its {CONFIG}.",
+        )

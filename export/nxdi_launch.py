@@ -1,0 +1,116 @@
+"""The commands that serve an export on Neuron: `vllm serve` in the recipe's generation, and `inference_demo`."""
+
+import json
+import shlex
+from pathlib import Path
+from typing import Any
+
+from drafthead.configs.engines import Serving
+from drafthead.export.artifact import NXDI_HEADS
+from drafthead.export.kubernetes import drafter_folder, target_folder
+from drafthead.export.launch import Deployment, Launch, request_cautions, speculative_config
+from drafthead.export.neuron_config import TREE, mode_settings, neuron_config
+from drafthead.export.vllm_launch import serve_arguments
+from drafthead.models.trained import TrainedDrafter
+
+IMAGE = "REGISTRY/neuron/pytorch-inference-vllm-neuronx"
+TAGS = {
+    1: "0.9.1-neuronx-py311-sdk2.26.1-ubuntu22.04",
+    2: "0.16.0-neuronx-py312-sdk2.31.1-ubuntu24.04",
+    3: "0.29.0.1.2.0-neuronx-py314-sdk2.33.0-ubuntu26.04",
+}
+VERSIONS = {
+    1: "Written for NxD Inference under vLLM 0.9 (Neuron 2.26).",
+    2: "Written for NxD Inference 0.10 (Neuron 2.31) and the vllm-neuron plugin that runs on it.",
+    3: "Written for the vllm-neuron plugin that runs without NxD Inference (Trainium2 and 3).",
+}
+FRAMEWORK = {"VLLM_NEURON_FRAMEWORK": "neuronx-distributed-inference"}
+
+
+def launch(drafter: TrainedDrafter, serving: Serving, folder: Path) -> Launch:
+    record, generation, medusa = drafter.record, serving.settings.nxdi.generation, serving.method == "medusa"
+    work = folder.with_name(f"{folder.name}-work")  # outside the export, which is replaced whole
+    model, setup = _local_target(drafter, work / "target", folder / NXDI_HEADS if medusa else None)
+    demo = " && ".join([*setup, shlex.join(_inference_demo(drafter, serving, model, folder, work))])
+    versions, cautions = VERSIONS[generation], ["drafthead has run no export on Neuron hardware."]
+    if medusa:
+        cautions.append("`vllm serve` does not offer Medusa on Neuron: it decodes greedily, one sequence at a time.")
+        return Launch(demo, versions, cautions, deployment=None, counts_drafts=False)
+    if generation == 2 and serving.method == "eagle3":
+        cautions.append("AWS documents EAGLE-3 only for inference_demo. Its vLLM command follows from the source.")
+    environment = {} if generation == 3 else FRAMEWORK
+    words = [*(f"{name}={value}" for name, value in environment.items()), *_serve(drafter, serving, model, str(folder))]
+    on_volume, mounted = target_folder(record), drafter_folder(drafter)
+    deployment = Deployment(
+        image=serving.settings.nxdi.image or f"{IMAGE}:{TAGS[generation]}",
+        baseline=_serve(drafter, serving, on_volume, mounted, speculative=False),
+        speculative=_serve(drafter, serving, on_volume, mounted),
+        accelerator="trainium",
+        devices=serving.tensor_parallel,
+        target_folder=on_volume,
+        environment=environment,
+    )
+    command, native = " && ".join([*setup, shlex.join(words)]), generation == 3
+    return Launch(command, versions, cautions + request_cautions(record), deployment, native, None if native else demo)
+
+
+def _local_target(drafter: TrainedDrafter, place: Path, heads: Path | None) -> tuple[str, list[str]]:
+    """A folder with the target, and the commands that make it. NxDI takes no revision, and Medusa's heads lie in it."""
+    target = drafter.record.target
+    if not Path(target.model).is_absolute():
+        revision = ["--revision", target.revision] if target.revision else []
+        setup = [shlex.join(["hf", "download", target.model, *revision, "--local-dir", str(place)])]
+    elif heads:  # links, so that the user's own folder stays as it is
+        setup = [
+            shlex.join(["mkdir", "-p", str(place)]),
+            f"ln -sfn {shlex.quote(target.model)}/* {shlex.quote(str(place))}",
+        ]
+    else:
+        return target.model, []
+    return str(place), setup + ([shlex.join(["ln", "-sf", str(heads), str(place)])] if heads else [])
+
+
+def _serve(drafter: TrainedDrafter, serving: Serving, model: str, folder: str, speculative: bool = True) -> list[str]:
+    depth, length = drafter.network.config.depth, serving.max_model_len
+    words = serve_arguments(drafter.record, model, serving.tensor_parallel, folder)
+    words += [
+        "--dtype",
+        "bfloat16",
+        "--max-model-len",
+        str(length),
+        "--max-num-seqs",
+        str(serving.settings.nxdi.batch_size),
+    ]
+    if serving.generation == 3:
+        return words + (speculative_config("eagle3", folder, depth) if speculative else [])
+    if serving.generation == 2:
+        words.append("--no-enable-prefix-caching")  # EAGLE-3 cannot have it, and a baseline must match
+    if not speculative:
+        return words
+    override = mode_settings(serving.method, depth)
+    if serving.sampled:  # speculation is greedy unless told
+        override["on_device_sampling_config"] = {"do_sample": True, "dynamic": True}
+    # The number of tokens becomes `speculation_length` unchanged, and `eagle` stands for both EAGLEs.
+    words += speculative_config("eagle", folder, override.pop("speculation_length"), max_model_len=length)
+    if serving.generation == 1:
+        return [*words, "--override-neuron-config", json.dumps(override)]
+    return [*words, "--additional-config", json.dumps({"override_neuron_config": override})]
+
+
+def _inference_demo(drafter: TrainedDrafter, serving: Serving, model: str, folder: Path, work: Path) -> list[str]:
+    settings: dict[str, Any] = neuron_config(serving, drafter.network.config.depth)
+    settings |= {"on_device_sampling": True, **settings.pop("on_device_sampling_config")}
+    if settings.pop("medusa_tree", None):
+        settings["medusa_tree_json"] = folder / TREE
+    else:
+        settings["draft_model_path"] = folder
+    settings = {
+        "model_path": model,
+        "compiled_model_path": work / "compiled",
+        **settings,
+        "prompt": "Why is the sky blue?",
+    }
+    words = ["inference_demo", "--model-type", "llama", "--task-type", "causal-lm", "run"]
+    for key, value in settings.items():
+        words += [f"--{key.replace('_', '-')}", *([] if value is True else [str(value)])]
+    return words

@@ -1,0 +1,76 @@
+"""What the EAGLEs share: one Llama decoder layer that is fed its own output at later depths."""
+
+from abc import abstractmethod
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedConfig
+from transformers.models.llama.modeling_llama import LlamaMLP
+
+from drafthead.models.attention import Attention, KeysValues, layer_like
+from drafthead.models.batch import Batch
+from drafthead.models.cache import KeyValueCache
+from drafthead.models.drafter import Drafter, DrafterConfig
+
+
+class EagleLayer(Drafter):
+    # The inputs of `fc` differ tenfold in size, and the largest would drown the others. Exports fold this into `fc`.
+    fc_scales: Tensor
+
+    def __init__(self, config: DrafterConfig, fc_inputs: int, attention_inputs: int) -> None:
+        super().__init__(config)
+        hidden, layer = config.hidden_size, config.llama()
+        self.register_buffer("fc_scales", torch.ones(fc_inputs))
+        self.fc = nn.Linear(fc_inputs * hidden, hidden, bias="fc_bias" in config.switches)
+        self.self_attn = Attention(config, attention_inputs * hidden)
+        self.post_attention_layernorm = nn.RMSNorm(hidden, layer.rms_norm_eps)
+        self.mlp = LlamaMLP(layer)
+
+    @classmethod
+    def architecture(cls, target: PreTrainedConfig) -> dict[str, Any]:
+        return {"layer": layer_like(target)}
+
+    def unroll(self, batch: Batch) -> Tensor:
+        # Rows meet only through the first depth's keys and values, so all else runs on the anchors alone.
+        inputs, residual = self._enter(batch.next_tokens, self.read(batch.features))
+        context = self.self_attn.keys_values(inputs, batch.positions)
+        inputs, residual, positions = (rows[batch.anchors] for rows in (inputs, residual, batch.positions))
+        chain: list[KeysValues] = []
+        states = []
+        for level in range(batch.depth):
+            attended = self.self_attn.unrolled(inputs, positions + level, context, chain, batch)
+            state, carried = self._leave(self._feed_forward(residual + attended))
+            states.append(state)
+            if level + 1 < batch.depth:
+                inputs, residual = self._enter(batch.tokens[batch.depth_rows[:, level + 1]], carried)
+                chain.append(self.self_attn.keys_values(inputs, positions + level + 1))
+        return torch.stack(states, dim=1)
+
+    def step(
+        self, level: int, tokens: Tensor, carried: Tensor, positions: Tensor, visible: Tensor, cache: KeyValueCache
+    ) -> tuple[Tensor, Tensor]:
+        inputs, residual = self._enter(tokens, carried)
+        keys, values = self.self_attn.keys_values(inputs, positions)
+        keys, values = cache.update(keys[None], values[None], layer_idx=0)
+        attended = self.self_attn.cached(inputs, positions, (keys[0], values[0]), visible)
+        return self._leave(self._feed_forward(residual + attended))
+
+    @abstractmethod
+    def _enter(self, tokens: Tensor, carried: Tensor) -> tuple[Tensor, Tensor]:
+        """What attention reads, and the residual to which its result is added."""
+
+    @abstractmethod
+    def _leave(self, output: Tensor) -> tuple[Tensor, Tensor]:
+        """From the layer's output, the state that the head reads, and what is carried to the next depth."""
+
+    def _fuse(self, parts: list[Tensor]) -> Tensor:
+        fused: Tensor = self.fc(torch.cat([part.float() * self.fc_scales[i] for i, part in enumerate(parts)], dim=-1))
+        return fused.float()  # the residual stream stays float32 under autocast
+
+    def _balance(self, parts: list[Tensor]) -> None:
+        self.fc_scales.copy_(torch.stack([part.float().square().mean().rsqrt() for part in parts]))
+
+    def _feed_forward(self, state: Tensor) -> Tensor:
+        output: Tensor = state + self.mlp(self.post_attention_layernorm(state))
+        return output

@@ -1,0 +1,87 @@
+"""A target as its files describe it: its config, and single tensors, without loading the model."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerBase
+
+from drafthead.errors import InputError, first_line
+from drafthead.files import digest
+from drafthead.models.identity import TargetIdentity, facts_of
+from drafthead.models.repository import Repository
+from drafthead.models.weights import Weights
+
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json")
+
+
+class TargetFiles:
+    def __init__(self, model: str, revision: str | None = None) -> None:
+        self.repository = Repository.at(model, revision)
+        with loading(self.repository):
+            config = AutoConfig.from_pretrained(self.repository.name, revision=revision, trust_remote_code=False)
+            with torch.device("meta"):
+                self._skeleton = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+            # The hub's cache names each snapshot's folder after its commit.
+            commit = None if self.repository.is_local else Path(str(self.repository.find("config.json"))).parent.name
+            self.facts = facts_of(self.repository.name, commit, self._skeleton)
+        self.config = config.get_text_config(decoder=True)
+
+    @cached_property
+    def weights(self) -> Weights:
+        return Weights(self.repository)
+
+    def identity(self) -> TargetIdentity:
+        """As much as can be known without the weights."""
+        vocabulary = load_tokenizer(self.repository).get_vocab() if has_tokenizer(self.repository) else None
+        return TargetIdentity(
+            **self.facts.model_dump(), tokenizer_fingerprint=digest(vocabulary) if vocabulary else None
+        )
+
+    def embedding(self) -> Tensor:
+        return self._tensor(self._skeleton.get_input_embeddings())
+
+    def head(self) -> Tensor:
+        return self._tensor(self._skeleton.get_output_embeddings())
+
+    def _tensor(self, module: nn.Module) -> Tensor:
+        """Found by its place in the model. A tied weight has several names, and files differ in their prefixes."""
+        weight = module.get_parameter("weight")
+        names = [name for name, found in self._skeleton.named_parameters(remove_duplicate=False) if found is weight]
+        endings = [name.split(".")[-2:] for name in names]
+        stored = [*names, *(name for name in self.weights if name.split(".")[-2:] in endings)]
+        # transformers renames some heads as it loads them. Only the two ends of a model have this shape.
+        own = {name.split(".")[-2] for name, _ in self._skeleton.named_parameters() if name.count(".")}
+        stored += [name for name in self.weights if name.count(".") == 1 and name.split(".")[0] not in own]
+        for name in stored:
+            if name in self.weights and self.weights.shape(name) == weight.shape:
+                return self.weights[name]
+        raise InputError(
+            f"The files of the target {self.repository.name} hold no {names[0]}",
+            "Name a copy of the target that has its weights, with --target.",
+        )
+
+
+def has_tokenizer(repository: Repository) -> bool:
+    return any(map(repository.find, TOKENIZER_FILES))
+
+
+def load_tokenizer(repository: Repository) -> PreTrainedTokenizerBase:
+    with loading(repository):
+        return AutoTokenizer.from_pretrained(repository.name, revision=repository.revision, trust_remote_code=False)
+
+
+@contextmanager
+def loading(repository: Repository) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # the hub, tokenizers and safetensors each raise types of their own
+        raise InputError(
+            f"Cannot load the target `{repository.name}`: {first_line(error)}",
+            "Give the folder or Hugging Face id of a causal language model; a gated one needs `hf auth login`.",
+        ) from None

@@ -1,0 +1,88 @@
+"""A checkpoint in any of the usual files, whose tensors are read one at a time."""
+
+import pickle
+import zipfile
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from drafthead.errors import InputError, first_line
+from drafthead.files import unreadable
+from drafthead.models.repository import Repository
+
+MODEL_FILES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
+
+
+class Weights(Mapping[str, Tensor]):
+    def __init__(self, repository: Repository, files: Sequence[str] = MODEL_FILES) -> None:
+        """The first of `files` that exists; empty if none does."""
+        self._repository, self._unpickled = repository, cache(_unpickle)
+        self.file = next((file for file in files if repository.find(file)), "")
+        self._shards: dict[str, str] = {}
+        if self.file.endswith(".json"):
+            shards = repository.json_object(self.file).get("weight_map")
+            if not isinstance(shards, dict) or not all(isinstance(file, str) for file in shards.values()):
+                raise unreadable(Path(repository.name, self.file), "it has no weight_map")
+            self._shards = shards
+        elif self.file:
+            self._shards = dict.fromkeys(self._shapes(self.file), self.file)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._shards)
+
+    def __len__(self) -> int:
+        return len(self._shards)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._shards
+
+    def __getitem__(self, name: str) -> Tensor:
+        self.shape(name)
+        path = self._path(self._shards[name])
+        if not self._shards[name].endswith(".safetensors"):
+            return self._unpickled(path)[name]
+        with safe_open(path, "pt") as file:
+            tensor: Tensor = file.get_tensor(name)
+        return tensor
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        """From the file's header."""
+        shapes = self._shapes(self._shards[name])
+        if name not in shapes:
+            raise unreadable(self._path(self._shards[name]), f"its index lists {name}, which it lacks")
+        return shapes[name]
+
+    def _shapes(self, shard: str) -> dict[str, tuple[int, ...]]:
+        path = self._path(shard)
+        if not shard.endswith(".safetensors"):
+            return {name: tuple(tensor.shape) for name, tensor in self._unpickled(path).items()}
+        try:
+            with safe_open(path, "pt") as file:
+                return {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
+        except SafetensorError as error:
+            raise unreadable(path, first_line(error)) from None
+
+    def _path(self, shard: str) -> Path:
+        if path := self._repository.find(shard):
+            return path
+        raise unreadable(Path(self._repository.name, self.file), f"its shard {shard} is missing")
+
+
+def _unpickle(path: Path) -> dict[str, Tensor]:
+    try:
+        stored = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    except pickle.UnpicklingError:
+        raise InputError(
+            f"{path} is damaged, or holds objects other than tensors, whose loading could run code",
+            "Copy it again, or have its author save the tensors alone.",
+        ) from None
+    except Exception as error:  # a cut file fails in the zip reader or anywhere in the unpickler
+        raise unreadable(path, first_line(error).partition(". ")[0]) from None
+    tensors = stored.get("draft_state_dict", stored) if isinstance(stored, dict) else {}  # SpecForge nests them
+    if not isinstance(tensors, dict) or not any(isinstance(value, Tensor) for value in tensors.values()):
+        raise unreadable(path, "it holds no named tensors")
+    return {str(name): value.detach() for name, value in tensors.items() if isinstance(value, Tensor)}

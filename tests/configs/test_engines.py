@@ -1,0 +1,86 @@
+import pytest
+from transformers import AutoConfig
+
+from drafthead.configs.engines import Serving, TargetFacts, fit_engines
+from drafthead.configs.loader import load_recipe
+from drafthead.configs.schema import ExportSettings
+from drafthead.errors import InputError
+
+SIZES = {"hidden_size": 4096, "vocab_size": 128256, "num_layers": 32, "num_heads": 32, "max_positions": 8192}
+LLAMA = TargetFacts(model="m", revision=None, model_type="llama", parameters=8 * 10**9, **SIZES)
+NXDI = "export.engines=[vllm, nxdi]"
+
+
+def fitted(*overrides, **facts):
+    return fit_engines(load_recipe("quickstart", overrides), LLAMA.model_copy(update=facts))
+
+
+@pytest.mark.parametrize(
+    ("overrides", "words"),
+    [
+        ([NXDI, "drafter.method=eagle3", "export.nxdi.generation=1"], ["no eagle3", "generation=2", "method=eagle"]),
+        ([NXDI, "drafter.method=medusa", "export.nxdi.generation=3"], ["no medusa", "generation=2"]),
+        ([NXDI, "drafter.method=medusa", "generation.temperature=1"], ["greedily", "drafter.method=eagle3"]),
+        (["train.regression_weight=1"], ["eagle3 predicts no features"]),
+        (["drafter.method=medusa", "train.unroll_depth=1"], ["train.unroll_depth"]),
+        (["export.nxdi.generation=4"], ["export.nxdi.generation", "1, 2 or 3"]),
+        (["export.nxdi.tp_degree=4"], ["unknown key", "export.nxdi."]),
+    ],
+)
+def test_what_needs_no_target_is_refused_as_the_recipe_is_read(overrides, words):
+    with pytest.raises(InputError) as error:
+        load_recipe("quickstart", overrides)
+    assert all(word in str(error.value) for word in words), error.value
+
+
+@pytest.mark.parametrize(
+    ("overrides", "facts", "words"),
+    [
+        ([NXDI], {"model_type": "qwen3"}, ["qwen3", "draft model", "export.engines=[vllm]"]),
+        ([NXDI, "drafter.method=eagle3"], {"model_type": "gpt_oss"}, ["generation=3"]),
+        ([NXDI, "drafter.method=eagle3"], {"num_layers": 6}, ["7 layers", "drafter.method=eagle"]),
+        ([NXDI, "drafter.method=eagle", "export.nxdi.tensor_parallel=24"], {}, ["4096", "tensor_parallel=16"]),
+        ([NXDI, "drafter.method=medusa", "export.nxdi.tensor_parallel=8"], {"vocab_size": 50}, ["tensor_parallel=2"]),
+        (["export.engines=vllm", "drafter.method=eagle3"], {"model_type": "mixtral"}, ["drafter.method=eagle"]),
+    ],
+)
+def test_what_the_target_rules_out_is_refused_with_the_nearest_setting(overrides, facts, words):
+    with pytest.raises(InputError) as error:
+        fitted(*overrides, **facts)
+    assert all(word in str(error.value) for word in words), error.value
+    nearest = error.value.cure.removeprefix("The nearest that works: ").removesuffix(".").split(", or ")
+    for setting in nearest:
+        assert fitted(*overrides, setting, **facts)[0].export.engines
+
+
+@pytest.mark.parametrize(
+    ("overrides", "facts", "method"),
+    [
+        ([NXDI], {}, "eagle3"),
+        ([NXDI, "export.nxdi.generation=1"], {}, "eagle"),
+        ([NXDI], {"num_layers": 4}, "eagle"),
+        ([], {"model_type": "gemma3_text"}, "eagle"),
+        ([], {"model_type": "gpt2"}, "medusa"),
+    ],
+)
+def test_the_default_method_follows_the_engines(overrides, facts, method):
+    recipe, note = fitted(*overrides, **facts)
+    assert recipe.drafter.method == method
+    assert note is None if method == "eagle3" else f"the method is {method}" in note
+
+
+def test_an_engine_that_nobody_chose_gives_way_to_a_chosen_method():
+    recipe, note = fitted("drafter.method=eagle3", model_type="gpt2")
+    assert recipe.export.engines == [] and "Nothing will be exported" in note and "medusa" in note
+
+
+@pytest.mark.parametrize(("engine", "billions", "degree"), [("vllm", 8, 1), ("vllm", 70, 4), ("nxdi", 70, 16)])
+def test_the_default_degree_holds_the_weights(engine, billions, degree):
+    target = LLAMA.model_copy(update={"parameters": billions * 10**9})
+    assert Serving(engine, ExportSettings(), "eagle", target).tensor_parallel == degree
+
+
+def test_a_refusal_needs_only_the_targets_config_and_writes_nothing(cli, tmp_path):
+    AutoConfig.for_model("qwen3").save_pretrained(tmp_path / "qwen3")
+    result = cli("run", "quickstart", f"target.model={tmp_path / 'qwen3'}", NXDI, f"output={tmp_path / 'run'}")
+    assert result.code == 2 and "draft model" in result.err and not (tmp_path / "run").exists()

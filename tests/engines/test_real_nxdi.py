@@ -1,0 +1,86 @@
+"""NxDI's own loader and model code, on the CPU, run our exports. Run it with `make test-nxdi`."""
+
+import json
+import os
+import re
+import shlex
+import subprocess
+from pathlib import Path
+
+import pytest
+from safetensors.torch import load_file
+from torch.testing import assert_close
+
+from drafthead.configs.schema import ExportSettings
+from drafthead.eval.replay import replay
+from drafthead.export.exporter import export_drafter
+from drafthead.export.opening import open_drafter
+from drafthead.models.batch import Document
+from support import tiny, twins
+from support.runs import ROOT, edit_json
+
+CHECKOUTS = [os.environ.get(name) for name in ("DRAFTHEAD_NXDI", "DRAFTHEAD_NXD")]
+pytestmark = [pytest.mark.outside, pytest.mark.skipif(not all(CHECKOUTS), reason="run `make test-nxdi`")]
+
+LLAMA3_ROPE = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
+LLAMA3_ROPE["rope_type"] = "llama3"
+
+
+def run_in_nxdi(folder, tokens, prompt_length):
+    """With the card's own `inference_demo` command, after the steps that come before it."""
+    command = re.search(r"^.*inference_demo --.*$", (folder / "README.md").read_text(), re.MULTILINE)[0]
+    setup, arguments = command.split("inference_demo ")
+    subprocess.run(["sh", "-c", f"{setup} true"], check=True)
+    job = {"arguments": shlex.split(arguments), "neuron_config": str(folder / "neuron_config.json"), "depth": 3}
+    job |= {"tokens": tokens, "prompt_length": prompt_length, "output": str(output := folder.with_name("result"))}
+    (jobs := folder.with_name("jobs.json")).write_text(json.dumps([job]))
+    runner = [ROOT / ".venv-nxdi/bin/python", Path(__file__).with_name("nxdi_runner.py")]
+    done = subprocess.run([*runner, *CHECKOUTS, jobs], capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr[-4000:]
+    return json.loads(output.with_suffix(".json").read_text()), load_file(output.with_suffix(".safetensors"))["logits"]
+
+
+def assert_nxdi_agrees(drafter, prompt, folder):
+    target, network = drafter.load_target(), drafter.network
+    drafter.attach(target)
+    reply = twins.greedy(target, prompt, 24)
+    export_drafter(drafter, "nxdi", folder, settings=ExportSettings(nxdi={"max_model_len": 256}))
+    report, theirs = run_in_nxdi(folder, prompt + reply, len(prompt))
+    assert [report[key] for key in ("missing", "dropped", "unknown_settings", "differing_settings")] == [[]] * 4
+    ours = twins.chain_logits(network, target, prompt + reply, len(prompt))
+    print(f"{network.config.method}: largest difference {(theirs[..., network.vocabulary] - ours).abs().max():.1e}")
+    assert len(ours) > 5
+    assert_close(theirs[..., network.vocabulary], ours, atol=1e-3, rtol=1e-4)
+    assert theirs.argmax(-1).tolist() == network.vocabulary[ours.argmax(-1)].tolist()
+    if network.config.method == "medusa":
+        settings = json.loads((folder / "neuron_config.json").read_text())
+        assert (report["tree_nodes"], report["tree_depth"]) == (settings["medusa_speculation_length"], 3)
+    else:
+        (rounds,) = replay(network, twins.batch_of(target, network, [Document.of_reply(prompt, reply)]))
+        assert report["drafts_per_round"] == 3 and report["text"][: len(reply)] == reply
+        assert report["accepted"][: len(rounds) - 1] == rounds[:-1] and any(rounds)  # ours cuts the last round short
+
+
+@pytest.fixture(scope="module")
+def llama3(tmp_path_factory):
+    model = tiny.learnt_model(num_hidden_layers=8, rope_parameters=LLAMA3_ROPE | {"rope_theta": 500.0})
+    folder = tiny.save(model, tmp_path_factory.mktemp("llama3"))
+    edit_json(folder / "config.json", rope_parameters=..., rope_theta=500.0, rope_scaling=LLAMA3_ROPE)  # as Meta's is
+    return folder
+
+
+def test_a_tiny_llama_with_scaled_rope(whole_run, llama3, method, tmp_path):
+    drafter = open_drafter(whole_run(f"target.model={llama3}", f"drafter.method={method}"))
+    target = drafter.load_target()
+    prompt = max(twins.encoded(target, 8, seed=3), key=lambda ids: len(twins.greedy(target, ids, 24)))
+    assert_nxdi_agrees(drafter, prompt, tmp_path / "export")
+
+
+def test_the_quickstarts_drafters(method, tmp_path, monkeypatch):
+    if not (run := ROOT / "runs/test-vllm" / method).joinpath("drafter").exists():
+        pytest.skip("`make test-vllm` trains them")
+    monkeypatch.setenv("PATH", f"{ROOT / '.venv/bin'}{os.pathsep}{os.environ['PATH']}")  # for `hf download`
+    drafter = open_drafter(run)
+    question = [{"role": "user", "content": "Why is the sky blue?"}]
+    prompt = drafter.load_target().tokenizer.apply_chat_template(question, add_generation_prompt=True)["input_ids"]
+    assert_nxdi_agrees(drafter, prompt, tmp_path / "export")

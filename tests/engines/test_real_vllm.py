@@ -1,0 +1,135 @@
+"""Real vLLM serves our exports, started by their own commands. Run it with `make test-vllm`."""
+
+import json
+import os
+import re
+import shlex
+import shutil
+import signal
+import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from urllib import request
+
+import pytest
+
+from drafthead.cli.pipeline import run
+from drafthead.configs.loader import load_recipe
+from drafthead.configs.schema import GenerationSettings
+from drafthead.data.chat import Chat
+from drafthead.data.reader import EVALUATION_PROMPTS, read_conversations
+from drafthead.models.eagle3 import Eagle3
+from support import tiny, twins
+from support.runs import ROOT, free_port
+
+VLLM = os.environ.get("DRAFTHEAD_VLLM")
+pytestmark = [pytest.mark.outside, pytest.mark.skipif(not VLLM, reason="run `make test-vllm`")]
+
+RUNS = ROOT / "runs/test-vllm"  # kept, as training takes most of the time
+SMALL_AND_EXACT = (
+    "--dtype float32 --enforce-eager --max-model-len 512 --max-num-seqs 24 --kv-cache-memory-bytes 1000000000"
+)
+ENVIRONMENT = {"GLOO_SOCKET_IFNAME": "lo", "VLLM_CPU_OMP_THREADS_BIND": "nobind", "HF_HUB_DISABLE_TELEMETRY": "1"}
+LOOPBACK = request.build_opener(request.ProxyHandler({}))
+
+
+def call(url, body=None):
+    message = request.Request(url, body and json.dumps(body).encode(), {"Content-Type": "application/json"})
+    with LOOPBACK.open(message, timeout=1800) as answer:
+        return answer.read().decode()
+
+
+@contextmanager
+def serving(command, log):
+    port = free_port()
+    words = [VLLM, *shlex.split(command)[1:], *SMALL_AND_EXACT.split(), "--host", "127.0.0.1", "--port", str(port)]
+    with log.open("w") as output:
+        server = subprocess.Popen(
+            words, env=os.environ | ENVIRONMENT, stdout=output, stderr=output, start_new_session=True
+        )
+    try:
+        deadline, healthy = time.monotonic() + 900, None
+        while healthy is None:
+            assert server.poll() is None and time.monotonic() < deadline, log.read_text()[-6000:]
+            time.sleep(1)
+            with suppress(OSError):
+                healthy = call(f"http://127.0.0.1:{port}/health")
+        yield f"http://127.0.0.1:{port}"
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(server.pid, signal.SIGKILL)  # its own group, with the workers that it started
+        server.wait()
+
+
+@pytest.fixture(scope="module")
+def version():
+    printed = subprocess.run([VLLM, "--version"], capture_output=True, text=True, check=True).stdout
+    return printed.split()[-1]
+
+
+def compare(result, prompts, max_new_tokens, version, tmp_path):
+    """Returns by how much vLLM's acceptance length exceeds ours, once text and rounds have proved equal."""
+    (export,), ours, target = result.exports, result.evaluation, result.drafter.load_target()
+    if ours.method == "medusa" and tuple(map(int, version.split(".")[:2])) > (0, 32):
+        pytest.skip(f"vLLM {version} has no Medusa")
+
+    def answer(prompt):
+        body = {"messages": prompt.opening, "temperature": 0, "max_tokens": max_new_tokens, "return_token_ids": True}
+        return json.loads(call(f"{url}/v1/chat/completions", body))["choices"][0]["token_ids"]
+
+    with serving(export.serve_command, tmp_path / "vllm.log") as url, ThreadPoolExecutor(len(prompts)) as pool:
+        replies, metrics = list(pool.map(answer, prompts)), call(f"{url}/metrics")
+
+    # By the names and the label that the card's alert uses.
+    counters = re.findall(r"rate\((\S+?)\{(model_name=\S+),", (export.folder / "README.md").read_text())
+    accepted, rounds = (
+        float(re.search(rf"^{name}\{{.*{re.escape(label)}.*\}} (\S+)$", metrics, re.MULTILINE)[1])
+        for name, label in counters
+    )
+    theirs = 1 + accepted / rounds
+    excess = theirs / ours.acceptance_length - 1
+    print(
+        f"vLLM {version} | {ours.method} | {len(prompts)} prompts | rounds {rounds:.0f}, ours {ours.rounds} | "
+        f"acceptance length {theirs:.4f}, ours {ours.acceptance_length:.4f} ({excess:+.2%})"
+    )
+    chat = Chat(target, GenerationSettings())
+    assert replies == [twins.generated(target, chat.prompt(prompt.opening), max_new_tokens) for prompt in prompts]
+    assert rounds == ours.rounds
+    assert ours.acceptance_length > 1.15
+    return excess
+
+
+def test_the_quickstarts_drafters(method, version, tmp_path):
+    prompts, output = read_conversations(EVALUATION_PROMPTS)[:24], RUNS / method
+    for other in RUNS.glob("*/drafter") if not output.exists() else ():  # the target's answers serve every method
+        shutil.copytree(other.parent / "data", output / "data", dirs_exist_ok=True)
+        shutil.copy(other.parent / "recipe.yaml", output)
+    overrides = [f"drafter.method={method}", "eval.limit=24", "tracking.wandb=off", f"output={output}"]
+    result = run(load_recipe("quickstart", overrides), force=True)
+    assert 0 <= compare(result, prompts, 128, version, tmp_path) < 0.01
+
+
+@pytest.fixture(scope="module")
+def qwen3(tmp_path_factory):
+    model = tiny.learnt_model("qwen3", hidden_size=64, head_dim=32, tie_word_embeddings=False)
+    return tiny.save(model, tmp_path_factory.mktemp("qwen3"))
+
+
+def on_qwen3(qwen3, recipe, method, version, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("served")  # not named after the test, whose name holds a method's
+    overrides = [f"target.model={qwen3}", f"drafter.method={method}", "data.max_samples=80", "train.epochs=4"]
+    result = run(recipe(*overrides, "train.learning_rate=0.005", "data.held_out_samples=20", f"output={folder}"))
+    # Its replies are short, so the drafts that vLLM counts past their ends weigh more.
+    assert compare(result, read_conversations(folder / "data/held_out.jsonl"), 20, version, folder) >= 0
+
+
+def test_a_tiny_qwen3(qwen3, recipe, method, version, tmp_path_factory):
+    on_qwen3(qwen3, recipe, method, version, tmp_path_factory)
+
+
+def test_the_switches_that_imported_drafters_have(qwen3, recipe, version, tmp_path_factory, monkeypatch):
+    switches = ("fc_norm", "norm_before_fc", "norm_before_residual", "norm_output", "qk_norm")
+    plain = Eagle3.architecture
+    monkeypatch.setattr(Eagle3, "architecture", lambda target: plain(target) | {"switches": switches, "window": 6})
+    on_qwen3(qwen3, recipe, "eagle3", version, tmp_path_factory)

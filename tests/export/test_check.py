@@ -1,0 +1,246 @@
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from drafthead.export.exporter import export_drafter
+from drafthead.export.opening import open_drafter
+from support import foreign, tiny
+from support.foreign import TAPS
+from support.runs import contents, edit_json
+
+MLP, HEADS = "layers.0.mlp.up_proj.weight", "medusa_heads.pt"
+
+
+def tensor(name, change):
+    """`change` takes the tensor, or None if there is none, and gives the new one, or None to remove it."""
+
+    def corrupt(folder):
+        file = folder / (HEADS if (folder / HEADS).exists() else "model.safetensors")
+        tensors = torch.load(file) if file.name == HEADS else load_file(file)
+        tensors = {key: value.clone() for key, value in tensors.items()}
+        if (changed := change(tensors.pop(name, None))) is not None:
+            tensors[name] = changed.contiguous()
+        (torch.save if file.name == HEADS else save_file)(tensors, file)
+
+    return corrupt
+
+
+def without(name):
+    return tensor(name, lambda _: None)
+
+
+def keys(file="config.json", **changes):
+    return lambda folder: edit_json(folder / file, **changes)
+
+
+def tree(paths):
+    return lambda folder: (folder / "medusa_tree.json").write_text(json.dumps(paths))
+
+
+def both(*corruptions):
+    return lambda folder: [corrupt(folder) for corrupt in corruptions]
+
+
+# These are told from the files alone, as in someone else's drafter.
+CORRUPTIONS = {
+    "no head": ("eagle3", "vllm", without("lm_head.weight"), "missing"),
+    "no final norm": ("eagle3", "vllm", without("norm.weight"), "missing"),
+    "no token map": ("eagle3", "vllm", without("d2t"), "missing"),
+    "ids for offsets": (
+        "eagle3",
+        "vllm",
+        both(tensor("d2t", lambda x: x + torch.arange(32)), without("t2d")),
+        "token map",
+    ),
+    "map of zeros": ("eagle3", "vllm", both(tensor("d2t", torch.zeros_like), without("t2d")), "token map"),
+    "map past the end": ("eagle3", "vllm", tensor("d2t", lambda x: x + 384), "token map"),
+    "map off by one": ("eagle3", "vllm", tensor("d2t", lambda x: x + 1), "token map"),
+    "map in half precision": ("eagle3", "vllm", tensor("d2t", torch.Tensor.bfloat16), "token map"),
+    "transposed": ("eagle3", "vllm", tensor("fc.weight", torch.t), "shape"),
+    "NaN": ("eagle3", "vllm", tensor(MLP, lambda x: x.index_fill(0, torch.tensor(5), torch.nan)), "non-finite"),
+    "norm with its switch off": ("eagle3", "vllm", tensor("input_norm.weight", lambda _: torch.ones(144)), "extra"),
+    "switch without its norm": ("eagle3", "vllm", keys(fc_norm=True), "missing"),
+    "taps past the target": ("eagle3", "vllm", keys(**{TAPS: [2, 4, 9]}), "taps"),
+    "taps out of order": ("eagle3", "vllm", keys(**{TAPS: [5, 4, 2]}), "config"),
+    "two taps": ("eagle3", "vllm", keys(**{TAPS: [2, 4]}), "config"),
+    "short position limit": ("eagle3", "vllm", keys(max_position_embeddings=64), "positions"),
+    "RoPE at odds with itself": ("eagle3", "vllm", keys(rope_theta=10000), "rope"),
+    "no width": ("eagle3", "vllm", keys(hidden_size=...), "config"),
+    "a word for a size": ("eagle3", "vllm", keys(intermediate_size="many"), "config"),
+    "unknown architecture": ("eagle", "vllm", keys(architectures=["Qwen2ForCausalLM"]), "config"),
+    "fc bias": ("eagle", "vllm", tensor("fc.bias", lambda _: torch.ones(48)), "extra"),
+    "bias key": ("eagle", "vllm", keys(bias=True), "missing"),
+    "own head": ("eagle", "vllm", tensor("lm_head.weight", lambda _: torch.ones(384, 48)), "extra"),
+    "bias flag off": ("medusa", "vllm", keys(medusa_fc_bias=...), "extra"),
+    "no bias": ("medusa", "vllm", without("blocks.1.layers.0.bias"), "missing"),
+    "no last head": ("medusa", "vllm", without("lm_heads.2.weight"), "missing"),
+    "more heads than stored": ("medusa", "vllm", keys(num_heads=4), "missing"),
+    "reduced Medusa": ("medusa", "vllm", keys(truncated_vocab_size=32), "config"),
+    "no embedding": ("eagle", "nxdi", without("embed_tokens.weight"), "missing"),
+    "tied": ("eagle", "nxdi", keys(tie_word_embeddings=True), "dropped"),
+    "window": ("eagle", "nxdi", keys(sliding_window=8), "dropped"),
+    "transformers 5 RoPE": ("eagle", "nxdi", keys(rope_theta=..., rope_parameters={"rope_theta": 500}), "rope"),
+    "token map on NxDI": ("eagle3", "nxdi", tensor("d2t", lambda _: torch.ones(384).long()), "extra"),
+    "other taps on NxDI": ("eagle3", "nxdi", keys(**{TAPS: [1, 4, 5]}), "taps"),
+    "norm switch on NxDI": ("eagle3", "nxdi", keys(norm_before_residual=True), "dropped"),
+    "no input norm flag": ("eagle3", "nxdi", keys("neuron_config.json", enable_eagle_draft_input_norm=...), "settings"),
+    "degree that does not divide": ("eagle3", "nxdi", keys("neuron_config.json", tp_degree=32), "engine"),
+    "no NxDI bias": ("medusa", "nxdi", without("medusa_head_1.0.linear.bias"), "missing"),
+    "orphan path": ("medusa", "nxdi", tree([[0], [0, 0], [1, 0, 0]]), "tree"),
+    "shallow tree": ("medusa", "nxdi", tree([[0], [0, 0]]), "tree"),
+}
+# These leave a drafter that could be sound, so they need the record of what was exported.
+CHANGES = {
+    "other taps": ("eagle3", "vllm", keys(**{TAPS: [1, 4, 5]}), "taps"),
+    "other RoPE": ("eagle3", "vllm", keys(rope_theta=..., rope_parameters=...), "rope"),
+    "other switch": ("eagle3", "vllm", keys(norm_output=True), "dropped"),
+    "shuffled head": ("medusa", "vllm", tensor("lm_heads.0.weight", lambda x: x.roll(7, 0)), "changed"),
+    "square transposed": ("eagle", "vllm", tensor("layers.0.self_attn.o_proj.weight", torch.t), "changed"),
+    "drafts for length": ("eagle", "nxdi", keys("neuron_config.json", speculation_length=3), "settings"),
+}
+
+
+@pytest.fixture
+def copy(deep_run, tmp_path_factory):
+    # Not in `tmp_path`, whose name may hold a method's.
+    return lambda method, engine: shutil.copytree(
+        deep_run(method) / "export" / engine, tmp_path_factory.mktemp("a") / "b"
+    )
+
+
+@pytest.fixture
+def check(cli):
+    def call(folder, engine, *options):
+        result = cli("check", folder, "--engine", engine, *options, "--json")
+        report = json.loads(result.out)
+        assert all(found["problem"] and found["cure"] for found in report["findings"])
+        errors, warnings = (
+            {found["topic"] for found in report["findings"] if found["severity"] == kind}
+            for kind in ("error", "warning")
+        )
+        assert (result.code, report["passed"]) == (int(bool(errors)), not errors)
+        return errors, warnings, report["probe"]
+
+    return call
+
+
+@pytest.mark.parametrize("engine", ["vllm", "nxdi"])
+def test_every_export_of_ours_passes(cli, check, deep_run, deep_folder, method, engine):
+    errors, _, probe = check(deep_run(method) / "export" / engine, engine, "--target", deep_folder)
+    assert not errors and probe["acceptance_length"] > 1.3
+    result = cli("check", deep_run(method), "--engine", engine)
+    assert result.code == 0 and "passes" in result.out
+    assert ("left vLLM after 0.32" in result.out) == ((method, engine) == ("medusa", "vllm"))
+
+
+@pytest.mark.parametrize("name", [*CORRUPTIONS, *CHANGES])
+def test_a_corruption_is_named(check, copy, deep_folder, name):
+    method, engine, corrupt, topic = (CORRUPTIONS | CHANGES)[name]
+    corrupt(folder := copy(method, engine))
+    assert topic in check(folder, engine)[0]
+    if name in CORRUPTIONS:
+        (folder / "drafthead.json").unlink()
+        assert topic in check(folder, engine, "--target", deep_folder)[0]
+
+
+@pytest.mark.parametrize("engine", ["vllm", "nxdi"])
+def test_a_sound_export_passes_without_its_record_too_and_fails_for_the_other_engine(check, copy, method, engine):
+    (folder := copy(method, engine)).joinpath("drafthead.json").unlink()
+    assert not check(folder, engine)[0]
+    other = {"vllm": "nxdi", "nxdi": "vllm"}[engine]
+    # vLLM does read NxDI's EAGLE-3: as one with the full vocabulary and its own embedding.
+    assert bool(check(folder, other)[0]) != ((method, engine) == ("eagle3", "nxdi"))
+
+
+def test_a_cast_to_half_precision_is_no_change(check, copy):
+    tensor(MLP, torch.Tensor.half)(folder := copy("eagle", "vllm"))
+    assert not check(folder, "vllm")[0]
+
+
+def test_an_engine_version_without_the_method(cli, check, copy):
+    medusa = copy("medusa", "vllm")
+    assert check(medusa, "vllm", "--engine-version", "0.33.0")[0] == {"version"}
+    assert check(medusa, "vllm", "--engine-version", "0.32.1")[:2] == (set(), set())
+    assert check(copy("eagle3", "nxdi"), "nxdi", "--engine-version", "1")[0] == {"engine"}
+    assert cli("check", medusa, "--engine", "vllm", "--engine-version", "latest").code == 2
+
+
+def test_another_target_or_tokenizer(check, copy, deep_folder, target_folder, tmp_path):
+    folder = copy("eagle3", "vllm")
+    assert "target" in check(folder, "vllm", "--target", target_folder)[0]
+    unrelated = tiny.save(tiny.random_model(seed=5, num_hidden_layers=8), tmp_path / "unrelated")
+    assert check(folder, "vllm", "--target", unrelated)[0] == {"target"}
+    retokenized, tokenizer = shutil.copytree(deep_folder, tmp_path / "retokenized"), tiny.tokenizer()
+    tokenizer.add_tokens(["<|new|>"])
+    tokenizer.save_pretrained(retokenized)
+    assert check(folder, "vllm", "--target", retokenized)[0] == {"tokenizer"}
+
+
+def test_the_targets_config_is_enough(check, copy, deep_folder, tmp_path):
+    shutil.copy(deep_folder / "config.json", tmp_path)
+    assert check(copy("eagle3", "vllm"), "vllm", "--target", tmp_path) == (set(), set(), None)
+
+
+def test_the_probe_tells_broken_from_weak(check, copy, whole_run, deep_run, deep_folder):
+    options = ["--target", deep_folder, "--prompts", deep_run("eagle3") / "data/held_out.jsonl"]
+    (folder := copy("eagle3", "vllm")).joinpath("drafthead.json").unlink()
+    assert check(folder, "vllm", *options)[:2] == (set(), set())
+    tensor("lm_head.weight", torch.neg)(folder)
+    assert not check(folder, "vllm", *options, "--no-probe")[0]
+    assert check(folder, "vllm", *options)[0] == {"probe"}
+    weak = whole_run(f"target.model={deep_folder}", "drafter.method=medusa", "train.max_steps=1")
+    errors, warnings, _ = check(weak, "vllm", *options)
+    assert not errors and "probe" in warnings
+
+
+@pytest.mark.parametrize(
+    ("writer", "topics"),
+    [
+        (foreign.speculators, set()),
+        (foreign.original_eagle3, {"positions"}),
+        (foreign.original_eagle, {"positions", "extra", "engine"}),
+        (foreign.original_medusa, {"extra", "config", "shape", "target"}),
+        (foreign.specforge, {"positions", "taps", "dropped"}),
+    ],
+)
+def test_what_vllm_makes_of_published_layouts(check, deep_run, deep_target, deep_folder, writer, topics, tmp_path):
+    theirs = writer(deep_run(foreign.WRITERS[writer]), deep_target.model, tmp_path / "theirs")
+    assert check(theirs, "vllm", "--target", deep_folder, "--no-probe")[0] == topics
+
+
+@pytest.mark.parametrize(
+    ("method", "engine", "file"),
+    [("eagle", "vllm", name) for name in ("model.safetensors", "config.json", "drafthead.json")]
+    + [("medusa", "nxdi", name) for name in (HEADS, "medusa_tree.json", "neuron_config.json")],
+    indirect=["method"],
+)
+def test_a_truncated_file_gets_exit_2(cli, copy, method, engine, file):
+    path = copy(method, engine) / file
+    path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
+    result = cli("check", path.parent, "--engine", engine)
+    assert result.code == 2 and f"{file} is damaged" in result.err and len(result.err.splitlines()) == 1
+
+
+def test_a_folder_that_is_no_drafter_gets_exit_2(cli, check, deep_run, deep_folder, tmp_path):
+    for path in (deep_folder, tmp_path, tmp_path / "nothing", deep_folder / "config.json"):
+        assert cli("check", path, "--engine", "vllm").code == 2
+    assert check(deep_run("eagle") / "drafter", "vllm")[0] == {"format"}
+
+
+@pytest.mark.parametrize("last", ["README.md", "out"])
+def test_an_existing_output_is_never_half_overwritten(deep_run, tmp_path, monkeypatch, last):
+    export_drafter(open_drafter(deep_run("eagle")), "vllm", tmp_path / "out")
+    before, replace = contents(tmp_path), type(tmp_path).replace
+
+    def failing(path, destination):
+        if destination.name == last:
+            raise OSError(28, "No space left on device")
+        return replace(path, destination)
+
+    monkeypatch.setattr(type(tmp_path), "replace", failing)
+    with pytest.raises(OSError, match="No space"):
+        export_drafter(open_drafter(deep_run("medusa")), "nxdi", tmp_path / "out")
+    assert contents(tmp_path) == before
