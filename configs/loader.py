@@ -20,13 +20,27 @@ COMMAND_LINE = "command line"
 SAVED_HEADER = "# Written by drafthead, and again by each run in this folder. To change it, edit a copy.\n"
 
 
+class _AsTyped(str):
+    number: int | float
+
+
 class _Loader(yaml.SafeLoader):
     """Leaves `007`, `1.10` and `2026-01-31` as they were typed. The schema knows which keys are numbers."""
 
     def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
         value = super().construct_object(node, deep)
-        rewritten = type(value) in (int, float) and str(value) != node.value
-        return node.value if rewritten or isinstance(value, date) else value
+        if type(value) in (int, float) and str(value) != node.value:
+            text = _AsTyped(node.value)
+            text.number = value
+            return text
+        return node.value if isinstance(value, date) else value
+
+
+def _as_numbers(value: Any) -> Any:
+    """For template arguments, which have no schema."""
+    if isinstance(value, dict):
+        return {key: _as_numbers(part) for key, part in value.items()}
+    return list(map(_as_numbers, value)) if isinstance(value, list) else getattr(value, "number", value)
 
 
 def load_recipe(recipe: str | Path, overrides: Sequence[str] = ()) -> Recipe:
@@ -49,6 +63,8 @@ def _validate(values: dict[str, Any], origins: dict[str, str], overrides: Sequen
         key, value = _read_override(override)
         _assign(values, key, value)
         origins[key] = origins[".".join(key.split(".")[:2])] = COMMAND_LINE
+    if isinstance(generation := values.get("generation"), dict) and "template_args" in generation:
+        generation["template_args"] = _as_numbers(generation["template_args"])
     try:
         return Recipe.model_validate({"target": {}} | _without_empty_sections(values))
     except ValidationError as error:

@@ -28,6 +28,13 @@ def test_a_name_that_looks_like_a_number_stays_as_typed(name, tmp_path):
     assert (recipe.output, recipe.target.revision, recipe.target.model, recipe.train.clip) == (name, name, "m", 0.5)
 
 
+def test_a_template_argument_that_looks_like_a_number_is_one(tmp_path):
+    recipe = load_recipe("quickstart", ["generation.template_args={a: 0.50, b: [1_0, '0.50']}", "output=0.50"])
+    assert recipe.generation.template_args == {"a": 0.5, "b": [10, "0.50"]}
+    save_recipe(recipe, tmp_path / "saved.yaml")
+    assert load_recipe(tmp_path / "saved.yaml") == recipe
+
+
 def test_defaults_follow_the_target_and_given_values_stay(tmp_path):
     (tmp_path / "r.yaml").write_text("target: {model: m}\ntrain:\n")
     small, large = (load_recipe(tmp_path / "r.yaml").sized_for(width, 20000) for width in (576, 4096))
