@@ -117,6 +117,12 @@ class Serving:
             return None
         name = NAMES[self.engine] + (f" (generation {self.generation})" if self.generation else "")
         nearest = [setting for setting, other in self._neighbours() if not any(other._causes())]
+        nearest = nearest or [
+            f"{second} with {first}"
+            for first, between in self._neighbours()
+            for second, other in between._neighbours()
+            if second.startswith("export.") and first.startswith("drafter.") and not any(other._causes())
+        ]
         cure = (
             f"The nearest that works: {', or '.join(nearest[:3])}." if nearest else "No engine can serve it as it is."
         )
@@ -184,8 +190,8 @@ def fit_engines(recipe: Recipe, target: TargetFacts | None = None) -> tuple[Reci
     """Refuse what a chosen engine cannot serve. An unset method or engine gives way instead, with a note."""
 
     def obstacle(method: Method) -> InputError | None:
-        sampled = recipe.generation.temperature > 0
-        servings = (Serving(engine, recipe.export, method, target, sampled=sampled) for engine in recipe.export.engines)
+        sampled, engines = recipe.generation.temperature > 0, sorted(recipe.export.engines)  # the stricter first
+        servings = (Serving(engine, recipe.export, method, target, sampled=sampled) for engine in engines)
         return next(filter(None, map(Serving.obstacle, servings)), None)
 
     refusal = obstacle(recipe.drafter.method)

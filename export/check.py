@@ -1,5 +1,6 @@
 """Would this engine draft with these files as their author meant? Nothing here runs a model."""
 
+import json
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -18,6 +19,7 @@ from drafthead.models.attention import layer_like
 from drafthead.models.drafter import DrafterConfig
 from drafthead.models.identity import akin, sample
 from drafthead.models.target_files import TargetFiles, has_tokenizer, load_tokenizer
+from drafthead.models.trained import CONFIG
 
 Version = tuple[int, ...]
 CHANGED = "changed"
@@ -34,6 +36,8 @@ def check_files(
         settings = settings.model_copy(update={"nxdi": settings.nxdi.model_copy(update={"generation": version[0]})})
     facts = target.facts if target else manifest.record.target if manifest else None
     found = _layout_findings(artifact, Serving(engine, settings, artifact.method, facts), version, target)
+    if (config := artifact.repository.find(CONFIG)) and json.detect_encoding(config.read_bytes()) != "utf-8":
+        found.append(error("config", f"Engines cannot read its {CONFIG}", "Save it as UTF-8 with no byte-order mark."))
     return list(dict.fromkeys([*found, *_value_findings(artifact)]))
 
 

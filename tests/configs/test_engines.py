@@ -37,6 +37,8 @@ def test_what_needs_no_target_is_refused_as_the_recipe_is_read(overrides, words)
     ("overrides", "facts", "words"),
     [
         ([NXDI], {"model_type": "qwen3"}, ["qwen3", "draft model", "export.engines=[vllm]"]),
+        ([NXDI], {"model_type": "mixtral"}, ["drafter.method=eagle"]),
+        (["export.engines=nxdi"], {"model_type": "mixtral"}, ["export.engines=[vllm] with drafter.method=eagle"]),
         ([NXDI, "drafter.method=eagle3"], {"model_type": "gpt_oss"}, ["generation=3"]),
         ([NXDI, "drafter.method=eagle3"], {"num_layers": 6}, ["7 layers", "drafter.method=eagle"]),
         ([NXDI, "drafter.method=eagle", "export.nxdi.tensor_parallel=24"], {}, ["4096", "tensor_parallel=16"]),
@@ -50,7 +52,7 @@ def test_what_the_target_rules_out_is_refused_with_the_nearest_setting(overrides
     assert all(word in str(error.value) for word in words), error.value
     nearest = error.value.cure.removeprefix("The nearest that works: ").removesuffix(".").split(", or ")
     for setting in nearest:
-        assert fitted(*overrides, setting, **facts)[0].export.engines
+        assert fitted(*overrides, *setting.split(" with "), **facts)[0].export.engines
 
 
 @pytest.mark.parametrize(

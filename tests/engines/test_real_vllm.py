@@ -75,7 +75,8 @@ def compare(result, prompts, max_new_tokens, version, tmp_path):
         pytest.skip(f"vLLM {version} has no Medusa")
 
     def answer(prompt):
-        body = {"messages": prompt.opening, "temperature": 0, "max_tokens": max_new_tokens, "return_token_ids": True}
+        messages = [message._asdict() for message in prompt.opening]
+        body = {"messages": messages, "temperature": 0, "max_tokens": max_new_tokens, "return_token_ids": True}
         return json.loads(call(f"{url}/v1/chat/completions", body))["choices"][0]["token_ids"]
 
     with serving(export.serve_command, tmp_path / "vllm.log") as url, ThreadPoolExecutor(len(prompts)) as pool:

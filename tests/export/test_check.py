@@ -40,6 +40,10 @@ def tree(paths):
     return lambda folder: (folder / "medusa_tree.json").write_text(json.dumps(paths))
 
 
+def with_byte_order_mark(folder):
+    (folder / "config.json").write_text((folder / "config.json").read_text(), encoding="utf-8-sig")
+
+
 def both(*corruptions):
     return lambda folder: [corrupt(folder) for corrupt in corruptions]
 
@@ -68,6 +72,7 @@ CORRUPTIONS = {
     "two taps": ("eagle3", "vllm", keys(**{TAPS: [2, 4]}), "config"),
     "short position limit": ("eagle3", "vllm", keys(max_position_embeddings=64), "positions"),
     "RoPE at odds with itself": ("eagle3", "vllm", keys(rope_theta=10000), "rope"),
+    "byte-order mark": ("eagle3", "vllm", with_byte_order_mark, "config"),
     "no width": ("eagle3", "vllm", keys(hidden_size=...), "config"),
     "a word for a size": ("eagle3", "vllm", keys(intermediate_size="many"), "config"),
     "unknown architecture": ("eagle", "vllm", keys(architectures=["Qwen2ForCausalLM"]), "config"),
