@@ -55,7 +55,9 @@ def check(
     if files and probe and _can_run(findings) and files.weights:
         findings += check_target_weights(artifact, files)
         if _can_run(findings):
-            measured, verdicts = _probe(artifact, files.facts.model, prompts, not _errors(findings), progress)
+            measured, verdicts = _probe(
+                artifact, files.facts.model, prompts, CHANGED not in _errors(findings), progress
+            )
             findings += verdicts
     return Report(
         artifact=str(path),
@@ -73,7 +75,7 @@ def _errors(findings: list[Finding]) -> set[str]:
 
 def _can_run(findings: list[Finding]) -> bool:
     """After any other error, a run would not show what the engine does."""
-    return _errors(findings) <= {CHANGED}
+    return _errors(findings) <= {CHANGED, "positions"}
 
 
 def _version(engine: Engine, text: str | None) -> Version | None:

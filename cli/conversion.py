@@ -22,7 +22,8 @@ def convert(
     drafter, run = open_drafter(path, target), RunFolder.holding(Path(path))
     manifest = Manifest.read(found) if (found := Repository.at(path).find(MANIFEST)) else None
     recipe = recipe_of(run)
-    settings = recipe.export if recipe else manifest.settings if manifest else ExportSettings()
+    settings = recipe.export if recipe else ExportSettings()
+    settings = manifest.settings if manifest and manifest.engine == engine else settings
     if evaluation is None:
         measured = manifest.measured if manifest else _measurement(drafter, run.eval)
     elif not (measured := _measurement(drafter, evaluation.parent if evaluation.name == FILE_NAME else evaluation)):

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from drafthead.configs.loader import is_saved_recipe, load_recipe
+from drafthead.configs.loader import read_recipe
 from drafthead.configs.schema import EvalSettings, Recipe
 from drafthead.data.conversation import Conversation
 from drafthead.data.plan import DataPlan, plan_data
@@ -44,7 +44,7 @@ def run(recipe: Recipe, force: bool = False, progress: Progress = SILENT) -> Run
 
 
 def recipe_of(folder: RunFolder) -> Recipe | None:
-    return load_recipe(folder.recipe) if is_saved_recipe(folder.recipe) else None
+    return read_recipe(folder.recipe) if folder.recipe.exists() else None
 
 
 def evaluation_prompts(settings: EvalSettings, folder: RunFolder, progress: Progress) -> tuple[str, list[Conversation]]:

@@ -110,22 +110,20 @@ class Serving:
             degree *= 2
         return degree
 
-    def obstacle(self) -> InputError | None:
+    def obstacle(self, trained: bool = False) -> InputError | None:
         """Why the engine cannot serve this, with the nearest settings at which it could."""
         cause = next(self._causes(), None)
         if cause is None:
             return None
         name = NAMES[self.engine] + (f" (generation {self.generation})" if self.generation else "")
-        nearest = [setting for setting, other in self._neighbours() if not any(other._causes())]
+        nearest = [setting for setting, other in self._neighbours(trained) if not any(other._causes())]
         nearest = nearest or [
             f"{second} with {first}"
-            for first, between in self._neighbours()
-            for second, other in between._neighbours()
-            if second.startswith("export.") and first.startswith("drafter.") and not any(other._causes())
+            for first, between in self._neighbours(trained)
+            for second, other in between._neighbours(trained)
+            if between.method != self.method and other.method == between.method and not any(other._causes())
         ]
-        cure = (
-            f"The nearest that works: {', or '.join(nearest[:3])}." if nearest else "No engine can serve it as it is."
-        )
+        cure = f"The nearest that works: {', or '.join(nearest[:3])}." if nearest else "No setting changes that."
         return InputError(f"{name} {cause}", cure)
 
     def _causes(self) -> Iterator[str]:
@@ -149,6 +147,8 @@ class Serving:
             yield f"serves {method} only for a target of 7 layers or more, and this one has {target.num_layers}"
         elif mode.fixed_taps and self.taps not in (None, fixed := published_taps(target.num_layers)):
             yield f"always reads the target's layers {fixed}, and this drafter reads {self.taps}"
+        if self.generation and self.max_model_len > target.max_positions:
+            yield f"cannot compile for {self.max_model_len} tokens, as the target has {target.max_positions} positions"
         if not self._divides(degree := self.tensor_parallel):
             sizes = ", ".join(f"{name} {size}" for name, size in self._sharded().items())
             yield f"needs a tensor-parallel degree that divides {sizes}, which {degree} does not"
@@ -167,18 +167,27 @@ class Serving:
     def _divides(self, degree: int) -> bool:
         return all(size % degree == 0 for size in self._sharded().values())
 
-    def _neighbours(self) -> Iterator["tuple[str, Serving]"]:
-        """The same with one setting changed, nearest first."""
+    def _neighbours(self, trained: bool) -> Iterator["tuple[str, Serving]"]:
+        """The same with one setting changed, nearest first. For a trained drafter, another method is the farthest."""
         if given := self.settings.of(self.engine).tensor_parallel:
             degree = next(2**power for power in reversed(range(given.bit_length())) if self._divides(2**power))
             yield self._with("tensor_parallel", degree)
+        if self.generation and self.target:
+            yield self._with("max_model_len", min(self.target.max_positions, self.max_model_len // 128 * 128))
         for generation in (2, 3, 1) if self.generation else ():
             yield self._with("generation", generation)
-        for method in get_args(Method):
-            if method != self.method:
-                yield f"drafter.method={method}", replace(self, method=method, traits=(), taps=None)
-        for engine in get_args(Engine):
-            yield f"export.engines=[{engine}]", replace(self, engine=engine)
+        engines = [
+            (f"--engine {engine}" if trained else f"export.engines=[{engine}]", replace(self, engine=engine))
+            for engine in get_args(Engine)
+        ]
+        methods = [
+            (
+                "training anew with " * trained + f"drafter.method={method}",
+                replace(self, method=method, traits=(), taps=None),
+            )
+            for method in get_args(Method)
+        ]
+        yield from engines + methods if trained else methods + engines
 
     def _with(self, key: str, value: int) -> "tuple[str, Serving]":
         section = self.settings.of(self.engine).model_copy(update={key: value})

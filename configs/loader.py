@@ -45,10 +45,14 @@ def _as_numbers(value: Any) -> Any:
 
 def load_recipe(recipe: str | Path, overrides: Sequence[str] = ()) -> Recipe:
     """`recipe` is a YAML file or the name of a shipped one; an override reads `train.epochs=2`."""
-    path = _find(recipe)
-    loaded = _validate(*_parse(path), overrides, path)
+    loaded = read_recipe(_find(recipe), overrides)
     fit_engines(loaded)[0].check_method()  # as far as it can be told without the target
     return loaded
+
+
+def read_recipe(path: Path, overrides: Sequence[str] = ()) -> Recipe:
+    """Valid key by key, whether or not it could be run."""
+    return _validate(*_parse(path), overrides, path)
 
 
 def override_export(settings: ExportSettings, overrides: Sequence[str]) -> ExportSettings:

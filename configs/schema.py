@@ -1,6 +1,6 @@
 """The recipe: every setting of a run. `None` stands for a default that follows the target or the data."""
 
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, field_validator
 
@@ -161,23 +161,26 @@ class Recipe(Section):
             raise InputError("medusa trains one head for each depth", "Unset train.unroll_depth, or set drafter.depth.")
 
     def sized_for(self, hidden_size: int, vocab_size: int) -> "Recipe":
-        """Fill in the defaults that follow the method and the target's size."""
-        small, usual = hidden_size <= 1024, METHOD_DEFAULTS[self.drafter.method]
-        draft_vocab_size = self.drafter.vocab_size or (8192 if small else 32000)
-        # Adam's best rate falls as the width grows; at 4096, EAGLE-3 gets the published 4e-4 and Medusa 1e-3.
-        rate = usual.rate_at_unit_width / max(hidden_size, 160) ** 0.5
-        defaults = {
-            "batch_tokens": 2048 if small else 32768,
-            "learning_rate": float(f"{rate:.1g}"),
-            "teacher_temperature": usual.teacher_temperature,
-            "unroll_depth": usual.unroll_depth or self.drafter.depth,
-            "regression_weight": usual.regression_weight,
-            "feature_noise": usual.feature_noise,
-        }
-        train: dict[str, Any] = {key: value for key, value in defaults.items() if getattr(self.train, key) is None}
-        return self.model_copy(
-            update={
-                "drafter": self.drafter.model_copy(update={"vocab_size": min(draft_vocab_size, vocab_size)}),
-                "train": self.train.model_copy(update=train),
-            }
+        """Fill in the defaults that follow the target's size."""
+        small = hidden_size <= 1024
+        drafter = self.drafter.model_copy(
+            update={"vocab_size": min(self.drafter.vocab_size or (8192 if small else 32000), vocab_size)}
         )
+        # Adam's best rate falls as the width grows; at 4096, EAGLE-3 gets the published 4e-4 and Medusa 1e-3.
+        rate = METHOD_DEFAULTS[drafter.method].rate_at_unit_width / max(hidden_size, 160) ** 0.5
+        sized = self._training_by_default(batch_tokens=2048 if small else 32768, learning_rate=float(f"{rate:.1g}"))
+        return sized.model_copy(update={"drafter": drafter})
+
+    def with_method_defaults(self) -> "Recipe":
+        """Not for saving: a copy of the recipe with another method or depth must get its own."""
+        usual = METHOD_DEFAULTS[self.drafter.method]
+        return self._training_by_default(
+            teacher_temperature=usual.teacher_temperature,
+            unroll_depth=usual.unroll_depth or self.drafter.depth,
+            regression_weight=usual.regression_weight,
+            feature_noise=usual.feature_noise,
+        )
+
+    def _training_by_default(self, **defaults: float) -> "Recipe":
+        unset = {key: value for key, value in defaults.items() if getattr(self.train, key) is None}
+        return self.model_copy(update={"train": self.train.model_copy(update=unset)})

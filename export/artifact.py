@@ -33,7 +33,8 @@ class Artifact:
 
     @cached_property
     def weights(self) -> Weights:
-        return Weights(self.repository, WEIGHT_FILES)
+        others = list(Path(self.repository.name).glob("*.safetensors")) if self.repository.is_local else []
+        return Weights(self.repository, [*WEIGHT_FILES, *(path.name for path in others if len(others) == 1)])
 
     @property
     def architecture(self) -> str:

@@ -102,7 +102,8 @@ def _kubernetes(drafter: TrainedDrafter, deployment: Deployment) -> str:
     else:
         text += " A gated target takes its token from the Secret `hf-token`, key `token`."
     if deployment.image.startswith("REGISTRY/"):
-        text += " In `image`, replace REGISTRY with the host of AWS's public container gallery, or of your mirror."
+        text += " In `image`, REGISTRY stands for the host of AWS's public container gallery or of your mirror: "
+        text += "replace it, or export with `export.nxdi.image` set."
     return text
 
 

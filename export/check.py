@@ -1,6 +1,7 @@
 """Would this engine draft with these files as their author meant? Nothing here runs a model."""
 
 import json
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -12,7 +13,7 @@ from drafthead.errors import InputError
 from drafthead.export import formats, published
 from drafthead.export.artifact import Artifact
 from drafthead.export.findings import Finding, error, listed, warning
-from drafthead.export.layout import RESTORE, Layout, LayoutError
+from drafthead.export.layout import RESTORE, Layout, LayoutError, reading_config
 from drafthead.export.llama_config import rope_of
 from drafthead.files import digest
 from drafthead.models.attention import layer_like
@@ -23,6 +24,7 @@ from drafthead.models.trained import CONFIG
 
 Version = tuple[int, ...]
 CHANGED = "changed"
+HEAD = re.compile(r"(lm_heads?(\.\d+)?|(medusa_head[._])?\d+\.\d+)\.weight")
 FIRST_VLLM_TO_RAISE_POSITIONS = (0, 32)  # the oldest in which it was seen
 
 
@@ -61,16 +63,17 @@ def _layout_findings(
         serving = replace(serving, traits=meant[0].traits, taps=meant[0].taps)
     except LayoutError as problem:
         found.append(error("config", problem.cause, problem.cure))
-    if refusal := serving.obstacle():
+    if refusal := serving.obstacle(trained=True):
         found.append(error("engine", refusal.cause, refusal.cure))
     if serving.mode is None:
         return found
     try:
         layout, engine = formats.view(artifact, serving), formats.ENGINES[serving.engine]
         found += layout.findings(artifact.weights)
+        with reading_config():
+            found += engine.findings(artifact, layout, serving, version)
     except LayoutError as problem:
         return [*found, error("config", problem.cause, problem.cure)]
-    found += engine.findings(artifact, layout, serving, version)
     for config in meant:
         found += _misreadings(config, layout.config, serving)
     if serving.target:
@@ -87,8 +90,12 @@ def _value_findings(artifact: Artifact) -> Iterator[Finding]:
     for name, tensor in artifact.weights.items():
         if not all(part.float().isfinite().all() for part in tensor.flatten().split(2**24)):
             broken.append(name)
-        elif name in samples and tensor.numel():
-            then, now = torch.tensor(samples[name]), torch.tensor(sample(tensor))
+        elif name.endswith(".weight") and (
+            not tensor.is_floating_point() or (HEAD.fullmatch(name) and not tensor.any())
+        ):
+            yield error("values", f"{name} holds only {'zeros' if tensor.is_floating_point() else 'integers'}", RESTORE)
+        elif samples.get(name) and tensor.numel():
+            then, now = torch.tensor(samples[name]), torch.tensor(sample(tensor, len(samples[name])))
             if (now - then).abs().max() > 0.02 * then.abs().max():  # more than a cast to half precision explains
                 changed.append(name)
     if broken:
@@ -131,8 +138,8 @@ def _size_findings(config: DrafterConfig, target: TargetFacts, positions_raised:
     if (limit := config.layer.get("max_position_embeddings", target.max_positions)) < target.max_positions:
         yield (warning if positions_raised else error)(
             "positions",
-            f"Its position limit is {limit}, and the target's {target.max_positions}. vLLM 0.32 raises it; "
-            "older versions crash on a longer text",
+            f"Its position limit is {limit}, and the target's {target.max_positions}, so an engine may "
+            "refuse or crash on a longer text (vLLM 0.32 raises the limit itself)",
             f"Set max_position_embeddings to {target.max_positions}.",
         )
 

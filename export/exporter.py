@@ -18,8 +18,9 @@ from drafthead.export.manifest import MANIFEST, Manifest, Measurement
 from drafthead.export.neuron_config import NEURON_CONFIG, TREE
 from drafthead.export.opening import load_export
 from drafthead.export.proof import require_same_proposals
-from drafthead.files import read_text, staged, write_text
+from drafthead.files import read_text, remove, staged, write_text
 from drafthead.models.identity import sample
+from drafthead.models.target_files import TargetFiles
 from drafthead.models.trained import CONFIG, WEIGHTS, TrainedDrafter
 
 CARD = "README.md"
@@ -63,9 +64,9 @@ def export_drafter(
     with staged(folder) as partial:
         partial.mkdir()
         formats.ENGINES[engine].write(
-            drafter.network.config, weights, cache(drafter.record.target_files), serving, partial
+            drafter.network.config, weights, cache(lambda: _lender(drafter)), serving, partial
         )
-        _write_papers(drafter, _manifest(drafter, serving, measured, Artifact(partial)), launch, partial)
+        _complete(partial, drafter, _manifest(drafter, serving, measured, Artifact(partial)), launch)
         if flaw := _flaw(written := Artifact(partial)):
             raise CheckError(f"The export failed its check, and was not written: {flaw.problem}", flaw.cure)
         require_same_proposals(drafter.network, load_export(written).network)
@@ -75,17 +76,20 @@ def export_drafter(
 def kept_export(
     drafter: TrainedDrafter, engine: Engine, folder: Path, settings: ExportSettings, measured: Measurement
 ) -> Export | None:
-    """The export in this folder, if it is sound and of this drafter. A new measurement or place renews its papers."""
+    """The export in this folder, if it is sound and of this drafter."""
     serving, launch = _plan(drafter, engine, settings, folder)
     try:
         artifact = Artifact(folder.resolve())
         stored, manifest = artifact.manifest, _manifest(drafter, serving, measured, artifact)
         if stored is None or stored.model_copy(update={"measured": manifest.measured}) != manifest or _flaw(artifact):
             return None
-        if stored != manifest or launch.command not in read_text(folder / CARD):
-            _write_papers(drafter, manifest, launch, folder)
+        text = read_text(folder / CARD) if (folder / CARD).exists() else ""
     except InputError:
         return None
+    # The user's edits stay, unless the folder has moved and left the card's command wrong.
+    if launch.command not in text or (stored != manifest and text == card(drafter, stored, launch)):
+        remove(folder / CARD)
+    _complete(folder, drafter, manifest, launch)
     return Export(folder, launch.command, launch.cautions)
 
 
@@ -94,10 +98,18 @@ def _flaw(artifact: Artifact) -> Finding | None:
     return next((found for found in check_files(artifact, artifact.manifest.engine) if found.severity == "error"), None)
 
 
+def _lender(drafter: TrainedDrafter) -> TargetFiles:
+    """The target whose tensors are copied. The proof could not tell another model's from the right ones."""
+    files = drafter.record.target_files()
+    drafter.record.target.compare(files.identity(with_embedding=True))
+    return files
+
+
 def _serving_with(drafter: TrainedDrafter, target: str | None) -> TrainedDrafter:
     if target is None:
         return drafter
-    own, given = drafter.record.target, drafter.record.target_files(target).identity()
+    files = drafter.record.target_files(target)
+    own, given = drafter.record.target, files.identity(with_embedding=files.repository.is_local and bool(files.weights))
     own.compare(given)
     moved = own.model_copy(update={"model": given.model, "revision": given.revision})
     return replace(drafter, record=drafter.record.model_copy(update={"target": moved}))
@@ -115,7 +127,7 @@ def _plan(
     serving = Serving(
         engine, own, config.method, record.target, config.traits, config.taps, record.generation.temperature > 0
     )
-    if refusal := serving.obstacle():
+    if refusal := serving.obstacle(trained=True):
         raise refusal
     launch = formats.ENGINES[engine].launch(drafter, serving, folder.resolve())
     of_target = formats.ENGINES[engine].target_findings(record.target_files, serving)
@@ -138,11 +150,13 @@ def _manifest(drafter: TrainedDrafter, serving: Serving, measured: Measurement |
     )
 
 
-def _write_papers(drafter: TrainedDrafter, manifest: Manifest, launch: Launch, folder: Path) -> None:
+def _complete(folder: Path, drafter: TrainedDrafter, manifest: Manifest, launch: Launch) -> None:
+    """Write the manifest, and whichever of the other papers are missing."""
     papers = kubernetes.manifests(drafter.record, launch.deployment) if launch.deployment else {}
     papers |= {CHAT_TEMPLATE: drafter.record.chat_template} if drafter.record.chat_template else {}
     for name, text in (papers | {CARD: card(drafter, manifest, launch)}).items():
-        write_text(folder / name, text)
+        if not (folder / name).exists():
+            write_text(folder / name, text)
     manifest.write(folder / MANIFEST)
 
 

@@ -1,5 +1,6 @@
 """Every format stores an EAGLE as a one-layer Llama. They differ in which keys count, and what those mean."""
 
+import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -12,6 +13,8 @@ from drafthead.models.drafter import DrafterConfig
 TAPS = "eagle_aux_hidden_state_layer_ids"
 NORMS = ("norm_before_fc", "fc_norm", "norm_before_residual", "norm_output")
 USUAL_DEPTH = 3  # for formats that store none
+# Keys that engines obey and that no drafter here has, each with the values that change nothing.
+NEUTRAL = {"mlp_bias": False, "is_causal": True, "partial_rotary_factor": 1, "quantization_config": None}
 LAYER_PARTS = ("input_layernorm", "hidden_norm", "self_attn", "post_attention_layernorm", "mlp")
 
 
@@ -64,6 +67,11 @@ def read_config(
         )
     if (layers := keys.get("num_hidden_layers")) != 1:
         raise LayoutError(f"Its config has num_hidden_layers {layers}, and it has one layer", "Set the key to 1.")
+    for key, neutral in (NEUTRAL | {"use_aux_hidden_state": True} if taps else NEUTRAL).items():
+        if (value := (nested_keys(keys) | dict(keys)).get(key)) not in (None, neutral):
+            raise LayoutError(
+                f"Its config has {key} {value}, which drafthead cannot follow", "Remove it if it is stray."
+            )
     if artifact.method == "eagle3" and (not taps or list(taps) != sorted(set(taps))):
         raise LayoutError(f"Its taps {list(taps)} are not distinct and ascending", f"Name them in {TAPS}. {RESTORE}")
     heads, depth = keys["num_attention_heads"], artifact.manifest.drafter.depth if artifact.manifest else depth
@@ -77,6 +85,8 @@ def read_config(
         "max_position_embeddings": int(keys.get("max_position_embeddings", 2048)),
         "rope_parameters": rope_of(keys),
     }
+    if not all(0 < value < math.inf for value in (layer["rms_norm_eps"], layer["rope_parameters"]["rope_theta"])):
+        raise LayoutError("Its rms_norm_eps and rope_theta are not both positive numbers", RESTORE)
     own: dict[str, Any] = {"method": artifact.method, "depth": depth}
     own |= {"hidden_size": keys["hidden_size"], "vocab_size": keys["vocab_size"], "borrows_head": borrows_head}
     own |= {"draft_vocab_size": draft_vocab_size or keys["vocab_size"], "layer": layer, "window": window}
@@ -99,6 +109,16 @@ def default_taps(artifact: Artifact, target: TargetFacts | None) -> tuple[int, .
         return ()
     named = artifact.config.get(TAPS)
     return published_taps(target.num_layers if target else max(7, named[-1] + 3) if named else 32)
+
+
+def nested_keys(keys: Mapping[str, Any]) -> dict[str, Any]:
+    return dict(keys.get("eagle_config") or {})
+
+
+def norms_on(keys: Mapping[str, Any]) -> set[str]:
+    """As in vLLM, `norm_before_fc` may also stand in `eagle_config`."""
+    nested = {key: value for key, value in nested_keys(keys).items() if key == "norm_before_fc"}
+    return switches_on({**keys, **nested}, NORMS)
 
 
 def window_of(keys: Mapping[str, Any]) -> int | None:

@@ -9,6 +9,11 @@ from drafthead.configs.schema import Method
 NEURON_CONFIG, TREE = "neuron_config.json", "medusa_tree.json"
 RANKS = 10  # that NxDI takes from each head
 TREE_PATHS = 15
+RULED_OUT: dict[Method, tuple[str, ...]] = {
+    "eagle3": ("is_medusa", "is_prefix_caching", "token_tree_config"),
+    "eagle": ("is_medusa", "is_eagle3", "enable_eagle_draft_input_norm"),
+    "medusa": ("enable_fused_speculation", "enable_eagle_speculation", "async_mode"),
+}
 
 Tree = list[list[int]]
 

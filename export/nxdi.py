@@ -16,13 +16,14 @@ from drafthead.export.borrowed import with_embedding, with_head
 from drafthead.export.findings import Finding, error, warning
 from drafthead.export.layout import RESTORE, Layout, LayoutError
 from drafthead.export.medusa_names import medusa_layout
-from drafthead.export.neuron_config import NEURON_CONFIG, TREE, mode_settings, neuron_config, tree_problem
+from drafthead.export.neuron_config import NEURON_CONFIG, RULED_OUT, TREE, mode_settings, neuron_config, tree_problem
 from drafthead.export.vocabulary import scattered
 from drafthead.files import write_json, write_text
 from drafthead.models.drafter import DrafterConfig
 from drafthead.models.target_files import TargetFiles
 from drafthead.models.tensors import write_tensors
 from drafthead.models.trained import CONFIG, WEIGHTS
+from drafthead.models.weights import MODEL_FILES
 
 CONVERT = "Convert it with `drafthead export --engine nxdi`."
 
@@ -62,7 +63,7 @@ def view(artifact: Artifact, serving: Serving) -> Layout:
         return medusa_layout(own, medusa_names.NXDI, ignored="")
     # It pins transformers 4, which knows no `rope_parameters`.
     keys = {key: value for key, value in artifact.config.items() if key != "rope_parameters"}
-    if keys.get("model_type") != "llama" or artifact.weights.file == "training_state.pt":
+    if keys.get("model_type") != "llama" or artifact.weights.file not in MODEL_FILES:
         raise LayoutError("NxDI reads an EAGLE drafter only as a model folder of model_type llama", CONVERT)
     switches = {"own_embedding", *llama.switches_on(keys, ["attention_bias", "fc_bias"])}
     config = llama.read_config(
@@ -96,11 +97,17 @@ def findings(
     wanted = mode_settings(artifact.method, depth, tree)
     if not artifact.manifest:  # the depth of someone else's EAGLE is their choice
         wanted.pop("speculation_length", None)
-    for key in (key for key, value in wanted.items() if settings and settings.get(key) != value):
+    wanted = dict.fromkeys(RULED_OUT[artifact.method], False) | wanted
+    wanted |= {"batch_size": 1, "pad_token_id": 0} if artifact.method == "medusa" else {}
+    for key in (key for key, value in wanted.items() if settings and (settings.get(key) or False) != value):
         yield error("settings", f"{NEURON_CONFIG} has {key} {settings.get(key)}, where {wanted[key]} belongs", RESTORE)
+    if settings and settings.get("on_device_sampling_config") is None:
+        yield error("settings", f"{NEURON_CONFIG} lacks the on_device_sampling_config that speculation needs", RESTORE)
     if isinstance(degree := settings.get("tp_degree"), int) and degree > 0:
         nxdi = serving.settings.nxdi.model_copy(update={"tensor_parallel": degree})
-        if refusal := replace(serving, settings=serving.settings.model_copy(update={"nxdi": nxdi})).obstacle():
+        if refusal := replace(serving, settings=serving.settings.model_copy(update={"nxdi": nxdi})).obstacle(
+            trained=True
+        ):
             yield error("engine", refusal.cause, refusal.cure)
 
 

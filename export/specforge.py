@@ -7,8 +7,7 @@ from drafthead.errors import InputError
 from drafthead.export import original_eagle
 from drafthead.export.artifact import Artifact
 from drafthead.export.layout import Layout
-from drafthead.export.llama_config import TAPS
-from drafthead.models.drafter import DrafterConfig
+from drafthead.export.llama_config import TAPS, nested_keys
 
 
 def recognises(artifact: Artifact) -> bool:
@@ -16,12 +15,11 @@ def recognises(artifact: Artifact) -> bool:
 
 
 def describe(artifact: Artifact, target: TargetFacts | None) -> Layout:
-    layout, keys = original_eagle.describe(artifact, target), artifact.config
+    keys = artifact.config
     # Here `norm_output` is the norm before the head, and never changes what is fed back.
     if keys.get("norm_output") is False:
         raise InputError(f"{artifact.place} was trained with no norm before its head", "No engine serves that.")
-    own = layout.config.model_dump()
-    own["switches"] = [switch for switch in own["switches"] if switch != "norm_output"]
-    if TAPS not in keys and (outputs := (keys.get("eagle_config") or {}).get(TAPS)):
-        own["taps"] = sorted(layer + 1 for layer in outputs)  # it numbers the layers' outputs, and we their inputs
-    return replace(layout, config=DrafterConfig.model_validate(own))
+    inputs = sorted(output + 1 for output in nested_keys(keys).get(TAPS) or ())  # it numbers the layers' outputs
+    layout = original_eagle.describe(artifact, target, inputs)
+    switches = tuple(switch for switch in layout.config.switches if switch != "norm_output")
+    return replace(layout, config=layout.config.model_copy(update={"switches": switches}))

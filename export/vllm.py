@@ -77,7 +77,7 @@ def _without_head(config: DrafterConfig, head: Tensor, target: TargetFiles) -> D
     if not torch.allclose(head, target.head().float(), rtol=1e-2, atol=1e-4):  # it may have been rounded
         raise InputError(
             "vLLM reads an eagle drafter through the target's head, and this one has another",
-            "The nearest that works: export.engines=[nxdi].",
+            "The nearest that works: --engine nxdi.",
         )
     switches = tuple(switch for switch in config.switches if switch != "own_head")
     return config.model_copy(update={"borrows_head": True, "switches": switches})
@@ -91,15 +91,16 @@ def view(artifact: Artifact, serving: Serving) -> Layout:
     if speculators.recognises(artifact):
         return speculators.describe(artifact, serving.target)
     keys, eagle3, qwen3 = artifact.config, artifact.method == "eagle3", artifact.architecture in QWEN3
-    if artifact.architecture not in ARCHITECTURES[artifact.method] or keys.get("model_type") in (None, "medusa"):
+    # Another family's config has other defaults.
+    if artifact.architecture not in ARCHITECTURES[artifact.method] or keys.get("model_type") not in ("llama", "qwen3"):
         kind = f"architecture `{artifact.architecture}` with model_type `{keys.get('model_type')}`"
         raise LayoutError(f"vLLM does not read the {kind} as a Llama-type {artifact.method} drafter", CONVERT)
     # The original code's `bias` is that of `fc`. vLLM takes it for attention's.
     biased = bool(keys.get("attention_bias") or keys.get("bias"))
     biases = "qkv" * bool(keys.get("attention_bias") if eagle3 else keys.get("qkv_bias", biased)) + "o" * biased
     switches = llama.switches_stored(artifact, own_embedding="embed_tokens") | ({"attention_bias"} if biases else set())
-    switches |= llama.switches_on(keys, llama.NORMS if eagle3 else ()) | ({"qk_norm"} if qwen3 else set())
-    nested = keys.get("eagle_config") or {}
+    switches |= (llama.norms_on(keys) if eagle3 else set()) | ({"qk_norm"} if qwen3 else set())
+    nested = llama.nested_keys(keys)
     taps = (eagle3 and (keys.get(llama.TAPS) or nested.get(llama.TAPS))) or llama.default_taps(artifact, serving.target)
     if eagle3 and len(taps) != (count := keys.get("num_aux_hidden_states") or len(nested.get(llama.TAPS) or ()) or 3):
         raise LayoutError(f"It names {len(taps)} taps, and num_aux_hidden_states is {count}", RESTORE)
@@ -150,11 +151,11 @@ def findings(
             problem, cure = "Medusa left vLLM after 0.32", "Pin vllm==0.32.0, or train with drafter.method=eagle3."
             yield (error if gone else warning)("version", problem, cure)
         yield from path_findings(artifact.repository.name)
-    elif "rope_parameters" in keys and "rope_theta" in keys:
+    elif keys.get("rope_parameters") and keys.get("rope_theta") is not None:
         older = llama.rope_of({key: value for key, value in keys.items() if key != "rope_parameters"})
         if older != llama.rope_of(keys):
             yield error("rope", "Its rope_parameters disagree with its rope_theta and rope_scaling", RESTORE)
-    if artifact.method == "eagle3" and not keys.get(llama.TAPS):
+    if artifact.method == "eagle3" and not (llama.nested_keys(keys) | keys).get(llama.TAPS):
         yield warning("taps", "It does not name its taps, so vLLM guesses them", CONVERT)
     if artifact.method == "eagle" and (lost := llama.switches_on(keys, [*llama.NORMS, "fc_bias", llama.TAPS])):
         yield error("dropped", f"For an eagle drafter vLLM ignores {', '.join(sorted(lost))}", RESTORE)

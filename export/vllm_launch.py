@@ -26,6 +26,8 @@ def launch(drafter: TrainedDrafter, serving: Serving, folder: Path) -> Launch:
     baseline = serve_arguments(record, on_volume or model, degree, mounted)
     image = serving.settings.vllm.image or IMAGE
     cautions = request_cautions(record)
+    if on_volume and not Path(model).exists():
+        cautions.append("The target is no longer where the command says: export again with --target.")
     versions = "Written for vLLM 0.32, and by its source unchanged up to 0.35."
     if config.method == "medusa":
         versions = "Medusa left vLLM after 0.32: pin vllm==0.32.0."

@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTra
 
 from drafthead.errors import InputError, first_line
 from drafthead.files import digest
-from drafthead.models.identity import TargetIdentity, facts_of
+from drafthead.models.identity import TargetIdentity, facts_of, sample
 from drafthead.models.repository import Repository
 from drafthead.models.weights import Weights
 
@@ -34,11 +34,13 @@ class TargetFiles:
     def weights(self) -> Weights:
         return Weights(self.repository)
 
-    def identity(self) -> TargetIdentity:
-        """As much as can be known without the weights."""
+    def identity(self, with_embedding: bool = False) -> TargetIdentity:
+        """As much as can be known without loading the model."""
         vocabulary = load_tokenizer(self.repository).get_vocab() if has_tokenizer(self.repository) else None
         return TargetIdentity(
-            **self.facts.model_dump(), tokenizer_fingerprint=digest(vocabulary) if vocabulary else None
+            **self.facts.model_dump(),
+            tokenizer_fingerprint=digest(vocabulary) if vocabulary else None,
+            embedding_sample=sample(self.embedding()) if with_embedding else None,
         )
 
     def embedding(self) -> Tensor:

@@ -24,7 +24,7 @@ def train(
     plan: DataPlan, force: bool = False, progress: Progress = SILENT, tracking: Tracking | None = None
 ) -> TrainedDrafter:
     """Train into the recipe's output folder. `force` allows replacing what other settings trained there."""
-    recipe, run = plan.recipe, RunFolder(plan.recipe.output)
+    recipe, run = plan.recipe.with_method_defaults(), RunFolder(plan.recipe.output)
     settings = {
         **plan.settings,
         **dotted("drafter", recipe.drafter.model_dump()),
@@ -42,7 +42,7 @@ def train(
         if skipped := data.counts.skipped:
             progress.note("Skipped: " + "; ".join(f"{count} {reason}" for reason, count in skipped.items()) + ".")
         if process().is_main_process:
-            save_recipe(recipe, run.recipe)
+            save_recipe(plan.recipe, run.recipe)
             if finished != settings and (finished or begun != settings):
                 set_training_aside(run)
                 checkpoints.begin(settings)

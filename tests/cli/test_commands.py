@@ -48,6 +48,24 @@ def test_a_second_run_keeps_finished_stages_and_redoes_a_changed_one(cli, recipe
     assert "on 1 prompts" in (tmp_path / "export/vllm/README.md").read_text()
 
 
+def test_a_second_run_keeps_edited_papers_and_restores_missing_ones(cli, recipe_file, tmp_path):
+    run, export = ["run", recipe_file, f"output={tmp_path}"], tmp_path / "export/vllm"
+    cli(*run)
+    for path in (export / "README.md", export / "kubernetes-baseline.yaml"):
+        path.write_text(path.read_text() + "# mine\n")
+    before = contents(export)
+    (export / "kubernetes-speculative.yaml").unlink()
+    assert cli(*run, "eval.limit=1").code == 0
+    assert {path.name for path, text in contents(export).items() if text != before[path]} == {"drafthead.json"}
+    assert contents(export).keys() == before.keys()
+
+
+def test_a_saved_recipe_leaves_the_methods_defaults_to_the_method(whole_run):
+    saved = whole_run("drafter.method=eagle3") / "recipe.yaml"
+    assert load_recipe(saved, ["drafter.depth=6"]).with_method_defaults().train.unroll_depth == 6
+    assert load_recipe(saved, ["drafter.method=eagle"]).with_method_defaults().train.regression_weight > 0
+
+
 def test_a_stage_that_fails_leaves_earlier_stages_whole(cli, recipe_file, tmp_path, monkeypatch):
     def full_disk(*_, **__):
         raise OSError(28, "No space left on device", "eval.json")

@@ -37,6 +37,7 @@ def test_what_needs_no_target_is_refused_as_the_recipe_is_read(overrides, words)
     ("overrides", "facts", "words"),
     [
         ([NXDI], {"model_type": "qwen3"}, ["qwen3", "draft model", "export.engines=[vllm]"]),
+        ([NXDI, "export.nxdi.max_model_len=100000"], {}, ["8192 positions", "max_model_len=8192"]),
         ([NXDI], {"model_type": "mixtral"}, ["drafter.method=eagle"]),
         (["export.engines=nxdi"], {"model_type": "mixtral"}, ["export.engines=[vllm] with drafter.method=eagle"]),
         ([NXDI, "drafter.method=eagle3"], {"model_type": "gpt_oss"}, ["generation=3"]),

@@ -32,6 +32,7 @@ SMALL_AND_EXACT = (
 )
 ENVIRONMENT = {"GLOO_SOCKET_IFNAME": "lo", "VLLM_CPU_OMP_THREADS_BIND": "nobind", "HF_HUB_DISABLE_TELEMETRY": "1"}
 LOOPBACK = request.build_opener(request.ProxyHandler({}))
+PLAIN_REPLIES = {}  # they are the same for every method, and slow to write
 
 
 def call(url, body=None):
@@ -95,7 +96,10 @@ def compare(result, prompts, max_new_tokens, version, tmp_path):
         f"acceptance length {theirs:.4f}, ours {ours.acceptance_length:.4f} ({excess:+.2%})"
     )
     chat = Chat(target, GenerationSettings())
-    assert replies == [twins.generated(target, chat.prompt(prompt.opening), max_new_tokens) for prompt in prompts]
+    for prompt, reply in zip(prompts, replies, strict=True):
+        if (key := (ours.target, prompt.opening)) not in PLAIN_REPLIES:
+            PLAIN_REPLIES[key] = twins.generated(target, chat.prompt(prompt.opening), max_new_tokens)
+        assert reply == PLAIN_REPLIES[key]
     assert rounds == ours.rounds
     assert ours.acceptance_length > 1.15
     return excess

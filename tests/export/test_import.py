@@ -59,8 +59,14 @@ def test_specforges_taps_count_outputs_and_nxdi_takes_only_its_own(written, deep
         export_drafter(drafter, "nxdi", tmp_path / "out")
 
 
+def test_nested_taps_of_unknown_numbering_are_not_guessed(written, deep_folder):
+    edit_json((theirs := written(foreign.original_eagle3)) / "config.json", eagle_config={foreign.TAPS: [0, 2, 5]})
+    with pytest.raises(InputError, match="top level"):
+        open_drafter(theirs, str(deep_folder))
+
+
 def test_what_an_engine_would_drop_is_refused_for_it(written, deep_folder, tmp_path):
-    with pytest.raises(InputError, match=r"fc_bias.*nxdi"):
+    with pytest.raises(InputError, match=r"fc_bias.*works: --engine nxdi"):
         export_drafter(open_drafter(written(foreign.original_eagle), str(deep_folder)), "vllm", tmp_path / "out")
     edit_json((theirs := written(foreign.speculators)) / "config.json", norm_before_residual=...)  # so it is on
     with pytest.raises(InputError, match=r"norm_before_residual.*generation=3"):

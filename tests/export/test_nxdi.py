@@ -117,3 +117,12 @@ def test_what_nxdi_cannot_serve_is_refused_and_nothing_is_written(cli, whole_run
     assert not any(tmp_path.iterdir())
     command = ["export", whole_run("drafter.method=eagle3"), "--engine", "nxdi", "--output", tmp_path / "out"]
     assert cli(*command, "export.nxdi.generation=3").code == 0
+
+
+def test_an_unrelated_models_tensors_are_not_copied(cli, whole_run, target_folder, tmp_path):
+    model = shutil.copytree(target_folder, tmp_path / "model")
+    run = whole_run(f"target.model={model}", "drafter.method=eagle", "train.max_steps=1")
+    tiny.save(tiny.random_model(seed=5), model)
+    for options in (["--engine", "nxdi"], ["--engine", "vllm", "--target", model]):
+        result = cli("export", run, *options, "--output", tmp_path / "out")
+        assert result.code == 2 and "unrelated weights" in result.err
