@@ -42,7 +42,6 @@ def neuron_config(serving: Serving, depth: int) -> dict[str, Any]:
         "seq_len": length,
         # The last round's drafts need room in the cache too.
         "max_new_tokens": length - context - mode["medusa_speculation_length" if medusa else "speculation_length"],
-        "pad_token_id": 0,  # the Medusa loop measures a text by its ids other than 0
         "on_device_sampling_config": {"top_k": RANKS, "global_topk": RANKS} if medusa else {"top_k": 1},
         **mode,
     }

@@ -98,7 +98,7 @@ def findings(
     if not artifact.manifest:  # the depth of someone else's EAGLE is their choice
         wanted.pop("speculation_length", None)
     wanted = dict.fromkeys(RULED_OUT[artifact.method], False) | wanted
-    wanted |= {"batch_size": 1, "pad_token_id": 0} if artifact.method == "medusa" else {}
+    wanted |= {"batch_size": 1} if artifact.method == "medusa" else {}
     for key in (key for key, value in wanted.items() if settings and (settings.get(key) or False) != value):
         yield error("settings", f"{NEURON_CONFIG} has {key} {settings.get(key)}, where {wanted[key]} belongs", RESTORE)
     if settings and settings.get("on_device_sampling_config") is None:

@@ -100,6 +100,7 @@ def _serve(drafter: TrainedDrafter, serving: Serving, model: str, folder: str, s
 def _inference_demo(drafter: TrainedDrafter, serving: Serving, model: str, folder: Path, work: Path) -> list[str]:
     settings: dict[str, Any] = neuron_config(serving, drafter.network.config.depth)
     settings |= {"on_device_sampling": True, **settings.pop("on_device_sampling_config")}
+    settings["pad_token_id"] = 0  # the Medusa loop measures a text by its ids other than 0
     if settings.pop("medusa_tree", None):
         settings["medusa_tree_json"] = folder / TREE
     else:
