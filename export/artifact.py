@@ -62,7 +62,10 @@ class Artifact:
                 return "eagle3"
             if self.has(r"(model\.)?fc\.weight") or (self.has(r"layers\.0\.") and not self.has(r".*input_layernorm")):
                 return "eagle"
+        found = self.repository.is_local or self.config
         raise InputError(
-            f"{self.place} holds no drafter",
+            f"{self.place} holds no drafter"
+            if found
+            else f"{self.place}: no such folder, nor such a drafter on the Hub",
             "Name a run folder, an export, or a Medusa, EAGLE, SpecForge or speculators checkpoint.",
         )

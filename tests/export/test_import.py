@@ -111,6 +111,8 @@ def test_a_hub_id_and_shards(written, deep_run, deep_target, monkeypatch):
     monkeypatch.setattr(repository, "cached_file", hub)
     assert_close(logits("org/drafter", deep_target), logits(deep_run("eagle3"), deep_target), atol=1e-4, rtol=1e-4)
     assert open_drafter("org/drafter").record.imported_from == "org/drafter"
+    with pytest.raises(InputError, match="no such folder"):
+        open_drafter("runs/misspelt")
 
 
 def test_a_pickle_is_never_run(cli, written, deep_folder, tmp_path):
