@@ -21,7 +21,9 @@ class Weights(Mapping[str, Tensor]):
     def __init__(self, repository: Repository, files: Sequence[str] = MODEL_FILES) -> None:
         """The first of `files` that exists; empty if none does."""
         self._repository, self._unpickled = repository, cache(_unpickle)
-        self.file = next((file for file in files if repository.find(file)), "")
+        # Once for each file, not for each tensor: on the hub, finding a file is a request.
+        self._find, self._shapes = cache(repository.find), cache(self._read_shapes)
+        self.file = next((file for file in files if self._find(file)), "")
         self._shards: dict[str, str] = {}
         if self.file.endswith(".json"):
             shards = repository.json_object(self.file).get("weight_map")
@@ -56,7 +58,7 @@ class Weights(Mapping[str, Tensor]):
             raise unreadable(self._path(self._shards[name]), f"its index lists {name}, which it lacks")
         return shapes[name]
 
-    def _shapes(self, shard: str) -> dict[str, tuple[int, ...]]:
+    def _read_shapes(self, shard: str) -> dict[str, tuple[int, ...]]:
         path = self._path(shard)
         if not shard.endswith(".safetensors"):
             return {name: tuple(tensor.shape) for name, tensor in self._unpickled(path).items()}
@@ -67,7 +69,7 @@ class Weights(Mapping[str, Tensor]):
             raise unreadable(path, first_line(error)) from None
 
     def _path(self, shard: str) -> Path:
-        if path := self._repository.find(shard):
+        if path := self._find(shard):
             return path
         raise unreadable(Path(self._repository.name, self.file), f"its shard {shard} is missing")
 
