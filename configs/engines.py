@@ -190,8 +190,7 @@ class Serving:
         yield from engines + methods if trained else methods + engines
 
     def _with(self, key: str, value: int) -> "tuple[str, Serving]":
-        section = self.settings.of(self.engine).model_copy(update={key: value})
-        settings = self.settings.model_copy(update={self.engine: section})
+        settings = self.settings.with_setting(self.engine, key, value)
         return f"export.{self.engine}.{key}={value}", replace(self, settings=settings)
 
 

@@ -127,6 +127,9 @@ class ExportSettings(Section):
         section: EngineSettings = getattr(self, engine)
         return section
 
+    def with_setting(self, engine: Engine, key: str, value: int) -> "ExportSettings":
+        return self.model_copy(update={engine: self.of(engine).model_copy(update={key: value})})
+
 
 class TrackingSettings(Section):
     wandb: Literal["auto", "online", "offline", "off"] = "auto"

@@ -35,7 +35,7 @@ def check_files(
     manifest = artifact.manifest
     settings = manifest.settings if manifest and manifest.engine == engine else ExportSettings()
     if version and engine == "nxdi":
-        settings = settings.model_copy(update={"nxdi": settings.nxdi.model_copy(update={"generation": version[0]})})
+        settings = settings.with_setting("nxdi", "generation", version[0])
     facts = target.facts if target else manifest.record.target if manifest else None
     found = _layout_findings(artifact, Serving(engine, settings, artifact.method, facts), version, target)
     if (config := artifact.repository.find(CONFIG)) and json.detect_encoding(config.read_bytes()) != "utf-8":

@@ -104,10 +104,8 @@ def findings(
     if settings and settings.get("on_device_sampling_config") is None:
         yield error("settings", f"{NEURON_CONFIG} lacks the on_device_sampling_config that speculation needs", RESTORE)
     if isinstance(degree := settings.get("tp_degree"), int) and degree > 0:
-        nxdi = serving.settings.nxdi.model_copy(update={"tensor_parallel": degree})
-        if refusal := replace(serving, settings=serving.settings.model_copy(update={"nxdi": nxdi})).obstacle(
-            trained=True
-        ):
+        at_degree = serving.settings.with_setting("nxdi", "tensor_parallel", degree)
+        if refusal := replace(serving, settings=at_degree).obstacle(trained=True):
             yield error("engine", refusal.cause, refusal.cure)
 
 
