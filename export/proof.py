@@ -40,7 +40,10 @@ def require_same_proposals(trained: Drafter, read_back: Drafter) -> None:
         expected, found = trained.logits(ours[:, level], level), read_back.logits(theirs[:, level], level)
         # The same logit for each token of the export, and the same best one.
         kept = trained.draft_ids(read_back.vocabulary[: found.shape[1]])
-        error = max((expected[:, kept] - found).abs().max(), (found.amax(1) - expected.amax(1)).abs().max())
+        # A trained token may be absent only if its logit is the mean, as that of a scattered row is.
+        lost = read_back.draft_ids(trained.vocabulary[: expected.shape[1]]) < 0
+        gaps = [expected[:, kept] - found, found.amax(1) - expected.amax(1), expected[:, lost] - found.mean(1)[:, None]]
+        error = torch.cat([gap.flatten() for gap in gaps]).abs().max()
         if (kept < 0).any() or not error <= TOLERANCE * expected.abs().max():
             raise CheckError(
                 f"Read back, the export proposes other tokens than the drafter at depth {level + 1}, "

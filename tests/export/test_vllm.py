@@ -11,6 +11,8 @@ from drafthead.errors import CheckError, InputError
 from drafthead.export import vllm
 from drafthead.export.exporter import export_drafter
 from drafthead.export.opening import open_drafter
+from drafthead.export.proof import require_same_proposals
+from drafthead.models.methods import build
 from drafthead.train.job import train
 from support import contracts, twins
 from support.runs import contents
@@ -70,6 +72,18 @@ def test_an_export_that_reads_back_differently_is_not_put_in_place(trained, tmp_
     with pytest.raises(CheckError, match="other tokens"):
         export_drafter(trained, "vllm", tmp_path / "out")
     assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize("method", ["medusa"], indirect=True)
+@torch.no_grad()
+def test_the_proof_notices_a_lost_token_that_never_wins(drafter):
+    for level in range(3):
+        drafter.head(level)[0] = drafter.head(level)[1:3].mean(0)
+    weights = {name: rows if name.startswith("blocks") else rows[1:] for name, rows in drafter.state_dict().items()}
+    smaller = build(drafter.config.model_copy(update={"draft_vocab_size": len(weights["vocabulary"])}))
+    smaller.load_state_dict(weights)
+    with pytest.raises(CheckError, match="other tokens"):
+        require_same_proposals(drafter, smaller)
 
 
 def test_a_folder_with_other_files_is_not_replaced(trained, tmp_path):
