@@ -11,19 +11,19 @@ import typer
 
 from drafthead import __version__
 from drafthead.cli.terminal import TerminalProgress, console, plain, print_json
-from drafthead.configs.loader import load_recipe, override_export
+from drafthead.configs.loader import load_recipe, override_export, shipped
 from drafthead.configs.schema import MAX_DEPTH, Engine, EvalSettings, ExportSettings, GenerationSettings
-from drafthead.errors import DraftheadError, InputError
+from drafthead.errors import CheckError, DraftheadError, InputError
 from drafthead.layout import RunFolder
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
-RecipeName = Annotated[str, typer.Argument(metavar="RECIPE", help="A YAML file, or a shipped recipe: quickstart.")]
+RecipeName = Annotated[str, typer.Argument(metavar="RECIPE", help=f"A YAML file, or one of: {', '.join(shipped())}.")]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[key=value]...", help="As in train.epochs=2.")]
 Force = Annotated[bool, typer.Option("--force", help="Replace what other settings trained in the output folder.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object on stdout.")]
 DrafterPath = Annotated[
-    str, typer.Argument(metavar="DRAFTER", help="A run folder, an export, or anyone's checkpoint or hub id.")
+    str, typer.Argument(metavar="DRAFTER", help="A run folder, an export, or anyone's checkpoint or small LM.")
 ]
 EngineName = Annotated[Engine, typer.Option(help="The engine that will serve it.")]
 TargetName = Annotated[str | None, typer.Option(help="The target model, if not the recorded one.")]
@@ -50,6 +50,11 @@ def run(name: RecipeName, overrides: Overrides = None, force: Force = False, as_
         print_json(result.evaluation.as_json())
     else:
         summaries.show_run(result, RunFolder(recipe.output))
+    if result.drifted:
+        raise CheckError(
+            "The target has drifted beyond the limit, so nothing was exported",
+            "Train with a lower train.joint.head_weight, or accept it: train.joint.max_kl and min_agreement.",
+        )
 
 
 @app.command()
@@ -63,10 +68,10 @@ def data(
     """Read the prompts and have the target answer them."""
     recipe = load_recipe(name, overrides or [])
     from drafthead.cli import summaries
-    from drafthead.data.plan import plan_data
     from drafthead.data.prepare import prepare_data
+    from drafthead.train.warm_start import plan_run
 
-    prepared = prepare_data(plan_data(recipe), force, TerminalProgress())
+    prepared = prepare_data(plan_run(recipe), force, TerminalProgress())
     summaries.show_samples(prepared, show, stderr=as_json)
     if as_json:
         print_json(prepared.counts.model_dump())
@@ -79,10 +84,10 @@ def train(name: RecipeName, overrides: Overrides = None, force: Force = False, a
     """Train a drafter, preparing its data first if need be."""
     recipe = load_recipe(name, overrides or [])
     from drafthead.cli import summaries
-    from drafthead.data.plan import plan_data
     from drafthead.train import job
+    from drafthead.train.warm_start import plan_run
 
-    drafter = job.train(plan_data(recipe), force, TerminalProgress())
+    drafter = job.train(plan_run(recipe), force, TerminalProgress())
     if as_json:
         print_json(drafter.training.model_dump(exclude={"settings", "sources"}))
     else:

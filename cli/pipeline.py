@@ -1,13 +1,14 @@
 """`drafthead run`: data, train, eval and export, each skipped while its result is current."""
 
-from dataclasses import dataclass
+import gc
+from dataclasses import dataclass, replace
 
 import torch
 
 from drafthead.configs.loader import read_recipe
 from drafthead.configs.schema import EvalSettings, Recipe
 from drafthead.data.conversation import Conversation
-from drafthead.data.plan import DataPlan, plan_data
+from drafthead.data.plan import DataPlan
 from drafthead.data.reader import EVALUATION_PROMPTS, read_conversations
 from drafthead.data.store import DataFolder
 from drafthead.eval.evaluation import Evaluation, evaluate
@@ -20,27 +21,36 @@ from drafthead.models.trained import TrainedDrafter
 from drafthead.progress import SILENT, Progress
 from drafthead.train.job import train
 from drafthead.train.tracking import Tracking
+from drafthead.train.warm_start import plan_run
 
 
 @dataclass(frozen=True)
 class RunResult:
     drafter: TrainedDrafter
     evaluation: Evaluation
-    exports: list[Export]  # empty on all ranks but the first
+    exports: list[Export]  # empty on all ranks but the first, and if the target has drifted
+
+    @property
+    def drifted(self) -> bool:
+        return self.drafter.drift is not None and not self.drafter.drift.within_limit
 
 
 def run(recipe: Recipe, force: bool = False, progress: Progress = SILENT) -> RunResult:
-    plan, folder = plan_data(recipe), RunFolder(recipe.output)
+    plan, folder = plan_run(recipe), RunFolder(recipe.output)
     with Tracking(plan.recipe) as tracking:
         drafter = train(plan, force, progress, tracking)
         evaluation = _evaluate(plan, drafter, tracking, progress)
     settings, measured = plan.recipe.export, Measurement.model_validate(evaluation.model_dump())
+    del plan  # the export of a merged target loads it anew
+    gc.collect()
+    result = RunResult(drafter, evaluation, [])
+    engines = dict.fromkeys(settings.engines) if process().is_main_process and not result.drifted else ()
     exports = [
         kept_export(drafter, engine, folder.export / engine, settings, measured)
         or export_drafter(drafter, engine, folder.export / engine, settings=settings, measured=measured)
-        for engine in (dict.fromkeys(settings.engines) if process().is_main_process else ())
+        for engine in engines
     ]
-    return RunResult(drafter, evaluation, exports)
+    return replace(result, exports=exports)
 
 
 def recipe_of(folder: RunFolder) -> Recipe | None:
@@ -63,9 +73,13 @@ def _evaluate(plan: DataPlan, drafter: TrainedDrafter, tracking: Tracking, progr
     name, prompts = evaluation_prompts(settings, folder, progress)
     key = digest([training_id, settings.max_new_tokens, [(prompt.opening, prompt.task) for prompt in prompts]])
     if (stored := Evaluation.load(folder.eval)) and stored.key == key:
+        if stored.drift != drafter.drift and process().is_main_process:  # its limits have been changed
+            (stored := stored.model_copy(update={"drift": drafter.drift})).save(folder.eval)
         return stored
     inexact = plan.target.device.type == "cpu" and plan.target.model.dtype != torch.float32
     target = drafter.load_target(plan.target.identity.model) if inexact else plan.target
+    if drafter.adapter and not target.adapter:
+        target = target.adapted(drafter.adapter)
     evaluation = evaluate(
         drafter, target, prompts, max_new_tokens=settings.max_new_tokens, prompt_set=name, progress=progress
     )

@@ -45,7 +45,8 @@ def show_samples(data: PreparedData, count: int, stderr: bool) -> None:
 
 
 def show_training(drafter: TrainedDrafter, folder: RunFolder) -> None:
-    _lines(_training(drafter), f"Drafter: {folder.drafter}", f"Next: {_command('eval', str(folder.root))}")
+    _lines(_training(drafter), *([str(drafter.drift)] if drafter.drift else []))
+    _lines(f"Drafter: {folder.drafter}", f"Next: {_command('eval', str(folder.root))}")
 
 
 def show_evaluation(evaluation: Evaluation) -> None:
@@ -68,6 +69,8 @@ def show_evaluation(evaluation: Evaluation) -> None:
         + ", ".join(f"{k}: {rate:.1%}" for k, rate in enumerate(evaluation.per_depth, 1))
         + ".",
     )
+    if evaluation.drift:
+        _lines(str(evaluation.drift))
     if evaluation.dtype != "float32":
         _lines("In half precision near-ties can flip, so replay, decoding and an engine may differ slightly.")
 

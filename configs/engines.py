@@ -1,8 +1,8 @@
 """What each engine can serve, as read from its source, and the nearest setting when it cannot."""
 
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass, replace
-from typing import NamedTuple, get_args
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, get_args
 
 from pydantic import BaseModel
 
@@ -11,6 +11,7 @@ from drafthead.errors import InputError
 
 NAMES: dict[Engine, str] = {"vllm": "vLLM", "nxdi": "NxDI"}
 LAST_VLLM_WITH_MEDUSA = (0, 32)
+NEEDS_INIT = " and a small LM of the target's family in drafter.init"
 # Half of a device, the rest being for the cache: an 80 GB GPU, and one of a Trainium2 chip's four logical cores.
 WEIGHT_BYTES_PER_DEVICE: dict[Engine, float] = {"vllm": 40e9, "nxdi": 12e9}
 
@@ -22,7 +23,7 @@ NO_TAPS = (
     *("gemma3n", "gemma3n_text", "glm4", "glm4_moe", "glm4_moe_lite", "granitemoe", "granitemoeshared", "mixtral"),
     *("nemotron", "olmoe", "qwen2_moe", "stablelm"),
 )
-DRAFT_MODEL_ON_NXDI = ("dbrx", "gemma3", "gemma3_text", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe")
+NXDI_FAMILIES = ("dbrx", "gemma3", "gemma3_text", "llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe")
 
 
 class TargetFacts(BaseModel, frozen=True):
@@ -39,6 +40,14 @@ class TargetFacts(BaseModel, frozen=True):
     parameters: int
 
 
+class Shape(NamedTuple):
+    """All of a drafter that an engine must support beyond its plain method."""
+
+    traits: Collection[str] = ()
+    taps: tuple[int, ...] = ()  # if they are known
+    language_model: Mapping[str, Any] = {}  # a draft model's config
+
+
 class Mode(NamedTuple):
     """One method on one engine."""
 
@@ -48,12 +57,14 @@ class Mode(NamedTuple):
     sharded: Collection[str] = ("num_heads",)  # the target's sizes that the tensor-parallel degree must divide
     fixed_taps: bool = False
     greedy_only: bool = False
+    same_family: bool = False  # it builds the drafter with the target's class
 
 
 _BIASES_AND_EMBEDDING = ("attention_bias", "own_embedding")
 _NORMS = ("norm_before_fc", "norm_before_residual")
 _NXDI_MEDUSA = Mode(only=["llama"], sharded=["vocab_size"], greedy_only=True)
 _NXDI_EAGLE = Mode([*_BIASES_AND_EMBEDDING, "fc_bias", "own_head"], only=["llama"], sharded=["hidden_size"])
+_NXDI_DRAFT_MODEL = Mode(only=NXDI_FAMILIES, same_family=True)
 MODES: dict[tuple[Engine, Generation | None], dict[Method, Mode]] = {
     ("vllm", None): {
         "eagle3": Mode(
@@ -63,12 +74,14 @@ MODES: dict[tuple[Engine, Generation | None], dict[Method, Mode]] = {
         # An own head is left out, once it has proved to be a copy of the target's.
         "eagle": Mode([*_BIASES_AND_EMBEDDING, "own_head"], never=NO_HEAD + NO_EMBEDDING),
         "medusa": Mode(["several_blocks"]),
+        "draft_model": Mode(),
     },
-    ("nxdi", 1): {"eagle": _NXDI_EAGLE, "medusa": _NXDI_MEDUSA},
+    ("nxdi", 1): {"eagle": _NXDI_EAGLE, "medusa": _NXDI_MEDUSA, "draft_model": _NXDI_DRAFT_MODEL},
     ("nxdi", 2): {
         "eagle3": Mode(_BIASES_AND_EMBEDDING, only=["llama"], sharded=["hidden_size"], fixed_taps=True),
         "eagle": _NXDI_EAGLE,
         "medusa": _NXDI_MEDUSA,
+        "draft_model": _NXDI_DRAFT_MODEL,
     },
     ("nxdi", 3): {"eagle3": Mode([*_NORMS, "own_embedding"], only=["llama", "gpt_oss"])},
 }
@@ -87,8 +100,7 @@ class Serving:
     settings: ExportSettings
     method: Method
     target: TargetFacts | None = None
-    traits: Collection[str] = ()
-    taps: tuple[int, ...] | None = None
+    shape: Shape = field(default_factory=Shape)
     sampled: bool = False
 
     @property
@@ -131,7 +143,10 @@ class Serving:
         if mode is None:
             yield f"has no {method}"
             return
-        if lacking := sorted(set(self.traits) - set(mode.traits)):
+        traits, taps = set(self.shape.traits), self.shape.taps
+        if len(taps) not in (0, 3) and not mode.fixed_taps:
+            traits.add("tap_count")
+        if lacking := sorted(traits - set(mode.traits)):
             yield f"cannot express this {method} drafter's {', '.join(lacking)}"
         if mode.greedy_only and self.sampled:
             yield f"decodes {method} only greedily, and generation.temperature is above 0"
@@ -139,14 +154,13 @@ class Serving:
             return
         family = target.model_type
         if family in mode.never or (mode.only and family not in mode.only):
-            route = self.generation in (1, 2) and family in DRAFT_MODEL_ON_NXDI
-            yield f"cannot serve {method} for a {family} target" + (
-                ": there it takes a draft model, a small LM of the same family" if route else ""
-            )
+            yield f"cannot serve {method} for a {family} target"
+        if mode.same_family and (own := self.shape.language_model.get("model_type", family)) != family:
+            yield f"builds a draft model with the class of its {family} target, and this one is a {own}"
         if mode.fixed_taps and target.num_layers < 7:
             yield f"serves {method} only for a target of 7 layers or more, and this one has {target.num_layers}"
-        elif mode.fixed_taps and self.taps not in (None, fixed := published_taps(target.num_layers)):
-            yield f"always reads the target's layers {fixed}, and this drafter reads {self.taps}"
+        elif mode.fixed_taps and not set(taps) <= set(fixed := published_taps(target.num_layers)):
+            yield f"always reads the target's layers {fixed}, and this drafter reads {taps}"
         if self.generation and self.max_model_len > target.max_positions:
             yield f"cannot compile for {self.max_model_len} tokens, as the target has {target.max_positions} positions"
         if not self._divides(degree := self.tensor_parallel):
@@ -155,6 +169,8 @@ class Serving:
 
     def _sharded(self) -> dict[str, int]:
         sizes = {name: getattr(self.target, name) for name in self.mode.sharded} if self.mode and self.target else {}
+        if self.engine == "vllm" and (heads := self.shape.language_model.get("num_attention_heads")):  # NxDI pads them
+            sizes["the draft model's heads"] = heads
         if self.mode and self.mode.fixed_taps:  # it also shards every length that is compiled
             sizes |= {"export.nxdi.max_model_len": self.max_model_len, "the shortest bucket": 128}
         return sizes
@@ -182,11 +198,15 @@ class Serving:
         ]
         methods = [
             (
-                "training anew with " * trained + f"drafter.method={method}",
-                replace(self, method=method, traits=(), taps=None),
+                "training anew with " * trained + f"drafter.method={method}" + NEEDS_INIT * (method == "draft_model"),
+                replace(self, method=method, shape=Shape()),
             )
-            for method in get_args(Method)
+            for method in sorted(get_args(Method), key=lambda method: method != self.method)
         ]
+        if self.shape != Shape():  # the method itself may do, without its levers or its checkpoint
+            plain = "drafter.taps, drafter.norms and drafter.init unset"
+            plain = "a drafter.init of the target's family" if self.shape.language_model else plain
+            methods[0] = "training anew with " * trained + plain, methods[0][1]
         yield from engines + methods if trained else methods + engines
 
     def _with(self, key: str, value: int) -> "tuple[str, Serving]":
@@ -194,19 +214,26 @@ class Serving:
         return f"export.{self.engine}.{key}={value}", replace(self, settings=settings)
 
 
-def fit_engines(recipe: Recipe, target: TargetFacts | None = None) -> tuple[Recipe, str | None]:
-    """Refuse what a chosen engine cannot serve. An unset method or engine gives way instead, with a note."""
+def fit_engines(
+    recipe: Recipe, target: TargetFacts | None = None, start: Shape | None = None
+) -> tuple[Recipe, str | None]:
+    """Refuse what a chosen engine cannot serve. An unset method or engine gives way instead, with a note.
+
+    `start` is the shape of drafter.init.
+    """
+    shape = start or Shape(recipe.drafter.norms, tuple(recipe.drafter.taps or ()))
 
     def obstacle(method: Method) -> InputError | None:
         sampled, engines = recipe.generation.temperature > 0, sorted(recipe.export.engines)  # the stricter first
-        servings = (Serving(engine, recipe.export, method, target, sampled=sampled) for engine in engines)
+        servings = (Serving(engine, recipe.export, method, target, shape, sampled) for engine in engines)
         return next(filter(None, map(Serving.obstacle, servings)), None)
 
     refusal = obstacle(recipe.drafter.method)
     if refusal is None:
         return recipe, None
-    for method in () if "method" in recipe.drafter.model_fields_set else get_args(Method):
-        if obstacle(method) is None:
+    chosen = "method" in recipe.drafter.model_fields_set or shape != Shape()
+    for method in () if chosen else get_args(Method):
+        if method != "draft_model" and obstacle(method) is None:
             drafter = recipe.drafter.model_copy(update={"method": method})
             return recipe.model_copy(update={"drafter": drafter}), f"{refusal.cause}, so the method is {method}."
     if "engines" in recipe.export.model_fields_set:

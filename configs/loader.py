@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Iterator, Sequence
 from datetime import date
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import yaml
 from pydantic import BaseModel, ValidationError
@@ -46,7 +46,8 @@ def _as_numbers(value: Any) -> Any:
 def load_recipe(recipe: str | Path, overrides: Sequence[str] = ()) -> Recipe:
     """`recipe` is a YAML file or the name of a shipped one; an override reads `train.epochs=2`."""
     loaded = read_recipe(_find(recipe), overrides)
-    fit_engines(loaded)[0].check_method()  # as far as it can be told without the target
+    if "method" in loaded.drafter.model_fields_set or not loaded.drafter.init:  # or the checkpoint will say it
+        fit_engines(loaded)[0].check_method()  # as far as it can be told without the target
     return loaded
 
 
@@ -97,18 +98,22 @@ def is_saved_recipe(path: Path) -> bool:
 def recipe_keys(model: type[BaseModel] = Recipe, prefix: str = "") -> Iterator[str]:
     for name, field in model.model_fields.items():
         yield prefix + name
-        if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
-            yield from recipe_keys(field.annotation, f"{prefix}{name}.")
+        for kind in (field.annotation, *get_args(field.annotation)):  # a section may be optional
+            if isinstance(kind, type) and issubclass(kind, BaseModel):
+                yield from recipe_keys(kind, f"{prefix}{name}.")
+
+
+def shipped() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(SHIPPED.glob("*.yaml"))}
 
 
 def _find(recipe: str | Path) -> Path:
-    shipped = {path.stem: path for path in sorted(SHIPPED.glob("*.yaml"))}
     path = Path(recipe).expanduser()
     if path.exists() and not path.is_dir():
         return path
-    if str(recipe) in shipped:
-        return shipped[str(recipe)]
-    raise InputError(f"{recipe}: no such recipe file", f"Name a YAML file or a shipped recipe: {', '.join(shipped)}.")
+    if str(recipe) in shipped():
+        return shipped()[str(recipe)]
+    raise InputError(f"{recipe}: no such recipe file", f"Name a YAML file or a shipped recipe: {', '.join(shipped())}.")
 
 
 def _parse(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
@@ -132,7 +137,7 @@ def _parse(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
             if key in origins:  # YAML would keep the last and drop the first in silence
                 raise InputError(f"{where}: `{key}` is given twice", "Merge the two into one.")
             origins[key] = where
-            if prefix in ("", "export.") and isinstance(child, yaml.MappingNode):
+            if prefix in ("", "export.", "train.") and isinstance(child, yaml.MappingNode):
                 locate(child, f"{key}.")
 
     locate(root, "")

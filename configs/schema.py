@@ -1,8 +1,9 @@
 """The recipe: every setting of a run. `None` stands for a default that follows the target or the data."""
 
-from typing import Annotated, Literal, NamedTuple
+from operator import attrgetter
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, field_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, field_validator
 
 from drafthead.errors import InputError
 
@@ -17,12 +18,24 @@ def _listed(value: object) -> object:
     return [] if value is None else [value] if isinstance(value, str) else value
 
 
+def _ascending(values: list[Any]) -> list[Any]:
+    return sorted(set(values))
+
+
+def _switched(value: object) -> object:
+    """A section that is off until it is given may also be turned on or off with a plain switch."""
+    return {} if value is True else None if value is False else value
+
+
 Natural = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_not_boolean)]
 Count = Annotated[Natural, Field(ge=1)]
 Amount = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_not_boolean)]
 Positive = Annotated[Amount, Field(gt=0)]
 Name = Annotated[str, Field(min_length=1)]
-Method = Literal["eagle3", "eagle", "medusa"]  # best first: an unset method is the first that the engines serve
+Share = Annotated[Amount, Field(le=1)]
+# Best first: an unset method is the first that the engines serve.
+Method = Literal["eagle3", "eagle", "medusa", "draft_model"]
+Norm = Literal["norm_before_fc", "fc_norm", "norm_before_residual", "norm_output"]  # vLLM's names and meanings
 Engine = Literal["vllm", "nxdi"]
 Generation = Literal[1, 2, 3]  # of Neuron's vLLM: 0.9, the plugin on NxDI, the plugin without it
 MAX_DEPTH = 15
@@ -30,21 +43,40 @@ MAX_DEPTH = 15
 
 class MethodDefaults(NamedTuple):
     rate_at_unit_width: float
+    keys: tuple[str, ...]  # those that it takes, of the recipe keys that not every method does
     teacher_temperature: float = 0.5
     unroll_depth: int | None = None  # if not the drafter's depth
-    regression_weight: float = 0.0  # 0 for a method whose states are not predictions of the target's
+    regression_weight: float = 0.0
     feature_noise: float = 0.0
+    optimizer: str = "adamw"
 
 
+_EAGLE_KEYS = ("train.unroll_depth", "train.feature_noise")
 METHOD_DEFAULTS: dict[Method, MethodDefaults] = {
-    "eagle3": MethodDefaults(0.025),
-    "eagle": MethodDefaults(0.025, teacher_temperature=1.0, unroll_depth=1, regression_weight=10.0, feature_noise=0.1),
-    "medusa": MethodDefaults(0.075),
+    "eagle3": MethodDefaults(0.025, (*_EAGLE_KEYS, "drafter.taps", "drafter.norms", "train.freeze_head")),
+    "eagle": MethodDefaults(
+        0.025,
+        (*_EAGLE_KEYS, "train.regression_weight"),
+        teacher_temperature=1.0,
+        unroll_depth=1,
+        regression_weight=10.0,
+        feature_noise=0.1,
+    ),
+    "medusa": MethodDefaults(0.075, ("train.freeze_head", "train.joint")),
+    "draft_model": MethodDefaults(0.001, ("train.freeze_head", "train.lora"), teacher_temperature=1.0, unroll_depth=1),
 }
+LORA_RATE = 10  # times that of a whole draft model
+WARM_START_RATE = 0.5  # of that from scratch
 
 
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
+
+    def changed(self, **values: object) -> Self:
+        return self.model_copy(update=values)
+
+    def by_default(self, **defaults: object) -> Self:
+        return self.changed(**{key: value for key, value in defaults.items() if getattr(self, key) is None})
 
 
 class TargetSettings(Section):
@@ -52,6 +84,7 @@ class TargetSettings(Section):
     revision: Name | None = None
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     chat_template: Name | None = None
+    adapter: Name | None = None
 
 
 class DataSettings(Section):
@@ -80,6 +113,31 @@ class DrafterSettings(Section):
     method: Method = "eagle3"
     depth: Annotated[Count, Field(le=MAX_DEPTH)] = 3
     vocab_size: Annotated[int, Field(ge=2)] | None = None
+    taps: Annotated[list[Natural], Field(min_length=1), AfterValidator(_ascending)] | None = None
+    norms: Annotated[list[Norm], BeforeValidator(_listed), AfterValidator(_ascending)] = []
+    init: Name | None = None
+    rebuild_vocabulary: bool = False
+
+
+class LoraSettings(Section):
+    rank: Count = 32
+    alpha: Positive = 16.0
+
+
+class JointSettings(LoraSettings):
+    recipe: Literal["self_distillation", "two_stage"] | None = None
+    head_weight: Positive | None = None
+    learning_rate: Positive | None = None
+    heads_first: Annotated[Amount, Field(lt=1)] | None = None
+    max_kl: Positive = 0.02
+    min_agreement: Share = 0.95
+
+
+DRIFT_LIMITS = {"max_kl", "min_agreement"}
+JOINT_DEFAULTS = {
+    "self_distillation": {"head_weight": 0.02, "learning_rate": 1e-4, "heads_first": 0.0},
+    "two_stage": {"head_weight": 0.4, "learning_rate": 5e-4, "heads_first": 0.5},
+}
 
 
 class TrainSettings(Section):
@@ -87,14 +145,19 @@ class TrainSettings(Section):
     max_steps: Count | None = None
     batch_tokens: Count | None = None
     micro_batch_tokens: Count = 4096
+    optimizer: Literal["adamw", "muon"] | None = None
     learning_rate: Positive | None = None
     warmup: Annotated[Amount, Field(lt=1)] = 0.05
     weight_decay: Amount = 0.0
     clip: Positive = 1.0
+    loss: Literal["soft", "hard", "lk"] | None = None
     teacher_temperature: Positive | None = None
+    freeze_head: bool = False
     unroll_depth: Annotated[Count, Field(le=MAX_DEPTH)] | None = None
     regression_weight: Amount | None = None
     feature_noise: Amount | None = None
+    joint: Annotated[JointSettings | None, BeforeValidator(_switched)] = None
+    lora: Annotated[LoraSettings | None, BeforeValidator(_switched)] = None
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     save_every: Count = 200
     log_every: Count = 10
@@ -128,7 +191,7 @@ class ExportSettings(Section):
         return section
 
     def with_setting(self, engine: Engine, key: str, value: int) -> "ExportSettings":
-        return self.model_copy(update={engine: self.of(engine).model_copy(update={key: value})})
+        return self.changed(**{engine: self.of(engine).changed(**{key: value})})
 
 
 class TrackingSettings(Section):
@@ -156,34 +219,50 @@ class Recipe(Section):
     output: Name = "runs/drafter"
 
     def check_method(self) -> None:
-        """Refuse training settings that the method cannot follow."""
-        method, depth, unroll_depth = self.drafter.method, self.drafter.depth, self.train.unroll_depth
-        if self.train.regression_weight and not METHOD_DEFAULTS[method].regression_weight:
-            raise InputError(f"{method} predicts no features, so it takes no train.regression_weight", "Unset the key.")
-        if unroll_depth and unroll_depth != depth and method == "medusa":
-            raise InputError("medusa trains one head for each depth", "Unset train.unroll_depth, or set drafter.depth.")
+        """Refuse settings that the method cannot follow."""
+        method, drafter, joint = self.drafter.method, self.drafter, self.train.joint
+        for key in sorted({key for usual in METHOD_DEFAULTS.values() for key in usual.keys}):
+            if attrgetter(key)(self) and key not in METHOD_DEFAULTS[method].keys:
+                takers = " or ".join(name for name, usual in METHOD_DEFAULTS.items() if key in usual.keys)
+                raise InputError(f"{method} takes no {key}", f"Unset the key, or set drafter.method to {takers}.")
+        if method == "draft_model" and not drafter.init:
+            raise InputError(
+                "A draft model starts from a small language model",
+                "Name one that shares the target's tokenizer in drafter.init.",
+            )
+        if drafter.rebuild_vocabulary and not drafter.init:
+            raise InputError("drafter.rebuild_vocabulary is for a warm start", "Set drafter.init, or unset the key.")
+        if joint and self.target.adapter:
+            raise InputError(
+                "train.joint trains an adapter of its own, so it takes no target.adapter",
+                "Merge yours into its model, and name the result in target.model.",
+            )
+        if joint and self.data.validation_samples == 0:
+            raise InputError("train.joint measures its drift on validation prompts", "Unset data.validation_samples.")
 
     def sized_for(self, hidden_size: int, vocab_size: int) -> "Recipe":
         """Fill in the defaults that follow the target's size."""
-        small = hidden_size <= 1024
-        drafter = self.drafter.model_copy(
-            update={"vocab_size": min(self.drafter.vocab_size or (8192 if small else 32000), vocab_size)}
-        )
+        small, method = hidden_size <= 1024, self.drafter.method
+        taught = min(self.drafter.vocab_size or (8192 if small else 32000), vocab_size)
         # Adam's best rate falls as the width grows; at 4096, EAGLE-3 gets the published 4e-4 and Medusa 1e-3.
-        rate = METHOD_DEFAULTS[drafter.method].rate_at_unit_width / max(hidden_size, 160) ** 0.5
-        sized = self._training_by_default(batch_tokens=2048 if small else 32768, learning_rate=float(f"{rate:.1g}"))
-        return sized.model_copy(update={"drafter": drafter})
+        rate = METHOD_DEFAULTS[method].rate_at_unit_width / max(hidden_size, 160) ** 0.5
+        rate *= LORA_RATE if self.train.lora else WARM_START_RATE if self.drafter.init else 1
+        train = self.train.by_default(batch_tokens=2048 if small else 32768, learning_rate=float(f"{rate:.1g}"))
+        return self.changed(drafter=self.drafter.changed(vocab_size=taught), train=train)
 
     def with_method_defaults(self) -> "Recipe":
         """Not for saving: a copy of the recipe with another method or depth must get its own."""
-        usual = METHOD_DEFAULTS[self.drafter.method]
-        return self._training_by_default(
+        usual, joint = METHOD_DEFAULTS[self.drafter.method], self.train.joint
+        if joint:
+            joint = joint.by_default(recipe="self_distillation" if self.data.regenerate else "two_stage")
+            joint = joint.by_default(**JOINT_DEFAULTS[str(joint.recipe)])
+        train = self.train.changed(joint=joint).by_default(
+            optimizer=usual.optimizer,
+            # The target is then on its way to the data's answers, and the original is no teacher for those.
+            loss="hard" if joint and joint.recipe == "two_stage" else "soft",
             teacher_temperature=usual.teacher_temperature,
             unroll_depth=usual.unroll_depth or self.drafter.depth,
             regression_weight=usual.regression_weight,
             feature_noise=usual.feature_noise,
         )
-
-    def _training_by_default(self, **defaults: float) -> "Recipe":
-        unset = {key: value for key, value in defaults.items() if getattr(self.train, key) is None}
-        return self.model_copy(update={"train": self.train.model_copy(update=unset)})
+        return self.changed(train=train)

@@ -43,7 +43,7 @@ def staged(path: Path) -> Iterator[Path]:
     _restore(previous, path)  # after a kill between the two renames below
     try:
         yield partial
-        for file in partial.iterdir() if partial.is_dir() else [partial]:
+        for file in filter(Path.is_file, [partial, *partial.rglob("*")]):
             with file.open("rb+") as handle:
                 os.fsync(handle.fileno())
         if partial.is_dir() and path.is_dir():  # a rename cannot replace a folder that has files

@@ -19,7 +19,6 @@ from drafthead.data.split import Split, measured_count, split, without
 from drafthead.data.store import Counts, DataFolder, Shard, write_prompts_file
 from drafthead.errors import InputError
 from drafthead.models.device import process
-from drafthead.models.methods import configure
 from drafthead.progress import SILENT, Progress
 
 SELF_WRITTEN_SAMPLES = 2000
@@ -42,7 +41,7 @@ def prepare_data(plan: DataPlan, force: bool = False, progress: Progress = SILEN
     parts = split(pool, plan.recipe.data, hold_out=bool(plan.recipe.data.sources), skipped=skipped)
     if parts.held_out and process().is_main_process:
         write_prompts_file(folder.held_out, parts.held_out)
-    taps = configure(plan.recipe.drafter, plan.target).taps
+    taps = plan.drafter.taps
     # A vote, because ranks look at the free disk at different moments.
     cached = all(gather_object([_should_cache(plan, parts, folder, taps)]))
     _write_shards(plan, parts, folder, taps if cached else None, progress)

@@ -45,7 +45,8 @@ def propose(drafter: Drafter, text: list[int], features: Features, depth: int, c
     """Draft a chain behind `text`. `features` are of the rows that the target has verified since last time."""
     device, known = features.final.device, len(text) - 1
     positions = torch.arange(known - len(features.final), known, device=device)
-    tokens, carried = torch.tensor(text[-len(positions) :], device=device), drafter.read(features)
+    unread = torch.tensor(text[-len(positions) - 1 :], device=device)
+    tokens, carried = unread[1:], drafter.read(features, unread[:-1])
     drafts = []
     for level in range(depth):
         visible = torch.arange(known + level, device=device) <= positions[:, None]

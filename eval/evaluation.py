@@ -20,7 +20,7 @@ from drafthead.models.batch import Document, pack
 from drafthead.models.device import process
 from drafthead.models.drafter import Drafter
 from drafthead.models.target import Target
-from drafthead.models.trained import TrainedDrafter
+from drafthead.models.trained import Drift, TrainedDrafter
 from drafthead.progress import SILENT, Progress
 
 FORMAT_VERSION = 1
@@ -42,6 +42,7 @@ class Evaluation(Acceptance, frozen=True):
     max_new_tokens: int
     skipped_prompts: int  # too long for the target
     trained_tokens: int | None  # unknown for someone else's drafter
+    drift: Drift | None = None  # after joint training; `target` is then the original of what was run
     key: str = ""  # set by `run`, to know whether this is still current
 
     def as_json(self) -> dict[str, object]:
@@ -109,6 +110,7 @@ def evaluate(
         max_new_tokens=max_new_tokens,
         skipped_prompts=len(asked) - len(fitting),
         trained_tokens=drafter.training.supervised_tokens if drafter.record.training else None,
+        drift=drafter.drift,
     )
 
 

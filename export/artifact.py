@@ -5,6 +5,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from transformers import CONFIG_MAPPING
+
 from drafthead.configs.schema import Method
 from drafthead.errors import InputError
 from drafthead.export.manifest import MANIFEST, Manifest
@@ -26,7 +28,8 @@ class Artifact:
         manifest = self.repository.find(MANIFEST)
         self.manifest = Manifest.read(manifest) if manifest else None
         self.method = self.manifest.drafter.method if self.manifest else self._guess_method()
-        if not self.weights:
+        # Those of a whole model on the hub are fetched only once its config and tokenizer have passed.
+        if (self.repository.is_local or self.method != "draft_model") and not self.weights:
             raise InputError(f"{place} holds no drafter weights", "Copy, download or export the whole drafter again.")
         if not self.config and self.method != "medusa":
             raise InputError(f"{place} holds no {CONFIG}", "Put the drafter's config beside its weights, by that name.")
@@ -54,7 +57,6 @@ class Artifact:
         if kind or "eagle3" in self.architecture.lower() or "draft_vocab_size" in self.config:
             return "eagle3"
         layers = self.config.get("num_hidden_layers", 1)
-        # A whole model on the hub is told by its config, or its weights would be downloaded only to be refused.
         if self.repository.is_local or layers in (1, 2):
             if self.has(MEDUSA_TENSOR.pattern):
                 return "medusa"
@@ -62,10 +64,12 @@ class Artifact:
                 return "eagle3"
             if self.has(r"(model\.)?fc\.weight") or (self.has(r"layers\.0\.") and not self.has(r".*input_layernorm")):
                 return "eagle"
+        if isinstance(self.config.get("model_type"), str) and self.config["model_type"] in CONFIG_MAPPING:
+            return "draft_model"
         found = self.repository.is_local or self.config
         raise InputError(
             f"{self.place} holds no drafter"
             if found
             else f"{self.place}: no such folder, nor such a drafter on the Hub",
-            "Name a run folder, an export, or a Medusa, EAGLE, SpecForge or speculators checkpoint.",
+            "Name a run folder, an export, a small LM, or a Medusa, EAGLE, SpecForge or speculators checkpoint.",
         )

@@ -14,7 +14,7 @@ from drafthead.export.launch import Deployment, Launch
 from drafthead.export.manifest import Manifest, Measurement
 from drafthead.models.trained import Record, TrainedDrafter
 
-TITLES = {"eagle3": "EAGLE-3", "eagle": "EAGLE-1", "medusa": "Medusa"}
+TITLES = {"eagle3": "EAGLE-3", "eagle": "EAGLE-1", "medusa": "Medusa", "draft_model": "Small-model"}
 ALERT_AT = 0.75  # of the measured gain
 UNMEASURED_FLOOR = 1.2
 NO_BASELINE = 'job!~".*baseline.*"'
@@ -38,7 +38,7 @@ def card(drafter: TrainedDrafter, manifest: Manifest, launch: Launch) -> str:
         *("## Data", _data(record)),
         *("## Acceptance", _acceptance(manifest)),
         *("## Serving", _block(launch.command, "sh"), "\n".join(f"- {_escaped(note)}" for note in notes)),
-        *(["Without a server:", _block(launch.without_server, "sh")] if launch.without_server else []),
+        *(f"{caption}:\n\n{_block(command, 'sh')}" for caption, command in launch.other_commands.items()),
         *(["## Kubernetes", _kubernetes(drafter, launch.deployment)] if launch.deployment else []),
         *("## Alert", *_alert(manifest, launch)),
     ]
@@ -70,6 +70,7 @@ def _data(record: Record) -> str:
     return (
         f"Trained for {training.best_step} steps on {training.supervised_tokens:,} reply tokens, written by {writer}, "
         f"in samples of up to {training.settings['data.max_length']:,} tokens. Prompts: {prompts}."
+        + (f" It continues {_code(training.init)}, whose licence still applies." if training.init else "")
     )
 
 

@@ -4,27 +4,30 @@ import json
 import re
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 
 from drafthead.configs.engines import NAMES, Serving, TargetFacts
 from drafthead.configs.schema import Engine, ExportSettings
 from drafthead.errors import InputError
-from drafthead.export import formats, published
+from drafthead.export import formats, merged_target, published
 from drafthead.export.artifact import Artifact
 from drafthead.export.findings import Finding, error, listed, warning
+from drafthead.export.language_model import first_difference
+from drafthead.export.launch import MERGED
 from drafthead.export.layout import RESTORE, Layout, LayoutError, reading_config
 from drafthead.export.llama_config import rope_of
-from drafthead.files import digest
 from drafthead.models.attention import layer_like
 from drafthead.models.drafter import DrafterConfig
 from drafthead.models.identity import akin, sample
-from drafthead.models.target_files import TargetFiles, has_tokenizer, load_tokenizer
+from drafthead.models.target_files import TargetFiles
 from drafthead.models.trained import CONFIG
 
 Version = tuple[int, ...]
 CHANGED = "changed"
 HEAD = re.compile(r"(lm_heads?(\.\d+)?|(medusa_head[._])?\d+\.\d+)\.weight")
+PAD = "If the two share a tokenizer, `drafthead export` pads it."
 FIRST_VLLM_TO_RAISE_POSITIONS = (0, 32)  # the oldest in which it was seen
 
 
@@ -40,11 +43,13 @@ def check_files(
     found = _layout_findings(artifact, Serving(engine, settings, artifact.method, facts), version, target)
     if (config := artifact.repository.find(CONFIG)) and json.detect_encoding(config.read_bytes()) != "utf-8":
         found.append(error("config", f"Engines cannot read its {CONFIG}", "Save it as UTF-8 with no byte-order mark."))
-    return list(dict.fromkeys([*found, *_value_findings(artifact)]))
+    return list(dict.fromkeys([*found, *_value_findings(artifact), *_adapter_findings(artifact)]))
 
 
 def check_target_weights(artifact: Artifact, target: TargetFiles) -> Iterator[Finding]:
     """Reads the target's embedding alone. Call it once `check_files` has found that the sizes agree."""
+    if artifact.method == "draft_model":  # it reads nothing of the target but its text
+        return
     embedding = sample(target.embedding())
     recorded = artifact.manifest.record.target.embedding_sample if artifact.manifest else None
     shipped = [sample(artifact.weights[name]) for name in artifact.weights if name.endswith("embed_tokens.weight")]
@@ -60,7 +65,7 @@ def _layout_findings(
     meant = [artifact.manifest.drafter] if artifact.manifest else []
     try:
         meant.append(published.describe(artifact, serving.target).config)
-        serving = replace(serving, traits=meant[0].traits, taps=meant[0].taps)
+        serving = replace(serving, shape=meant[0].shape)
     except LayoutError as problem:
         found.append(error("config", problem.cause, problem.cure))
     if refusal := serving.obstacle(trained=True):
@@ -105,18 +110,33 @@ def _value_findings(artifact: Artifact) -> Iterator[Finding]:
         yield error(CHANGED, f"The values of {listed(changed)} are not those that were exported", cure)
 
 
+def _adapter_findings(artifact: Artifact) -> Iterator[Finding]:
+    manifest, repository = artifact.manifest, artifact.repository
+    if not (manifest and manifest.record.adapter and repository.is_local):
+        return
+    try:
+        manifest.record.read_adapter(Path(repository.name))
+        if merged_target.fingerprint(repository) != manifest.merged_target:
+            yield error("target", f"Its folder {MERGED} lacks the merged model that it was trained for", RESTORE)
+    except InputError as problem:
+        yield error("target", problem.cause, problem.cure)
+    if (drift := manifest.record.training and manifest.record.training.drift) and not drift.within_limit:
+        yield warning("drift", str(drift).removesuffix("."), "Measure the merged model on your own tasks first.")
+
+
 def _misreadings(meant: DrafterConfig, read: DrafterConfig, serving: Serving) -> Iterator[Finding]:
     """The settings that leave every shape as it is, so that no loader notices them."""
 
     def aspects(config: DrafterConfig) -> dict[tuple[str, str], object]:
+        own = config.language_model.get("text_config", config.language_model)
         norms = [switch for switch in config.switches if switch in ("norm_before_residual", "norm_output")]
         return {
             ("taps", "taps"): list(config.taps),
-            ("rope", "RoPE"): rope_of(config.layer) if config.layer else None,
+            ("rope", "RoPE"): rope_of(config.layer) if config.layer else own.get("rope_parameters"),
             ("dropped", "norm switches"): sorted(norms),
-            ("dropped", "sliding window"): config.window,
+            ("dropped", "sliding window"): own.get("sliding_window", config.window),
             ("config", "number of heads"): config.depth if config.method == "medusa" else None,
-            **{("config", key): config.layer.get(key) for key in ("rms_norm_eps", "hidden_act", "head_dim")},
+            **{("config", key): (config.layer or own).get(key) for key in ("rms_norm_eps", "hidden_act", "head_dim")},
         }
 
     cure = f"Restore its config, or convert it with `drafthead export --engine {serving.engine}`."
@@ -128,13 +148,14 @@ def _misreadings(meant: DrafterConfig, read: DrafterConfig, serving: Serving) ->
 
 
 def _size_findings(config: DrafterConfig, target: TargetFacts, positions_raised: bool) -> Iterator[Finding]:
-    for size in ("hidden_size", "vocab_size"):
+    cure = "Serve it with its own target, or restore its config."
+    for size in ("vocab_size",) if config.language_model else ("hidden_size", "vocab_size"):
         if getattr(config, size) != getattr(target, size):
             problem = f"Its {size} is {getattr(config, size)}, and that of {target.model} is {getattr(target, size)}"
-            yield error("target", problem, "Serve it with its own target, or restore its config.")
+            yield error("target", problem, PAD if config.language_model else cure)
     if config.taps and config.taps[-1] > target.num_layers:
         problem = f"Its taps {list(config.taps)} pass the {target.num_layers} layers of {target.model}"
-        yield error("taps", problem, "Serve it with its own target, or restore its config.")
+        yield error("taps", problem, cure)
     if (limit := config.layer.get("max_position_embeddings", target.max_positions)) < target.max_positions:
         yield (warning if positions_raised else error)(
             "positions",
@@ -148,13 +169,12 @@ def _target_findings(artifact: Artifact, layout: Layout, target: TargetFiles) ->
     given, own_target = target.identity(), "Serve it with its own target."
     if artifact.manifest:
         try:
-            artifact.manifest.record.target.compare(given)
+            artifact.manifest.record.target.compare(given, reads_states=artifact.method != "draft_model")
         except InputError as mismatch:
-            yield error("tokenizer" if "tokenizer differs" in mismatch.cause else "target", mismatch.cause, own_target)
-    elif given.tokenizer_fingerprint and has_tokenizer(artifact.repository):
-        shipped = digest(load_tokenizer(artifact.repository).get_vocab())
-        if shipped != given.tokenizer_fingerprint:
-            yield error("tokenizer", f"The tokenizer beside it is not that of {given.model}", own_target)
+            tokenizers = {given.tokenizer_fingerprint, artifact.manifest.record.target.tokenizer_fingerprint} - {None}
+            yield error("tokenizer" if len(tokenizers) > 1 else "target", mismatch.cause, own_target)
+    elif difference := first_difference(artifact.repository, target.repository):
+        yield error("tokenizer", f"The tokenizer beside it is not that of {given.model}: {difference}", own_target)
     if layout.config.layer:
         ours, theirs = rope_of(layout.config.layer), rope_of(layer_like(target.config.per_layer_config[0]))
         if ours != theirs:

@@ -8,22 +8,26 @@ from typing import get_args
 from drafthead.configs.engines import Serving
 from drafthead.configs.schema import Engine, ExportSettings
 from drafthead.errors import CheckError, InputError
-from drafthead.export import formats, kubernetes
+from drafthead.export import formats, kubernetes, merged_target
 from drafthead.export.artifact import NXDI_HEADS, Artifact
 from drafthead.export.card import card
 from drafthead.export.check import check_files
 from drafthead.export.findings import Finding
-from drafthead.export.launch import CHAT_TEMPLATE, Launch
+from drafthead.export.launch import CHAT_TEMPLATE, MERGED, Launch
 from drafthead.export.manifest import MANIFEST, Manifest, Measurement
 from drafthead.export.neuron_config import NEURON_CONFIG, TREE
 from drafthead.export.opening import load_export
 from drafthead.export.proof import require_same_proposals
 from drafthead.files import read_text, remove, staged, write_text
+from drafthead.models.adapter import FOLDER as ADAPTER
 from drafthead.models.identity import sample
 from drafthead.models.target_files import TargetFiles
 from drafthead.models.trained import CONFIG, WEIGHTS, TrainedDrafter
 
 CARD = "README.md"
+SERVE_MERGED = (
+    f"It drafts for the target with an adapter merged in, which is in `{MERGED}`. `{ADAPTER}` holds that alone."
+)
 FILES = {
     MANIFEST,
     CARD,
@@ -33,6 +37,8 @@ FILES = {
     NEURON_CONFIG,
     NXDI_HEADS,
     TREE,
+    MERGED,
+    ADAPTER,
     *kubernetes.MANIFESTS.values(),
 }
 
@@ -63,9 +69,10 @@ def export_drafter(
     weights = {name: tensor.cpu() for name, tensor in drafter.network.state_dict().items()}
     with staged(folder) as partial:
         partial.mkdir()
-        formats.ENGINES[engine].write(
-            drafter.network.config, weights, cache(lambda: _lender(drafter)), serving, partial
-        )
+        if drafter.adapter:
+            merged_target.write(drafter, partial)
+        lender = cache(lambda: _lender(drafter, partial))
+        formats.ENGINES[engine].write(drafter.network.config, weights, lender, serving, partial)
         _complete(partial, drafter, _manifest(drafter, serving, measured, Artifact(partial)), launch)
         if flaw := _flaw(written := Artifact(partial)):
             raise CheckError(f"The export failed its check, and was not written: {flaw.problem}", flaw.cure)
@@ -98,10 +105,10 @@ def _flaw(artifact: Artifact) -> Finding | None:
     return next((found for found in check_files(artifact, artifact.manifest.engine) if found.severity == "error"), None)
 
 
-def _lender(drafter: TrainedDrafter) -> TargetFiles:
+def _lender(drafter: TrainedDrafter, export: Path) -> TargetFiles:
     """The target whose tensors are copied. The proof could not tell another model's from the right ones."""
-    files = drafter.record.target_files()
-    drafter.record.target.compare(files.identity(with_embedding=True))
+    files = drafter.record.target_files(str(export / MERGED) if drafter.adapter else None)
+    drafter.compare(files.identity(with_embedding=True))
     return files
 
 
@@ -110,8 +117,8 @@ def _serving_with(drafter: TrainedDrafter, target: str | None) -> TrainedDrafter
         return drafter
     files = drafter.record.target_files(target)
     own, given = drafter.record.target, files.identity(with_embedding=files.repository.is_local and bool(files.weights))
-    own.compare(given)
-    moved = own.model_copy(update={"model": given.model, "revision": given.revision})
+    drafter.compare(given)
+    moved = own.model_copy(update=files.facts.model_dump())
     return replace(drafter, record=drafter.record.model_copy(update={"target": moved}))
 
 
@@ -124,16 +131,16 @@ def _plan(
         )
     config, record = drafter.network.config, drafter.record
     own = ExportSettings.model_validate({"engines": [engine], engine: (settings or ExportSettings()).of(engine)})
-    serving = Serving(
-        engine, own, config.method, record.target, config.traits, config.taps, record.generation.temperature > 0
-    )
+    serving = Serving(engine, own, config.method, record.target, config.shape, record.generation.temperature > 0)
     if refusal := serving.obstacle(trained=True):
         raise refusal
     launch = formats.ENGINES[engine].launch(drafter, serving, folder.resolve())
-    of_target = formats.ENGINES[engine].target_findings(record.target_files, serving)
-    return serving, replace(
-        launch, cautions=[*launch.cautions, *(f"{found.problem} {found.cure}" for found in of_target)]
-    )
+    if record.adapter:
+        cautions = [SERVE_MERGED, *([str(drafter.drift)] if drafter.drift else [])]
+    else:
+        of_target = formats.ENGINES[engine].target_findings(record.target_files, serving)
+        cautions = [f"{found.problem} {found.cure}" for found in of_target]
+    return serving, replace(launch, cautions=[*launch.cautions, *cautions])
 
 
 def _manifest(drafter: TrainedDrafter, serving: Serving, measured: Measurement | None, written: Artifact) -> Manifest:
@@ -147,6 +154,7 @@ def _manifest(drafter: TrainedDrafter, serving: Serving, measured: Measurement |
         and measured.model_copy(update={"prompt_set": measured.prompt_set and Path(measured.prompt_set).name}),
         drafter=config.model_copy(update={"depth": drafter.network.config.depth}),
         samples={name: sample(tensor) for name, tensor in written.weights.items()},
+        merged_target=merged_target.fingerprint(written.repository),
     )
 
 

@@ -1,7 +1,7 @@
 """How a format stores a drafter. One table of names serves to write it, to read it and to check it."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -53,24 +53,20 @@ class Layout:
     def findings(self, weights: Weights) -> Iterator[Finding]:
         """Where the stored tensors depart from this layout. Of their values it reads only the token map."""
         shapes = self.shapes()
-        if missing := [name for name in shapes if name not in weights]:
-            yield error("missing", f"It lacks {listed(missing)}, which would be left unfilled or refused", RESTORE)
-        if extra := [name for name in weights if name not in shapes and not re.fullmatch(self.ignored, name)]:
-            yield error(
-                "extra",
-                f"Its config leaves no place for {listed(extra)}, which would be dropped in silence or refused",
-                "Restore the config key that calls for it; if there is none, remove what was never trained.",
-            )
-        wrong = {name: shape for name, shape in shapes.items() if name in weights and weights.shape(name) != shape}
-        if wrong:
-            sizes = [f"{name} is {list(weights.shape(name))} and not {list(shape)}" for name, shape in wrong.items()]
-            yield error("shape", f"Against its config, {listed(sizes)}", RESTORE)
+        missing = [name for name in shapes if name not in weights]
+        extra = [name for name in weights if name not in shapes and not re.fullmatch(self.ignored, name)]
+        sizes = {name: (weights.shape(name), shape) for name, shape in shapes.items() if name in weights}
+        wrong = {name: (found, wanted) for name, (found, wanted) in sizes.items() if found != wanted}
+        yield from tensor_findings(missing, extra, wrong)
         if self.token_map in weights and self.token_map not in wrong:
             yield from token_map_findings(weights, str(self.token_map), self.config.vocab_size)
 
     def load(self, weights: Weights, place: str) -> Drafter:
         if finding := next(self.findings(weights), None):
             raise InputError(f"{place} cannot be read. {finding.problem}", finding.cure)
+        return self._assemble(weights, place).eval()
+
+    def _assemble(self, weights: Weights, place: str) -> Drafter:
         if (rope := self.config.layer.get("rope_parameters", {}).get("rope_type", "default")) not in STATIC_ROPE:
             raise InputError(
                 f"{place} uses {rope} RoPE, which changes with the input", "It cannot be replayed exactly."
@@ -85,7 +81,24 @@ class Layout:
         config, state = with_smallest_vocabulary(self.config, state, offsets=self.token_map != "token_map")
         network = build(config)
         network.load_state_dict(state, assign=True)
-        return network.eval()
+        return network
+
+
+def tensor_findings(
+    missing: Sequence[str], extra: Sequence[str], wrong: Mapping[str, tuple[Sequence[int], Sequence[int]]]
+) -> Iterator[Finding]:
+    """`wrong` holds the stored shape and the right one."""
+    if missing:
+        yield error("missing", f"It lacks {listed(missing)}, which would be left unfilled or refused", RESTORE)
+    if extra:
+        yield error(
+            "extra",
+            f"Its config leaves no place for {listed(extra)}, which would be dropped in silence or refused",
+            "Restore the config key that calls for it; if there is none, remove what was never trained.",
+        )
+    if wrong:
+        sizes = [f"{name} is {list(found)} and not {list(wanted)}" for name, (found, wanted) in wrong.items()]
+        yield error("shape", f"Against its config, {listed(sizes)}", RESTORE)
 
 
 @contextmanager

@@ -34,6 +34,7 @@ class Manifest(BaseModel, frozen=True):
     measured: Measurement | None
     drafter: DrafterConfig  # as the engine should read it
     samples: dict[str, list[float]]  # a few values of each tensor
+    merged_target: str | None = None  # the fingerprint of the one in this export
 
     def write(self, path: Path) -> None:
         write_json(path, {"format_version": FORMAT_VERSION, **self.model_dump()})

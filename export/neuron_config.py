@@ -13,6 +13,7 @@ RULED_OUT: dict[Method, tuple[str, ...]] = {
     "eagle3": ("is_medusa", "is_prefix_caching", "token_tree_config"),
     "eagle": ("is_medusa", "is_eagle3", "enable_eagle_draft_input_norm"),
     "medusa": ("enable_fused_speculation", "enable_eagle_speculation", "async_mode"),
+    "draft_model": ("is_medusa", "is_eagle3", "enable_eagle_speculation"),
 }
 
 Tree = list[list[int]]
@@ -24,7 +25,8 @@ def mode_settings(method: Method, depth: int, tree: Tree | None = None) -> dict[
         sizes = {"medusa_speculation_length": len(tree) + 1, "medusa_tree": tree} if tree else {}
         return {"is_medusa": True, "num_medusa_heads": depth, **sizes}
     # The length counts the token that the target has just written.
-    keys = {"speculation_length": depth + 1, "enable_fused_speculation": True, "enable_eagle_speculation": True}
+    keys = {"speculation_length": depth + 1, "enable_fused_speculation": True}
+    keys |= {"enable_eagle_speculation": True} if method.startswith("eagle") else {}
     eagle3 = ("is_eagle3", "enable_eagle_draft_input_norm", "sequence_parallel_enabled")
     return keys | dict.fromkeys(eagle3 if method == "eagle3" else (), True)
 

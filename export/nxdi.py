@@ -8,11 +8,11 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from drafthead.configs.engines import Serving
+from drafthead.configs.engines import Serving, published_taps
+from drafthead.export import language_model, medusa_names, original_medusa, vllm
 from drafthead.export import llama_config as llama
-from drafthead.export import medusa_names, original_medusa, vllm
 from drafthead.export.artifact import NXDI_HEADS, Artifact
-from drafthead.export.borrowed import with_embedding, with_head
+from drafthead.export.borrowed import Parts, with_embedding, with_head
 from drafthead.export.findings import Finding, error, warning
 from drafthead.export.layout import RESTORE, Layout, LayoutError
 from drafthead.export.medusa_names import medusa_layout
@@ -26,11 +26,16 @@ from drafthead.models.trained import CONFIG, WEIGHTS
 from drafthead.models.weights import MODEL_FILES
 
 CONVERT = "Convert it with `drafthead export --engine nxdi`."
+LOADER_KEYS = {"pad_token_id": 0, "torch_dtype": "bfloat16"}
 
 
 def write(
     config: DrafterConfig, weights: dict[str, Tensor], target: Callable[[], TargetFiles], serving: Serving, folder: Path
 ) -> None:
+    if config.language_model:
+        write_json(folder / NEURON_CONFIG, neuron_config(serving, config.depth))
+        language_model.write(config, weights, folder, **LOADER_KEYS, dtype=LOADER_KEYS["torch_dtype"])
+        return
     # Nothing is borrowed from the target, and only generation 3 has a token map.
     config, weights = with_head(config, weights, target)
     if config.method != "medusa":
@@ -39,6 +44,8 @@ def write(
         vllm.write(config, weights, target, serving, folder)
         return
     config, weights = scattered(config, weights)
+    if config.taps and serving.target:
+        config, weights = _with_taps(config, weights, published_taps(serving.target.num_layers))
     settings = neuron_config(serving, config.depth)
     write_json(folder / NEURON_CONFIG, settings)
     if config.method == "medusa":
@@ -46,8 +53,17 @@ def write(
         with (folder / NXDI_HEADS).open("wb") as file:
             torch.save(medusa_layout(config.model_dump(), medusa_names.NXDI).stored(weights), file)
     else:
-        write_json(folder / CONFIG, llama.llama_keys(config) | {"pad_token_id": 0, "torch_dtype": "bfloat16"})
+        write_json(folder / CONFIG, llama.llama_keys(config) | LOADER_KEYS)
         write_tensors(folder / WEIGHTS, llama.eagle_layout(config).stored(weights))
+
+
+def _with_taps(config: DrafterConfig, weights: dict[str, Tensor], taps: tuple[int, ...]) -> Parts:
+    """The same drafter, given these taps: `fc` has zeros for those that it does not read."""
+    own = dict(zip(config.taps, weights["fc.weight"].split(config.hidden_size, dim=1), strict=True))
+    scales = dict(zip(config.taps, weights["fc_scales"].tolist(), strict=True))
+    fc = torch.cat([own.get(tap, torch.zeros(config.hidden_size, config.hidden_size)) for tap in taps], dim=1)
+    widened = {"fc.weight": fc, "fc_scales": torch.tensor([scales.get(tap, 1.0) for tap in taps])}
+    return config.model_copy(update={"taps": taps}), weights | widened
 
 
 def view(artifact: Artifact, serving: Serving) -> Layout:
@@ -63,6 +79,8 @@ def view(artifact: Artifact, serving: Serving) -> Layout:
         return medusa_layout(own, medusa_names.NXDI, ignored="")
     # It pins transformers 4, which knows no `rope_parameters`.
     keys = {key: value for key, value in artifact.config.items() if key != "rope_parameters"}
+    if language_model.recognises(artifact):
+        return language_model.describe(artifact, serving.target, keys)
     if keys.get("model_type") != "llama" or artifact.weights.file not in MODEL_FILES:
         raise LayoutError("NxDI reads an EAGLE drafter only as a model folder of model_type llama", CONVERT)
     switches = {"own_embedding", *llama.switches_on(keys, ["attention_bias", "fc_bias"])}
@@ -83,7 +101,7 @@ def findings(
         yield from vllm.findings(artifact, layout, serving, None)
         return
     depth = layout.config.depth
-    if artifact.method != "medusa" and artifact.config.get("tie_word_embeddings"):
+    if layout.config.layer and artifact.config.get("tie_word_embeddings"):
         yield error("dropped", "With tie_word_embeddings, NxDI overwrites the head", "Set the key to false.")
     settings, tree = artifact.repository.json_object(NEURON_CONFIG), artifact.repository.json(TREE)
     if artifact.manifest and not settings:

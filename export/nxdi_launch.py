@@ -8,10 +8,10 @@ from typing import Any
 from drafthead.configs.engines import Serving
 from drafthead.export.artifact import NXDI_HEADS
 from drafthead.export.kubernetes import drafter_folder, target_folder
-from drafthead.export.launch import Deployment, Launch, request_cautions, speculative_config
+from drafthead.export.launch import Deployment, Launch, merged_in, request_cautions, speculative_config
 from drafthead.export.neuron_config import TREE, mode_settings, neuron_config
-from drafthead.export.vllm_launch import serve_arguments
-from drafthead.models.trained import TrainedDrafter
+from drafthead.export.vllm_launch import path_findings, serve_arguments
+from drafthead.models.trained import Record, TrainedDrafter
 
 IMAGE = "REGISTRY/neuron/pytorch-inference-vllm-neuronx"
 TAGS = {
@@ -30,43 +30,52 @@ FRAMEWORK = {"VLLM_NEURON_FRAMEWORK": "neuronx-distributed-inference"}
 def launch(drafter: TrainedDrafter, serving: Serving, folder: Path) -> Launch:
     record, generation, medusa = drafter.record, serving.settings.nxdi.generation, serving.method == "medusa"
     work = folder.with_name(f"{folder.name}-work")  # outside the export, which is replaced whole
-    model, setup = _local_target(drafter, work / "target", folder / NXDI_HEADS if medusa else None)
-    demo = " && ".join([*setup, shlex.join(_inference_demo(drafter, serving, model, folder, work))])
+    model, setup = _local_target(record, folder, work / "target", folder / NXDI_HEADS if medusa else None)
+
+    def demo(fused: bool = True) -> str:
+        return " && ".join([*setup, shlex.join(_inference_demo(drafter, serving, model, folder, work, fused))])
+
     versions, cautions = VERSIONS[generation], ["drafthead has run no export on Neuron hardware."]
     if medusa:
         cautions.append("`vllm serve` does not offer Medusa on Neuron: it decodes greedily, one sequence at a time.")
-        return Launch(demo, versions, cautions, deployment=None, counts_drafts=False)
-    if generation == 2 and serving.method == "eagle3":
-        cautions.append("AWS documents EAGLE-3 only for inference_demo. Its vLLM command follows from the source.")
+        return Launch(demo(), versions, cautions, deployment=None, counts_drafts=False)
+    if generation == 2 and serving.method != "eagle":
+        cautions.append("AWS documents this method only for inference_demo. Its vLLM command follows from the source.")
+    if (serving.method, generation) == ("draft_model", 2):
+        cautions += [f"{found.problem} {found.cure}" for found in path_findings(serving.method, str(folder))]
     environment = {} if generation == 3 else FRAMEWORK
     words = [*(f"{name}={value}" for name, value in environment.items()), *_serve(drafter, serving, model, str(folder))]
-    on_volume, mounted = target_folder(record), drafter_folder(drafter)
+    mounted = drafter_folder(drafter)
+    on_volume = merged_in(record, mounted) or target_folder(record)
     deployment = Deployment(
         image=serving.settings.nxdi.image or f"{IMAGE}:{TAGS[generation]}",
         baseline=_serve(drafter, serving, on_volume, mounted, speculative=False),
         speculative=_serve(drafter, serving, on_volume, mounted),
         accelerator="trainium",
         devices=serving.tensor_parallel,
-        target_folder=on_volume,
+        target_folder=None if record.adapter else on_volume,
         environment=environment,
     )
     command, native = " && ".join([*setup, shlex.join(words)]), generation == 3
-    return Launch(command, versions, cautions + request_cautions(record), deployment, native, None if native else demo)
+    others = {} if native else {"Without a server": demo()}
+    if serving.method == "draft_model":
+        others["Vanilla speculation, with the two models compiled apart"] = demo(fused=False)
+    return Launch(command, versions, cautions + request_cautions(record), deployment, native, others)
 
 
-def _local_target(drafter: TrainedDrafter, place: Path, heads: Path | None) -> tuple[str, list[str]]:
+def _local_target(record: Record, export: Path, place: Path, heads: Path | None) -> tuple[str, list[str]]:
     """A folder with the target, and the commands that make it. NxDI takes no revision, and Medusa's heads lie in it."""
-    target = drafter.record.target
-    if not Path(target.model).is_absolute():
-        revision = ["--revision", target.revision] if target.revision else []
-        setup = [shlex.join(["hf", "download", target.model, *revision, "--local-dir", str(place)])]
+    model = merged_in(record, export) or record.target.model
+    if not Path(model).is_absolute():
+        revision = ["--revision", record.target.revision] if record.target.revision else []
+        setup = [shlex.join(["hf", "download", model, *revision, "--local-dir", str(place)])]
     elif heads:  # links, so that the user's own folder stays as it is
         setup = [
             shlex.join(["mkdir", "-p", str(place)]),
-            f"ln -sfn {shlex.quote(target.model)}/* {shlex.quote(str(place))}",
+            f"ln -sfn {shlex.quote(model)}/* {shlex.quote(str(place))}",
         ]
     else:
-        return target.model, []
+        return model, []
     return str(place), setup + ([shlex.join(["ln", "-sf", str(heads), str(place)])] if heads else [])
 
 
@@ -90,16 +99,24 @@ def _serve(drafter: TrainedDrafter, serving: Serving, model: str, folder: str, s
     override = mode_settings(serving.method, depth)
     if serving.sampled:  # speculation is greedy unless told
         override["on_device_sampling_config"] = {"do_sample": True, "dynamic": True}
-    # The number of tokens becomes `speculation_length` unchanged, and `eagle` stands for both EAGLEs.
-    words += speculative_config("eagle", folder, override.pop("speculation_length"), max_model_len=length)
+    # `eagle` stands for both EAGLEs, and in generation 1 for any drafter. The number becomes `speculation_length`.
+    method = "draft_model" if (serving.method, serving.generation) == ("draft_model", 2) else "eagle"
+    words += speculative_config(method, folder, override.pop("speculation_length"), max_model_len=length)
     if serving.generation == 1:
         return [*words, "--override-neuron-config", json.dumps(override)]
     return [*words, "--additional-config", json.dumps({"override_neuron_config": override})]
 
 
-def _inference_demo(drafter: TrainedDrafter, serving: Serving, model: str, folder: Path, work: Path) -> list[str]:
+def _inference_demo(
+    drafter: TrainedDrafter, serving: Serving, model: str, folder: Path, work: Path, fused: bool
+) -> list[str]:
     settings: dict[str, Any] = neuron_config(serving, drafter.network.config.depth)
-    settings |= {"on_device_sampling": True, **settings.pop("on_device_sampling_config")}
+    sampling = settings.pop("on_device_sampling_config")
+    if fused:
+        settings |= {"on_device_sampling": True, **sampling}
+    else:  # the host compares the two models' logits
+        del settings["enable_fused_speculation"]
+        settings["compiled_draft_model_path"] = work / "compiled-draft"
     settings["pad_token_id"] = 0  # the Medusa loop measures a text by its ids other than 0
     if settings.pop("medusa_tree", None):
         settings["medusa_tree_json"] = folder / TREE
@@ -107,11 +124,12 @@ def _inference_demo(drafter: TrainedDrafter, serving: Serving, model: str, folde
         settings["draft_model_path"] = folder
     settings = {
         "model_path": model,
-        "compiled_model_path": work / "compiled",
+        "compiled_model_path": work / ("compiled" if fused else "compiled-target"),
         **settings,
         "prompt": "Why is the sky blue?",
     }
-    words = ["inference_demo", "--model-type", "llama", "--task-type", "causal-lm", "run"]
+    family = drafter.record.target.model_type.removesuffix("_text")
+    words = ["inference_demo", "--model-type", family, "--task-type", "causal-lm", "run"]
     for key, value in settings.items():
         words += [f"--{key.replace('_', '-')}", *([] if value is True else [str(value)])]
     return words

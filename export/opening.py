@@ -4,18 +4,21 @@ import shlex
 from dataclasses import replace
 from pathlib import Path
 
-from drafthead.configs.engines import Serving
+from drafthead.configs.engines import Serving, TargetFacts
 from drafthead.errors import InputError
-from drafthead.export import formats, published
+from drafthead.export import formats, language_model, published
 from drafthead.export.artifact import Artifact
-from drafthead.export.layout import LayoutError
+from drafthead.export.layout import Layout, LayoutError
+from drafthead.export.manifest import MANIFEST
 from drafthead.layout import RunFolder
+from drafthead.models.adapter import fetch_adapter
+from drafthead.models.drafter import Drafter
 from drafthead.models.repository import Repository
 from drafthead.models.target_files import TargetFiles
 from drafthead.models.trained import CONFIG, WEIGHTS, Record, TrainedDrafter
 
 
-def open_drafter(path: str | Path, target: str | None = None) -> TrainedDrafter:
+def open_drafter(path: str | Path, target: str | None = None, revision: str | None = None) -> TrainedDrafter:
     """`path` is a run folder, the drafter folder inside one, an export, or someone else's checkpoint or hub id.
 
     `target` is needed for a checkpoint that does not name its own.
@@ -24,7 +27,7 @@ def open_drafter(path: str | Path, target: str | None = None) -> TrainedDrafter:
         return TrainedDrafter.load(folder)
     artifact = Artifact(path)
     try:
-        return load_export(artifact) if artifact.manifest else _import(artifact, target)
+        return load_export(artifact) if artifact.manifest else _import(artifact, target, revision)
     except LayoutError as error:
         raise InputError(f"{path} cannot be read. {error.cause}", error.cure) from None
 
@@ -36,6 +39,7 @@ def trained_folder(path: str | Path) -> Path | None:
         return run.drafter
     repository = Repository.at(path)
     if "format_version" in repository.json_object(CONFIG):
+        fetch_adapter(repository)
         return (repository.find(WEIGHTS) or run.root / WEIGHTS).parent
     if run.recipe.exists() and not repository.find(CONFIG):
         command = shlex.join(["drafthead", "run", str(run.recipe), f"output={run.root}"])
@@ -50,30 +54,34 @@ def load_export(artifact: Artifact) -> TrainedDrafter:
     layout = formats.view(
         artifact, Serving(manifest.engine, manifest.settings, artifact.method, manifest.record.target)
     )
-    return _within_target(TrainedDrafter(layout.load(artifact.weights, artifact.place), manifest.record), artifact)
+    fetch_adapter(artifact.repository)
+    adapter = manifest.record.read_adapter(Path(str(artifact.repository.find(MANIFEST))).parent)
+    return TrainedDrafter(_load(layout, artifact, manifest.record.target), manifest.record, adapter)
 
 
-def _import(artifact: Artifact, target: str | None) -> TrainedDrafter:
+def _import(artifact: Artifact, target: str | None, revision: str | None) -> TrainedDrafter:
     name = target or published.describe(artifact, None).target
     if not name or not isinstance(name, str):
         raise InputError(f"{artifact.place} does not say which model it drafts for", "Name it with --target.")
     try:
-        identity = TargetFiles(name).identity()
+        identity = (files := TargetFiles(name, revision)).identity()
     except InputError as error:
         raise error if target else InputError(error.cause, "Name this drafter's target with --target.") from None
     layout = published.describe(artifact, identity)
     if layer := layout.config.layer:  # trainers write the length that they trained on
         limit = {"max_position_embeddings": max(layer["max_position_embeddings"], identity.max_positions)}
         layout = replace(layout, config=layout.config.model_copy(update={"layer": layer | limit}))
-    source = Path(artifact.repository.name).name if artifact.repository.is_local else artifact.repository.name
-    record = Record(target=identity, training=None, imported_from=source)
-    return _within_target(TrainedDrafter(layout.load(artifact.weights, artifact.place), record), artifact)
+    if layout.config.language_model:
+        layout = language_model.padded_for(layout, artifact, files)
+    record = Record(target=identity, training=None, imported_from=artifact.repository.public_name)
+    return TrainedDrafter(_load(layout, artifact, identity), record)
 
 
-def _within_target(drafter: TrainedDrafter, artifact: Artifact) -> TrainedDrafter:
-    config, target = drafter.network.config, drafter.record.target
-    ours, theirs = (f"width {own.hidden_size} and {own.vocab_size} tokens" for own in (config, target))
-    if ours != theirs:
+def _load(layout: Layout, artifact: Artifact, target: TargetFacts) -> Drafter:
+    config = layout.config
+    width = config.hidden_size if config.language_model else target.hidden_size
+    if (config.hidden_size, config.vocab_size) != (width, target.vocab_size):
+        ours, theirs = (f"width {own.hidden_size} and {own.vocab_size} tokens" for own in (config, target))
         raise InputError(
             f"{artifact.place} is for a model of {ours}, and {target.model} has {theirs}", "Name its own with --target."
         )
@@ -83,4 +91,4 @@ def _within_target(drafter: TrainedDrafter, artifact: Artifact) -> TrainedDrafte
             f"{target.num_layers} layers of {target.model}",
             "Check the drafter's config and its target.",
         )
-    return drafter
+    return layout.load(artifact.weights, artifact.place)

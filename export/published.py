@@ -3,7 +3,7 @@
 from typing import Protocol
 
 from drafthead.configs.engines import TargetFacts
-from drafthead.export import original_eagle, original_medusa, specforge, speculators
+from drafthead.export import language_model, original_eagle, original_medusa, specforge, speculators
 from drafthead.export.artifact import Artifact
 from drafthead.export.layout import Layout, reading_config
 
@@ -13,7 +13,8 @@ class PublishedFormat(Protocol):
     def describe(self, artifact: Artifact, target: TargetFacts | None) -> Layout: ...
 
 
-FORMATS: tuple[PublishedFormat, ...] = (original_medusa, speculators, specforge, original_eagle)  # the last takes all
+# The last takes all.
+FORMATS: tuple[PublishedFormat, ...] = (language_model, original_medusa, speculators, specforge, original_eagle)
 
 
 def describe(artifact: Artifact, target: TargetFacts | None) -> Layout:

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from drafthead.configs.engines import LAST_VLLM_WITH_MEDUSA, Serving
 from drafthead.errors import InputError
+from drafthead.export import language_model, medusa_names, published, speculators
 from drafthead.export import llama_config as llama
-from drafthead.export import medusa_names, speculators
 from drafthead.export.artifact import Artifact
 from drafthead.export.borrowed import with_head
 from drafthead.export.findings import Finding, error, warning
@@ -35,6 +35,9 @@ CONVERT = "Convert it with `drafthead export --engine vllm`."
 def write(
     config: DrafterConfig, weights: dict[str, Tensor], target: Callable[[], TargetFiles], serving: Serving, folder: Path
 ) -> None:
+    if config.language_model:
+        language_model.write(config, weights, folder)
+        return
     if config.method == "medusa":
         # vLLM neither borrows the target's head nor loads a reduced one.
         config, weights = scattered(*with_head(config, weights, target))
@@ -88,8 +91,8 @@ def view(artifact: Artifact, serving: Serving) -> Layout:
         raise LayoutError(f"vLLM does not read {artifact.weights.file}, or a drafter with no {CONFIG}", CONVERT)
     if artifact.method == "medusa":
         return _view_medusa(artifact, serving)
-    if speculators.recognises(artifact):
-        return speculators.describe(artifact, serving.target)
+    if language_model.recognises(artifact) or speculators.recognises(artifact):
+        return published.describe(artifact, serving.target)
     keys, eagle3, qwen3 = artifact.config, artifact.method == "eagle3", artifact.architecture in QWEN3
     # Another family's config has other defaults.
     if artifact.architecture not in ARCHITECTURES[artifact.method] or keys.get("model_type") not in ("llama", "qwen3"):
@@ -145,13 +148,13 @@ def findings(
     artifact: Artifact, layout: Layout, serving: Serving, version: tuple[int, ...] | None
 ) -> Iterator[Finding]:
     keys = artifact.config
+    yield from path_findings(artifact.method, artifact.repository.name)
     if artifact.method == "medusa":
         gone = version is not None and version[:2] > LAST_VLLM_WITH_MEDUSA
         if gone or version is None:
             problem, cure = "Medusa left vLLM after 0.32", "Pin vllm==0.32.0, or train with drafter.method=eagle3."
             yield (error if gone else warning)("version", problem, cure)
-        yield from path_findings(artifact.repository.name)
-    elif keys.get("rope_parameters") and keys.get("rope_theta") is not None:
+    elif "rope_theta" in (keys.get("rope_parameters") or ()) and keys.get("rope_theta") is not None:
         older = llama.rope_of({key: value for key, value in keys.items() if key != "rope_parameters"})
         if older != llama.rope_of(keys):
             yield error("rope", "Its rope_parameters disagree with its rope_theta and rope_scaling", RESTORE)

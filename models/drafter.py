@@ -7,30 +7,21 @@ Depths are counted from 1 in prose; a `level` is a depth minus 1, the index into
 
 import copy
 from abc import ABC, abstractmethod
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, get_args
 
 import torch
 from pydantic import BaseModel
 from torch import Tensor, nn
 from transformers import LlamaConfig, PreTrainedConfig
 
-from drafthead.configs.schema import Count, Method, Natural
+from drafthead.configs.engines import Shape
+from drafthead.configs.schema import Count, Method, Natural, Norm
 from drafthead.models.batch import Batch
 from drafthead.models.cache import KeyValueCache
 from drafthead.models.features import Features
 
-# Where other trainers' drafters depart from the plain methods. The four norms have vLLM's names and meanings.
-Switch = Literal[
-    "norm_before_fc",
-    "fc_norm",
-    "norm_before_residual",
-    "norm_output",
-    "qk_norm",
-    "attention_bias",
-    "fc_bias",
-    "own_embedding",
-    "own_head",
-]
+# Departures from the plain methods. All but the norms come only with other trainers' drafters.
+Switch = Literal[Norm, "qk_norm", "attention_bias", "fc_bias", "own_embedding", "own_head"]
 
 
 class DrafterConfig(BaseModel, frozen=True, extra="forbid"):
@@ -45,13 +36,17 @@ class DrafterConfig(BaseModel, frozen=True, extra="forbid"):
     window: Count | None = None  # that layer's sliding window
     blocks: Count = 1  # in each Medusa head
     switches: tuple[Switch, ...] = ()
+    language_model: dict[str, Any] = {}  # a draft model's transformers config; `hidden_size` is then its own
 
     @property
-    def traits(self) -> set[str]:
-        """All that an engine must support beyond the plain method."""
+    def norms(self) -> list[str]:
+        return sorted(set(self.switches) & set(get_args(Norm)))
+
+    @property
+    def shape(self) -> Shape:
         sizes = {"sliding_window": self.window, "several_blocks": self.blocks > 1}
-        sizes["tap_count"] = len(self.taps) not in (0, 3)
-        return {*self.switches, *(name for name, unusual in sizes.items() if unusual)}
+        traits = {*self.switches, *(name for name, unusual in sizes.items() if unusual)}
+        return Shape(traits, self.taps, self.language_model)
 
     def llama(self) -> LlamaConfig:
         return LlamaConfig(hidden_size=self.hidden_size, **copy.deepcopy(self.layer))
@@ -90,9 +85,11 @@ class Drafter(nn.Module, ABC):
         """The fields of its config that follow from the method and this target."""
         return {}
 
-    @abstractmethod
     def initialize(self, head: Tensor, sample: Batch) -> None:
-        """Set the weights for training, from the target's head rows [draft vocabulary, hidden] and some data."""
+        """Set new weights for training, from the target's head rows [draft vocabulary, hidden] and some data."""
+
+    def condition(self, sample: Batch) -> None:
+        """Get trained weights ready for more training on such data, without changing what they compute."""
 
     @abstractmethod
     def head(self, level: int) -> Tensor:
@@ -103,8 +100,8 @@ class Drafter(nn.Module, ABC):
         """[anchors, depth, hidden]: the state from which each of `batch.labels` would be proposed."""
 
     @abstractmethod
-    def read(self, features: Features) -> Tensor:
-        """Turn the target's features of n rows into what `step` takes as `carried` at depth 1."""
+    def read(self, features: Features, tokens: Tensor) -> Tensor:
+        """Turn n rows, as the target's features and their own tokens, into `step`'s `carried` at depth 1."""
 
     @abstractmethod
     def step(

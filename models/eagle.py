@@ -26,8 +26,7 @@ class Eagle(EagleLayer):
     @torch.no_grad()
     def initialize(self, head: Tensor, sample: Batch) -> None:
         # `fc` starts as the best linear prediction, and the layer as a small correction to it.
-        final = sample.features.final.float()
-        parts = [self.embedding[sample.next_tokens[sample.anchors]].float(), final[sample.anchors]]
+        final, parts = sample.features.final.float(), self._fc_inputs(sample)
         self._balance(parts)
         inputs = torch.cat([part * self.fc_scales[i] for i, part in enumerate(parts)], dim=1)
         self.fc.weight.copy_(fit(inputs, final[sample.depth_rows[:, 0]], ridge=0.1))
@@ -37,8 +36,12 @@ class Eagle(EagleLayer):
     def head(self, level: int) -> Tensor:
         return self.target_head if self.config.borrows_head else self.get_buffer("own_head")
 
-    def read(self, features: Features) -> Tensor:
+    def read(self, features: Features, tokens: Tensor) -> Tensor:
         return features.final.float()
+
+    def _fc_inputs(self, sample: Batch) -> list[Tensor]:
+        parts = self.embedding[sample.next_tokens[sample.anchors]], sample.features.final[sample.anchors]
+        return [part.float() for part in parts]
 
     def _enter(self, tokens: Tensor, carried: Tensor) -> tuple[Tensor, Tensor]:
         fused = self._fuse([self.embedding[tokens], carried])

@@ -34,13 +34,11 @@ class Eagle3(EagleLayer):
     @torch.no_grad()
     def initialize(self, head: Tensor, sample: Batch) -> None:
         self.head(0).copy_(head)
-        # Anchors only: the first token of a text has outsized features in most models.
-        features = sample.features[sample.anchors]
-        self._balance(self._taps(features))
+        self._balance(parts := self._fc_inputs(sample))
         # Small, so that what is learnt soon outweighs them.
         self.fc.weight.mul_(0.3)
         self.mlp.down_proj.weight.mul_(0.1)
-        carried = self.read(features)
+        carried = self._fuse(parts)
         wire_induction_heads(
             self.self_attn,
             vocabulary=self._embed(self.vocabulary),
@@ -53,8 +51,11 @@ class Eagle3(EagleLayer):
     def head(self, level: int) -> Tensor:
         return self.target_head if self.lm_head is None else self.lm_head.weight
 
-    def read(self, features: Features) -> Tensor:
+    def read(self, features: Features, tokens: Tensor) -> Tensor:
         return self._fuse(self._taps(features))
+
+    def _fc_inputs(self, sample: Batch) -> list[Tensor]:
+        return self._taps(sample.features[sample.anchors])
 
     def _taps(self, features: Features) -> list[Tensor]:
         taps = [features.taps[layer].float() for layer in self.config.taps]

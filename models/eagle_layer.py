@@ -31,9 +31,15 @@ class EagleLayer(Drafter):
     def architecture(cls, target: PreTrainedConfig) -> dict[str, Any]:
         return {"layer": layer_like(target)}
 
+    @torch.no_grad()
+    def condition(self, sample: Batch) -> None:
+        before = self.fc_scales.clone()
+        self._balance(self._fc_inputs(sample))
+        self.fc.weight.mul_((before / self.fc_scales).repeat_interleave(self.config.hidden_size))
+
     def unroll(self, batch: Batch) -> Tensor:
         # Rows meet only through the first depth's keys and values, so all else runs on the anchors alone.
-        inputs, residual = self._enter(batch.next_tokens, self.read(batch.features))
+        inputs, residual = self._enter(batch.next_tokens, self.read(batch.features, batch.tokens))
         context = self.self_attn.keys_values(inputs, batch.positions)
         inputs, residual, positions = (rows[batch.anchors] for rows in (inputs, residual, batch.positions))
         chain: list[KeysValues] = []
@@ -55,6 +61,10 @@ class EagleLayer(Drafter):
         keys, values = cache.update(keys[None], values[None], layer_idx=0)
         attended = self.self_attn.cached(inputs, positions, (keys[0], values[0]), visible)
         return self._leave(self._feed_forward(residual + attended))
+
+    @abstractmethod
+    def _fc_inputs(self, sample: Batch) -> list[Tensor]:
+        """At the anchors only: the first token of a text has outsized features in most models."""
 
     @abstractmethod
     def _enter(self, tokens: Tensor, carried: Tensor) -> tuple[Tensor, Tensor]:

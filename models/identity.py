@@ -31,9 +31,12 @@ class TargetIdentity(TargetFacts, frozen=True):
             embedding_sample=sample(model.get_input_embeddings().get_parameter("weight")),
         )
 
-    def compare(self, given: "TargetIdentity") -> str | None:
-        """Refuse another model. Return a warning for a fine-tune of this one, and nothing for itself."""
-        if difference := self._difference(given):
+    def compare(self, given: "TargetIdentity", reads_states: bool = True) -> str | None:
+        """Refuse another model. Return a warning for a fine-tune of this one, and nothing for itself.
+
+        To a drafter that reads no states, any model with these tokens is as good as a fine-tune.
+        """
+        if difference := self._difference(given, reads_states):
             raise InputError(
                 f"This drafter was trained for {self.model}, and {given.model} is another model ({difference})",
                 f"Use it with its own target, or train one with target.model={given.model}.",
@@ -45,13 +48,14 @@ class TargetIdentity(TargetFacts, frozen=True):
             f"fingerprint {self.fingerprint}). Output stays correct, but acceptance may be lower."
         )
 
-    def _difference(self, given: "TargetIdentity") -> str | None:
-        for fact in ("hidden_size", "num_layers", "vocab_size"):
+    def _difference(self, given: "TargetIdentity", reads_states: bool) -> str | None:
+        for fact in ("hidden_size", "num_layers", "vocab_size") if reads_states else ("vocab_size",):
             if getattr(given, fact) != getattr(self, fact):
                 return f"{fact} {getattr(given, fact)}, not {getattr(self, fact)}"
         if len({self.tokenizer_fingerprint, given.tokenizer_fingerprint} - {None}) == 2:
             return "its tokenizer differs"
-        if self.embedding_sample and given.embedding_sample and not akin(self.embedding_sample, given.embedding_sample):
+        ours, theirs = self.embedding_sample, given.embedding_sample
+        if reads_states and ours and theirs and not akin(ours, theirs):
             return "same shape, unrelated weights"
         return None
 

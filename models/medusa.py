@@ -32,7 +32,7 @@ class Medusa(Drafter):
         final = batch.features.final[batch.anchors].float()
         return torch.stack([self._state(level, final) for level in range(batch.depth)], dim=1)
 
-    def read(self, features: Features) -> Tensor:
+    def read(self, features: Features, tokens: Tensor) -> Tensor:
         return features.final.float()
 
     def step(

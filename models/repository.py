@@ -31,6 +31,11 @@ class Repository:
     def is_local(self) -> bool:
         return Path(self.name).is_absolute()
 
+    @property
+    def public_name(self) -> str:
+        """For what may be published: a hub id, or the name of a folder without its path."""
+        return Path(self.name).name if self.is_local else self.name
+
     def find(self, file: str) -> Path | None:
         if self.is_local:
             return path if (path := Path(self.name, file)).is_file() else None

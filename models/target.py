@@ -8,11 +8,20 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, DynamicCache, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerBase
 
 from drafthead.configs.schema import TargetSettings
 from drafthead.errors import CheckError, InputError
 from drafthead.files import read_text
+from drafthead.models.adapter import Adapter
+from drafthead.models.architecture import (
+    CHOOSE_A_DECODER,
+    decoder_of,
+    probe_tokens,
+    relative_error,
+    require_causal,
+    require_rollback,
+)
 from drafthead.models.cache import KeyValueCache
 from drafthead.models.device import process, target_dtype
 from drafthead.models.features import Features
@@ -20,31 +29,42 @@ from drafthead.models.identity import TargetIdentity
 from drafthead.models.target_files import TargetFiles, load_tokenizer, loading
 from drafthead.models.teacher import Teacher
 
-CHOOSE_A_DECODER = "Choose a decoder-only model whose layers all use attention."
-PLAIN_CACHES = {"DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer"}  # the last borrows another layer's
-
 
 class Target:
     def __init__(
-        self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, name: str, revision: str | None = None
+        self,
+        model: PreTrainedModel,
+        tokenizer: PreTrainedTokenizerBase,
+        name: str,
+        revision: str | None = None,
+        adapter: Adapter | None = None,
     ) -> None:
+        """`adapter` is merged into `model`. The identity stays that of the model as it is named."""
+        require_rollback(name, model)
+        self.identity, self.adapter = TargetIdentity.of(name, revision, model, tokenizer), adapter
+        if adapter:
+            adapter.merge_into(model, name)
         self.model = model.eval().requires_grad_(False)
-        self.tokenizer = tokenizer
+        self.tokenizer = (adapter and adapter.tokenizer) or tokenizer
+        self.tokenizer.chat_template = self.tokenizer.chat_template or tokenizer.chat_template
         self.config = model.config.get_text_config(decoder=True)
         self.layer_config = self.config.per_layer_config[0]  # sizes may differ from layer to layer
         self.device = model.device
         self.embedding: Tensor = model.get_input_embeddings().get_parameter("weight")
         self.teacher = Teacher.of(model)
-        self.stop_tokens = _stop_tokens(model, tokenizer)
-        self._decoder = _decoder(model)
+        self.stop_tokens = _stop_tokens(model, self.tokenizer)
+        self._decoder = decoder_of(model)
         self._layers = self._find_layers(name)
         self._cache_argument = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
-        self.identity = TargetIdentity.of(name, revision, model, tokenizer)
         self.max_positions = self.identity.max_positions
-        probe = torch.linspace(0, self.identity.vocab_size - 1, 16, device=self.device).long()
-        final = self.finite(self.run(probe[None]), probe.tolist()).final
-        self._check_causal(probe, final)
+        probe = probe_tokens(model)
+        final = self.finite(self.run(probe), probe[0].tolist()).final
+        require_causal(name, model)
         self._check_teacher(probe, final)
+
+    def adapted(self, adapter: Adapter) -> "Target":
+        """With no second copy of the weights, so this one is spent."""
+        return Target(self.model, self.tokenizer, self.identity.model, self.identity.revision, adapter)
 
     @torch.no_grad()
     def run(
@@ -90,12 +110,6 @@ class Target:
         return features
 
     def _find_layers(self, name: str) -> nn.ModuleList:
-        """The decoder's layers. Refuses the architectures that speculative decoding cannot serve."""
-        kinds = {type(layer).__name__ for layer in DynamicCache(config=self.model.config).layers}
-        if getattr(self.model, "_is_stateful", False) or kinds - PLAIN_CACHES:
-            raise InputError(
-                f"{name} keeps a state that cannot be rolled back after a rejected draft", CHOOSE_A_DECODER
-            )
         if not self.config.hidden_size == self.embedding.shape[1] == self.teacher.weight.shape[1]:
             raise InputError(f"The layers of {name} differ in width from its embedding", "Choose another model.")
         for module in self._decoder.modules():
@@ -103,27 +117,16 @@ class Target:
                 return module
         raise InputError(f"{name} has no list of decoder layers to read hidden states from", CHOOSE_A_DECODER)
 
-    def _check_causal(self, probe: Tensor, final: Tensor) -> None:
-        """transformers also loads encoders as causal LMs, and no config key tells them apart reliably."""
-        other_ending = torch.cat([probe[:1], probe[1:] // 2])
-        if self._error(self.run(other_ending[None]).final[:, 0], final[:, 0]):
-            raise InputError(f"{self.identity.model} is an encoder, not a causal LM", CHOOSE_A_DECODER)
-
     @torch.no_grad()
     def _check_teacher(self, probe: Tensor, final: Tensor) -> None:
         """A teacher with a wrong norm, scale or cap still trains, only to a worse drafter: so compare it."""
-        expected = self.model(input_ids=probe[None], use_cache=False).logits.float()
-        if error := self._error(self.teacher.logits(final), expected):
+        expected = self.model(input_ids=probe, use_cache=False).logits.to(self.model.dtype)
+        if error := relative_error(self.teacher.logits(final), expected):
             raise CheckError(
                 f"The logits rebuilt from the final hidden state of {self.identity.model} differ from its own "
                 f"by {error:.2%}, so a drafter would learn from a wrong teacher",
                 f"Its head does more than scale and cap: please report `{self.config.model_type}` to drafthead.",
             )
-
-    def _error(self, found: Tensor, expected: Tensor) -> float:
-        """The largest difference relative to the largest value, or 0 where rounding explains it."""
-        error = float((found - expected).abs().max() / expected.abs().max())
-        return 0 if error <= max(1e-4, 4 * torch.finfo(self.model.dtype).eps) else error
 
 
 def load_target(settings: TargetSettings, files: TargetFiles | None = None) -> Target:
@@ -131,6 +134,7 @@ def load_target(settings: TargetSettings, files: TargetFiles | None = None) -> T
     template = read_text(Path(settings.chat_template).expanduser()) if settings.chat_template else None
     if template is not None and not template.strip():
         raise InputError(f"{settings.chat_template} is empty", "Put a Jinja chat template in it, or unset the key.")
+    adapter = Adapter.read(settings.adapter) if settings.adapter else None
     files, device = files or TargetFiles(settings.model, settings.revision), process().device
     name, revision, tokenizer = files.facts.model, files.facts.revision, load_tokenizer(files.repository)
     options = {"dtype": target_dtype(settings.dtype, device), "device_map": device, "trust_remote_code": False}
@@ -144,15 +148,9 @@ def load_target(settings: TargetSettings, files: TargetFiles | None = None) -> T
             f"The target `{settings.model}` has no weights for {missing[0]} ({len(missing)} missing in all)",
             "Give a complete causal language model.",
         )
-    tokenizer.chat_template = template or tokenizer.chat_template
-    return Target(model, tokenizer, name, revision)
-
-
-def _decoder(model: PreTrainedModel) -> nn.Module:
-    """The model without its head. Where transformers cannot name it, it returns the whole model."""
-    decoder: nn.Module = model.get_decoder()
-    inner = (child for child in model.children() if isinstance(child, PreTrainedModel))
-    return next(inner, model) if decoder is model else decoder
+    target = Target(model, tokenizer, name, revision, adapter)
+    target.tokenizer.chat_template = template or target.tokenizer.chat_template
+    return target
 
 
 def _stop_tokens(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> frozenset[int]:

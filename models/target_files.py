@@ -9,22 +9,29 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerBase
 
-from drafthead.errors import InputError, first_line
+from drafthead.errors import DraftheadError, InputError, first_line
 from drafthead.files import digest
+from drafthead.models.architecture import require_decoder, require_rollback
 from drafthead.models.identity import TargetIdentity, facts_of, sample
 from drafthead.models.repository import Repository
 from drafthead.models.weights import Weights
 
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json")
+TEXT_FILES = (*TOKENIZER_FILES, "merges.txt", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja")
 
 
 class TargetFiles:
     def __init__(self, model: str, revision: str | None = None) -> None:
         self.repository = Repository.at(model, revision)
         with loading(self.repository):
+            if not self.repository.find("config.json") and (lora := self.repository.json_object("adapter_config.json")):
+                cure = f"Put it in target.adapter, with target.model={lora.get('base_model_name_or_path')}."
+                raise InputError(f"{model} is an adapter, not a whole model", cure)
             config = AutoConfig.from_pretrained(self.repository.name, revision=revision, trust_remote_code=False)
+            require_decoder(model, config)
             with torch.device("meta"):
                 self._skeleton = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+            require_rollback(model, self._skeleton)
             # The hub's cache names each snapshot's folder after its commit.
             commit = None if self.repository.is_local else Path(str(self.repository.find("config.json"))).parent.name
             self.facts = facts_of(self.repository.name, commit, self._skeleton)
@@ -80,10 +87,10 @@ def load_tokenizer(repository: Repository) -> PreTrainedTokenizerBase:
 def loading(repository: Repository) -> Iterator[None]:
     try:
         yield
-    except torch.OutOfMemoryError:
+    except (DraftheadError, torch.OutOfMemoryError):
         raise
     except Exception as error:  # the hub, tokenizers and safetensors each raise types of their own
         raise InputError(
-            f"Cannot load the target `{repository.name}`: {first_line(error)}",
+            f"Cannot load the model `{repository.name}`: {first_line(error)}",
             "Give the folder or Hugging Face id of a causal language model; a gated one needs `hf auth login`.",
         ) from None

@@ -7,6 +7,11 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 
+def logit_scale(model: PreTrainedModel) -> float:
+    config = model.config.get_text_config(decoder=True)
+    return (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
+
+
 @dataclass(frozen=True)
 class Teacher:
     weight: Tensor  # [vocabulary, hidden]
@@ -20,7 +25,7 @@ class Teacher:
         return Teacher(
             head.weight,
             getattr(head, "bias", None),
-            scale=(getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1),
+            scale=logit_scale(model),
             soft_cap=getattr(config, "final_logit_softcapping", None),
         )
 

@@ -5,13 +5,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, ValidationError, computed_field
 from torch import Tensor
 
 from drafthead import __version__
 from drafthead.configs.schema import GenerationSettings, TargetSettings
 from drafthead.errors import InputError
-from drafthead.files import damaged, digest, read_versioned, staged, write_json
+from drafthead.files import damaged, digest, read_versioned, staged, unreadable, write_json
+from drafthead.models.adapter import FOLDER as ADAPTER
+from drafthead.models.adapter import Adapter
 from drafthead.models.device import process
 from drafthead.models.drafter import Drafter, DrafterConfig
 from drafthead.models.identity import TargetIdentity, sample
@@ -25,6 +27,28 @@ CONFIG, WEIGHTS = "config.json", "model.safetensors"
 Stored = TypeVar("Stored", bound=BaseModel)
 
 
+class Drift(BaseModel, frozen=True):
+    """How far joint training has moved the target, on its own replies to the validation prompts."""
+
+    kl: float  # from the original, in nats a token
+    top1_agreement: float
+    tokens: int
+    max_kl: float
+    min_agreement: float
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def within_limit(self) -> bool:
+        return self.kl <= self.max_kl and self.top1_agreement >= self.min_agreement
+
+    def __str__(self) -> str:
+        return (
+            f"Joint training changed the target, {'within' if self.within_limit else 'BEYOND'} the recipe's limit: "
+            f"top-1 agreement with the original {self.top1_agreement:.1%} (at least {self.min_agreement:.1%}) and "
+            f"KL {self.kl:.4f} (at most {self.max_kl:g}), on {self.tokens:,} validation tokens."
+        )
+
+
 class Training(BaseModel, frozen=True):
     id: str  # one per training from scratch; also its W&B run
     settings: dict[str, Any]  # all that the weights depend on
@@ -33,6 +57,8 @@ class Training(BaseModel, frozen=True):
     best_step: int
     supervised_tokens: int  # of the documents trained on, each counted once
     validation_acceptance_length: float | None
+    drift: Drift | None = None
+    init: str | None = None  # the drafter that it continues: a hub id, or a folder's name
 
 
 class Record(BaseModel, frozen=True):
@@ -41,6 +67,7 @@ class Record(BaseModel, frozen=True):
     drafthead_version: str = __version__
     target: TargetIdentity
     target_dtype: str = "auto"
+    adapter: str | None = None  # the fingerprint of the adapter that is merged into the target
     chat_template: str | None = None  # only when the recipe replaced the tokenizer's
     generation: GenerationSettings = GenerationSettings()
     training: Training | None  # none for someone else's drafter
@@ -53,11 +80,25 @@ class Record(BaseModel, frozen=True):
             raise InputError(f"The target is no longer in {own.model}", "Name its new place with --target.")
         return TargetFiles(model or own.model, own.revision if model in (None, own.model) else None)
 
+    def read_adapter(self, folder: Path) -> Adapter | None:
+        """From the folder of the drafter or export that this describes."""
+        if self.adapter is None:
+            return None
+        place = (folder / ADAPTER).resolve()
+        if not place.is_dir() or (adapter := Adapter.read(place)).fingerprint != self.adapter:
+            raise unreadable(place, "it is not the adapter that this drafter was trained with")
+        return adapter
+
 
 @dataclass(frozen=True)
 class TrainedDrafter:
     network: Drafter
     record: Record
+    adapter: Adapter | None = None
+
+    @property
+    def drift(self) -> Drift | None:
+        return self.record.training.drift if self.record.training else None
 
     @property
     def training(self) -> Training:
@@ -69,34 +110,51 @@ class TrainedDrafter:
     def fingerprint(self) -> str:
         """Of matrices that every format stores unchanged, so that a drafter and its exports share it."""
         weights = self.network.named_parameters()
-        return digest([sample(weight) for name, weight in weights if name.startswith(("mlp.", "blocks."))])
+        return digest([sample(weight) for name, weight in weights if name.startswith(("mlp.", "blocks.", "lm."))])
 
     def save(self, folder: Path) -> None:
         config = {"drafter": self.network.config.model_dump(), **self.record.model_dump()}
         with staged(folder) as partial:
             write_json(partial / CONFIG, {"format_version": FORMAT_VERSION, **config})
             write_tensors(partial / WEIGHTS, self.network.state_dict())
+            if self.adapter:
+                self.adapter.save(partial / ADAPTER)
 
     @staticmethod
     def load(folder: Path) -> "TrainedDrafter":
         record = read_record(folder / CONFIG)
         config = read_versioned(folder / CONFIG, FORMAT_VERSION).get("drafter", {})
-        return TrainedDrafter(_assemble(config, read_tensors(folder / WEIGHTS), folder), record)
+        return TrainedDrafter(
+            _assemble(config, read_tensors(folder / WEIGHTS), folder), record, record.read_adapter(folder)
+        )
 
     def load_target(self, model: str | None = None) -> Target:
-        """Load its own target, or `model` in its place, for evaluation: in float32 on a CPU."""
+        """Load its own target, or `model` in its place, for evaluation: in float32 on a CPU.
+
+        Its adapter is merged only into the weights that it was made for: any other model may hold it already.
+        """
         files = self.record.target_files(model)
         dtype = "float32" if process().device.type == "cpu" else self.record.target_dtype
         settings = {"model": files.facts.model, "revision": files.repository.revision, "dtype": dtype}
         target = load_target(TargetSettings.model_validate(settings), files)
+        if self.adapter and target.identity.fingerprint == self.record.target.fingerprint:
+            target = target.adapted(self.adapter)
         target.tokenizer.chat_template = self.record.chat_template or target.tokenizer.chat_template
         return target
 
     def attach(self, target: Target) -> str | None:
         """Get ready to draft for `target`. Refuses another model; returns a warning for a fine-tune."""
-        warning = self.record.target.compare(target.identity)
+        warning = self.compare(target.identity)
+        if self.record.adapter != (target.adapter and target.adapter.fingerprint):
+            warning = (
+                f"{target.identity.model} is not run with the adapter that this drafter was trained with. "
+                "Unless that is merged into it, acceptance may be lower."
+            )
         self.network.borrow(target.embedding, target.teacher.weight).eval()
         return warning
+
+    def compare(self, given: TargetIdentity) -> str | None:
+        return self.record.target.compare(given, reads_states=not self.network.config.language_model)
 
 
 def finished_settings(folder: Path) -> dict[str, Any] | None:

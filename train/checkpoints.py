@@ -1,15 +1,17 @@
 """Checkpoints: the latest, to resume from, and the best by validation acceptance length."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
 import torch
 from pydantic import BaseModel
+from torch import Tensor
 
-from drafthead.files import read_versioned, remove, staged, write_json
-from drafthead.models.drafter import Drafter
+from drafthead.files import damaged, read_versioned, remove, staged, write_json
 from drafthead.models.tensors import read_tensors, write_tensors
+from drafthead.models.trained import Drift
 
 FORMAT_VERSION = 1
 
@@ -20,6 +22,7 @@ class Position(BaseModel):
     step: int = 0
     best_step: int = 0
     best_acceptance_length: float | None = None
+    best_drift: Drift | None = None
 
 
 class Checkpoints:
@@ -38,36 +41,41 @@ class Checkpoints:
         """Oldest first. One that was being written when the run died is not among them: it has another name."""
         return sorted(self.folder.glob("step-" + "[0-9]" * 8))
 
-    def save(self, position: Position, drafter: Drafter, optimizer: torch.optim.Optimizer) -> None:
+    def save(self, position: Position, weights: Mapping[str, Tensor], optimizer: torch.optim.Optimizer) -> None:
         moments = {
             f"{index}.{name}": value
             for index, state in optimizer.state_dict()["state"].items()
             for name, value in state.items()
         }
         with staged(self._path(position.step)) as partial:
-            write_tensors(partial / "model.safetensors", drafter.state_dict())
+            write_tensors(partial / "model.safetensors", weights)
             write_tensors(partial / "optimizer.safetensors", moments)
             write_json(partial / "position.json", {"format_version": FORMAT_VERSION, **position.model_dump()})
         for path in set(self.saved()) - {self._path(position.step), self._path(position.best_step)}:
             self._discard(path)
 
-    def resume(self, drafter: Drafter, optimizer: torch.optim.Optimizer) -> Position:
+    def resume(self, weights: Mapping[str, Tensor], optimizer: torch.optim.Optimizer) -> Position:
         if not self.saved():
             return Position()
         latest = self.saved()[-1]
         position = Position.model_validate(read_versioned(latest / "position.json", FORMAT_VERSION))
-        self.load_weights(drafter, position.step)
+        self.load_weights(weights, position.step)
         if self._path(position.best_step) not in self.saved():  # deleted: the best of what is left is the latest
-            position.best_step, position.best_acceptance_length = position.step, None
-        state: dict[int, dict[str, torch.Tensor]] = {}
+            position = Position(step=position.step, best_step=position.step)
+        state: dict[int, dict[str, Tensor]] = {}
         for key, value in read_tensors(latest / "optimizer.safetensors").items():
             index, name = key.split(".")
             state.setdefault(int(index), {})[name] = value.clone()  # off the file, which will be pruned
         optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
         return position
 
-    def load_weights(self, drafter: Drafter, step: int) -> None:
-        drafter.load_state_dict(read_tensors(self._path(step) / "model.safetensors"))
+    def load_weights(self, weights: Mapping[str, Tensor], step: int) -> None:
+        """Into `weights`, in place."""
+        stored = read_tensors(path := self._path(step) / "model.safetensors")
+        for name, weight in weights.items():
+            if name not in stored or stored[name].shape != weight.shape:
+                raise damaged(path, f"it has no {name} of this drafter's shape")
+            weight.copy_(stored[name])
 
     def _path(self, step: int) -> Path:
         return self.folder / f"step-{step:08d}"

@@ -1,14 +1,19 @@
 """The training stage: prepare the data if need be, then train, resume, or keep what is finished."""
 
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from drafthead.configs.loader import save_recipe
+from drafthead.configs.schema import DRIFT_LIMITS
 from drafthead.data.plan import DataPlan
 from drafthead.data.prepare import prepare_data
 from drafthead.errors import InputError
 from drafthead.layout import RunFolder
+from drafthead.models.adapter import Adapter
 from drafthead.models.device import process
+from drafthead.models.repository import Repository
 from drafthead.models.trained import CONFIG, Record, TrainedDrafter, Training, finished_settings, read_record
 from drafthead.progress import SILENT, Progress
 from drafthead.staleness import KEEP_OR_FORCE, dotted, overwrite_refused, set_training_aside
@@ -17,7 +22,8 @@ from drafthead.train.loop import Trainer
 from drafthead.train.tracking import Tracking
 
 # These change how the work is done or watched, so they may differ when a run resumes.
-ADJUSTABLE = {"micro_batch_tokens", "precision", "save_every", "log_every"}
+ADJUSTABLE: dict[str, Any] = dict.fromkeys(["micro_batch_tokens", "precision", "save_every", "log_every"], True)
+ADJUSTABLE["joint"] = DRIFT_LIMITS
 
 
 def train(
@@ -29,6 +35,7 @@ def train(
         **plan.settings,
         **dotted("drafter", recipe.drafter.model_dump()),
         **dotted("train", recipe.train.model_dump(exclude=ADJUSTABLE)),
+        "drafter.init": plan.start and plan.start.fingerprint,  # its weights, wherever they lie
     }
     checkpoints = Checkpoints(run.checkpoints)
     finished, begun = finished_settings(run.drafter), checkpoints.manifest().get("settings")
@@ -51,13 +58,13 @@ def train(
             progress.note(f"Keeping the finished drafter in {run.drafter}.")
             stored_record = read_record(run.drafter / CONFIG)
             # The settings hold the target's fingerprint, so only its place can differ.
-            record = stored_record.model_copy(update={"target": plan.target.identity})
-            moved = record != stored_record
-            unsaved = TrainedDrafter(TrainedDrafter.load(run.drafter).network, record) if moved else None
+            record = _with_limits(stored_record.model_copy(update={"target": plan.target.identity}), plan)
+            unsaved = replace(TrainedDrafter.load(run.drafter), record=record) if record != stored_record else None
         else:
-            trainer = Trainer(recipe, data, checkpoints, tracking)
-            record = _record(plan, trainer, trainer.run(progress))
-            unsaved = TrainedDrafter(trainer.drafter, record)
+            with Trainer(plan, data, checkpoints, tracking) as trainer:
+                position, adapter = trainer.run(progress), trainer.source.adapter()
+            record = _with_limits(_record(plan, trainer, position, adapter), plan)
+            unsaved = TrainedDrafter(trainer.drafter, record, adapter)
         process().wait_for_everyone()
         if process().is_main_process:
             if unsaved:
@@ -68,11 +75,12 @@ def train(
     return TrainedDrafter.load(run.drafter)
 
 
-def _record(plan: DataPlan, trainer: Trainer, position: Position) -> Record:
-    manifest = trainer.checkpoints.manifest()
+def _record(plan: DataPlan, trainer: Trainer, position: Position, adapter: Adapter | None) -> Record:
+    manifest, init = trainer.checkpoints.manifest(), plan.recipe.drafter.init
     return Record(
         target=plan.target.identity,
         target_dtype=plan.recipe.target.dtype,
+        adapter=adapter.fingerprint if adapter else None,
         chat_template=plan.chat.template if plan.recipe.target.chat_template else None,
         generation=plan.recipe.generation,
         training=Training(
@@ -83,5 +91,16 @@ def _record(plan: DataPlan, trainer: Trainer, position: Position) -> Record:
             best_step=position.best_step,
             supervised_tokens=trainer.supervised_tokens(position.best_step),
             validation_acceptance_length=position.best_acceptance_length,
+            drift=position.best_drift,
+            init=Repository.at(init).public_name if init else None,
         ),
     )
+
+
+def _with_limits(record: Record, plan: DataPlan) -> Record:
+    """The drift is judged by the recipe's present limits."""
+    training, joint = record.training, plan.recipe.train.joint
+    if not (training and training.drift and joint):
+        return record
+    drift = training.drift.model_copy(update=joint.model_dump(include=DRIFT_LIMITS))
+    return record.model_copy(update={"training": training.model_copy(update={"drift": drift})})

@@ -4,21 +4,27 @@ import math
 import time
 from collections.abc import Sequence
 from contextlib import nullcontext
+from typing import Self, cast
 
 import torch
 from accelerate.utils import gather_object
 
-from drafthead.configs.schema import Recipe
+from drafthead.data.plan import DataPlan
 from drafthead.data.prepare import PreparedData
 from drafthead.errors import CheckError
-from drafthead.eval.acceptance import Acceptance, summarize
-from drafthead.eval.replay import replay
+from drafthead.eval.acceptance import summarize
+from drafthead.eval.replay import Rounds, replay
+from drafthead.models.adapter import add_lora
+from drafthead.models.draft_model import DraftModel
 from drafthead.progress import Progress
 from drafthead.train.checkpoints import Checkpoints, Position
+from drafthead.train.joint import JointSource
 from drafthead.train.loss import Objective
 from drafthead.train.noise import with_noise
-from drafthead.train.schedule import deal, fill, learning_rate, plan_steps
-from drafthead.train.setup import new_drafter, new_optimizer
+from drafthead.train.optimizer import Optimizer
+from drafthead.train.schedule import deal, learning_rate, plan_steps
+from drafthead.train.setup import new_drafter
+from drafthead.train.source import Source
 from drafthead.train.tracking import Tracking
 
 # A deeper draft counts only when those before it are accepted, so it weighs less.
@@ -26,27 +32,39 @@ DEPTH_DECAY = 0.8
 
 
 class Trainer:
-    def __init__(self, recipe: Recipe, data: PreparedData, checkpoints: Checkpoints, tracking: Tracking) -> None:
+    """It may put an adapter on the target: leaving the `with` block takes that off."""
+
+    def __init__(self, plan: DataPlan, data: PreparedData, checkpoints: Checkpoints, tracking: Tracking) -> None:
+        recipe = plan.recipe.with_method_defaults()
         self.settings, self.depth = recipe.train, recipe.drafter.depth
         self.unroll_depth = recipe.train.unroll_depth or self.depth
         self.data, self.checkpoints, self.tracking = data, checkpoints, tracking
         self.accelerator = tracking.accelerator
         self.lengths = [len(document) for document in data.train.documents]
         self.steps = plan_steps(self.lengths, self.settings)
-        self.drafter, taught = new_drafter(recipe, data.train)
-        optimizer = new_optimizer(self.drafter, self.settings)
-        self.position = checkpoints.resume(self.drafter, optimizer)
-        objective = Objective(self.drafter, data.train.target.teacher, taught, self.settings)
+        self.drafter, taught = new_drafter(recipe, plan, data.train)
+        self._lora = self.settings.lora and add_lora(cast(DraftModel, self.drafter).lm, self.settings.lora)
+        self.source = JointSource(data, recipe) if self.settings.joint else Source(data)
+        objective = Objective(self.drafter, self.source, plan.target.teacher, taught, self.settings)
+        optimizer = Optimizer(self.drafter, self.source.parameters(), self.settings)
         self.objective, self.optimizer = self.accelerator.prepare(objective, optimizer)
+        self.weights, self.position = objective.trained_state(), Position()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.source.release()
 
     def run(self, progress: Progress) -> Position:
-        """Train to the last step, and leave the best checkpoint's weights in the drafter."""
-        position, total = self.position, len(self.steps)
+        """Train to the last step, and leave the best checkpoint's weights in the drafter and the source."""
+        position = self.position = self.checkpoints.resume(self.weights, self.optimizer)
+        total = len(self.steps)
         self.tracking.begin_training(self.checkpoints.manifest()["id"], position.step)
         if position.step:
             progress.note(f"Resuming after step {position.step} of {total}.")
-            if position.best_acceptance_length is None and (validation := self._validate()):
-                position.best_acceptance_length = validation.acceptance_length
+            if position.best_acceptance_length is None:
+                self._validate()
         seen = sum(self.lengths[index] for step in self.steps[: position.step] for index in step)
         seconds, seen_before, acceptance = 0.0, seen, position.best_acceptance_length
         with progress.task("Training", total, position.step) as advance:
@@ -58,16 +76,18 @@ class Trainer:
                 seen += sum(self.lengths[index] for index in documents)
                 speed = (seen - seen_before) / seconds
                 saving = position.step % self.settings.save_every == 0 or position.step == total
-                if saving and (validation := self._validate()):
-                    acceptance = metrics["validation/acceptance_length"] = validation.acceptance_length
-                    metrics |= {f"validation/depth_{k}": rate for k, rate in enumerate(validation.per_depth, 1)}
+                if saving:
+                    metrics |= self._validate()
+                    acceptance = metrics.get("validation/acceptance_length")
                 if saving or position.step % self.settings.log_every == 0 or position.step == 1:
                     self.tracking.log({"step": position.step, **metrics, "tokens": seen, "tokens_per_second": speed})
                 if saving:
-                    self._save(acceptance)
+                    self._save()
                 shown = f"{acceptance:.2f}" if acceptance else "-"
                 advance(1, f"{speed:,.0f} tokens/s, loss {metrics['loss']:.2f}, acceptance {shown}")
-        self.checkpoints.load_weights(self.drafter, position.best_step)
+        self.checkpoints.load_weights(self.weights, position.best_step)
+        if self._lora:
+            self._lora.merge_and_unload()
         return position
 
     def supervised_tokens(self, steps: int) -> int:
@@ -77,22 +97,24 @@ class Trainer:
 
     def _train_step(self, documents: Sequence[int], rate: float) -> dict[str, float]:
         accelerator, corpus, depth = self.accelerator, self.data.train, self.unroll_depth
+        step = self.position.step
         # Each depth is divided by its rows in the whole step, so how the step is cut up changes nothing.
         rows = torch.stack([corpus.documents[index].valid(depth).sum(0) for index in documents]).sum(0)
         rows = rows.clamp(min=1).to(accelerator.device)
         weights = DEPTH_DECAY ** torch.arange(depth, device=accelerator.device)
-        scales = weights / weights.sum() / rows
+        scales = torch.cat([weights / weights.sum() / rows, 1 / rows[:1]])  # the last is for the source's own loss
         dealt = deal(documents, self.lengths, accelerator.num_processes, self.settings.micro_batch_tokens)
         own, sums = dealt[accelerator.process_index], torch.zeros_like(scales)
         for i, micro_batch in enumerate(own):
             # A rank with nothing to do must still join the others: it runs a stand-in that counts for nothing.
             share = float(bool(micro_batch))
             indices = micro_batch or [min(documents, key=self.lengths.__getitem__)]
-            batch, seeds = corpus.batch(indices, depth), [(self.settings.seed, self.position.step, i) for i in indices]
+            batch, seeds = self.source.batch(indices, depth), [(self.settings.seed, step, i) for i in indices]
             noisy = with_noise(batch, self.settings.feature_noise or 0, seeds)
             with accelerator.no_sync(self.objective) if i < len(own) - 1 else nullcontext():
                 # Ranks average their gradients, and these are shares of one sum.
-                loss, batch_sums = self.objective(batch, scales * share * accelerator.num_processes, noisy)
+                own_scales = scales * share * accelerator.num_processes
+                loss, batch_sums = self.objective(batch, own_scales, noisy, step / len(self.steps))
                 accelerator.backward(loss)
             sums += batch_sums * share
         sums = accelerator.reduce(sums, "sum")
@@ -100,32 +122,42 @@ class Trainer:
         norm = float(accelerator.clip_grad_norm_(self.objective.parameters(), self.settings.clip))
         if not math.isfinite(loss + norm):
             raise CheckError(
-                f"The loss or its gradient is not finite at step {self.position.step}; earlier checkpoints are kept",
+                f"The loss or its gradient is not finite at step {step}; earlier checkpoints are kept",
                 "Train again with a lower train.learning_rate, or with train.precision=float32.",
             )
         for group in self.optimizer.param_groups:
-            group["lr"] = rate
+            group["lr"] = rate * group["relative_rate"]
         self.optimizer.step()
         self.optimizer.zero_grad()
-        by_depth = {f"loss/depth_{k}": value for k, value in enumerate((sums / rows).tolist(), 1)}
+        by_depth = {f"loss/depth_{k}": value for k, value in enumerate((sums[:-1] / rows).tolist(), 1)}
+        by_depth |= {"loss/target": float(sums[-1] * scales[-1])} if self.settings.joint else {}
         return {"loss": loss, **by_depth, "gradient_norm": norm, "learning_rate": rate}
 
-    def _validate(self) -> Acceptance | None:
-        corpus, accelerator = self.data.validation, self.accelerator
-        if not corpus.documents:
-            return None
-        lengths = [len(document) for document in corpus.documents]
-        own = range(accelerator.process_index, len(lengths), accelerator.num_processes)
-        batches = (corpus.batch(group, self.depth) for group in fill(own, lengths, self.settings.micro_batch_tokens))
-        self.drafter.eval()
-        rounds = [found for batch in batches for found in replay(self.drafter, batch)]
-        self.drafter.train()
-        return summarize(gather_object(rounds), self.depth)
+    def validation_rounds(self) -> list[Rounds]:
+        """Of each validation document, on every rank."""
+        own = range(self.accelerator.process_index, len(self.data.validation.documents), self.accelerator.num_processes)
+        batches = self.source.validation(own, self.depth, self.settings.micro_batch_tokens)
+        return list(gather_object([found for batch in batches for found in replay(self.drafter, batch)]))
 
-    def _save(self, acceptance: float | None) -> None:
+    def _validate(self) -> dict[str, float]:
+        """Make this step the best if it is, and return its metrics."""
         position = self.position
-        if acceptance is None or acceptance >= (position.best_acceptance_length or 0):
-            position.best_step, position.best_acceptance_length = position.step, acceptance
+        if not self.data.validation.documents:
+            position.best_step = position.step
+            return {}
+        found, drift = summarize(self.validation_rounds(), self.depth), self.source.drift()
+        # A target that has degenerated is easy to predict, so staying within the limit comes first.
+        faithful, best_faithful = (known is None or known.within_limit for known in (drift, position.best_drift))
+        best = position.best_acceptance_length
+        if best is None or (faithful, found.acceptance_length) >= (best_faithful, best):
+            position.best_step, position.best_drift = position.step, drift
+            position.best_acceptance_length = found.acceptance_length
+        metrics = {"acceptance_length": found.acceptance_length}
+        metrics |= {f"depth_{k}": rate for k, rate in enumerate(found.per_depth, 1)}
+        metrics |= drift.model_dump(include={"kl", "top1_agreement"}) if drift else {}
+        return {f"validation/{name}": value for name, value in metrics.items()}
+
+    def _save(self) -> None:
         if self.accelerator.is_main_process:
-            self.checkpoints.save(position, self.drafter, self.optimizer)
+            self.checkpoints.save(self.position, self.weights, self.optimizer)
         self.accelerator.wait_for_everyone()

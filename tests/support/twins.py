@@ -47,7 +47,7 @@ def stepped_states(drafter, tokens, features, anchor, depth):
     for position in range(anchor + depth):
         level = max(0, position - anchor)
         if level == 0:
-            carried = drafter.read(features[position : position + 1])
+            carried = drafter.read(features[position : position + 1], tokens[position : position + 1])
         visible = torch.ones(1, position + 1, dtype=torch.bool)
         token = tokens[position + 1 : position + 2]
         state, carried = drafter.step(level, token, carried, torch.tensor([position]), visible, cache)

@@ -1,0 +1,52 @@
+"""What speculative decoding needs of a language model, whether it is the target or drafts for one."""
+
+import torch
+from torch import Tensor, nn
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, DynamicCache, PreTrainedConfig, PreTrainedModel
+
+from drafthead.errors import InputError
+
+CHOOSE_A_DECODER = "Choose a decoder-only model whose layers all use attention."
+PLAIN_CACHES = {"DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer"}  # the last borrows another layer's
+
+
+def require_decoder(name: str, config: PreTrainedConfig) -> None:
+    if config.is_encoder_decoder:
+        raise InputError(f"{name} is an encoder-decoder, not a causal LM", CHOOSE_A_DECODER)
+    if any(str(kind).endswith("ForMaskedLM") for kind in config.architectures or ()):
+        raise InputError(f"{name} is an encoder, not a causal LM", CHOOSE_A_DECODER)
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise InputError(f"{name} is a {config.model_type} model, not a causal LM", CHOOSE_A_DECODER)
+
+
+def require_rollback(name: str, model: PreTrainedModel) -> None:
+    kinds = {type(layer).__name__ for layer in DynamicCache(config=model.config).layers}
+    if getattr(model, "_is_stateful", False) or kinds - PLAIN_CACHES:
+        raise InputError(f"{name} keeps a state that cannot be rolled back after a rejected draft", CHOOSE_A_DECODER)
+
+
+@torch.no_grad()
+def require_causal(name: str, model: PreTrainedModel) -> None:
+    """transformers also loads encoders as causal LMs, and no config key tells them apart reliably."""
+    probe = probe_tokens(model)
+    texts = probe, torch.cat([probe[:, :1], probe[:, 1:] // 2], dim=1)
+    if relative_error(*(decoder_of(model)(input_ids=text, use_cache=False).last_hidden_state[:, 0] for text in texts)):
+        raise InputError(f"{name} is an encoder, not a causal LM", CHOOSE_A_DECODER)
+
+
+def probe_tokens(model: PreTrainedModel) -> Tensor:
+    """[1, 16], spread over the vocabulary."""
+    return torch.linspace(0, len(model.get_output_embeddings().weight) - 1, 16, device=model.device).long()[None]
+
+
+def relative_error(found: Tensor, expected: Tensor, roundings: int = 4) -> float:
+    """The largest difference relative to the largest value, or 0 where rounding in `expected` explains it."""
+    error = float((found.float() - expected).abs().max() / expected.abs().max())
+    return 0 if error <= roundings * max(2.5e-5, torch.finfo(expected.dtype).eps) else error
+
+
+def decoder_of(model: PreTrainedModel) -> nn.Module:
+    """The model without its head. Where transformers cannot name it, it returns the whole model."""
+    decoder: nn.Module = model.get_decoder()
+    inner = (child for child in model.children() if isinstance(child, PreTrainedModel))
+    return next(inner, model) if decoder is model else decoder

@@ -1,0 +1,54 @@
+"""A draft model: a small causal LM over the target's vocabulary. It reads the text, and none of the target's states."""
+
+import copy
+
+import torch
+from torch import Tensor
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
+from transformers.initialization import no_init_weights
+
+from drafthead.models.architecture import decoder_of
+from drafthead.models.batch import Batch
+from drafthead.models.cache import KeyValueCache
+from drafthead.models.drafter import Drafter, DrafterConfig
+from drafthead.models.features import Features
+from drafthead.models.teacher import logit_scale
+
+
+class DraftModel(Drafter):
+    def __init__(self, config: DrafterConfig, lm: PreTrainedModel | None = None) -> None:
+        super().__init__(config)
+        if lm is None:
+            with no_init_weights():
+                own = AutoConfig.for_model(**copy.deepcopy(config.language_model))
+                lm = AutoModelForCausalLM.from_config(own, dtype=torch.float32, trust_remote_code=False)
+            lm.tie_weights()
+        self.lm = lm.eval()
+        if lm.get_output_embeddings().weight is lm.get_input_embeddings().weight:
+            lm.set_output_embeddings(None)  # a file may not hold one tensor twice
+
+    def head(self, level: int) -> Tensor:
+        weight: Tensor = (self.lm.get_output_embeddings() or self.lm.get_input_embeddings()).weight
+        return weight
+
+    def unroll(self, batch: Batch) -> Tensor:
+        # Accepted drafts are the text itself, so every depth is the same causal pass, shifted.
+        return torch.cat([self._states(batch.tokens[span.rows]) for span in batch.spans])[batch.depth_rows]
+
+    def read(self, features: Features, tokens: Tensor) -> Tensor:
+        return tokens
+
+    def step(
+        self, level: int, tokens: Tensor, carried: Tensor, positions: Tensor, visible: Tensor, cache: KeyValueCache
+    ) -> tuple[Tensor, Tensor]:
+        """Chains only: the model builds its own causal and sliding masks."""
+        if level > 0:
+            return self._states(tokens, cache), carried
+        # Slot i holds token i, so the text's first token has one, and each row's state comes from the slot after it.
+        cache.truncate(int(positions[0]))
+        return self._states(torch.cat([carried[:1], tokens]), cache)[1:], carried
+
+    def _states(self, tokens: Tensor, cache: KeyValueCache | None = None) -> Tensor:
+        output = decoder_of(self.lm)(input_ids=tokens[None], past_key_values=cache, use_cache=cache is not None)
+        states: Tensor = output.last_hidden_state[0].float() * logit_scale(self.lm)
+        return states

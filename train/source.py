@@ -1,0 +1,44 @@
+"""Where the features that a drafter reads come from. Here that is the frozen target; `joint` trains it too."""
+
+from collections.abc import Iterator, Sequence
+
+from torch import Tensor, nn
+
+from drafthead.data.prepare import PreparedData
+from drafthead.models.adapter import Adapter
+from drafthead.models.batch import Batch
+from drafthead.models.trained import Drift
+from drafthead.train.schedule import fill
+
+
+class Source(nn.Module):
+    """Its parameters, if it has any, are trained and checkpointed with the drafter's."""
+
+    def __init__(self, data: PreparedData) -> None:
+        super().__init__()
+        self.data = data
+
+    def batch(self, indices: Sequence[int], depth: int) -> Batch:
+        """Training documents with the original target's features, which teach."""
+        return self.data.train.batch(indices, depth)
+
+    def forward(self, batch: Batch, done: float) -> tuple[Batch, Tensor]:
+        """What the drafter reads when this share of the steps is done, and the source's own loss, as a sum."""
+        return batch, batch.tokens.new_zeros(()).float()
+
+    def validation(self, indices: Sequence[int], depth: int, batch_tokens: int) -> Iterator[Batch]:
+        """Validation documents, as the target writes them now."""
+        corpus = self.data.validation
+        for group in fill(indices, [len(document) for document in corpus.documents], batch_tokens):
+            yield corpus.batch(group, depth)
+
+    def drift(self) -> Drift | None:
+        """How far the target had moved from the original in the latest validation. All ranks must call it."""
+        return None
+
+    def adapter(self) -> Adapter | None:
+        """What the target must be served with."""
+        return self.data.train.target.adapter
+
+    def release(self) -> None:
+        """Leave the target as it was found."""
