@@ -129,11 +129,12 @@ class Serving:
             return None
         name = NAMES[self.engine] + (f" (generation {self.generation})" if self.generation else "")
         nearest = [setting for setting, other in self._neighbours(trained) if not any(other._causes())]
-        nearest = nearest or [
+        nearest += [
             f"{second} with {first}"
             for first, between in self._neighbours(trained)
             for second, other in between._neighbours(trained)
             if between.method != self.method and other.method == between.method and not any(other._causes())
+            if first not in nearest and second not in nearest
         ]
         cure = f"The nearest that works: {', or '.join(nearest[:3])}." if nearest else "No setting changes that."
         return InputError(f"{name} {cause}", cure)
@@ -221,7 +222,7 @@ def fit_engines(
 
     `start` is the shape of drafter.init.
     """
-    shape = start or Shape(recipe.drafter.norms, tuple(recipe.drafter.taps or ()))
+    shape = start or Shape(tuple(recipe.drafter.norms), tuple(recipe.drafter.taps or ()))
 
     def obstacle(method: Method) -> InputError | None:
         sampled, engines = recipe.generation.temperature > 0, sorted(recipe.export.engines)  # the stricter first

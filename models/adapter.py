@@ -75,13 +75,15 @@ class Adapter:
         probe = probe_tokens(model)
         ends = embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
         with warnings.catch_warnings(action="ignore"):
-            adapted: Any = self._attach(model, name).eval()
+            adapted = self._attach(model, name)
             expected = model(input_ids=probe, use_cache=False).logits
             if head.weight is embedding.weight and ends != (
                 model.get_input_embeddings(),
                 model.get_output_embeddings(),
             ):
-                head.weight = nn.Parameter(head.weight.clone())  # or merging into one would change both
+                head.weight = nn.Parameter(
+                    head.get_parameter("weight").clone()
+                )  # or merging into one would change both
                 model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
             adapted.merge_and_unload()
         if error := relative_error(model(input_ids=probe, use_cache=False).logits, expected, roundings=16):
@@ -90,7 +92,7 @@ class Adapter:
                 "Set target.dtype=float32, or merge it yourself and name the result in target.model.",
             )
 
-    def _attach(self, model: PreTrainedModel, name: str) -> "PeftModel":
+    def _attach(self, model: PreTrainedModel, name: str) -> Any:
         from peft import PeftConfig, PeftModel, set_peft_model_state_dict
 
         try:
@@ -107,7 +109,7 @@ class Adapter:
                 f"Set target.model to its own base model ({self.config.get('base_model_name_or_path')}). "
                 "If it adds tokens, merge it and name the result.",
             )
-        return adapted
+        return adapted.eval()
 
 
 def fetch_adapter(repository: Repository) -> None:

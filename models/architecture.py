@@ -1,5 +1,7 @@
 """What speculative decoding needs of a language model, whether it is the target or drafts for one."""
 
+import inspect
+
 import torch
 from torch import Tensor, nn
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, DynamicCache, PreTrainedConfig, PreTrainedModel
@@ -43,6 +45,11 @@ def relative_error(found: Tensor, expected: Tensor, roundings: int = 4) -> float
     """The largest difference relative to the largest value, or 0 where rounding in `expected` explains it."""
     error = float((found.float() - expected).abs().max() / expected.abs().max())
     return 0 if error <= roundings * max(2.5e-5, torch.finfo(expected.dtype).eps) else error
+
+
+def cache_keyword(model: PreTrainedModel) -> str:
+    """transformers is renaming the argument."""
+    return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
 
 
 def decoder_of(model: PreTrainedModel) -> nn.Module:

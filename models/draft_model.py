@@ -7,7 +7,7 @@ from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 from transformers.initialization import no_init_weights
 
-from drafthead.models.architecture import decoder_of
+from drafthead.models.architecture import cache_keyword, decoder_of
 from drafthead.models.batch import Batch
 from drafthead.models.cache import KeyValueCache
 from drafthead.models.drafter import Drafter, DrafterConfig
@@ -23,7 +23,7 @@ class DraftModel(Drafter):
                 own = AutoConfig.for_model(**copy.deepcopy(config.language_model))
                 lm = AutoModelForCausalLM.from_config(own, dtype=torch.float32, trust_remote_code=False)
             lm.tie_weights()
-        self.lm = lm.eval()
+        self.lm, self._cache_keyword = lm.eval(), cache_keyword(lm)
         if lm.get_output_embeddings().weight is lm.get_input_embeddings().weight:
             lm.set_output_embeddings(None)  # a file may not hold one tensor twice
 
@@ -49,6 +49,8 @@ class DraftModel(Drafter):
         return self._states(torch.cat([carried[:1], tokens]), cache)[1:], carried
 
     def _states(self, tokens: Tensor, cache: KeyValueCache | None = None) -> Tensor:
-        output = decoder_of(self.lm)(input_ids=tokens[None], past_key_values=cache, use_cache=cache is not None)
+        output = decoder_of(self.lm)(
+            input_ids=tokens[None], use_cache=cache is not None, **{self._cache_keyword: cache}
+        )
         states: Tensor = output.last_hidden_state[0].float() * logit_scale(self.lm)
         return states

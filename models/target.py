@@ -1,6 +1,5 @@
 """The frozen target: any transformers causal LM, read through its public modules and hooks."""
 
-import inspect
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -16,6 +15,7 @@ from drafthead.files import read_text
 from drafthead.models.adapter import Adapter
 from drafthead.models.architecture import (
     CHOOSE_A_DECODER,
+    cache_keyword,
     decoder_of,
     probe_tokens,
     relative_error,
@@ -55,7 +55,7 @@ class Target:
         self.stop_tokens = _stop_tokens(model, self.tokenizer)
         self._decoder = decoder_of(model)
         self._layers = self._find_layers(name)
-        self._cache_argument = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+        self._cache_argument = cache_keyword(model)
         self.max_positions = self.identity.max_positions
         probe = probe_tokens(model)
         final = self.finite(self.run(probe), probe[0].tolist()).final

@@ -59,10 +59,23 @@ def recipe_file(target_folder, tmp_path_factory):
     return folder / "recipe.yaml"
 
 
+@pytest.fixture(scope="session")
+def small_folder(tmp_path_factory):
+    return tiny.save(tiny.small_model(), tmp_path_factory.mktemp("small"))
+
+
+@pytest.fixture(scope="session")
+def completed(small_folder):
+    """Gives overrides, with a start for a draft model if they name none."""
+    return lambda overrides: (
+        [f"drafter.init={small_folder}"] * ("drafter.method=draft_model" in overrides) + [*overrides]
+    )
+
+
 @pytest.fixture
-def recipe(recipe_file, tmp_path):
+def recipe(recipe_file, completed, tmp_path):
     """Make the tiny recipe with overrides. Its output is `tmp_path/run` unless one of them says otherwise."""
-    return lambda *overrides: load_recipe(recipe_file, [f"output={tmp_path / 'run'}", *overrides])
+    return lambda *overrides: load_recipe(recipe_file, [f"output={tmp_path / 'run'}", *completed(overrides)])
 
 
 @pytest.fixture(scope="session", params=sorted(METHODS))
@@ -71,14 +84,14 @@ def method(request):
 
 
 @pytest.fixture(scope="session")
-def whole_run(recipe_file, tmp_path_factory):
+def whole_run(recipe_file, completed, tmp_path_factory):
     """Gives the folder of a whole run with these overrides, made once. Tests must not change it."""
 
     @cache
     def folder(*overrides):
         output = tmp_path_factory.mktemp("run")
         longer = ["data.max_samples=80", "train.epochs=4", "train.learning_rate=0.01", "train.save_every=20"]
-        run(load_recipe(recipe_file, [*longer, *overrides, f"output={output}"]))
+        run(load_recipe(recipe_file, [*longer, *completed(overrides), f"output={output}"]))
         return output
 
     return folder

@@ -136,7 +136,7 @@ def test_generate_prints_the_targets_own_reply_with_drafts_coloured(cli, finishe
         ("data.sources=[broken.jsonl]", ["broken.jsonl, line 2", "Mend or delete"]),
         ("eval.prompts=broken.jsonl", ["broken.jsonl, line 2"]),
         ("target.model=./no/such/model", ["no/such/model", "Hugging Face id"]),
-        ("target.model=.", ["Cannot load the target"]),
+        ("target.model=.", ["Cannot load the model"]),
         ("target.chat_template=broken.jinja", ["chat template"]),
         ("target.chat_template=empty.jsonl", ["empty.jsonl is empty"]),
         ("target.chat_template=broken.jsonl", ["leaves out the user's message"]),
@@ -160,7 +160,8 @@ def test_a_drafter_for_another_target_or_no_drafter_is_refused(cli, finished_run
     assert_one_message(cli("eval", finished_run, "--target", other), target_folder, other, "another model")
     assert_one_message(cli("generate", finished_run, "hello", "--target", other), "another model")
     assert_one_message(cli("eval", tmp_path / "nothing"), "no such folder")
-    assert_one_message(cli("eval", other), "holds no drafter")
+    assert_one_message(cli("eval", other), "--target")
+    assert_one_message(cli("eval", tmp_path), "holds no drafter")
     moved = shutil.copytree(target_folder, tmp_path / "moved")
     assert "differ" not in (result := cli("eval", finished_run, "--target", moved)).err and result.code == 0
 

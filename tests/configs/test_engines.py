@@ -1,7 +1,7 @@
 import pytest
 from transformers import AutoConfig
 
-from drafthead.configs.engines import Serving, TargetFacts, fit_engines
+from drafthead.configs.engines import NEEDS_INIT, Serving, TargetFacts, fit_engines
 from drafthead.configs.loader import load_recipe
 from drafthead.configs.schema import ExportSettings
 from drafthead.errors import InputError
@@ -21,8 +21,14 @@ def fitted(*overrides, **facts):
         ([NXDI, "drafter.method=eagle3", "export.nxdi.generation=1"], ["no eagle3", "generation=2", "method=eagle"]),
         ([NXDI, "drafter.method=medusa", "export.nxdi.generation=3"], ["no medusa", "generation=2"]),
         ([NXDI, "drafter.method=medusa", "generation.temperature=1"], ["greedily", "drafter.method=eagle3"]),
-        (["train.regression_weight=1"], ["eagle3 predicts no features"]),
+        (["train.regression_weight=1"], ["eagle3 takes no train.regression_weight", "drafter.method to eagle"]),
         (["drafter.method=medusa", "train.unroll_depth=1"], ["train.unroll_depth"]),
+        (["drafter.method=draft_model"], ["drafter.init"]),
+        (["drafter.method=eagle", "train.joint={}"], ["train.joint", "medusa"]),
+        (["drafter.method=medusa", "train.joint=true", "target.adapter=mine"], ["no target.adapter"]),
+        (["drafter.method=medusa", "train.joint.rnak=4"], ["train.joint.rank"]),
+        (["drafter.rebuild_vocabulary=true"], ["drafter.init"]),
+        ([NXDI, "drafter.norms=[norm_output]"], ["cannot express", "norm_output", "drafter.norms"]),
         (["export.nxdi.generation=4"], ["export.nxdi.generation", "1, 2 or 3"]),
         (["export.nxdi.tp_degree=4"], ["unknown key", "export.nxdi."]),
     ],
@@ -36,7 +42,7 @@ def test_what_needs_no_target_is_refused_as_the_recipe_is_read(overrides, words)
 @pytest.mark.parametrize(
     ("overrides", "facts", "words"),
     [
-        ([NXDI], {"model_type": "qwen3"}, ["qwen3", "draft model", "export.engines=[vllm]"]),
+        ([NXDI], {"model_type": "qwen3"}, ["qwen3", "draft_model", "drafter.init", "export.engines=[vllm]"]),
         ([NXDI, "export.nxdi.max_model_len=100000"], {}, ["8192 positions", "max_model_len=8192"]),
         ([NXDI], {"model_type": "mixtral"}, ["drafter.method=eagle"]),
         (["export.engines=nxdi"], {"model_type": "mixtral"}, ["export.engines=[vllm] with drafter.method=eagle"]),
@@ -53,7 +59,8 @@ def test_what_the_target_rules_out_is_refused_with_the_nearest_setting(overrides
     assert all(word in str(error.value) for word in words), error.value
     nearest = error.value.cure.removeprefix("The nearest that works: ").removesuffix(".").split(", or ")
     for setting in nearest:
-        assert fitted(*overrides, *setting.split(" with "), **facts)[0].export.engines
+        changes = setting.replace(NEEDS_INIT, " with drafter.init=small").split(" with ")
+        assert fitted(*overrides, *changes, **facts)[0].export.engines
 
 
 @pytest.mark.parametrize(
@@ -86,4 +93,4 @@ def test_the_default_degree_holds_the_weights(engine, billions, degree):
 def test_a_refusal_needs_only_the_targets_config_and_writes_nothing(cli, tmp_path):
     AutoConfig.for_model("qwen3").save_pretrained(tmp_path / "qwen3")
     result = cli("run", "quickstart", f"target.model={tmp_path / 'qwen3'}", NXDI, f"output={tmp_path / 'run'}")
-    assert result.code == 2 and "draft model" in result.err and not (tmp_path / "run").exists()
+    assert result.code == 2 and "draft_model" in result.err and not (tmp_path / "run").exists()

@@ -41,7 +41,7 @@ def test_a_token_outside_the_draft_vocabulary_is_a_miss(target, drafter):
 
 @torch.no_grad()
 def test_ties_rank_as_argmax_breaks_them(target, drafter):
-    drafter.head = lambda level: torch.zeros(len(drafter.vocabulary), 48)
+    drafter.head = lambda level: torch.zeros(len(drafter.vocabulary), drafter.config.hidden_size)
     batch = twins.batch_of(target, drafter, [Document.of_reply([5], drafter.vocabulary[[0, 2, 0, 1]].tolist())])
     assert rank_table(drafter, batch)[:, 0].tolist() == [2, 0, 1]
 
@@ -49,7 +49,8 @@ def test_ties_rank_as_argmax_breaks_them(target, drafter):
 def test_each_reply_of_a_document_is_walked_on_its_own(target, drafter):
     reply = [int(drafter.vocabulary[0])] * 3
     document = Document(torch.tensor([5, *reply, 5, *reply]), torch.tensor([False, True, True, True] * 2))
-    drafter.head = lambda level: torch.zeros(len(drafter.vocabulary), 48)  # now it always proposes its first token
+    # Now it always proposes its first token.
+    drafter.head = lambda level: torch.zeros(len(drafter.vocabulary), drafter.config.hidden_size)
     assert replay(drafter, twins.batch_of(target, drafter, [document])) == [[1, 1]]
 
 

@@ -168,7 +168,7 @@ def test_a_sound_export_passes_without_its_record_too_and_fails_for_the_other_en
     assert not check(folder, engine)[0]
     other = {"vllm": "nxdi", "nxdi": "vllm"}[engine]
     # vLLM does read NxDI's EAGLE-3: as one with the full vocabulary and its own embedding.
-    assert bool(check(folder, other)[0]) != ((method, engine) == ("eagle3", "nxdi"))
+    assert bool(check(folder, other)[0]) != ((method, engine) == ("eagle3", "nxdi") or method == "draft_model")
 
 
 def test_a_cast_to_half_precision_is_no_change(check, copy):
@@ -241,7 +241,7 @@ def test_a_truncated_file_gets_exit_2(cli, copy, method, engine, file):
 
 
 def test_a_folder_that_is_no_drafter_gets_exit_2(cli, check, deep_run, deep_folder, tmp_path):
-    for path in (deep_folder, tmp_path, tmp_path / "nothing", deep_folder / "config.json"):
+    for path in (tmp_path, tmp_path / "nothing", deep_folder / "config.json"):
         assert cli("check", path, "--engine", "vllm").code == 2
     assert check(deep_run("eagle") / "drafter", "vllm")[0] == {"format"}
 

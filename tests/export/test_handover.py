@@ -17,6 +17,7 @@ from drafthead.models.trained import TrainedDrafter
 
 SERVED = [("eagle3", "vllm", 2), ("eagle", "vllm", 2), ("medusa", "vllm", 2)]
 SERVED += [("eagle", "nxdi", 1), ("eagle3", "nxdi", 2), ("eagle3", "nxdi", 3)]
+SERVED += [("draft_model", "vllm", 2), ("draft_model", "nxdi", 1), ("draft_model", "nxdi", 2)]
 
 
 def resources(folder, variant):

@@ -25,6 +25,8 @@ TENSORS = {
     "eagle3": {*EAGLE, "norm.weight", "lm_head.weight", "d2t", "t2d"}
     | {"layers.0.input_layernorm.weight", "layers.0.hidden_norm.weight"},
     "medusa": {name.format(i) for name in HEAD for i in range(3)},
+    "draft_model": {"model.embed_tokens.weight", "model.norm.weight"}
+    | {f"model.layers.{i}.{name}.weight" for name in [*LAYER, "input_layernorm"] for i in range(2)},
 }
 
 
@@ -34,6 +36,7 @@ def test_the_file_run_by_the_engines_contract_gives_the_same_proposals(finished_
     twins.assert_engine_agrees(contracts.vllm, folder, target, drafter)
 
 
+@pytest.mark.parametrize("method", ["eagle", "eagle3", "medusa"], indirect=True)
 def test_so_does_one_with_the_full_vocabulary(recipe, target, method, tmp_path):
     trained = train(plan_data(recipe(f"drafter.method={method}", "drafter.vocab_size=9999"), target))
     export_drafter(trained, "vllm", tmp_path / "out")
@@ -60,6 +63,7 @@ def test_the_config_carries_the_targets_positions_and_rope(finished_run, target)
     assert config["rope_theta"] == 500  # for a vLLM on transformers 4
 
 
+@pytest.mark.parametrize("method", ["eagle", "eagle3", "medusa"], indirect=True)
 def test_an_export_that_reads_back_differently_is_not_put_in_place(trained, tmp_path, monkeypatch):
     export_drafter(trained, "vllm", tmp_path / "out")
     before, write = contents(tmp_path), vllm.write_tensors
@@ -100,7 +104,7 @@ def test_the_serve_command_survives_any_path(trained, target_folder, method, tmp
     assert words == ["vllm", "serve", str(target_folder), "--speculative-config"]
     assert json.loads(speculation) == {"method": method, "model": str(folder), "num_speculative_tokens": 3}
     assert export.serve_command in (folder / "README.md").read_text()
-    assert any("Move the folder" in caution for caution in export.cautions) == (method == "medusa")
+    assert any("Move the folder" in caution for caution in export.cautions) == (not method.startswith("eagle"))
 
 
 @pytest.mark.parametrize("part", ["drafter", "export/vllm"])

@@ -37,7 +37,7 @@ def test_a_depth_ignores_later_features_and_tokens(target, drafter, depth):
 
     untouched = state(99, 99)
     assert torch.equal(state(anchor, anchor + depth), untouched)
-    assert not torch.allclose(state(anchor - 1, 99), untouched)
+    assert torch.allclose(state(anchor - 1, 99), untouched) == (drafter.config.method == "draft_model")
     assert torch.allclose(state(99, anchor + depth - 1), untouched) == (drafter.config.method == "medusa")
 
 

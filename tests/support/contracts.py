@@ -15,6 +15,9 @@ def vllm(folder, model, text, hidden, depth):
     if config["model_type"] == "medusa":
         assert config["architectures"] == ["MedusaModel"] and depth <= config["num_heads"]
         return [_medusa(config, tensors, index, hidden[-1][-1]) for index in range(depth)]
+    if "fc.weight" not in tensors:
+        assert config["vocab_size"] == model.config.vocab_size
+        return _language_model(config, tensors, text, depth)
     assert config["rope_parameters"]["rope_type"] == "default"
     config["rope_theta"] = config["rope_parameters"]["rope_theta"]
     borrowed = {"embed_tokens.weight": model.model.embed_tokens.weight, "lm_head.weight": model.lm_head.weight}
@@ -38,10 +41,24 @@ def nxdi(folder, model, text, hidden, depth):
         return drafts
     config, tensors = json.loads((folder / "config.json").read_text()), load_file(folder / "model.safetensors")
     assert config["rope_scaling"] is None and "d2t" not in tensors
+    if not settings.get("enable_eagle_speculation"):
+        return _language_model(config, tensors, text, settings["speculation_length"] - 1)
     if not settings.get("is_eagle3"):
         return _eagle(config, tensors, text, hidden[-1], settings["speculation_length"] - 1)
     taps = [hidden[output_of + 1] for output_of in (1, layers // 2 - 1, layers - 4)]
     return _eagle3(config, tensors, text, taps, settings["speculation_length"] - 1)
+
+
+def _language_model(config, tensors, text, depth):
+    tensors, drafts = {name.removeprefix("model."): tensor for name, tensor in tensors.items()}, []
+    head = tensors["embed_tokens.weight" if config["tie_word_embeddings"] else "lm_head.weight"]
+    for _ in range(depth):
+        states = tensors["embed_tokens.weight"][text + drafts]
+        for i in range(config["num_hidden_layers"]):
+            normed = _norm(config, tensors[f"layers.{i}.input_layernorm.weight"], states)
+            states = _layer(config, tensors, normed, states, i)
+        drafts.append(int((head @ _norm(config, tensors["norm.weight"], states[-1])).argmax()))
+    return drafts
 
 
 def _eagle(config, tensors, text, states, depth):
@@ -80,9 +97,9 @@ def _norm(config, weight, x):
     return weight * x / (x.square().mean(-1, keepdim=True) + config["rms_norm_eps"]).sqrt()
 
 
-def _layer(config, tensors, x, states):
+def _layer(config, tensors, x, states, index=0):
     def weight(name):
-        return tensors[f"layers.0.{name}.weight"]
+        return tensors[f"layers.{index}.{name}.weight"]
 
     size, length = config["head_dim"], len(states)
     q, k, v = ((x @ weight(f"self_attn.{name}_proj").T).view(length, -1, size) for name in "qkv")

@@ -67,12 +67,18 @@ def save(model, folder):
     return folder
 
 
-def learnt_model(kind="llama", **overrides):
+def small_model(kind="llama", **overrides):
+    """A half-trained draft model, whose vocabulary is padded less than the target's."""
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "head_dim": 8, "vocab_size": 352}
+    return learnt_model(kind, steps=90, **sizes | overrides)
+
+
+def learnt_model(kind="llama", steps=250, **overrides):
     rng, encode = random.Random(1), tokenizer().encode
     usual = {"tie_word_embeddings": True, "rope_parameters": {"rope_type": "default", "rope_theta": 500.0}}
     model = random_model(kind, **usual | overrides)
     optimizer = torch.optim.AdamW(model.train().parameters(), lr=5e-3)
-    for _ in range(250):
+    for _ in range(steps):
         questions = [prompt(rng) for _ in range(24)]
         rows = [encode(f"<|user|>{text}<|end|>\n<|assistant|>{reply(text, rng)}<|end|>") for text in questions]
         labels = torch.nn.utils.rnn.pad_sequence(list(map(torch.tensor, rows)), batch_first=True, padding_value=-100)

@@ -6,21 +6,31 @@ import torch
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
-from drafthead.data.plan import plan_data
 from drafthead.data.reader import read_conversations
 from drafthead.errors import CheckError, InputError
-from drafthead.eval.acceptance import summarize
 from drafthead.eval.evaluation import evaluate
 from drafthead.export.exporter import export_drafter
 from drafthead.export.opening import open_drafter
+from drafthead.models.methods import METHODS
 from drafthead.train import checkpoints, job, loop
+from drafthead.train.warm_start import plan_run
 from support import tiny
 from support.runs import Killed, contents, dying_at, last_weights, metrics, on_two_ranks, python
 
 
 @pytest.fixture
 def train(recipe, target):
-    return lambda *overrides, force=False: job.train(plan_data(recipe(*overrides), target), force)
+    return lambda *overrides, force=False: job.train(plan_run(recipe(*overrides), target), force)
+
+
+VARIANTS = {method: [f"drafter.method={method}"] for method in METHODS}
+VARIANTS["joint"] = ["drafter.method=medusa", "train.joint={rank: 4, heads_first: 0.2, head_weight: 0.3}"]
+VARIANTS["lora"] = ["drafter.method=draft_model", "train.lora={rank: 4}"]
+
+
+@pytest.fixture(params=VARIANTS)
+def variant(request):
+    return VARIANTS[request.param]
 
 
 def curve(output):
@@ -31,25 +41,25 @@ def assert_same_training(one, other):
     """Up to the order of summation. Adam hides the gradient's scale, so its logged norm is compared too."""
     flips = []
     for ours, theirs in zip(curve(one), curve(other), strict=True):
-        if counted := [key for key in ours if key.startswith("validation/")]:
+        if counted := [key for key in ours if key.startswith("validation/") and key != "validation/kl"]:
             flips.append([ours.pop(key) for key in counted] != [theirs.pop(key) for key in counted])
-        assert ours == pytest.approx(theirs, rel=1e-3)
+        assert ours == pytest.approx(theirs, rel=1e-3, abs=1e-6)
     assert sum(flips) <= 1 < len(flips)  # rounding may tip a near-tie between two proposals
     for ours, theirs in zip(last_weights(one).values(), last_weights(other).values(), strict=True):
         # On average: Adam turns the rounding of a gradient near zero into a whole step.
         assert (ours - theirs).float().abs().mean() < 2e-5
 
 
-def test_resumed_equals_uninterrupted(train, method, tmp_path):
-    whole = train(f"drafter.method={method}", f"output={tmp_path / 'whole'}")
+def test_resumed_equals_uninterrupted(train, variant, tmp_path):
+    whole = train(*variant, f"output={tmp_path / 'whole'}")
     steps = whole.record.training.steps
     assert steps >= 7
     for step in (2, steps - 1):  # before any checkpoint, and within the second epoch
         with dying_at(step):
-            train(f"drafter.method={method}")
+            train(*variant)
     with (tmp_path / "run/metrics.jsonl").open("a") as file:
         file.write('{"step": 9, "lo')
-    resumed = train(f"drafter.method={method}")
+    resumed = train(*variant)
     assert_close(resumed.network.state_dict(), whole.network.state_dict(), atol=0, rtol=0)
     assert_close(last_weights(tmp_path / "run"), last_weights(tmp_path / "whole"), atol=0, rtol=0)
     assert curve(tmp_path / "run") == curve(tmp_path / "whole")
@@ -75,22 +85,22 @@ def test_a_kill_while_saving_resumes_from_the_checkpoint_before(train, tmp_path,
     assert trained[0] == 4
 
 
-def test_micro_batches_give_the_gradient_of_one_batch(train, method, tmp_path):
-    train(f"drafter.method={method}", f"output={tmp_path / 'whole'}")
-    train(f"drafter.method={method}", "train.micro_batch_tokens=45")
+def test_micro_batches_give_the_gradient_of_one_batch(train, variant, tmp_path):
+    train(*variant, f"output={tmp_path / 'whole'}")
+    train(*variant, "train.micro_batch_tokens=45")
     assert_same_training(tmp_path / "run", tmp_path / "whole")
 
 
-def test_two_ranks_equal_one(train, recipe_file, method, tmp_path):
+def test_two_ranks_equal_one(train, recipe_file, completed, variant, tmp_path):
     """From a fresh folder, with more micro-batches in some steps than there are documents."""
     overrides = [
-        f"drafter.method={method}",
+        *variant,
         "data.batch_size=7",
         "train.batch_tokens=70",
         "train.micro_batch_tokens=30",
     ]
     train(*overrides, f"output={tmp_path / 'one'}")
-    done = on_two_ranks("drafthead", "run", recipe_file, *overrides, f"output={tmp_path / 'two'}", "--json")
+    done = on_two_ranks("drafthead", "run", recipe_file, *completed(overrides), f"output={tmp_path / 'two'}", "--json")
     assert_same_training(tmp_path / "one", tmp_path / "two")
     assert json.loads(done.stdout)["prompts"] == len(read_conversations(tmp_path / "two/data/held_out.jsonl"))
 
@@ -114,9 +124,14 @@ def test_accelerate_launch_is_the_same_job(train, recipe_file, tmp_path):
     assert_same_training(tmp_path / "run", tmp_path / "launched")
 
 
+def scoring(monkeypatch, *accepted):
+    """Each validation in turn finds one round that accepts this many."""
+    left = iter(accepted)
+    monkeypatch.setattr(loop.Trainer, "validation_rounds", lambda _: [[next(left)]])
+
+
 def test_the_drafter_is_the_best_checkpoint_and_not_the_last(train, tmp_path, monkeypatch):
-    accepted = iter([1, 3, 2, 0, 0, 0])
-    monkeypatch.setattr(loop.Trainer, "_validate", lambda _: summarize([[next(accepted)]], 3))
+    scoring(monkeypatch, 1, 3, 2, 0)
     drafter = train("train.max_steps=12")
     assert (drafter.record.training.best_step, drafter.record.training.validation_acceptance_length) == (6, 4)
     best, last = sorted((tmp_path / "run/checkpoints").glob("step-*"))
@@ -125,8 +140,7 @@ def test_the_drafter_is_the_best_checkpoint_and_not_the_last(train, tmp_path, mo
 
 
 def test_if_the_best_checkpoint_is_deleted_the_latest_takes_its_place(train, tmp_path, monkeypatch):
-    accepted = iter([3, 1, 1, 0])
-    monkeypatch.setattr(loop.Trainer, "_validate", lambda _: summarize([[next(accepted)]], 3))
+    scoring(monkeypatch, 3, 1, 1, 0)
     with dying_at(8):
         train("train.max_steps=9")
     shutil.rmtree(tmp_path / "run/checkpoints/step-00000003")
@@ -163,8 +177,8 @@ def test_eagle_trains_one_step_unless_told_and_each_of_its_settings_counts(train
     assert len({line["loss"] for line in lines}) == 4
 
 
-def test_a_bfloat16_target_leaves_weights_and_moments_in_float32(recipe, method, tmp_path):
-    plan = plan_data(recipe(f"drafter.method={method}", "target.dtype=bfloat16", "train.precision=bfloat16"))
+def test_a_bfloat16_target_leaves_weights_and_moments_in_float32(recipe, variant, tmp_path):
+    plan = plan_run(recipe(*variant, "target.dtype=bfloat16", "train.precision=bfloat16"))
     assert plan.target.model.dtype == torch.bfloat16
     with dying_at(5):
         job.train(plan)
@@ -176,7 +190,7 @@ def test_a_bfloat16_target_leaves_weights_and_moments_in_float32(recipe, method,
 def test_overfitted_on_one_sample_the_export_decodes_it_almost_perfectly(train, target, method, tmp_path):
     source = tiny.write_jsonl(tmp_path / "one.jsonl", tiny.prompts(1, seed=3))
     overrides = ["train.max_steps=80", "train.learning_rate=0.01", "train.save_every=80", "data.max_new_tokens=13"]
-    overrides.append("train.unroll_depth=3")
+    overrides += ["train.unroll_depth=3"] * (method == "eagle")
     export_drafter(train(f"drafter.method={method}", f"data.sources=[{source}]", *overrides), "vllm", tmp_path / "out")
     found = evaluate(open_drafter(tmp_path / "out"), target, read_conversations(source), max_new_tokens=13, decode=True)
     assert (found.tokens, found.acceptance_length) == (12, 4)

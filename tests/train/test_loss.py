@@ -6,20 +6,34 @@ from drafthead.configs.schema import TrainSettings
 from drafthead.models.batch import Document
 from drafthead.train.loss import Objective
 from drafthead.train.noise import with_noise
+from drafthead.train.source import Source
 from support.twins import batch_of, documents
 
-SCALES = torch.tensor([0.5, 0.3, 0.2])
+SCALES = torch.tensor([0.5, 0.3, 0.2, 0])  # of each depth, and of the source's own loss
 
 
 def objective_of(drafter, target, **settings):
     # One that proposes from the whole vocabulary is still taught only a part of it.
     taught = torch.arange(250, 310) if drafter.config.borrows_head else drafter.vocabulary
-    return Objective(drafter, target.teacher, taught, TrainSettings(**{"precision": "float32"} | settings))
+    return Objective(
+        drafter, Source(None), target.teacher, taught, TrainSettings(**{"precision": "float32"} | settings)
+    )
 
 
-def plain_sums(target, drafter, samples, taught, temperature, regression_weight):
+def plain_loss(kind, logits, whole_law, taught, label):
+    law, draft = whole_law[taught] / whole_law[taught].sum(), logits.softmax(0)
+    if kind != "lk":
+        return torch.nn.functional.cross_entropy(logits, law if kind == "soft" else (taught == label).float())
+    acceptance = torch.minimum(whole_law[taught], draft).sum()
+    blend = (-3 * acceptance.detach()).exp()
+    return blend * torch.nn.functional.kl_div(logits.log_softmax(0), law, reduction="sum") + (1 - blend) * (
+        1 - acceptance
+    )
+
+
+def plain_sums(target, drafter, samples, taught, kind, temperature, regression_weight):
     """One document and one row at a time, taught by the model's own logits and states."""
-    sums = [0, 0, 0]
+    sums = [0, 0, 0, torch.zeros(())]
     for sample in samples:
         batch = batch_of(target, drafter, [sample])
         own = target.model(sample.tokens[None], output_hidden_states=True)
@@ -28,22 +42,23 @@ def plain_sums(target, drafter, samples, taught, temperature, regression_weight)
                 logits = drafter.logits(states[k - 1], k - 1)
                 logits = logits[taught] / temperature if drafter.config.borrows_head else logits
                 if sample.tokens[t + k + 1] in taught:
-                    law = (own.logits[0, t + k, taught] / temperature).softmax(0)
-                    sums[k - 1] += torch.nn.functional.cross_entropy(logits, law)
-                wanted = own.hidden_states[-1][0, t + k]
-                error = ((states[k - 1] - wanted) / wanted.square().mean().sqrt()).abs()
-                sums[k - 1] += regression_weight * torch.where(error < 1, error**2 / 2, error - 0.5).mean()
+                    law = (own.logits[0, t + k] / temperature).softmax(0)
+                    sums[k - 1] += plain_loss(kind, logits, law, taught, sample.tokens[t + k + 1])
+                if regression_weight:
+                    wanted = own.hidden_states[-1][0, t + k]
+                    error = ((states[k - 1] - wanted) / wanted.square().mean().sqrt()).abs()
+                    sums[k - 1] += regression_weight * torch.where(error < 1, error**2 / 2, error - 0.5).mean()
     return torch.stack(sums)
 
 
-@pytest.mark.parametrize("chunk_rows", [1, 7, 10_000])
-def test_chunked_loss_equals_plain_loss_gradients_too(target, drafter, method, chunk_rows):
+@pytest.mark.parametrize(("kind", "chunk_rows"), [("soft", 1), ("soft", 7), ("soft", 10_000), ("hard", 7), ("lk", 7)])
+def test_chunked_loss_equals_plain_loss_gradients_too(target, drafter, method, kind, chunk_rows):
     regression_weight = 4.0 if method == "eagle" else 0.0
-    objective = objective_of(drafter, target, teacher_temperature=0.7, regression_weight=regression_weight)
+    objective = objective_of(drafter, target, loss=kind, teacher_temperature=0.7, regression_weight=regression_weight)
     objective.chunk_rows, taught = chunk_rows, objective.vocabulary
     samples = [*documents(target, 3), Document.of_reply([5, 6], [300, 383, *taught[:3].tolist()])]
     loss, sums = objective(batch_of(target, drafter, samples), SCALES)
-    expected = plain_sums(target, drafter, samples, taught, 0.7, regression_weight)
+    expected = plain_sums(target, drafter, samples, taught, kind, 0.7, regression_weight)
     assert_close((loss, sums), (expected @ SCALES, expected), atol=1e-4, rtol=1e-4)
     weights = list(drafter.parameters())
     gradients = torch.autograd.grad(3 * loss, weights)

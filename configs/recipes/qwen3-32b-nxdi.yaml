@@ -1,0 +1,22 @@
+# Qwen3-1.7B distilled as the draft model of Qwen3-32B, on NxDI. Each rank holds the whole target, 66 GB, and trains
+# the draft in float32, so it needs a device of 140 GB.
+# It has not been run at full size, only on a shrunken model of this architecture.
+target:
+  model: Qwen/Qwen3-32B
+data:
+  sources: []  # put your own traffic here; with none, the target writes its own prompts
+  max_samples: 20000  # it knows the language already
+  max_length: 8192
+  max_new_tokens: 2048  # a short reply would be all thinking
+generation:  # the model's own for thinking; set what you serve with
+  temperature: 0.6
+  top_p: 0.95
+  top_k: 20
+  template_args: {enable_thinking: true}
+drafter: {method: draft_model, init: Qwen/Qwen3-1.7B, depth: 5}
+train: {epochs: 1, batch_tokens: 65536, micro_batch_tokens: 4096, learning_rate: 2.0e-5, save_every: 100}
+eval: {max_new_tokens: 2048}
+export:
+  engines: [nxdi]
+  nxdi: {tensor_parallel: 32, max_model_len: 8192}
+output: runs/qwen3-32b-nxdi

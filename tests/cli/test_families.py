@@ -1,0 +1,82 @@
+"""Whole runs on tiny targets of each family, and the shipped recipes on shrunken models of theirs."""
+
+import json
+from functools import cache
+
+import pytest
+
+from drafthead.cli.pipeline import run
+from drafthead.configs.engines import TargetFacts, fit_engines
+from drafthead.configs.loader import load_recipe, shipped
+from drafthead.data.reader import read_conversations
+from drafthead.eval.evaluation import evaluate
+from drafthead.export.opening import open_drafter
+from support import tiny
+
+WINDOW = {"sliding_window": 5}  # the shortest text has 12 tokens
+ALTERNATING = {**WINDOW, "layer_types": ["sliding_attention", "full_attention"]}
+FAMILIES = {
+    "llama": {"num_hidden_layers": 7},  # the fewest at which NxDI takes EAGLE-3
+    "qwen2": {**ALTERNATING, "use_sliding_window": True},
+    "qwen3": {},
+    "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
+    "mistral": WINDOW,
+    "gemma3_text": {**ALTERNATING, "rope_parameters": ..., "query_pre_attn_scalar": 12},
+    "phi3": WINDOW,
+    "gpt_oss": {**ALTERNATING, "num_local_experts": 4, "num_experts_per_tok": 2, "rope_parameters": ...},
+    "gpt2": dict.fromkeys(["num_key_value_heads", "head_dim", "intermediate_size", "rope_parameters"], ...),
+}
+SIZES = ("model_type", "hidden_size", "vocab_size", "num_layers", "num_heads", "max_positions", "parameters")
+FULL_SIZE = {
+    "meta-llama/Llama-3.1-8B-Instruct": ("llama", 4096, 128256, 32, 32, 131072, 8.0e9),
+    "meta-llama/Llama-3.1-70B-Instruct": ("llama", 8192, 128256, 80, 64, 131072, 70.6e9),
+    "Qwen/Qwen3-8B": ("qwen3", 4096, 151936, 36, 32, 40960, 8.2e9),
+    "Qwen/Qwen3-32B": ("qwen3", 5120, 151936, 64, 64, 40960, 32.8e9),
+    "Qwen/Qwen3-30B-A3B": ("qwen3_moe", 2048, 151936, 48, 32, 40960, 30.5e9),
+}
+
+
+@pytest.fixture(scope="module")
+def folder_of(tmp_path_factory):
+    @cache
+    def learnt(family):
+        sizes = {"num_hidden_layers": 2, "max_position_embeddings": 8192} | FAMILIES[family]
+        return tiny.save(tiny.learnt_model(family, steps=150, **sizes), tmp_path_factory.mktemp(family))
+
+    return learnt
+
+
+def assert_replay_equals_decoding(drafter, prompts):
+    target = drafter.load_target()
+    replayed, decoded = (evaluate(drafter, target, prompts, max_new_tokens=20, decode=live) for live in (False, True))
+    assert replayed.model_copy(update={"mode": "decode"}) == decoded
+    assert decoded.tokens > 2 * len(prompts)
+    return decoded.acceptance_length
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_trains_and_replays_as_it_decodes(folder_of, whole_run, family, method):
+    overrides = [f"target.model={folder_of(family)}", f"drafter.method={method}", "train.epochs=2"]
+    if method == "draft_model":  # a copy of the target, so that the draft has its windows too
+        overrides += [f"drafter.init={folder_of(family)}", "train.max_steps=1"]
+    output = whole_run(*overrides)
+    assert assert_replay_equals_decoding(open_drafter(output), read_conversations(output / "data/held_out.jsonl")) > 1.1
+
+
+@pytest.mark.parametrize("name", sorted(set(shipped()) - {"quickstart"}))
+def test_a_shipped_recipe_suits_its_target_and_runs_on_a_shrunken_one(folder_of, recipe_file, name, tmp_path):
+    recipe = load_recipe(name)
+    facts = TargetFacts(model="m", revision=None, **dict(zip(SIZES, FULL_SIZE[recipe.target.model], strict=True)))
+    assert fit_engines(recipe, facts) == (recipe, None)
+    assert (recipe.data.max_length, recipe.data.max_new_tokens, recipe.eval.max_new_tokens) == (8192, 2048, 2048)
+    assert "has not been run at full size" in shipped()[name].read_text()
+
+    smaller = [f"target.model={folder_of(facts.model_type)}", f"data.sources={recipe_file.parent / 'prompts.jsonl'}"]
+    smaller += ["data.max_samples=24", "data.validation_samples=4", "train.batch_tokens=256", "tracking.wandb=off"]
+    smaller += ["export.nxdi.tensor_parallel=2", "export.vllm.tensor_parallel=2", f"output={tmp_path}"]
+    # A greedy reply of the tiny language may never end.
+    smaller += ["data.max_new_tokens=32", "eval.max_new_tokens=32"] * (recipe.generation.temperature == 0)
+    smaller += [f"drafter.init={folder_of(facts.model_type)}"] * bool(recipe.drafter.init)
+    result = run(load_recipe(name, smaller))
+    assert [export.folder.name for export in result.exports] == recipe.export.engines
+    assert json.loads((tmp_path / "eval/eval.json").read_text())["depth"] == recipe.drafter.depth

@@ -1,0 +1,192 @@
+"""Joint Medusa, and a user's own adapter. Both change the model that is served."""
+
+import json
+import random
+import shlex
+import shutil
+
+import pytest
+import torch
+from peft import LoraConfig, PeftModel, get_peft_model
+from safetensors.torch import load_file
+from torch.testing import assert_close
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from drafthead.configs.schema import TargetSettings
+from drafthead.data.plan import plan_data
+from drafthead.data.prepare import prepare_data
+from drafthead.errors import CheckError, InputError
+from drafthead.export import language_model
+from drafthead.export.exporter import export_drafter
+from drafthead.export.opening import open_drafter
+from drafthead.models.target import load_target
+from drafthead.train import job
+from drafthead.train.joint import JointSource
+from support import contracts, tiny, twins
+from support.runs import edit_json, last_weights, metrics
+
+pytestmark = pytest.mark.filterwarnings("ignore:Model has `tie_word_embeddings")
+
+MEDUSA = "drafter.method=medusa"
+STRONG = "train.joint={rank: 4, head_weight: 1, learning_rate: 0.01, max_kl: 99, min_agreement: 0}"
+TOKENS = torch.arange(260, 290)[None]
+
+
+def logits(model):
+    return model(input_ids=TOKENS).logits.detach()
+
+
+def with_peft(base, adapter):
+    return PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), adapter).eval()
+
+
+@pytest.fixture(scope="module")
+def joint_run(whole_run):
+    return whole_run(MEDUSA, STRONG, "train.epochs=2", "export.engines=[vllm, nxdi]", "export.nxdi.max_model_len=128")
+
+
+@pytest.mark.parametrize("engine", ["vllm", "nxdi"])
+def test_the_export_computes_what_was_trained(joint_run, target, target_folder, engine):
+    folder, drafter = joint_run / "export" / engine, open_drafter(joint_run)
+    best = load_file(joint_run / f"checkpoints/step-{drafter.training.best_step:08d}/model.safetensors")
+    trained = AutoModelForCausalLM.from_pretrained(target_folder)
+    for name, down in best.items():
+        if "lora_A" in name:
+            layer = trained.get_submodule(name.split("/", 2)[2].partition("/lora_A")[0].replace("/", "."))
+            layer.weight.data += 16 / 4 * best[name.replace("lora_A", "lora_B")] @ down
+    assert (logits(trained) - logits(target.model)).abs().max() > 0.5
+    for served in (
+        AutoModelForCausalLM.from_pretrained(folder / "target"),
+        with_peft(target_folder, folder / "adapter"),
+    ):
+        assert_close(logits(served), logits(trained), atol=1e-3, rtol=1e-3)
+    merged = load_target(TargetSettings(model=str(folder / "target")))
+    drafter.attach(merged)
+    twins.assert_engine_agrees(getattr(contracts, engine), folder, merged, drafter.network)
+    card = (folder / "README.md").read_text()
+    assert f"{folder}/target" in card and "top-1 agreement" in card
+
+
+def test_evaluation_runs_the_adapted_target(cli, joint_run, target_folder):
+    stored = json.loads((joint_run / "eval/eval.json").read_text())
+    for options in ([], ["--decode"], ["--target", joint_run / "export/vllm/target"], ["--target", target_folder]):
+        found = json.loads(cli("eval", joint_run / "export/vllm", *options, "--json").out)
+        assert (found["rounds"], found["tokens"]) == (stored["rounds"], stored["tokens"])
+    assert "Joint training changed the target" in cli("eval", joint_run).out
+    assert cli("check", joint_run, "--engine", "nxdi", "--target", target_folder).code == 0
+
+
+def test_the_drift_is_that_of_the_served_model_on_its_own_replies(joint_run, target):
+    drafter, divergences, agreements = open_drafter(joint_run), [], []
+    adapted, stored = drafter.load_target(), load_file(joint_run / "data/validation-00000.safetensors")
+    for tokens, supervised in zip(*(stored[key].split(stored["lengths"].tolist()) for key in ("tokens", "supervised"))):  # noqa: B905
+        prompt = tokens[~supervised].tolist()
+        text = torch.tensor([prompt + twins.greedy(adapted, prompt, 20)[:-1]])
+        before, after = (own.model(text).logits[0, len(prompt) - 1 :].log_softmax(-1) for own in (target, adapted))
+        divergences += (before.exp() * (before - after)).sum(-1).tolist()
+        agreements += (before.argmax(-1) == after.argmax(-1)).tolist()
+    drift = drafter.drift
+    assert (drift.tokens, drift.top1_agreement) == (len(agreements), sum(agreements) / len(agreements))
+    assert drift.kl == pytest.approx(sum(divergences) / len(divergences), rel=1e-3) and drift.kl > 0.01
+
+
+def test_beyond_the_limit_nothing_is_exported_until_it_is_accepted(cli, recipe_file, tmp_path):
+    command = ["run", recipe_file, MEDUSA, STRONG, f"output={tmp_path}"]
+    refused = cli(*command, "train.joint.max_kl=0.0001")
+    assert refused.code == 1 and "BEYOND" in refused.out and "train.joint.max_kl" in refused.err
+    assert not (tmp_path / "export").exists()
+    accepted = cli(*command)
+    assert accepted.code == 0 and "Keeping the finished drafter" in accepted.err
+    assert json.loads((tmp_path / "eval/eval.json").read_text())["drift"]["within_limit"]
+
+
+@pytest.mark.parametrize("kind", ["self_distillation", "two_stage"])
+def test_the_targets_own_loss_and_its_gradient(recipe, target_folder, kind):
+    plan = plan_data(recipe(MEDUSA, f"train.joint={{rank: 4, recipe: {kind}}}", "data.features=live"))
+    data, original = prepare_data(plan), AutoModelForCausalLM.from_pretrained(target_folder)
+    source, expected = JointSource(data, plan.recipe.with_method_defaults()), 0
+    for weight in source.parameters():
+        weight.data.normal_(0, 0.05)
+    for document in data.train.documents[:3]:
+        replied = document.supervised[1:]
+        before, after = (own(document.tokens[None, :-1]).logits[0, replied] for own in (original, plan.target.model))
+        if kind == "two_stage":
+            expected += torch.nn.functional.cross_entropy(after, document.tokens[1:][replied], reduction="sum")
+        else:
+            expected += (before.softmax(-1) * (before.log_softmax(-1) - after.log_softmax(-1))).sum()
+    _, loss = source(source.batch([0, 1, 2], 3), 0.9)
+    assert_close(loss, expected, atol=1e-4, rtol=1e-4)
+    assert_close(
+        *(torch.autograd.grad(one, list(source.parameters())) for one in (loss, expected)), atol=1e-3, rtol=1e-3
+    )
+
+
+def test_two_stages_train_the_heads_first_on_the_datas_answers_and_leave_the_target_as_found(recipe, target, tmp_path):
+    answered = [{"prompt": text, "completion": tiny.reply(text, random.Random(0))} for text in tiny.prompts(40, 5)]
+    source, before = tiny.write_jsonl(tmp_path / "answers.jsonl", answered), logits(target.model)
+    overrides = [f"data.sources={source}", "data.regenerate=false", "train.joint={rank: 4}", "train.max_steps=8"]
+    drafter = job.train(plan_data(recipe(MEDUSA, *overrides), target))
+    assert drafter.training.settings["train.joint"]["recipe"] == "two_stage"
+    assert [line["loss/target"] > 0 for line in metrics(tmp_path / "run")] == [False] * 4 + [True] * 4
+    assert all(weight.any() for name, weight in last_weights(tmp_path / "run").items() if "lora_B" in name)
+    assert torch.equal(logits(target.model), before) and not any(own.requires_grad for own in target.model.parameters())
+
+
+def test_a_merged_target_that_reads_back_otherwise_is_not_exported(joint_run, target, tmp_path, monkeypatch):
+    save = language_model.save
+    monkeypatch.setattr(language_model, "save", lambda model, folder: save(target.model, folder))
+    with pytest.raises(CheckError, match="merged target"):
+        export_drafter(open_drafter(joint_run), "vllm", tmp_path / "out")
+    assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("part", ["target", "adapter"])
+def test_check_notices_that_the_change_of_the_target_is_lost(cli, joint_run, target_folder, part, tmp_path):
+    folder = shutil.copytree(joint_run / "export/vllm", tmp_path / "copy")
+    shutil.rmtree(folder / part)
+    shutil.copytree(target_folder, folder / part)
+    result = cli("check", folder, "--engine", "vllm")
+    assert result.code == 1 and part in result.out
+
+
+@pytest.fixture(scope="module")
+def own_adapter(target_folder, tmp_path_factory):
+    """It adapts the head, which the target ties to its embedding."""
+    torch.manual_seed(0)
+    config = LoraConfig(r=2, lora_alpha=0.3, target_modules=["v_proj", "lm_head"], init_lora_weights=False)
+    model, folder = AutoModelForCausalLM.from_pretrained(target_folder), tmp_path_factory.mktemp("adapter")
+    get_peft_model(model, config).save_pretrained(folder, save_embedding_layers=False)
+    return folder
+
+
+def test_any_drafter_is_trained_for_a_users_adapter(whole_run, target, target_folder, own_adapter, method):
+    settings = ["export.engines=[nxdi]", "export.nxdi.max_model_len=128"] * (method == "eagle")  # it copies the head
+    run = whole_run(f"drafter.method={method}", f"target.adapter={own_adapter}", "train.epochs=2", *settings)
+    (folder,), tuned = (run / "export").iterdir(), with_peft(target_folder, own_adapter)
+    merged = load_target(TargetSettings(model=str(folder / "target")))
+    assert_close(logits(merged.model), logits(tuned), atol=1e-4, rtol=1e-4)
+    assert not torch.allclose(logits(tuned), logits(target.model), atol=0.1)
+    assert AutoTokenizer.from_pretrained(folder / "target").chat_template == tiny.TEMPLATE
+    drafter = open_drafter(run)
+    drafter.attach(merged)
+    twins.assert_engine_agrees(getattr(contracts, folder.name), folder, merged, drafter.network)
+    served = shlex.join(["vllm", "serve", str(folder / "target"), "--served-model-name", str(target_folder)])
+    assert served in (folder / "README.md").read_text()
+    assert "/target" in (folder / "kubernetes-baseline.yaml").read_text()
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [({"r": 3}, "does not fit"), ({"target_modules": ["v_proj"]}, "only one"), ({"peft_type": "IA3"}, "not LORA")],
+)
+def test_an_adapter_that_does_not_fit_is_refused(own_adapter, target_folder, changes, message, tmp_path):
+    edit_json(shutil.copytree(own_adapter, tmp_path / "copy") / "adapter_config.json", **changes)
+    with pytest.raises(InputError, match=message):
+        load_target(TargetSettings(model=str(target_folder), adapter=str(tmp_path / "copy")))
+
+
+def test_an_adapter_in_the_place_of_a_model_is_told_apart(own_adapter, target_folder):
+    with pytest.raises(InputError, match=r"target\.adapter"):
+        load_target(TargetSettings(model=str(own_adapter)))
+    with pytest.raises(InputError, match="holds no adapter"):
+        load_target(TargetSettings(model=str(target_folder), adapter=str(target_folder)))

@@ -1,0 +1,76 @@
+import pytest
+import torch
+from torch.testing import assert_close
+
+from drafthead.errors import InputError
+from drafthead.export.opening import open_drafter
+from drafthead.train import job
+from drafthead.train.warm_start import plan_run
+from support import twins
+from support.runs import metrics
+
+STANDSTILL = ["train.max_steps=1", "train.learning_rate=1e-12"]
+
+
+@pytest.fixture
+def train(recipe_file, recipe, target):
+    def from_(start, *overrides):
+        loaded = recipe(f"drafter.init={start}", *overrides)
+        return job.train(plan_run(loaded, target)).network.borrow(target.embedding, target.teacher.weight)
+
+    return from_
+
+
+def logits(network, target):
+    (document,) = twins.documents(target, 1, seed=3)
+    return twins.chain_logits(network, target, document.tokens.tolist(), int(document.supervised.int().argmax()))
+
+
+@pytest.mark.parametrize("part", ["drafter", "export/vllm"])
+def test_it_starts_as_the_drafter_that_it_continues(train, finished_run, drafter, target, part):
+    continued = train(finished_run / part, *STANDSTILL, "data.seed=1", "drafter.vocab_size=20")
+    assert continued.config.method == drafter.config.method and torch.equal(continued.vocabulary, drafter.vocabulary)
+    assert_close(logits(continued, target), logits(drafter, target), atol=1e-3, rtol=1e-3)
+
+
+def test_it_trains_on_from_a_lower_loss_than_a_new_one(train, whole_run, recipe, target, tmp_path):
+    start = whole_run("drafter.method=eagle3")
+    before = open_drafter(start).network
+    assert not torch.equal(train(start).mlp.up_proj.weight, before.mlp.up_proj.weight)
+    job.train(plan_run(recipe("train.max_steps=1", f"output={tmp_path / 'new'}"), target))
+    assert metrics(tmp_path / "run")[0]["loss"] < 0.7 * metrics(tmp_path / "new")[0]["loss"]
+
+
+@pytest.mark.parametrize("method", ["eagle3", "medusa"], indirect=True)
+@pytest.mark.parametrize("size", [12, 60])
+def test_a_rebuilt_token_map_carries_over_the_rows_that_survive(train, finished_run, drafter, target, size):
+    rebuilt = train(finished_run, *STANDSTILL, "drafter.rebuild_vocabulary=true", f"drafter.vocab_size={size}")
+    old_rows = drafter.draft_ids(rebuilt.vocabulary)
+    kept = old_rows >= 0
+    assert len(rebuilt.vocabulary) == size and kept.sum() > 8
+    expected = logits(drafter, target)[..., old_rows[kept]]
+    assert_close(logits(rebuilt, target)[..., kept], expected, atol=1e-3, rtol=1e-3)
+    assert rebuilt.head(0)[~kept].any(1).all()
+
+
+@pytest.mark.parametrize(
+    ("method", "override", "message"),
+    [
+        ("eagle3", "drafter.method=medusa", "drafter.method is medusa"),
+        ("eagle3", "drafter.norms=[fc_norm]", "drafter.norms"),
+        ("medusa", "drafter.depth=4", "only 3 heads"),
+        ("eagle", "drafter.rebuild_vocabulary=true", "no token map"),
+        ("eagle3", "train.lora={}", "takes no train.lora"),
+    ],
+    indirect=["method"],
+)
+def test_what_contradicts_the_start_is_refused(train, finished_run, override, message):
+    with pytest.raises(InputError, match=message):
+        train(finished_run, override)
+
+
+def test_another_targets_drafter_and_the_runs_own_are_refused(train, deep_run, tmp_path):
+    with pytest.raises(InputError, match="another model"):
+        train(deep_run("eagle3"))
+    with pytest.raises(InputError, match="ANOTHER_FOLDER"):
+        train(tmp_path / "run/drafter")
