@@ -12,6 +12,7 @@ from drafthead.models.batch import Batch
 from drafthead.models.cache import KeyValueCache
 from drafthead.models.drafter import Drafter, DrafterConfig
 from drafthead.models.features import Features
+from drafthead.models.padded import final_states
 from drafthead.models.teacher import logit_scale
 
 
@@ -33,7 +34,7 @@ class DraftModel(Drafter):
 
     def unroll(self, batch: Batch) -> Tensor:
         # Accepted drafts are the text itself, so every depth is the same causal pass, shifted.
-        return torch.cat([self._states(batch.tokens[span.rows]) for span in batch.spans])[batch.depth_rows]
+        return final_states(self.lm, batch)[batch.depth_rows] * logit_scale(self.lm)
 
     def read(self, features: Features, tokens: Tensor) -> Tensor:
         return tokens
@@ -48,9 +49,9 @@ class DraftModel(Drafter):
         cache.truncate(int(positions[0]))
         return self._states(torch.cat([carried[:1], tokens]), cache)[1:], carried
 
-    def _states(self, tokens: Tensor, cache: KeyValueCache | None = None) -> Tensor:
+    def _states(self, tokens: Tensor, cache: KeyValueCache) -> Tensor:
         output = decoder_of(self.lm)(
-            input_ids=tokens[None], use_cache=cache is not None, **{self._cache_keyword: cache}
+            input_ids=tokens[None], use_cache=True, **{self._cache_keyword: cache}
         )
         states: Tensor = output.last_hidden_state[0].float() * logit_scale(self.lm)
         return states

@@ -13,9 +13,9 @@ from drafthead.configs.schema import DRIFT_LIMITS, Recipe
 from drafthead.data.generation import Request, Writer
 from drafthead.data.prepare import PreparedData
 from drafthead.models.adapter import Adapter, add_lora
-from drafthead.models.architecture import decoder_of
 from drafthead.models.batch import Batch, Document, pack
 from drafthead.models.features import Features
+from drafthead.models.padded import final_states
 from drafthead.models.trained import Drift
 from drafthead.train.loss import chunk_rows
 from drafthead.train.source import Source
@@ -47,9 +47,7 @@ class JointSource(Source):
         if done <= (self.settings.heads_first or 0):
             # Distributed wrappers wait for a gradient of every weight, and a zero one moves nothing.
             return batch, 0 * torch.stack([weight.sum() for weight in self.parameters()]).sum()
-        decoder = decoder_of(self.target.model)
-        passes = (decoder(input_ids=batch.tokens[None, span.rows], use_cache=False) for span in batch.spans)
-        final = torch.cat([output.last_hidden_state[0] for output in passes]).float()
+        final = final_states(self.target.model, batch)
         ramp = math.sin(math.pi * done / 2) if self.settings.recipe == "self_distillation" else 1
         # The heads' weight scales only the gradient that reaches the adapter: they learn as they would on their own.
         read = final.detach() + (self.settings.head_weight or 0) * ramp * (final - final.detach())

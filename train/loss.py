@@ -18,7 +18,7 @@ from drafthead.train.criteria import CRITERIA, Lesson
 from drafthead.train.source import Source
 
 CHUNK_LOGITS = {"cpu": 2**21, "cuda": 2**26}
-FEWEST_ROWS = 128  # below this, a chunk's time goes on reading the head
+FEWEST_ROWS = 256  # below this, a chunk's time goes on reading the head and adding to its gradient
 
 
 def chunk_rows(device: torch.device, vocab_size: int) -> int:
