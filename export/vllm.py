@@ -154,7 +154,7 @@ def findings(
         if gone or version is None:
             problem, cure = "Medusa left vLLM after 0.32", "Pin vllm==0.32.0, or train with drafter.method=eagle3."
             yield (error if gone else warning)("version", problem, cure)
-    elif "rope_theta" in (keys.get("rope_parameters") or ()) and keys.get("rope_theta") is not None:
+    elif layout.config.layer and keys.get("rope_parameters") and keys.get("rope_theta") is not None:
         older = llama.rope_of({key: value for key, value in keys.items() if key != "rope_parameters"})
         if older != llama.rope_of(keys):
             yield error("rope", "Its rope_parameters disagree with its rope_theta and rope_scaling", RESTORE)

@@ -28,8 +28,7 @@ def configure(settings: DrafterSettings, target: Target) -> DrafterConfig:
         hidden_size=target.identity.hidden_size,
         vocab_size=whole,
         draft_vocab_size=whole if architecture.get("borrows_head") else settings.vocab_size or whole,
-        switches=tuple(settings.norms),
-        **architecture,
+        **{"switches": tuple(settings.norms)} | architecture,
     )
 
 

@@ -126,24 +126,28 @@ def logits_of(heads, graph, *inputs):
     return torch.stack(seen)
 
 
-def eagle_logits(prefill, decode, tokens, anchor, depth):
+def fused_logits(prefill, decode, tokens, anchor, depth):
     """One round of NxDI's own loop, each drafted token swapped for the true one."""
     draft = decode.model.draft_model
-    assert depth < draft.speculation_length, "NxDI drafts speculation_length - 1 tokens"
+    assert depth < decode.model.neuron_config.speculation_length, "NxDI drafts speculation_length - 1 tokens"
     truth = iter(tokens[anchor + 2 :])
     prefill(tokens[: anchor + 1])
     with draft.register_forward_hook(lambda _, __, outputs: [torch.tensor([[next(truth, 0)]]), *outputs[1:]]):
         return logits_of([draft.lm_head], decode, [tokens[anchor + 1]], anchor + 1)[:depth]
 
 
-def eagle_generation(prefill, decode, prompt, length):
+def fused_generation(prefill, decode, prompt, length):
     """Greedy decoding in whole rounds, until prompt and text hold at least `length` tokens."""
-    text, drafts, accepted = [prefill(prompt)[0][0, 0].item()], [], []
+    eagle = decode.model.neuron_config.enable_eagle_speculation
+    text, drafts, accepted = [prefill(prompt)[0 if eagle else 1].flatten()[0].item()], [], []
     verifier = decode.model.target_model
     with verifier.register_forward_pre_hook(lambda _, inputs: drafts.append(inputs[0][0, 1:].tolist())):
         while len(prompt) + len(text) < length:
-            padded = decode(text[-1:], len(prompt) + len(text) - 1)[0]
-            emitted = padded[padded != decode.model.acceptance_padding_token].tolist()
+            first, second, *_ = decode(text[-1:], len(prompt) + len(text) - 1)
+            if eagle:
+                emitted = first[first != decode.model.acceptance_padding_token].tolist()
+            else:  # the graph gives the drafts and the target's tokens, and the host compares them
+                emitted = second[0, : 1 + (first == second)[0, :-1].cumprod(0).sum()].tolist()
             text += emitted
             accepted.append(len(emitted) - 1)
     return {"drafts_per_round": len(drafts[0]), "text": text, "drafts": drafts, "accepted": accepted}
@@ -165,8 +169,8 @@ def run(job):
     else:
         decode = Graph(application, application.fused_spec_model)
         decode.share_state(prefill)
-        logits = [eagle_logits(prefill, decode, tokens, anchor, depth) for anchor in anchors]
-        report |= eagle_generation(prefill, decode, tokens[:prompt_length], len(tokens))
+        logits = [fused_logits(prefill, decode, tokens, anchor, depth) for anchor in anchors]
+        report |= fused_generation(prefill, decode, tokens[:prompt_length], len(tokens))
     save_file({"logits": torch.stack(logits)}, f"{job['output']}.safetensors")
     Path(f"{job['output']}.json").write_text(json.dumps(report))
 

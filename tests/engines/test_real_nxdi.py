@@ -70,12 +70,27 @@ def llama3(tmp_path_factory):
 
 
 def test_a_tiny_llama_with_scaled_rope(whole_run, llama3, method, tmp_path):
-    drafter = open_drafter(whole_run(f"target.model={llama3}", f"drafter.method={method}"))
+    assert_on_a_long_reply(open_drafter(whole_run(f"target.model={llama3}", f"drafter.method={method}")), tmp_path)
+
+
+def test_a_draft_model_for_qwen3(whole_run, tmp_path):
+    big, small = tiny.save(tiny.learnt_model("qwen3"), tmp_path / "big"), tiny.save(tiny.small_model("qwen3"), tmp_path / "small")
+    edit_json(big / "config.json", rope_parameters=..., rope_theta=500.0)
+    assert_on_a_long_reply(open_drafter(whole_run(f"target.model={big}", f"drafter.init={small}")), tmp_path)
+
+
+def test_joint_medusa_with_its_merged_target(whole_run, llama3, tmp_path):
+    joint = "train.joint={rank: 4, head_weight: 1, learning_rate: 0.005, max_kl: 99, min_agreement: 0}"
+    assert_on_a_long_reply(open_drafter(whole_run(f"target.model={llama3}", "drafter.method=medusa", joint)), tmp_path)
+
+
+def assert_on_a_long_reply(drafter, tmp_path):
     target = drafter.load_target()
     prompt = max(twins.encoded(target, 8, seed=3), key=lambda ids: len(twins.greedy(target, ids, 24)))
     assert_nxdi_agrees(drafter, prompt, tmp_path / "export")
 
 
+@pytest.mark.parametrize("method", ["eagle", "eagle3", "medusa"], indirect=True)
 def test_the_quickstarts_drafters(method, tmp_path, monkeypatch):
     if not (run := ROOT / "runs/test-vllm" / method).joinpath("drafter").exists():
         pytest.skip("`make test-vllm` trains them")

@@ -97,7 +97,7 @@ def compare(result, prompts, max_new_tokens, version, tmp_path):
     )
     chat = Chat(target, GenerationSettings())
     for prompt, reply in zip(prompts, replies, strict=True):
-        if (key := (ours.target, prompt.opening)) not in PLAIN_REPLIES:
+        if (key := (ours.target, result.drafter.record.adapter, prompt.opening)) not in PLAIN_REPLIES:
             PLAIN_REPLIES[key] = twins.generated(target, chat.prompt(prompt.opening), max_new_tokens)
         assert reply == PLAIN_REPLIES[key]
     assert rounds == ours.rounds
@@ -105,6 +105,7 @@ def compare(result, prompts, max_new_tokens, version, tmp_path):
     return excess
 
 
+@pytest.mark.parametrize("method", ["eagle", "eagle3", "medusa"], indirect=True)
 def test_the_quickstarts_drafters(method, version, tmp_path):
     prompts, output = read_conversations(EVALUATION_PROMPTS)[:24], RUNS / method
     for other in RUNS.glob("*/drafter") if not output.exists() else ():  # the target's answers serve every method
@@ -115,26 +116,44 @@ def test_the_quickstarts_drafters(method, version, tmp_path):
     assert 0 <= compare(result, prompts, 128, version, tmp_path) < 0.01
 
 
+def test_a_real_draft_model(version, tmp_path):
+    prompts = read_conversations(EVALUATION_PROMPTS)[:8]
+    overrides = ["target.model=HuggingFaceTB/SmolLM2-360M-Instruct", "drafter.init=HuggingFaceTB/SmolLM2-135M-Instruct"]
+    overrides += ["data.max_samples=8", "data.validation_samples=0", "data.max_new_tokens=32", "train.max_steps=2"]
+    overrides += ["drafter.vocab_size=null", "eval.limit=8", "eval.max_new_tokens=64", "tracking.wandb=off"]
+    result = run(load_recipe("quickstart", [*overrides, f"output={RUNS / 'draft_model'}"]), force=True)
+    assert 0 <= compare(result, prompts, 64, version, tmp_path) < 0.05
+
+
 @pytest.fixture(scope="module")
 def qwen3(tmp_path_factory):
     model = tiny.learnt_model("qwen3", hidden_size=64, head_dim=32, tie_word_embeddings=False)
     return tiny.save(model, tmp_path_factory.mktemp("qwen3"))
 
 
-def on_qwen3(qwen3, recipe, method, version, tmp_path_factory):
+def on_qwen3(qwen3, recipe, method, version, tmp_path_factory, *more):
     folder = tmp_path_factory.mktemp("served")  # not named after the test, whose name holds a method's
     overrides = [f"target.model={qwen3}", f"drafter.method={method}", "data.max_samples=80", "train.epochs=4"]
-    result = run(recipe(*overrides, "train.learning_rate=0.005", "data.held_out_samples=20", f"output={folder}"))
+    overrides += ["train.learning_rate=0.005", "data.held_out_samples=20", f"output={folder}"]
+    result = run(recipe(*overrides, *more))
     # Its replies are short, so the drafts that vLLM counts past their ends weigh more.
     assert compare(result, read_conversations(folder / "data/held_out.jsonl"), 20, version, folder) >= 0
 
 
 def test_a_tiny_qwen3(qwen3, recipe, method, version, tmp_path_factory):
-    on_qwen3(qwen3, recipe, method, version, tmp_path_factory)
+    start = []
+    if method == "draft_model":  # vLLM's CPU attention has no smaller head
+        start = [f"drafter.init={tiny.save(tiny.small_model('qwen3', head_dim=32), tmp_path_factory.mktemp('small'))}"]
+    on_qwen3(qwen3, recipe, method, version, tmp_path_factory, *start)
+
+
+def test_joint_medusa_with_its_merged_target(qwen3, recipe, version, tmp_path_factory):
+    joint = "train.joint={rank: 4, head_weight: 1, learning_rate: 0.005, max_kl: 99, min_agreement: 0}"
+    on_qwen3(qwen3, recipe, "medusa", version, tmp_path_factory, joint)
 
 
 def test_the_switches_that_imported_drafters_have(qwen3, recipe, version, tmp_path_factory, monkeypatch):
     switches = ("fc_norm", "norm_before_fc", "norm_before_residual", "norm_output", "qk_norm")
     plain = Eagle3.architecture
     monkeypatch.setattr(Eagle3, "architecture", lambda target: plain(target) | {"switches": switches, "window": 6})
-    on_qwen3(qwen3, recipe, "eagle3", version, tmp_path_factory)
+    on_qwen3(qwen3, recipe, "eagle3", version, tmp_path_factory, "drafter.taps=[1, 3]")
