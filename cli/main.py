@@ -51,8 +51,10 @@ def run(name: RecipeName, overrides: Overrides = None, force: Force = False, as_
     else:
         summaries.show_run(result, RunFolder(recipe.output))
     if result.drifted:
+        earlier = RunFolder(recipe.output).export
         raise CheckError(
-            "The target has drifted beyond the limit, so nothing was exported",
+            "The target has drifted beyond the limit, so nothing was exported"
+            + f" ({earlier} is from before the limit was tightened)" * earlier.exists(),
             "Train with a lower train.joint.head_weight, or accept it: train.joint.max_kl and min_agreement.",
         )
 

@@ -122,7 +122,7 @@ class Serving:
             degree *= 2
         return degree
 
-    def obstacle(self, trained: bool = False) -> InputError | None:
+    def obstacle(self, trained: bool = False, continued: bool = False) -> InputError | None:
         """Why the engine cannot serve this, with the nearest settings at which it could."""
         cause = next(self._causes(), None)
         if cause is None:
@@ -136,6 +136,8 @@ class Serving:
             if between.method != self.method and other.method == between.method and not any(other._causes())
             if first not in nearest and second not in nearest
         ]
+        if continued:  # its checkpoint fixes the method
+            nearest = [setting for setting in nearest if "drafter.method" not in setting]
         cure = f"The nearest that works: {', or '.join(nearest[:3])}." if nearest else "No setting changes that."
         return InputError(f"{name} {cause}", cure)
 
@@ -206,7 +208,7 @@ class Serving:
         ]
         if self.shape != Shape():  # the method itself may do, without its levers or its checkpoint
             plain = "drafter.taps, drafter.norms and drafter.init unset"
-            plain = "a drafter.init of the target's family" if self.shape.language_model else plain
+            plain = "a drafter.init of the target's model type" if self.shape.language_model else plain
             methods[0] = "training anew with " * trained + plain, methods[0][1]
         yield from engines + methods if trained else methods + engines
 
@@ -227,7 +229,7 @@ def fit_engines(
     def obstacle(method: Method) -> InputError | None:
         sampled, engines = recipe.generation.temperature > 0, sorted(recipe.export.engines)  # the stricter first
         servings = (Serving(engine, recipe.export, method, target, shape, sampled) for engine in engines)
-        return next(filter(None, map(Serving.obstacle, servings)), None)
+        return next(filter(None, (serving.obstacle(continued=bool(start)) for serving in servings)), None)
 
     refusal = obstacle(recipe.drafter.method)
     if refusal is None:

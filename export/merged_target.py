@@ -43,7 +43,7 @@ def fingerprint(export: Repository) -> str | None:
 
 def _write_model(drafter: TrainedDrafter, folder: Path) -> Tensor:
     target, original = drafter.load_target(), drafter.record.target_files().repository
-    if target.adapter is None:
+    if target.merged != drafter.record.adapter:
         raise InputError(
             f"The weights of {original.name} are not those that this drafter's adapter was made for",
             "Name the model that it was trained with, in --target.",
@@ -53,7 +53,7 @@ def _write_model(drafter: TrainedDrafter, folder: Path) -> Tensor:
     for name in (*TEXT_FILES, "preprocessor_config.json", "processor_config.json"):
         if path := original.find(name):
             shutil.copyfile(path, folder / name)
-    if target.adapter.tokenizer:
+    if drafter.adapter and drafter.adapter.tokenizer:
         target.tokenizer.save_pretrained(folder)
     return _logits(target)
 

@@ -14,7 +14,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from drafthead.configs.schema import LoraSettings
 from drafthead.errors import CheckError, InputError, first_line
 from drafthead.files import digest, write_json
-from drafthead.models.architecture import probe_tokens, relative_error
+from drafthead.models.architecture import decoder_of, probe_tokens, relative_error
 from drafthead.models.identity import sample
 from drafthead.models.repository import Repository
 from drafthead.models.target_files import TEXT_FILES, has_tokenizer, load_tokenizer
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 FOLDER = "adapter"  # inside a drafter's, and an export's
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+MARK = "drafthead_adapter"  # the key by which a model's config names the adapter that was merged into it
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,18 @@ class Adapter:
         if self.tokenizer:
             self.tokenizer.save_pretrained(folder)
 
+    def retune(self, tokenizer: PreTrainedTokenizerBase) -> None:
+        """Give the model's tokenizer the fine-tune's template and stop token."""
+        if not (own := self.tokenizer):
+            return
+        differing = {token for token, _ in own.get_vocab().items() ^ tokenizer.get_vocab().items()} - {own.pad_token}
+        if differing:
+            raise InputError(
+                f"The adapter's tokenizer differs from its model's in {min(differing)!r}",
+                "Merge the adapter into its model, and name the result in target.model.",
+            )
+        tokenizer.chat_template, tokenizer.eos_token = own.chat_template or tokenizer.chat_template, own.eos_token
+
     @torch.no_grad()
     def merge_into(self, model: PreTrainedModel, name: str) -> None:
         """In place, and only if the merged model computes what the model with the adapter beside it does."""
@@ -84,8 +97,10 @@ class Adapter:
                 head.weight = nn.Parameter(
                     head.get_parameter("weight").clone()
                 )  # or merging into one would change both
-                model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
             adapted.merge_and_unload()
+        tied = model.get_output_embeddings().weight is model.get_input_embeddings().weight
+        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = tied
+        setattr(model.config, MARK, self.fingerprint)
         if error := relative_error(model(input_ids=probe, use_cache=False).logits, expected, roundings=16):
             raise CheckError(
                 f"Merged into {name} in {model.dtype}, the adapter gives logits that are {error:.1%} off",
@@ -122,7 +137,10 @@ def add_lora(model: PreTrainedModel, settings: LoraSettings) -> "PeftModel":
     """A new adapter on every linear layer but the head, in place. It starts as no change, and alone is trained."""
     from peft import LoraConfig, PeftModel
 
+    read = {*decoder_of(model).modules(), model.get_output_embeddings()}  # text never reaches a vision tower
+    unread = [name for name, module in model.named_modules() if isinstance(module, nn.Linear) and module not in read]
     config = LoraConfig(
+        exclude_modules=unread or None,
         task_type="CAUSAL_LM",
         base_model_name_or_path=model.name_or_path,
         target_modules="all-linear",

@@ -25,6 +25,9 @@ class DraftModel(Drafter):
                 lm = AutoModelForCausalLM.from_config(own, dtype=torch.float32, trust_remote_code=False)
             lm.tie_weights()
         self.lm, self._cache_keyword = lm.eval(), cache_keyword(lm)
+        lm.requires_grad_(False)  # text never reaches a vision tower
+        for part in (decoder_of(lm), lm.get_output_embeddings()):
+            part.requires_grad_(True)
         if lm.get_output_embeddings().weight is lm.get_input_embeddings().weight:
             lm.set_output_embeddings(None)  # a file may not hold one tensor twice
 
@@ -50,8 +53,6 @@ class DraftModel(Drafter):
         return self._states(torch.cat([carried[:1], tokens]), cache)[1:], carried
 
     def _states(self, tokens: Tensor, cache: KeyValueCache) -> Tensor:
-        output = decoder_of(self.lm)(
-            input_ids=tokens[None], use_cache=True, **{self._cache_keyword: cache}
-        )
+        output = decoder_of(self.lm)(input_ids=tokens[None], use_cache=True, **{self._cache_keyword: cache})
         states: Tensor = output.last_hidden_state[0].float() * logit_scale(self.lm)
         return states

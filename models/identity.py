@@ -16,6 +16,7 @@ class TargetIdentity(TargetFacts, frozen=True):
     """The fingerprints are unknown when a drafter is someone else's."""
 
     fingerprint: str | None = None  # of a sample of every weight
+    float16_fingerprint: str | None = None  # the same after a cast to float16, which rounds otherwise
     tokenizer_fingerprint: str | None = None
     embedding_sample: list[float] | None = None
 
@@ -27,6 +28,7 @@ class TargetIdentity(TargetFacts, frozen=True):
             **facts_of(name, revision, model).model_dump(),
             # Sorted, so that it does not depend on how transformers names or orders its modules.
             fingerprint=digest(sorted(sample(weight) for weight in model.parameters())),
+            float16_fingerprint=digest(sorted(sample(weight, cast=torch.float16) for weight in model.parameters())),
             tokenizer_fingerprint=digest(tokenizer.get_vocab()),
             embedding_sample=sample(model.get_input_embeddings().get_parameter("weight")),
         )
@@ -41,12 +43,15 @@ class TargetIdentity(TargetFacts, frozen=True):
                 f"This drafter was trained for {self.model}, and {given.model} is another model ({difference})",
                 f"Use it with its own target, or train one with target.model={given.model}.",
             )
-        if len({self.fingerprint, given.fingerprint} - {None}) < 2:
+        if None in (self.fingerprint, given.fingerprint) or self.has_weights_of(given):
             return None
         return (
             f"The weights of {given.model} differ from those that this drafter was trained for ({self.model}, "
             f"fingerprint {self.fingerprint}). Output stays correct, but acceptance may be lower."
         )
+
+    def has_weights_of(self, given: "TargetIdentity") -> bool:
+        return self.fingerprint == given.fingerprint or self.float16_fingerprint == given.float16_fingerprint
 
     def _difference(self, given: "TargetIdentity", reads_states: bool) -> str | None:
         for fact in ("hidden_size", "num_layers", "vocab_size") if reads_states else ("vocab_size",):
@@ -80,7 +85,7 @@ def akin(one: list[float], other: list[float]) -> bool:
     return bool(torch.cosine_similarity(torch.tensor(one), torch.tensor(other), dim=0) >= KINSHIP)
 
 
-def sample(weight: Tensor, size: int = 64) -> list[float]:
+def sample(weight: Tensor, size: int = 64, cast: torch.dtype | None = None) -> list[float]:
     """Values spread over the tensor, rounded so that they do not depend on the dtype it was loaded in."""
     index = torch.arange(1, size + 1) * 2_654_435_761 % weight.numel()
-    return weight.detach().flatten()[index].to(torch.bfloat16).tolist()
+    return weight.detach().flatten()[index].to(cast or weight.dtype).to(torch.bfloat16).tolist()

@@ -13,7 +13,8 @@ SHORTEST_SHARE = 0.75  # of the longest document of a pass
 def final_states(model: PreTrainedModel, batch: Batch) -> Tensor:
     """[rows, hidden], with gradients. Documents of like length share a pass, padded on the right: no mask needed."""
     texts = [batch.tokens[span.rows] for span in batch.spans]
-    left, states = sorted(range(len(texts)), key=lambda i: -len(texts[i])), {}
+    left = sorted(range(len(texts)), key=lambda i: -len(texts[i]))
+    states: dict[int, Tensor] = {}
     while group := [i for i in left if len(texts[i]) >= SHORTEST_SHARE * len(texts[left[0]])]:
         padded = nn.utils.rnn.pad_sequence([texts[i] for i in group], batch_first=True)
         output = decoder_of(model)(input_ids=padded, use_cache=False).last_hidden_state

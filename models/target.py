@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, PreTrainedModel, PreTrainedTokeni
 from drafthead.configs.schema import TargetSettings
 from drafthead.errors import CheckError, InputError
 from drafthead.files import read_text
-from drafthead.models.adapter import Adapter
+from drafthead.models.adapter import MARK, Adapter
 from drafthead.models.architecture import (
     CHOOSE_A_DECODER,
     cache_keyword,
@@ -43,10 +43,12 @@ class Target:
         require_rollback(name, model)
         self.identity, self.adapter = TargetIdentity.of(name, revision, model, tokenizer), adapter
         if adapter:
+            adapter.retune(tokenizer)
             adapter.merge_into(model, name)
-        self.model = model.eval().requires_grad_(False)
-        self.tokenizer = (adapter and adapter.tokenizer) or tokenizer
-        self.tokenizer.chat_template = self.tokenizer.chat_template or tokenizer.chat_template
+        self.merged: str | None = getattr(
+            model.config, MARK, None
+        )  # the adapter's fingerprint, now or when it was saved
+        self.model, self.tokenizer = model.eval().requires_grad_(False), tokenizer
         self.config = model.config.get_text_config(decoder=True)
         self.layer_config = self.config.per_layer_config[0]  # sizes may differ from layer to layer
         self.device = model.device

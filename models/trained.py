@@ -137,7 +137,7 @@ class TrainedDrafter:
         dtype = "float32" if process().device.type == "cpu" else self.record.target_dtype
         settings = {"model": files.facts.model, "revision": files.repository.revision, "dtype": dtype}
         target = load_target(TargetSettings.model_validate(settings), files)
-        if self.adapter and target.identity.fingerprint == self.record.target.fingerprint:
+        if self.adapter and target.merged != self.record.adapter and self.record.target.has_weights_of(target.identity):
             target = target.adapted(self.adapter)
         target.tokenizer.chat_template = self.record.chat_template or target.tokenizer.chat_template
         return target
@@ -145,7 +145,9 @@ class TrainedDrafter:
     def attach(self, target: Target) -> str | None:
         """Get ready to draft for `target`. Refuses another model; returns a warning for a fine-tune."""
         warning = self.compare(target.identity)
-        if self.record.adapter != (target.adapter and target.adapter.fingerprint):
+        if self.record.adapter and self.record.adapter == target.merged:
+            warning = None
+        elif self.record.adapter or target.adapter:
             warning = (
                 f"{target.identity.model} is not run with the adapter that this drafter was trained with. "
                 "Unless that is merged into it, acceptance may be lower."

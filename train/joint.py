@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from drafthead.configs.schema import DRIFT_LIMITS, Recipe
 from drafthead.data.generation import Request, Writer
 from drafthead.data.prepare import PreparedData
+from drafthead.errors import InputError
 from drafthead.models.adapter import Adapter, add_lora
 from drafthead.models.batch import Batch, Document, pack
 from drafthead.models.features import Features
@@ -32,6 +33,10 @@ class JointSource(Source):
     def __init__(self, data: PreparedData, recipe: Recipe) -> None:
         super().__init__(data)
         assert recipe.train.joint
+        if not data.validation.documents:
+            raise InputError(
+                "train.joint measures its drift on validation prompts, and there are none", "Give more prompts."
+            )
         self.recipe, self.settings, self.target = recipe, recipe.train.joint, data.train.target
         adapted = add_lora(self.target.model, self.settings)
         self.__dict__["adapted"] = adapted  # not a submodule: wrappers and checkpoints take the adapter alone
@@ -43,8 +48,11 @@ class JointSource(Source):
         with self.adapted.disable_adapter():
             return super().batch(indices, depth)
 
+    def is_whole(self, done: float) -> bool:
+        return done > (self.settings.heads_first or 0)
+
     def forward(self, batch: Batch, done: float) -> tuple[Batch, Tensor]:
-        if done <= (self.settings.heads_first or 0):
+        if not self.is_whole(done):
             # Distributed wrappers wait for a gradient of every weight, and a zero one moves nothing.
             return batch, 0 * torch.stack([weight.sum() for weight in self.parameters()]).sum()
         final = final_states(self.target.model, batch)

@@ -16,6 +16,7 @@ from drafthead.eval.acceptance import summarize
 from drafthead.eval.replay import Rounds, replay
 from drafthead.models.adapter import add_lora
 from drafthead.models.draft_model import DraftModel
+from drafthead.models.trained import Drift
 from drafthead.progress import Progress
 from drafthead.train.checkpoints import Checkpoints, Position
 from drafthead.train.joint import JointSource
@@ -146,16 +147,19 @@ class Trainer:
             position.best_step = position.step
             return {}
         found, drift = summarize(self.validation_rounds(), self.depth), self.source.drift()
-        # A target that has degenerated is easy to predict, so staying within the limit comes first.
-        faithful, best_faithful = (known is None or known.within_limit for known in (drift, position.best_drift))
         best = position.best_acceptance_length
-        if best is None or (faithful, found.acceptance_length) >= (best_faithful, best):
+        merit = self._merit(position.step, drift, found.acceptance_length)
+        if best is None or merit >= self._merit(position.best_step, position.best_drift, best):
             position.best_step, position.best_drift = position.step, drift
             position.best_acceptance_length = found.acceptance_length
         metrics = {"acceptance_length": found.acceptance_length}
         metrics |= {f"depth_{k}": rate for k, rate in enumerate(found.per_depth, 1)}
         metrics |= drift.model_dump(include={"kl", "top1_agreement"}) if drift else {}
         return {f"validation/{name}": value for name, value in metrics.items()}
+
+    def _merit(self, step: int, drift: Drift | None, acceptance_length: float) -> tuple[bool, bool, float]:
+        """A target that has degenerated is easy to predict, so staying within the limit comes before acceptance."""
+        return self.source.is_whole(step / len(self.steps)), drift is None or drift.within_limit, acceptance_length
 
     def _save(self) -> None:
         if self.accelerator.is_main_process:

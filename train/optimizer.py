@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from drafthead.configs.schema import TrainSettings
-from drafthead.models.device import has_fast_bfloat16
+from drafthead.models.device import training_precision
 from drafthead.models.drafter import Drafter
 
 MUON_RATE = 3.0  # times AdamW's
@@ -37,6 +37,7 @@ class Optimizer(torch.optim.AdamW):
             rate = settings.joint.learning_rate / settings.learning_rate
             groups.append({"params": list(adapter), "weight_decay": 0.0, "relative_rate": rate})
         groups = [{"muon": False, "relative_rate": 1.0, **group} for group in groups]
+        self.muon_dtype = getattr(torch, training_precision(settings.precision, weights[0].device))
         super().__init__(groups, betas=(0.9, 0.95), weight_decay=settings.weight_decay, fused=True)
 
     @torch.no_grad()
@@ -49,7 +50,7 @@ class Optimizer(torch.optim.AdamW):
                 direction = weight.grad.lerp_(state["momentum"].lerp_(weight.grad, 1 - MOMENTUM), MOMENTUM)
                 size = 0.2 * max(weight.shape) ** 0.5  # gives the update the RMS that AdamW's usually has
                 weight.mul_(1 - group["lr"] * group["weight_decay"])
-                weight.sub_(orthogonalized(direction), alpha=group["lr"] * size)
+                weight.sub_(orthogonalized(direction.to(self.muon_dtype)), alpha=group["lr"] * size)
                 weight.grad = None  # so AdamW passes it over
         super().step()
 
@@ -59,7 +60,6 @@ def orthogonalized(matrix: Tensor) -> Tensor:
     if matrix.shape[0] > matrix.shape[1]:
         return orthogonalized(matrix.T).T
     wide: Tensor = matrix / matrix.norm().clamp(min=1e-12)
-    wide = wide.bfloat16() if matrix.is_cuda and has_fast_bfloat16(matrix.device) else wide
     linear, cubic, quintic = QUINTIC
     for _ in range(5):
         gram = wide @ wide.T

@@ -21,10 +21,11 @@ def new_drafter(recipe: Recipe, plan: DataPlan, corpus: Corpus) -> tuple[Drafter
     """With the tokens that it is taught. It proposes only those, unless its head is the target's."""
     target, config, settings = plan.target, plan.drafter, recipe.drafter
     torch.manual_seed(recipe.train.seed)
-    taught = draft_vocabulary(corpus.documents, config.vocab_size, settings.vocab_size or config.vocab_size)
+    known = plan.start.network.vocabulary.cpu() if plan.start else None
+    taught = draft_vocabulary(corpus.documents, config.vocab_size, settings.vocab_size or config.vocab_size, known)
     if plan.start:
         rebuilt = taught if settings.rebuild_vocabulary else None
-        drafter = continued(plan.start.network, settings.depth, rebuilt, target.teacher.weight)
+        drafter = continued(plan.start.network, settings.depth, rebuilt, target)
     else:
         drafter = build(config)
         if not config.borrows_head:
@@ -42,7 +43,9 @@ def new_drafter(recipe: Recipe, plan: DataPlan, corpus: Corpus) -> tuple[Drafter
     return drafter, taught
 
 
-def draft_vocabulary(documents: Sequence[Document], vocab_size: int, size: int) -> Tensor:
-    """The most frequent reply tokens, ascending. Ties go to low ids, which tokenizers give to common pieces."""
+def draft_vocabulary(documents: Sequence[Document], vocab_size: int, size: int, known: Tensor | None = None) -> Tensor:
+    """The most frequent reply tokens, ascending. Ties go to `known` ones, then to low ids, which are common pieces."""
     counts = torch.cat([document.tokens[document.supervised] for document in documents]).bincount(minlength=vocab_size)
+    if known is not None:
+        counts = 2 * counts + known.bincount(minlength=vocab_size)
     return counts.argsort(descending=True, stable=True)[:size].sort().values

@@ -26,6 +26,10 @@ class Source(nn.Module):
         """What the drafter reads when this share of the steps is done, and the source's own loss, as a sum."""
         return batch, batch.tokens.new_zeros(()).float()
 
+    def is_whole(self, done: float) -> bool:
+        """Whether all that is to be trained has begun to train."""
+        return True
+
     def validation(self, indices: Sequence[int], depth: int, batch_tokens: int) -> Iterator[Batch]:
         """Validation documents, as the target writes them now."""
         corpus = self.data.validation

@@ -11,7 +11,9 @@ from drafthead.data.plan import DataPlan, plan_data
 from drafthead.errors import InputError
 from drafthead.export.opening import open_drafter
 from drafthead.export.vocabulary import TRAINED_HEAD
-from drafthead.models.drafter import Drafter, DrafterConfig
+from drafthead.models.adapter import FOLDER as ADAPTER
+from drafthead.models.drafter import Drafter, DrafterConfig, Switch
+from drafthead.models.identity import akin, sample
 from drafthead.models.induction import fit
 from drafthead.models.methods import build
 from drafthead.models.target import Target
@@ -26,12 +28,30 @@ def plan_run(recipe: Recipe, target: Target | None = None) -> DataPlan:
             f"drafter.init lies in {recipe.output}, which this run replaces", "Pass output=ANOTHER_FOLDER."
         )
     start = open_drafter(place, recipe.target.model, recipe.target.revision)
+    start = replace(start, network=_without(start.network, "own_head"))
     plan = plan_data(_following(recipe, start.network), target, start)
-    if recipe.drafter.vocab_size not in (None, size := plan.recipe.drafter.vocab_size):
-        plan = replace(
-            plan, note=f"{place} keeps its {size} tokens: drafter.vocab_size needs drafter.rebuild_vocabulary."
-        )
-    return plan
+    notes, size = [plan.note], plan.recipe.drafter.vocab_size
+    if recipe.drafter.vocab_size not in (None, size):
+        cure = ": drafter.vocab_size needs drafter.rebuild_vocabulary" * _has_token_map(start.network)
+        notes.append(f"{place} keeps its {size} tokens{cure}.")
+    if start.record.adapter not in (None, plan.target.merged):
+        notes.append(f"{place} was trained with an adapter. To keep that, name its `{ADAPTER}` in target.adapter.")
+    return replace(plan, note=" ".join(filter(None, notes)) or None)
+
+
+def _has_token_map(drafter: Drafter) -> bool:
+    return any(map(TRAINED_HEAD.fullmatch, drafter.state_dict()))
+
+
+def _without(drafter: Drafter, copy: Switch) -> Drafter:
+    """It borrows the target's tensor instead of this frozen copy, which may be an earlier target's."""
+    config = drafter.config
+    if copy not in config.switches:
+        return drafter
+    changes = {"switches": tuple(switch for switch in config.switches if switch != copy)}
+    lean = build(config.model_copy(update=changes | {"borrows_head": config.borrows_head or copy == "own_head"}))
+    lean.load_state_dict({name: tensor for name, tensor in drafter.state_dict().items() if name != copy})
+    return lean.eval()
 
 
 def _following(recipe: Recipe, start: Drafter) -> Recipe:
@@ -39,7 +59,7 @@ def _following(recipe: Recipe, start: Drafter) -> Recipe:
     config, settings = start.config, recipe.drafter
     shape = {"method": config.method, "taps": list(config.taps) or None, "norms": config.norms}
     for key, own in shape.items():
-        if key in settings.model_fields_set and getattr(settings, key) not in (own, None):
+        if key in settings.model_fields_set and getattr(settings, key) not in (own, None, []):
             raise InputError(
                 f"drafter.{key} is {getattr(settings, key)}, and that of {settings.init} is {own}",
                 "Unset the key, or drafter.init.",
@@ -47,7 +67,7 @@ def _following(recipe: Recipe, start: Drafter) -> Recipe:
     depth = settings.depth if "depth" in settings.model_fields_set else config.depth
     if start.fixed_depth and depth > config.depth:
         raise InputError(f"{settings.init} has only {config.depth} heads", f"Set drafter.depth={config.depth}.")
-    if settings.rebuild_vocabulary and not any(map(TRAINED_HEAD.fullmatch, start.state_dict())):
+    if settings.rebuild_vocabulary and not _has_token_map(start):
         raise InputError(f"{settings.init} has no token map to rebuild", "Unset drafter.rebuild_vocabulary.")
     size = settings.vocab_size
     if not config.borrows_head:
@@ -55,13 +75,17 @@ def _following(recipe: Recipe, start: Drafter) -> Recipe:
     return recipe.changed(drafter=settings.changed(**shape, depth=depth, vocab_size=size))
 
 
-def continued(start: Drafter, depth: int, vocabulary: Tensor | None, target_head: Tensor) -> Drafter:
+def continued(start: Drafter, depth: int, vocabulary: Tensor | None, target: Target) -> Drafter:
     """A copy of `start` for this depth and, if one is given, this vocabulary."""
+    if "own_embedding" in start.config.switches and akin(
+        sample(start.get_buffer("own_embedding")), sample(target.embedding)
+    ):
+        start = _without(start, "own_embedding")
     weights = {name: tensor.cpu() for name, tensor in start.state_dict().items()}
     config: DrafterConfig = start.config.model_copy(update={"depth": depth})
     if vocabulary is not None:
         old, rows = weights["vocabulary"], start.draft_ids(vocabulary.to(start.vocabulary.device)).cpu()
-        before, after = (target_head[tokens].float().cpu() for tokens in (old, vocabulary))
+        before, after = (target.teacher.weight[tokens].float().cpu() for tokens in (old, vocabulary))
         for name in filter(TRAINED_HEAD.fullmatch, list(weights)):
             # Training has turned and scaled the head, so a new token's row is the target's, changed alike.
             guessed = after + after @ fit(before, weights[name] - before, ridge=0.01).T

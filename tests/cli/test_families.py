@@ -4,6 +4,7 @@ import json
 from functools import cache
 
 import pytest
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from drafthead.cli.pipeline import run
 from drafthead.configs.engines import TargetFacts, fit_engines
@@ -11,6 +12,7 @@ from drafthead.configs.loader import load_recipe, shipped
 from drafthead.data.reader import read_conversations
 from drafthead.eval.evaluation import evaluate
 from drafthead.export.opening import open_drafter
+from drafthead.train.optimizer import Optimizer
 from support import tiny
 
 WINDOW = {"sliding_window": 5}  # the shortest text has 12 tokens
@@ -61,6 +63,25 @@ def test_each_family_trains_and_replays_as_it_decodes(folder_of, whole_run, fami
         overrides += [f"drafter.init={folder_of(family)}", "train.max_steps=1"]
     output = whole_run(*overrides)
     assert assert_replay_equals_decoding(open_drafter(output), read_conversations(output / "data/held_out.jsonl")) > 1.1
+
+
+@pytest.mark.parametrize("settings", [["drafter.method=medusa", "train.joint={}"], ["drafter.init={}"]])
+def test_no_weight_of_a_vision_tower_waits_for_a_gradient(recipe, settings, tmp_path, monkeypatch):
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    text = tiny.random_model("gemma3_text", num_hidden_layers=2).config.to_dict()
+    config = AutoConfig.for_model(
+        "gemma3", text_config=text, vision_config=vision | {"image_size": 32}, mm_tokens_per_image=4
+    )
+    model, step, waiting = tiny.save(AutoModelForCausalLM.from_config(config), tmp_path / "model"), Optimizer.step, []
+
+    def watched(optimizer, _):
+        waiting.extend(weight.grad is None for group in optimizer.param_groups for weight in group["params"])
+        step(optimizer)
+
+    monkeypatch.setattr(Optimizer, "step", watched)
+    settings = [setting.replace("init={}", f"init={model}") for setting in settings]
+    assert run(recipe(f"target.model={model}", "train.max_steps=1", *settings)).evaluation.rounds
+    assert waiting and not any(waiting)
 
 
 @pytest.mark.parametrize("name", sorted(set(shipped()) - {"quickstart"}))

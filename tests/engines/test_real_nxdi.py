@@ -74,7 +74,10 @@ def test_a_tiny_llama_with_scaled_rope(whole_run, llama3, method, tmp_path):
 
 
 def test_a_draft_model_for_qwen3(whole_run, tmp_path):
-    big, small = tiny.save(tiny.learnt_model("qwen3"), tmp_path / "big"), tiny.save(tiny.small_model("qwen3"), tmp_path / "small")
+    big, small = (
+        tiny.save(tiny.learnt_model("qwen3"), tmp_path / "big"),
+        tiny.save(tiny.small_model("qwen3"), tmp_path / "small"),
+    )
     edit_json(big / "config.json", rope_parameters=..., rope_theta=500.0)
     assert_on_a_long_reply(open_drafter(whole_run(f"target.model={big}", f"drafter.init={small}")), tmp_path)
 

@@ -70,7 +70,8 @@ def test_the_export_computes_what_was_trained(joint_run, target, target_folder, 
 def test_evaluation_runs_the_adapted_target(cli, joint_run, target_folder):
     stored = json.loads((joint_run / "eval/eval.json").read_text())
     for options in ([], ["--decode"], ["--target", joint_run / "export/vllm/target"], ["--target", target_folder]):
-        found = json.loads(cli("eval", joint_run / "export/vllm", *options, "--json").out)
+        found = json.loads((result := cli("eval", joint_run / "export/vllm", *options, "--json")).out)
+        assert "acceptance may be lower" not in result.err
         assert (found["rounds"], found["tokens"]) == (stored["rounds"], stored["tokens"])
     assert "Joint training changed the target" in cli("eval", joint_run).out
     assert cli("check", joint_run, "--engine", "nxdi", "--target", target_folder).code == 0
@@ -125,7 +126,8 @@ def test_two_stages_train_the_heads_first_on_the_datas_answers_and_leave_the_tar
     answered = [{"prompt": text, "completion": tiny.reply(text, random.Random(0))} for text in tiny.prompts(40, 5)]
     source, before = tiny.write_jsonl(tmp_path / "answers.jsonl", answered), logits(target.model)
     overrides = [f"data.sources={source}", "data.regenerate=false", "train.joint={rank: 4}", "train.max_steps=8"]
-    drafter = job.train(plan_data(recipe(MEDUSA, *overrides), target))
+    drafter = job.train(plan_data(recipe(MEDUSA, *overrides, "train.joint.max_kl=1e-9"), target))
+    assert drafter.training.best_step > 4 and not drafter.drift.within_limit  # the first stage has no drift
     assert drafter.training.settings["train.joint"]["recipe"] == "two_stage"
     assert [line["loss/target"] > 0 for line in metrics(tmp_path / "run")] == [False] * 4 + [True] * 4
     assert all(weight.any() for name, weight in last_weights(tmp_path / "run").items() if "lora_B" in name)
@@ -147,6 +149,25 @@ def test_check_notices_that_the_change_of_the_target_is_lost(cli, joint_run, tar
     shutil.copytree(target_folder, folder / part)
     result = cli("check", folder, "--engine", "vllm")
     assert result.code == 1 and part in result.out
+
+
+def test_an_export_converts_without_the_original_model(cli, joint_run, tmp_path):
+    merged = shutil.copytree(joint_run / "export/vllm/target", tmp_path / "merged")
+    assert cli("export", joint_run, "--target", merged, "--engine", "vllm", "--output", tmp_path / "out").code == 0
+    assert_close(
+        *(load_file(folder / "model.safetensors") for folder in (merged, tmp_path / "out/target")), atol=0, rtol=0
+    )
+
+
+def test_a_target_trained_in_float16_keeps_its_adapter_in_float32(whole_run):
+    run = whole_run(MEDUSA, STRONG, "target.dtype=float16", "train.max_steps=2", "data.max_samples=8")
+    assert open_drafter(run).load_target().adapter and (run / "export/vllm/target").is_dir()
+
+
+def test_the_drift_is_never_left_unmeasured(recipe, target, tmp_path):
+    source = tiny.write_jsonl(tmp_path / "few.jsonl", tiny.prompts(3, seed=5))
+    with pytest.raises(InputError, match="validation prompts"):
+        job.train(plan_data(recipe(MEDUSA, STRONG, f"data.sources={source}"), target))
 
 
 @pytest.fixture(scope="module")
@@ -183,6 +204,19 @@ def test_an_adapter_that_does_not_fit_is_refused(own_adapter, target_folder, cha
     edit_json(shutil.copytree(own_adapter, tmp_path / "copy") / "adapter_config.json", **changes)
     with pytest.raises(InputError, match=message):
         load_target(TargetSettings(model=str(target_folder), adapter=str(tmp_path / "copy")))
+
+
+def test_an_adapter_brings_its_template_but_no_tokens_beyond_one_for_padding(own_adapter, target_folder, tmp_path):
+    folder, tokenizer = shutil.copytree(own_adapter, tmp_path / "copy"), tiny.tokenizer()
+    tokenizer.add_special_tokens({"pad_token": "<|pad|>"})
+    tokenizer.chat_template = "{# tuned #}" + tiny.TEMPLATE
+    tokenizer.save_pretrained(folder)
+    used = load_target(settings := TargetSettings(model=str(target_folder), adapter=str(folder))).tokenizer
+    assert (used.chat_template, used.get_vocab()) == (tokenizer.chat_template, tiny.tokenizer().get_vocab())
+    tokenizer.add_tokens(["<tool>"])
+    tokenizer.save_pretrained(folder)
+    with pytest.raises(InputError, match="<tool>"):
+        load_target(settings)
 
 
 def test_an_adapter_in_the_place_of_a_model_is_told_apart(own_adapter, target_folder):

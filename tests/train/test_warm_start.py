@@ -13,7 +13,7 @@ STANDSTILL = ["train.max_steps=1", "train.learning_rate=1e-12"]
 
 
 @pytest.fixture
-def train(recipe_file, recipe, target):
+def train(recipe, target):
     def from_(start, *overrides):
         loaded = recipe(f"drafter.init={start}", *overrides)
         return job.train(plan_run(loaded, target)).network.borrow(target.embedding, target.teacher.weight)
@@ -67,6 +67,15 @@ def test_a_rebuilt_token_map_carries_over_the_rows_that_survive(train, finished_
 def test_what_contradicts_the_start_is_refused(train, finished_run, override, message):
     with pytest.raises(InputError, match=message):
         train(finished_run, override)
+
+
+def test_frozen_copies_of_the_targets_tensors_are_borrowed_again(recipe, deep_run, deep_target):
+    start = deep_run("eagle") / "export/nxdi"
+    network = job.train(
+        plan_run(recipe(f"target.model={deep_target.identity.model}", f"drafter.init={start}", *STANDSTILL))
+    ).network
+    assert {"own_head", "own_embedding"} == set(open_drafter(start).network.config.switches)
+    assert network.config.switches == () and network.config.borrows_head
 
 
 def test_another_targets_drafter_and_the_runs_own_are_refused(train, deep_run, tmp_path):
