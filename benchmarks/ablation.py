@@ -29,22 +29,25 @@ PLAIN = "drafter.method=eagle3 drafter.norms=[] train.optimizer=adamw train.loss
 ARMS = {
     "plain": "",
     "muon": "train.optimizer=muon",
+    "adamw at muon's rate": "train.learning_rate=0.003",
     "late taps": "drafter.taps=[8,22,29]",  # of SmolLM2-135M's 30 layers
     "3.1 norms": "drafter.norms=[fc_norm,norm_output]",
-    "frozen head": "train.freeze_head=true",
+    "frozen head": "",  # no recipe key: see `train_arm`
     "hard": "train.loss=hard",
     "lk": "train.loss=lk",
     "temperature 1": "train.teacher_temperature=1",
 }
 
 
-def train_arm(plan, data):
+def train_arm(plan, data, frozen_head):
     """The rounds of each validation prompt after the last step."""
     with tempfile.TemporaryDirectory() as folder:
         plan = replace(plan, recipe=plan.recipe.changed(output=folder))
         checkpoints, started = Checkpoints(Path(folder, "checkpoints")), time.process_time()
         checkpoints.begin({})
         with Tracking(plan.recipe) as tracking, Trainer(plan, data, checkpoints, tracking) as trainer:
+            if frozen_head:
+                trainer.drafter.head(0).requires_grad_(False)
             steps = trainer.run(TerminalProgress()).step
             seconds = time.process_time() - started
             return {
@@ -74,9 +77,9 @@ def main():
     baseline = None
     for name, plan in plans.items():
         settings = plan.recipe.with_method_defaults().model_dump(include={"drafter", "train"})
-        path = Path(plan.recipe.output, "ablation", f"{digest([plan.settings, settings])}.json")
+        path = Path(plan.recipe.output, "ablation", f"{digest([name, plan.settings, settings])}.json")
         if not path.exists():
-            write_json(path, {"arm": name, **train_arm(plan, prepare_data(plan))})
+            write_json(path, {"arm": name, **train_arm(plan, prepare_data(plan), name == "frozen head")})
         found = json.loads(path.read_text())
         baseline = baseline or found
         length, plain = (summarize(arm["rounds"], plan.drafter.depth).acceptance_length for arm in (found, baseline))

@@ -53,7 +53,7 @@ class MethodDefaults(NamedTuple):
 
 _EAGLE_KEYS = ("train.unroll_depth", "train.feature_noise")
 METHOD_DEFAULTS: dict[Method, MethodDefaults] = {
-    "eagle3": MethodDefaults(0.025, (*_EAGLE_KEYS, "drafter.taps", "drafter.norms", "train.freeze_head")),
+    "eagle3": MethodDefaults(0.025, (*_EAGLE_KEYS, "drafter.taps", "drafter.norms"), optimizer="muon"),
     "eagle": MethodDefaults(
         0.025,
         (*_EAGLE_KEYS, "train.regression_weight"),
@@ -62,8 +62,8 @@ METHOD_DEFAULTS: dict[Method, MethodDefaults] = {
         regression_weight=10.0,
         feature_noise=0.1,
     ),
-    "medusa": MethodDefaults(0.075, ("train.freeze_head", "train.joint")),
-    "draft_model": MethodDefaults(0.001, ("train.freeze_head", "train.lora"), teacher_temperature=1.0, unroll_depth=1),
+    "medusa": MethodDefaults(0.075, ("train.joint",)),
+    "draft_model": MethodDefaults(0.001, ("train.lora",), teacher_temperature=1.0, unroll_depth=1),
 }
 LORA_RATE = 10  # times that of a whole draft model
 WARM_START_RATE = 0.5  # of that from scratch
@@ -152,7 +152,6 @@ class TrainSettings(Section):
     clip: Positive = 1.0
     loss: Literal["soft", "hard", "lk"] | None = None
     teacher_temperature: Positive | None = None
-    freeze_head: bool = False
     unroll_depth: Annotated[Count, Field(le=MAX_DEPTH)] | None = None
     regression_weight: Amount | None = None
     feature_noise: Amount | None = None

@@ -38,8 +38,6 @@ def new_drafter(recipe: Recipe, plan: DataPlan, corpus: Corpus) -> tuple[Drafter
         drafter.condition(sample)
     else:
         drafter.initialize(target.teacher.weight[taught].float() * target.teacher.scale, sample)
-    for level in range(settings.depth if recipe.train.freeze_head else 0):
-        drafter.head(level).requires_grad_(False)
     return drafter, taught
 
 

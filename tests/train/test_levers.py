@@ -41,13 +41,6 @@ def test_muon_steps_the_hidden_matrices_as_torchs_does_and_adamw_the_rest(drafte
         ).norm()  # theirs is bfloat16
 
 
-@pytest.mark.parametrize("name", ["eagle3", "medusa"])
-@pytest.mark.parametrize("frozen", [True, False])
-def test_a_frozen_head_stays_a_copy_of_the_targets(recipe, target, name, frozen):
-    network = job.train(plan_data(recipe(f"drafter.method={name}", f"train.freeze_head={frozen}"), target)).network
-    assert torch.equal(network.head(2), target.teacher.weight[network.vocabulary]) == frozen
-
-
 def test_fewer_taps_are_folded_into_those_that_nxdi_reads(whole_run, deep_folder, deep_target):
     settings = [f"target.model={deep_folder}", "export.engines=[vllm, nxdi]", "export.nxdi.max_model_len=128"]
     run = whole_run(*settings, "drafter.taps=[5, 2]", "train.epochs=2")
