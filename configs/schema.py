@@ -61,6 +61,7 @@ METHOD_DEFAULTS: dict[Method, MethodDefaults] = {
         unroll_depth=1,
         regression_weight=10.0,
         feature_noise=0.1,
+        optimizer="muon",
     ),
     "medusa": MethodDefaults(0.075, ("train.joint",)),
     "draft_model": MethodDefaults(0.001, ("train.lora",), teacher_temperature=1.0, unroll_depth=1),
