@@ -111,7 +111,8 @@ def padded_for(layout: Layout, artifact: Artifact, target: TargetFiles) -> Layou
             "and without both tokenizers it cannot be told whether the rest is padding",
             "Put each model's tokenizer files in its folder.",
         )
-    resized = AutoConfig.for_model(**copy.deepcopy(layout.config.language_model))
+    with reading_config():
+        resized = AutoConfig.for_model(**copy.deepcopy(layout.config.language_model))
     resized.get_text_config(decoder=True).vocab_size = rows
     sizes = {"vocab_size": rows, "draft_vocab_size": rows, "language_model": _keys(resized)}
     return replace(layout, config=layout.config.model_copy(update=sizes))
@@ -151,5 +152,4 @@ def save(model: PreTrainedModel, folder: Path, max_shard_size: str = "50GB", **k
 
 
 def _keys(config: PreTrainedConfig) -> dict[str, Any]:
-    with reading_config():
-        return {key: value for key, value in json.loads(config.to_json_string()).items() if key not in OF_THE_FILE}
+    return {key: value for key, value in json.loads(config.to_json_string()).items() if key not in OF_THE_FILE}

@@ -13,5 +13,6 @@ drafter:
 train:
   epochs: 3
   batch_tokens: 512
+  optimizer: adamw  # on a CPU, Muon would double the time of such small steps
   save_every: 50
 output: runs/quickstart

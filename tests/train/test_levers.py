@@ -7,7 +7,6 @@ from drafthead.configs.schema import TrainSettings
 from drafthead.data.plan import plan_data
 from drafthead.errors import InputError
 from drafthead.export.opening import open_drafter
-from drafthead.train import job
 from drafthead.train.optimizer import MUON_RATE, Optimizer
 from support import contracts, twins
 from support.runs import ROOT, python
