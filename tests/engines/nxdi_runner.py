@@ -94,6 +94,7 @@ class Graph:
         weights = application.checkpoint_loader_fn()
         # The loader copies attention weights one level down, as in self_attn.qkv_proj.q_proj, and drops the originals.
         places = {re.sub(r"(qkv|o)_proj\.(?=[qkvo]_proj)", "", name) for name in self.model.state_dict()}
+        places |= {re.sub(r"([qk])_layernorm", r"\1_norm", name) for name in places}  # and renames Qwen3's norms
         self.dropped = sorted(weights.keys() - places - self.model.state_dict().keys())
         preprocess_checkpoint(self.model, weights)
         self.model.load_state_dict(weights, strict=False)
@@ -138,16 +139,12 @@ def fused_logits(prefill, decode, tokens, anchor, depth):
 
 def fused_generation(prefill, decode, prompt, length):
     """Greedy decoding in whole rounds, until prompt and text hold at least `length` tokens."""
-    eagle = decode.model.neuron_config.enable_eagle_speculation
-    text, drafts, accepted = [prefill(prompt)[0 if eagle else 1].flatten()[0].item()], [], []
+    text, drafts, accepted = [prefill(prompt)[0][0, 0].item()], [], []
     verifier = decode.model.target_model
     with verifier.register_forward_pre_hook(lambda _, inputs: drafts.append(inputs[0][0, 1:].tolist())):
         while len(prompt) + len(text) < length:
-            first, second, *_ = decode(text[-1:], len(prompt) + len(text) - 1)
-            if eagle:
-                emitted = first[first != decode.model.acceptance_padding_token].tolist()
-            else:  # the graph gives the drafts and the target's tokens, and the host compares them
-                emitted = second[0, : 1 + (first == second)[0, :-1].cumprod(0).sum()].tolist()
+            padded = decode(text[-1:], len(prompt) + len(text) - 1)[0]
+            emitted = padded[padded != decode.model.acceptance_padding_token].tolist()
             text += emitted
             accepted.append(len(emitted) - 1)
     return {"drafts_per_round": len(drafts[0]), "text": text, "drafts": drafts, "accepted": accepted}
