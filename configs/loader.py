@@ -13,7 +13,7 @@ from pydantic_core import ErrorDetails
 from drafthead.configs.engines import fit_engines
 from drafthead.configs.schema import ExportSettings, Recipe
 from drafthead.errors import InputError
-from drafthead.files import read_text, write_text
+from drafthead.files import read_text, user_path, write_text
 
 SHIPPED = Path(__file__).parent / "recipes"
 COMMAND_LINE = "command line"
@@ -108,7 +108,7 @@ def shipped() -> dict[str, Path]:
 
 
 def _find(recipe: str | Path) -> Path:
-    path = Path(recipe).expanduser()
+    path = user_path(recipe)
     if path.exists() and not path.is_dir():
         return path
     if str(recipe) in shipped():

@@ -1,5 +1,6 @@
 """Text files as users save them, and stored files that appear whole or not at all."""
 
+import errno
 import hashlib
 import json
 import os
@@ -10,6 +11,19 @@ from pathlib import Path
 from typing import Any
 
 from drafthead.errors import InputError
+
+
+def user_path(given: str | Path) -> Path:
+    """As a shell reads it: `~name` is a home folder if there is such a user, and else a plain name."""
+    path = Path(os.path.expanduser(given))  # noqa: PTH111, as pathlib's raises for an unknown user
+    try:
+        path.stat()
+    except ValueError as error:
+        raise InputError(f"{str(given)!r} is not a path ({error})", "In YAML, put a path in single quotes.") from None
+    except OSError as error:
+        if error.errno == errno.ELOOP:
+            raise InputError(f"{given}: its links form a loop", "Mend the link, or name another path.") from None
+    return path
 
 
 def read_text(path: Path) -> str:

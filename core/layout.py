@@ -2,10 +2,12 @@
 
 from pathlib import Path
 
+from drafthead.files import user_path
+
 
 class RunFolder:
     def __init__(self, root: str | Path) -> None:
-        self.root = Path(root).expanduser()
+        self.root = user_path(root)
         self.recipe = self.root / "recipe.yaml"
         self.metrics = self.root / "metrics.jsonl"
         self.data = self.root / "data"
@@ -21,7 +23,7 @@ class RunFolder:
     @staticmethod
     def holding(drafter: Path) -> "RunFolder":
         """The run that a drafter folder or an export lies in. Any other folder is taken for the run itself."""
-        folder = drafter.expanduser().resolve()
+        folder = user_path(drafter).resolve()
         if (run := RunFolder(folder.parent)).drafter == folder:
             return run
         run = RunFolder(folder.parent.parent)

@@ -6,7 +6,7 @@ from drafthead.configs.loader import is_saved_recipe, save_recipe
 from drafthead.data.plan import DataPlan
 from drafthead.data.store import DataFolder
 from drafthead.errors import InputError
-from drafthead.files import remove
+from drafthead.files import remove, user_path
 from drafthead.layout import RunFolder
 from drafthead.models.device import process
 from drafthead.models.trained import finished_settings
@@ -28,7 +28,7 @@ def claim_folder(plan: DataPlan, force: bool) -> DataFolder:
         raise overwrite_refused(run.root, trained_on or {}, plan.settings)
     stale = folder.files() if stored != plan.settings else []
     for name in filter(None, [*plan.recipe.data.sources, plan.recipe.eval.prompts]):
-        if Path(name).expanduser().resolve() in map(Path.resolve, stale):
+        if user_path(name).resolve() in map(Path.resolve, stale):
             raise InputError(f"{name} belongs to the data that this run would replace", "Copy it elsewhere first.")
     process().wait_for_everyone()
     if process().is_main_process:

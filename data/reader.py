@@ -7,6 +7,7 @@ from drafthead.data.conversation import Conversation
 from drafthead.data.layouts import LayoutError, to_conversation
 from drafthead.data.records import read_records
 from drafthead.errors import InputError
+from drafthead.files import user_path
 
 SEED_PROMPTS = Path(__file__).parent / "prompts" / "seeds.jsonl"
 EVALUATION_PROMPTS = Path(__file__).parent / "prompts" / "evaluation.jsonl"
@@ -14,7 +15,7 @@ EVALUATION_PROMPTS = Path(__file__).parent / "prompts" / "evaluation.jsonl"
 
 def read_conversations(path: str | Path, skipped: Counter[str] | None = None) -> list[Conversation]:
     """Read a JSON or JSONL file. Records with a blank prompt are left out, and counted in `skipped`."""
-    path, conversations = Path(path).expanduser(), []
+    path, conversations = user_path(path), []
     for line, record in read_records(path):
         try:
             conversation = to_conversation(record)

@@ -18,7 +18,7 @@ from drafthead.export.manifest import MANIFEST, Manifest, Measurement
 from drafthead.export.neuron_config import NEURON_CONFIG, TREE
 from drafthead.export.opening import load_export
 from drafthead.export.proof import require_same_proposals
-from drafthead.files import read_text, remove, staged, write_text
+from drafthead.files import read_text, remove, staged, user_path, write_text
 from drafthead.models.adapter import FOLDER as ADAPTER
 from drafthead.models.identity import sample
 from drafthead.models.target_files import TargetFiles
@@ -63,7 +63,7 @@ def export_drafter(
 
     `target` takes the place of the recorded one, which may have moved. `measured` goes on the model card.
     """
-    drafter, folder = _serving_with(drafter, target), Path(output).expanduser()
+    drafter, folder = _serving_with(drafter, target), user_path(output)
     serving, launch = _plan(drafter, engine, settings, folder)
     _require_replaceable(folder)
     weights = {name: tensor.cpu() for name, tensor in drafter.network.state_dict().items()}

@@ -8,7 +8,7 @@ from typing import Any
 from transformers.utils.hub import cached_file
 
 from drafthead.errors import InputError, first_line
-from drafthead.files import read_text, unreadable
+from drafthead.files import read_text, unreadable, user_path
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class Repository:
 
     @staticmethod
     def at(place: str | Path, revision: str | None = None) -> "Repository":
-        folder, text = Path(place).expanduser(), str(place)
+        folder, text = user_path(place), str(place)
         if folder.is_dir():
             return Repository(str(folder.resolve()))
         if folder.exists():

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ from transformers import AutoModelForCausalLM, PreTrainedModel, PreTrainedTokeni
 
 from drafthead.configs.schema import TargetSettings
 from drafthead.errors import CheckError, InputError
-from drafthead.files import read_text
+from drafthead.files import read_text, user_path
 from drafthead.models.adapter import MARK, Adapter
 from drafthead.models.architecture import (
     CHOOSE_A_DECODER,
@@ -133,7 +132,7 @@ class Target:
 
 def load_target(settings: TargetSettings, files: TargetFiles | None = None) -> Target:
     """Load the model onto this process's device."""
-    template = read_text(Path(settings.chat_template).expanduser()) if settings.chat_template else None
+    template = read_text(user_path(settings.chat_template)) if settings.chat_template else None
     if template is not None and not template.strip():
         raise InputError(f"{settings.chat_template} is empty", "Put a Jinja chat template in it, or unset the key.")
     adapter = Adapter.read(settings.adapter) if settings.adapter else None

@@ -1,7 +1,6 @@
 """`drafter.init`: continue a drafter that exists, whoever trained it."""
 
 from dataclasses import replace
-from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -11,6 +10,7 @@ from drafthead.data.plan import DataPlan, plan_data
 from drafthead.errors import InputError
 from drafthead.export.opening import open_drafter
 from drafthead.export.vocabulary import TRAINED_HEAD
+from drafthead.files import user_path
 from drafthead.models.adapter import FOLDER as ADAPTER
 from drafthead.models.drafter import Drafter, DrafterConfig, Switch
 from drafthead.models.identity import akin, sample
@@ -23,7 +23,7 @@ def plan_run(recipe: Recipe, target: Target | None = None) -> DataPlan:
     """Read and check all that a run starts from: the drafter to continue, the sources and the target."""
     if not (place := recipe.drafter.init):
         return plan_data(recipe, target)
-    if Path(place).expanduser().resolve().is_relative_to(Path(recipe.output).expanduser().resolve()):
+    if user_path(place).resolve().is_relative_to(user_path(recipe.output).resolve()):
         raise InputError(
             f"drafter.init lies in {recipe.output}, which this run replaces", "Pass output=ANOTHER_FOLDER."
         )

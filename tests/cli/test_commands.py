@@ -143,6 +143,10 @@ def test_generate_prints_the_targets_own_reply_with_drafts_coloured(cli, finishe
         ("generation.template_args.continue_final_message=true", ["chat template"]),
         ("drafter.metod=medusa", ["`drafter.metod`", "`drafter.method`"]),
         ("output=empty.jsonl", ["empty.jsonl"]),
+        ("data.sources=[~nobody-here/a.jsonl]", ["~nobody-here/a.jsonl", "no such file"]),
+        ("drafter.init=~nobody-here/drafter", ["~nobody-here/drafter", "no such folder"]),
+        ('eval.prompts="data\\01.jsonl"', ["is not a path", "single quotes"]),
+        ("output=loop/run", ["loop/run", "form a loop"]),
     ],
 )
 def test_bad_input_gets_exit_2_and_one_message(cli, recipe_file, tmp_path, monkeypatch, override, words):
@@ -150,6 +154,7 @@ def test_bad_input_gets_exit_2_and_one_message(cli, recipe_file, tmp_path, monke
     files = {"empty.jsonl": "", "broken.jsonl": '{"prompt": "a"}\n{"prompt": b}\n', "broken.jinja": "{% for %}"}
     for name, text in files.items():
         (tmp_path / name).write_text(text)
+    (tmp_path / "loop").symlink_to("loop")
     assert_one_message(cli("run", recipe_file, "output=run", override), *words)
     assert not (tmp_path / "run").exists()
 
