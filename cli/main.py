@@ -14,6 +14,7 @@ from drafthead.cli.terminal import TerminalProgress, console, plain, print_json
 from drafthead.configs.loader import load_recipe, override_export, shipped
 from drafthead.configs.schema import MAX_DEPTH, Engine, EvalSettings, ExportSettings, GenerationSettings
 from drafthead.errors import CheckError, DraftheadError, InputError
+from drafthead.files import user_path
 from drafthead.layout import RunFolder
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -110,6 +111,7 @@ def evaluate(
     as_json: AsJson = False,
 ) -> None:
     """Measure a drafter's acceptance length."""
+    output = output and user_path(output)
     from drafthead.cli import pipeline, summaries
     from drafthead.eval import evaluation
     from drafthead.export.opening import open_drafter

@@ -160,6 +160,12 @@ def test_bad_input_gets_exit_2_and_one_message(cli, recipe_file, tmp_path, monke
 
 
 @one_method
+def test_eval_refuses_an_output_whose_links_loop(cli, finished_run, tmp_path):
+    (tmp_path / "loop").symlink_to("loop")
+    assert_one_message(cli("eval", finished_run, "--output", tmp_path / "loop/eval"), "form a loop")
+
+
+@one_method
 def test_a_drafter_for_another_target_or_no_drafter_is_refused(cli, finished_run, target_folder, tmp_path):
     other = tiny.save(tiny.random_model(seed=1), tmp_path / "other")
     assert_one_message(cli("eval", finished_run, "--target", other), target_folder, other, "another model")
