@@ -1,0 +1,69 @@
+"""Self-contained HTML pages: no script, no request, and users' text escaped wherever it stands."""
+
+import io
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
+
+COLOURS = ("#1f6feb", "#d1660f", "#1a7f37", "#8250df", "#cf222e", "#0f8b8d", "#6e7781")
+# Text stays text in the SVG, and the same figures give the same bytes.
+STYLE = {"svg.fonttype": "none", "svg.hashsalt": "drafthead", "text.parse_math": False, "font.size": 9}
+
+
+@dataclass(frozen=True)
+class Series:
+    label: str  # never users' text: its characters may be missing from the font that measures it
+    x: Sequence[float]
+    y: Sequence[float]
+    dashed: bool = False
+    bars: bool = False
+
+
+def render(template: str, **values: object) -> str:
+    """`template` is a file in `pages/`, which extends `base.html`."""
+    loader = PackageLoader("drafthead.eval", "pages")
+    pages = Environment(loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
+    return pages.get_template(template).render(**values)
+
+
+def plot(
+    series: Sequence[Series],
+    x_label: str,
+    y_label: str,
+    *,
+    ticks: Sequence[float] | None = None,
+    log_x: bool = False,
+    level: float | None = None,
+) -> Markup:
+    """An inline SVG. `level` draws a horizontal line to compare with."""
+    from matplotlib import rc_context
+    from matplotlib.figure import Figure
+
+    with rc_context(STYLE):  # type: ignore[arg-type]
+        figure = Figure(figsize=(4.8, 3))
+        axes = figure.add_axes((0.13, 0.16, 0.85, 0.81))
+        for i, one in enumerate(series):
+            colour = COLOURS[i % len(COLOURS)]
+            if one.bars:
+                width = 0.85 * (one.x[1] - one.x[0] if len(one.x) > 1 else 1)
+                axes.bar(one.x, one.y, width, color=colour, label=one.label)
+            else:
+                marker = "o" if len(one.x) <= 30 else ""
+                axes.plot(one.x, one.y, "--" if one.dashed else "-", marker=marker, ms=4, c=colour, label=one.label)
+        if level is not None:
+            axes.axhline(level, color="#57606a", linewidth=0.8)
+        if log_x:
+            axes.set_xscale("log", base=2)
+        if ticks is not None:
+            axes.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
+        axes.set(xlabel=x_label, ylabel=y_label)
+        axes.spines[["top", "right"]].set_visible(False)
+        if len(series) > 1:
+            axes.legend(frameon=False)
+        figure.savefig(
+            text := io.StringIO(), format="svg", metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"])
+        )
+    svg = text.getvalue()
+    return Markup(svg[svg.index("<svg") :])
