@@ -18,7 +18,7 @@ from drafthead.cli.terminal import TerminalProgress
 from drafthead.configs.loader import load_recipe
 from drafthead.data.plan import plan_data
 from drafthead.data.prepare import prepare_data
-from drafthead.eval.acceptance import paired_interval, summarize
+from drafthead.eval.acceptance import length_of, paired_gain
 from drafthead.files import digest, write_json
 from drafthead.train.checkpoints import Checkpoints
 from drafthead.train.loop import Trainer
@@ -82,9 +82,8 @@ def main():
             write_json(path, {"arm": name, **train_arm(plan, prepare_data(plan), name == "frozen head")})
         found = json.loads(path.read_text())
         baseline = baseline or found
-        length, plain = (summarize(arm["rounds"], plan.drafter.depth).acceptance_length for arm in (found, baseline))
-        low, high = paired_interval(baseline["rounds"], found["rounds"])
-        gain, cost = f"{length - plain:+.3f} ({low:+.3f} to {high:+.3f})", found["seconds"] / baseline["seconds"]
+        length, gain = length_of(found["rounds"]), paired_gain(baseline["rounds"], found["rounds"])
+        cost = found["seconds"] / baseline["seconds"]
         print(f"| {name} | {found['tokens']:,} | {length:.3f} | {gain} | {cost:.2f}x |", flush=True)
 
 

@@ -5,12 +5,12 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from drafthead.cli.pipeline import evaluation_prompts, recipe_of
+from drafthead.cli.evaluating import evaluation_prompts, recipe_of
 from drafthead.configs.engines import NAMES
 from drafthead.configs.schema import Engine, EvalSettings, GenerationSettings
 from drafthead.errors import InputError
 from drafthead.eval.acceptance import Acceptance
-from drafthead.eval.evaluation import evaluate
+from drafthead.eval.evaluation import Options, compare
 from drafthead.export.artifact import Artifact
 from drafthead.export.check import CHANGED, Version, check_files, check_target_weights
 from drafthead.export.findings import Finding, error, warning
@@ -99,16 +99,15 @@ def _probe(
         return None, [warning("probe", f"It was not run: {refusal.cause}", refusal.cure)]
     folder = RunFolder.holding(Path(artifact.place))
     recipe = recipe_of(folder)
-    _, pool = evaluation_prompts(EvalSettings(prompts=prompts or (recipe and recipe.eval.prompts)), folder, progress)
-    found = evaluate(
-        drafter,
-        drafter.load_target(target),
-        pool[:: max(1, len(pool) // PROBE_PROMPTS)][:PROBE_PROMPTS],
+    _, pool = evaluation_prompts(EvalSettings(prompts=prompts or (recipe and recipe.eval.prompts)), [folder], progress)
+    options = Options(
         depth=min(PROBE_DEPTH, drafter.network.config.depth),
         generation=GenerationSettings(template_args=drafter.record.generation.template_args),
         max_new_tokens=PROBE_TOKENS,
-        progress=progress,
+        turns=1,
     )
+    spread = pool[:: max(1, len(pool) // PROBE_PROMPTS)][:PROBE_PROMPTS]
+    (found,) = compare([drafter], drafter.load_target(target), spread, options, progress=progress)
     figure = f"its acceptance length is {found.acceptance_length:.2f} at depth {found.depth}"
     # Files that are still as drafthead trained and proved them are not broken, however little they gain.
     proven = intact and drafter.record.training is not None

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from drafthead.cli.pipeline import recipe_of
+from drafthead.cli.evaluating import measurement, recipe_of
 from drafthead.configs.loader import override_export
 from drafthead.configs.schema import Engine, ExportSettings
 from drafthead.errors import InputError
-from drafthead.eval.evaluation import FILE_NAME, Evaluation
+from drafthead.eval.result import FILE_NAME, Evaluation
 from drafthead.export.exporter import Export, export_drafter
 from drafthead.export.manifest import MANIFEST, Manifest, Measurement
 from drafthead.export.opening import open_drafter
@@ -35,5 +35,5 @@ def convert(
 
 
 def _measurement(drafter: TrainedDrafter, folder: Path) -> Measurement | None:
-    stored = Evaluation.load(folder)
-    return Measurement.model_validate(stored.model_dump()) if stored and stored.drafter == drafter.fingerprint else None
+    stored = Evaluation.load(folder, drafter.fingerprint)
+    return measurement(stored) if stored else None

@@ -1,7 +1,6 @@
 """The `drafthead` command. Whatever needs torch is imported inside a command, so that help and errors are quick."""
 
 import io
-import math
 import os
 import sys
 from pathlib import Path
@@ -11,8 +10,17 @@ import typer
 
 from drafthead import __version__
 from drafthead.cli.terminal import TerminalProgress, console, plain, print_json
-from drafthead.configs.loader import load_recipe, override_export, shipped
-from drafthead.configs.schema import MAX_DEPTH, Engine, EvalSettings, ExportSettings, GenerationSettings
+from drafthead.configs.accelerators import ACCELERATORS
+from drafthead.configs.loader import load_recipe, override_export, shipped, with_flags
+from drafthead.configs.schema import (
+    MAX_DEPTH,
+    MAX_NODES,
+    Drafts,
+    Engine,
+    EvalSettings,
+    ExportSettings,
+    GenerationSettings,
+)
 from drafthead.errors import CheckError, DraftheadError, InputError
 from drafthead.files import user_path
 from drafthead.layout import RunFolder
@@ -23,13 +31,17 @@ RecipeName = Annotated[str, typer.Argument(metavar="RECIPE", help=f"A YAML file,
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[key=value]...", help="As in train.epochs=2.")]
 Force = Annotated[bool, typer.Option("--force", help="Replace what other settings trained in the output folder.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object on stdout.")]
-DrafterPath = Annotated[
-    str, typer.Argument(metavar="DRAFTER", help="A run folder, an export, or anyone's checkpoint or small LM.")
-]
+DRAFTER = "A run folder, an export, or anyone's checkpoint or small LM."
+DrafterPath = Annotated[str, typer.Argument(metavar="DRAFTER", help=DRAFTER)]
 EngineName = Annotated[Engine, typer.Option(help="The engine that will serve it.")]
 TargetName = Annotated[str | None, typer.Option(help="The target model, if not the recorded one.")]
 Depth = Annotated[int | None, typer.Option(min=1, max=MAX_DEPTH, help="Drafts per round. Default: as trained.")]
 Temperature = Annotated[float | None, typer.Option(min=0, help="The target's temperature. Default: the recipe's.")]
+TopK = Annotated[int | None, typer.Option(min=0, help="The target's top-k; 0 is off.")]
+TopP = Annotated[float | None, typer.Option(help="The target's top-p; 1 is off.")]
+DraftRule = Annotated[Drafts | None, typer.Option(help="How the drafter proposes above temperature 0.")]
+TreeNodes = Annotated[int | None, typer.Option(min=1, max=MAX_NODES, help="Draft the best tree of this many tokens.")]
+TreePrompts = Annotated[str | None, typer.Option(metavar="FILE", help="To search on. Default: the validation prompts.")]
 
 
 @app.callback(invoke_without_command=True)
@@ -99,49 +111,69 @@ def train(name: RecipeName, overrides: Overrides = None, force: Force = False, a
 
 @app.command(name="eval")
 def evaluate(
-    path: DrafterPath,
+    paths: Annotated[list[str], typer.Argument(metavar="DRAFTER...", help=f"{DRAFTER} Several are compared.")],
     target: TargetName = None,
-    prompts: Annotated[Path | None, typer.Option(help="A JSON or JSONL file. Default: the run's.")] = None,
+    prompts: Annotated[str | None, typer.Option(metavar="FILE", help="JSON or JSONL. Default: the run's.")] = None,
     depth: Depth = None,
+    tree: TreeNodes = None,
+    tree_prompts: TreePrompts = None,
     temperature: Temperature = None,
+    top_k: TopK = None,
+    top_p: TopP = None,
+    drafts: DraftRule = None,
     max_new_tokens: Annotated[int | None, typer.Option(min=2, help="Default: the run's, or 128.")] = None,
     limit: Annotated[int | None, typer.Option(min=1, help="Use only the first prompts.")] = None,
+    turns: Annotated[int | None, typer.Option(min=1, help="Use only the first turns of each.")] = None,
     decode: Annotated[bool, typer.Option("--decode", help="Really decode, instead of replaying.")] = False,
-    output: Annotated[Path | None, typer.Option(file_okay=False, help="A folder for eval.json.")] = None,
+    accelerator: Annotated[
+        str | None, typer.Option(help=f"Estimate the speed-up for: {', '.join(ACCELERATORS)}. Default: the run's.")
+    ] = None,
+    concurrency: Annotated[int | None, typer.Option(min=1, help="The load to choose the depth for.")] = None,
+    min_acceptance: Annotated[float | None, typer.Option(help="Exit with 1 if a drafter stays below this.")] = None,
+    output: Annotated[Path | None, typer.Option(file_okay=False, help="For eval.json and report.html.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Measure a drafter's acceptance length."""
-    output = output and user_path(output)
-    from drafthead.cli import pipeline, summaries
-    from drafthead.eval import evaluation
+    """Measure acceptance, predict the speed-up, and say whether a drafter is worth serving."""
+    output, sampling = output and user_path(output), _given(temperature=temperature, top_k=top_k, top_p=top_p)
+    given = _given(prompts=prompts, drafts=drafts, max_new_tokens=max_new_tokens, limit=limit, turns=turns)
+    given |= _given(accelerator=accelerator, concurrency=concurrency)
+    with_flags(GenerationSettings(), sampling), with_flags(EvalSettings(), given)  # refused before torch loads
+    if min_acceptance is not None and not 1 <= min_acceptance <= MAX_DEPTH + 1:
+        raise InputError(
+            f"--min-acceptance cannot be {min_acceptance:g}", "Give tokens per round, from 1 to depth + 1."
+        )
+    if len(set(paths)) < len(paths):
+        raise InputError("A drafter is named twice", "Name each once.")
+    from drafthead.cli import evaluating, summaries
+    from drafthead.data.reader import read_conversations
+    from drafthead.eval.scorer import Options, checked_depth
     from drafthead.export.opening import open_drafter
-    from drafthead.models.device import process
 
-    drafter, folder, progress = open_drafter(path, target), RunFolder.holding(Path(path)), TerminalProgress()
-    settings = recipe.eval if (recipe := pipeline.recipe_of(folder)) else EvalSettings()
-    given = {"prompts": prompts and str(prompts), "max_new_tokens": max_new_tokens, "limit": limit}
-    changes = {key: value for key, value in given.items() if value}
-    settings = settings.model_copy(update=({"limit": None} if prompts else {}) | changes)
-    prompt_set, conversations = pipeline.evaluation_prompts(settings, folder, progress)
-    depth = evaluation.checked_depth(drafter.network, depth)
-    generation = _at_temperature(drafter.record.generation, temperature)
-    result = evaluation.evaluate(
-        drafter,
-        drafter.load_target(target),
-        conversations,
+    first, progress = open_drafter(paths[0], target), TerminalProgress()
+    drafters = {paths[0]: first} | {path: open_drafter(path, target or first.record.target.model) for path in paths[1:]}
+    checked_depth(list(drafters.values()), depth)
+    settings = recipe.eval if (recipe := evaluating.recipe_of(RunFolder.holding(Path(paths[0])))) else EvalSettings()
+    options = Options(
         depth=depth,
-        generation=generation,
-        max_new_tokens=settings.max_new_tokens,
+        generation=with_flags(first.record.generation, sampling),
+        tree=tree,
+        tree_prompts=read_conversations(tree_prompts) if tree_prompts else (),
         decode=decode,
-        prompt_set=prompt_set,
-        progress=progress,
     )
+    settings = with_flags(settings.changed(limit=None) if prompts else settings, given)
+    contest = evaluating.Contest.of(drafters, settings, options, progress)
+    evaluations = contest.hold(first.load_target(target), output, progress)
     if as_json:
-        print_json(result.as_json())
+        print_json(evaluating.as_json(evaluations))
     else:
-        summaries.show_evaluation(result)
-    if output and process().is_main_process:
-        result.save(output)
+        summaries.show_evaluations(evaluations, output)
+    if output:
+        evaluating.save(evaluations, output)
+    short = {name: found for name, found in evaluations.items() if found.acceptance_length < (min_acceptance or 1)}
+    if short:
+        figures = ", ".join(f"{name} has {found.acceptance_length:.3f}" for name, found in short.items())
+        cure = "Train on more of this traffic, or draft deeper."
+        raise CheckError(f"The acceptance length is below --min-acceptance {min_acceptance:g}: {figures}", cure)
 
 
 @app.command()
@@ -150,21 +182,36 @@ def generate(
     prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="What to ask the target.")],
     target: TargetName = None,
     depth: Depth = None,
+    tree: TreeNodes = None,
+    tree_prompts: TreePrompts = None,
     temperature: Temperature = None,
+    top_k: TopK = None,
+    top_p: TopP = None,
+    drafts: DraftRule = None,
     max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest reply.")] = 128,
 ) -> None:
     """Answer a prompt by speculative decoding, with accepted drafts coloured."""
+    with_flags(GenerationSettings(), sampling := _given(temperature=temperature, top_k=top_k, top_p=top_p))
+    from drafthead.cli.evaluating import recipe_of, validation_prompts
     from drafthead.cli.streaming import stream_reply
-    from drafthead.eval.evaluation import checked_depth
+    from drafthead.data.reader import read_conversations
+    from drafthead.eval.replies import ReplyStore
+    from drafthead.eval.scorer import Options, Scorer, checked_depth
     from drafthead.export.opening import open_drafter
 
-    drafter = open_drafter(path, target)
-    depth = checked_depth(drafter.network, depth)
-    generation = _at_temperature(drafter.record.generation, temperature)
-    model = drafter.load_target(target)
-    if warning := drafter.attach(model):
-        TerminalProgress().note(warning)
-    stream_reply(model, drafter.network, prompt, depth, generation, max_new_tokens)
+    drafter, run = open_drafter(path, target), RunFolder.holding(Path(path))
+    checked_depth([drafter], depth)
+    settings = recipe.eval if (recipe := recipe_of(run)) else EvalSettings()
+    options = Options(
+        depth=depth,
+        generation=with_flags(drafter.record.generation, sampling),
+        drafts=drafts or settings.drafts,
+        max_new_tokens=settings.max_new_tokens,  # for the search, so that it finds the evaluation's tree
+        tree=tree,
+        tree_prompts=read_conversations(tree_prompts) if tree_prompts else validation_prompts(run, wanted=True),
+    )
+    scorer = Scorer([drafter], drafter.load_target(target), options, ReplyStore.load([run.eval]), TerminalProgress())
+    stream_reply(scorer, prompt, max_new_tokens)
 
 
 @app.command()
@@ -212,12 +259,8 @@ def check(
     raise typer.Exit(0 if report.passed else 1)
 
 
-def _at_temperature(settings: GenerationSettings, temperature: float | None) -> GenerationSettings:
-    if temperature is None:
-        return settings
-    if not math.isfinite(temperature):
-        raise InputError(f"--temperature cannot be {temperature}", "Give a number from 0 up.")
-    return settings.model_copy(update={"temperature": temperature})
+def _given(**flags: object) -> dict[str, object]:
+    return {name: value for name, value in flags.items() if value is not None}
 
 
 def main() -> None:

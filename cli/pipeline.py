@@ -5,15 +5,13 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from drafthead.configs.loader import read_recipe
-from drafthead.configs.schema import EvalSettings, Recipe
-from drafthead.data.conversation import Conversation
+from drafthead.cli.evaluating import Contest, measurement, save
+from drafthead.configs.schema import Recipe
 from drafthead.data.plan import DataPlan
-from drafthead.data.reader import EVALUATION_PROMPTS, read_conversations
-from drafthead.data.store import DataFolder
-from drafthead.eval.evaluation import Evaluation, evaluate
+from drafthead.eval import report
+from drafthead.eval.evaluation import Options
+from drafthead.eval.result import Evaluation
 from drafthead.export.exporter import Export, export_drafter, kept_export
-from drafthead.export.manifest import Measurement
 from drafthead.files import digest
 from drafthead.layout import RunFolder
 from drafthead.models.device import process
@@ -40,7 +38,7 @@ def run(recipe: Recipe, force: bool = False, progress: Progress = SILENT) -> Run
     with Tracking(plan.recipe) as tracking:
         drafter = train(plan, force, progress, tracking)
         evaluation = _evaluate(plan, drafter, tracking, progress)
-    settings, measured = plan.recipe.export, Measurement.model_validate(evaluation.model_dump())
+    settings, measured = plan.recipe.export, measurement(evaluation)
     del plan  # the export of a merged target loads it anew
     gc.collect()
     result = RunResult(drafter, evaluation, [])
@@ -53,38 +51,21 @@ def run(recipe: Recipe, force: bool = False, progress: Progress = SILENT) -> Run
     return replace(result, exports=exports)
 
 
-def recipe_of(folder: RunFolder) -> Recipe | None:
-    return read_recipe(folder.recipe) if folder.recipe.exists() else None
-
-
-def evaluation_prompts(settings: EvalSettings, folder: RunFolder, progress: Progress) -> tuple[str, list[Conversation]]:
-    """A name and its prompts: the settings' file; else those held out of the run's sources; else the shipped set."""
-    data = DataFolder(folder.data)
-    path = settings.prompts or (str(data.held_out) if data.held_out.exists() else None)
-    prompts = read_conversations(path or EVALUATION_PROMPTS)[: settings.limit]
-    trained = {key for shard in data.shards("train") for key in shard.prompt_keys()}
-    if seen := sum(prompt.key in trained for prompt in prompts):
-        progress.note(f"{seen} of these {len(prompts)} prompts were trained on, so the result is too good.")
-    return path or "shipped", prompts
-
-
 def _evaluate(plan: DataPlan, drafter: TrainedDrafter, tracking: Tracking, progress: Progress) -> Evaluation:
-    settings, folder, training_id = (plan.recipe.eval, RunFolder(plan.recipe.output), drafter.training.id)
-    name, prompts = evaluation_prompts(settings, folder, progress)
-    key = digest([training_id, settings.max_new_tokens, [(prompt.opening, prompt.task) for prompt in prompts]])
-    if (stored := Evaluation.load(folder.eval)) and stored.key == key:
-        if stored.drift != drafter.drift and process().is_main_process:  # its limits have been changed
-            (stored := stored.model_copy(update={"drift": drafter.drift})).save(folder.eval)
+    settings, folder, name = plan.recipe.eval, RunFolder(plan.recipe.output), plan.recipe.output
+    contest = Contest.of({name: drafter}, settings, Options(), progress)
+    prompts = [(prompt.messages, prompt.task, prompt.style) for prompt in contest.prompts]
+    drift = drafter.drift and drafter.drift.model_dump()  # its limits may change
+    key = digest([drafter.training.id, settings.model_dump(exclude={"prompts", "limit"}), prompts, drift])
+    stored = Evaluation.load(folder.eval, drafter.fingerprint)
+    if stored and stored.key == key and (folder.eval / report.FILE_NAME).exists():
         return stored
     inexact = plan.target.device.type == "cpu" and plan.target.model.dtype != torch.float32
     target = drafter.load_target(plan.target.identity.model) if inexact else plan.target
     if drafter.adapter and not target.adapter:
         target = target.adapted(drafter.adapter)
-    evaluation = evaluate(
-        drafter, target, prompts, max_new_tokens=settings.max_new_tokens, prompt_set=name, progress=progress
-    )
-    evaluation = evaluation.model_copy(update={"key": key})
+    evaluation = contest.hold(target, folder.eval, progress)[name].model_copy(update={"key": key})
+    save({name: evaluation}, folder.eval)
     if process().is_main_process:
-        evaluation.save(folder.eval)
-        tracking.log_evaluation(training_id, evaluation)
+        tracking.log_evaluation(drafter.training.id, evaluation)
     return evaluation

@@ -4,9 +4,10 @@ import os
 import shlex
 import shutil
 import sys
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from rich.table import Table
+from rich.table import Column, Table
 
 from drafthead.cli.checking import Report
 from drafthead.cli.pipeline import RunResult
@@ -14,12 +15,15 @@ from drafthead.cli.terminal import console, plain
 from drafthead.configs.engines import NAMES
 from drafthead.data.prepare import PreparedData
 from drafthead.eval.acceptance import Acceptance
-from drafthead.eval.evaluation import Evaluation
+from drafthead.eval.report import FILE_NAME as REPORT
+from drafthead.eval.result import Evaluation
+from drafthead.eval.verdict import Verdict, ranking, verdict
 from drafthead.export.exporter import Export
 from drafthead.layout import RunFolder
 from drafthead.models.trained import TrainedDrafter
 
 ACCEPTED = "green"
+TONES = {"good": "green", "unsure": "yellow", "bad": "red"}
 
 
 def show_data(data: PreparedData, folder: RunFolder) -> None:
@@ -49,30 +53,43 @@ def show_training(drafter: TrainedDrafter, folder: RunFolder) -> None:
     _lines(f"Drafter: {folder.drafter}", f"Next: {_command('eval', str(folder.root))}")
 
 
+def show_evaluations(evaluations: Mapping[str, Evaluation], output: Path | None) -> None:
+    if len(evaluations) == 1:
+        show_evaluation(*evaluations.values())
+    else:
+        first = next(iter(evaluations.values()))
+        rows = [(name, found, str(found.gain or "")) for name, found in evaluations.items()]
+        _table("drafter", "gain (paired 95%)", [*rows, ("n-gram lookup", first.ngram, "")])
+        _conditions(first)
+        _verdict(ranking(evaluations))
+    _lines(f"Report: {output / REPORT}" if output else "--output DIR writes the whole report.")
+
+
 def show_evaluation(evaluation: Evaluation) -> None:
-    table = Table("task", "prompts", "acceptance length", "95% interval", box=None, pad_edge=False)
-    for task, found in evaluation.by_task.items():
-        table.add_row(plain(task), str(found.prompts), f"{found.acceptance_length:.2f}", _interval(found))
+    speed = evaluation.speedup
+    assert speed is not None
     if len(evaluation.by_task) > 1:
-        console().print(table, "")
-    temperature = evaluation.generation.temperature
-    sampling = f"temperature {temperature:g}" if temperature else "greedy"
+        _table("task", "prompts", [(task, found, str(found.prompts)) for task, found in evaluation.by_task.items()])
+    shapes: list[tuple[str, Acceptance]] = [
+        *(
+            (f"chain of {chain.depth}" + " (beyond trained)" * chain.beyond_trained, chain)
+            for chain in evaluation.by_depth
+        ),
+        *((f"tree of {tree.nodes}", tree) for tree in evaluation.trees),
+        ("n-gram lookup", evaluation.ngram),
+    ]
+    paces = [*speed.chosen_load.per_token, *speed.trees_per_token, speed.chosen_load.ngram_per_token]
+    _table("drafts", "speed-up", [(*shape, f"{pace:.2f}x") for shape, pace in zip(shapes, paces, strict=True)])
     console().print(
         f"Acceptance length {evaluation.acceptance_length:.3f} at depth {evaluation.depth} "
-        f"(95% interval {_interval(evaluation)}); 1 is no gain, {evaluation.depth + 1} is perfect.",
+        + (f"with a tree of {len(evaluation.tree)} " if evaluation.tree else "")
+        + f"(95% interval {_interval(evaluation)}); 1 is no gain, {evaluation.depth + 1} is perfect.",
         style="bold",
     )
-    _lines(
-        f"Measured by {evaluation.mode} on {evaluation.prompts} prompts ({evaluation.prompt_set}) and "
-        f"{evaluation.tokens:,} tokens, {sampling}, {evaluation.dtype}.",
-        "Rounds that accept at least "
-        + ", ".join(f"{k}: {rate:.1%}" for k, rate in enumerate(evaluation.per_depth, 1))
-        + ".",
-    )
-    if evaluation.drift:
-        _lines(str(evaluation.drift))
-    if evaluation.dtype != "float32":
-        _lines("In half precision near-ties can flip, so replay, decoding and an engine may differ slightly.")
+    rates = ", ".join(f"{k}: {rate:.1%}" for k, rate in enumerate(evaluation.per_depth, 1))
+    _lines(f"Rounds that accept at least {rates}.")
+    _conditions(evaluation)
+    _verdict(verdict(evaluation))
 
 
 def show_export(export: Export) -> None:
@@ -93,7 +110,7 @@ def show_report(report: Report) -> None:
 
 def show_run(result: RunResult, folder: RunFolder) -> None:
     show_evaluation(result.evaluation)
-    places = [folder.drafter, folder.eval / "eval.json", *(export.folder for export in result.exports)]
+    places = [folder.drafter, folder.eval / REPORT, *(export.folder for export in result.exports)]
     _lines(_training(result.drafter), f"Files: {', '.join(map(str, places))}", "")
     _lines(
         "Next, watch it draft:",
@@ -102,6 +119,31 @@ def show_run(result: RunResult, folder: RunFolder) -> None:
     )
     for export in result.exports:
         show_export(export)
+
+
+def _table(subject: str, last: str, rows: Sequence[tuple[str, Acceptance, str]]) -> None:
+    table = Table(Column(subject, overflow="fold"), "acceptance length", "95% interval", last, box=None, pad_edge=False)
+    for name, found, value in rows:
+        table.add_row(plain(name), f"{found.acceptance_length:.2f}", _interval(found), value)
+    console().print(table, "")
+
+
+def _conditions(found: Evaluation) -> None:
+    settings = found.generation
+    sampling = (
+        f"temperature {settings.temperature:g}, top-k {settings.top_k}, top-p {settings.top_p:g}, {found.drafts} drafts"
+    )
+    _lines(
+        f"Measured by {found.mode} on {found.prompts} prompts ({found.prompt_set}) and {found.tokens:,} tokens, "
+        f"{sampling if settings.temperature else 'greedy'}, {found.dtype}."
+    )
+    if found.dtype != "float32":
+        _lines("In half precision near-ties can flip, so replay, decoding and an engine may differ slightly.")
+
+
+def _verdict(found: Verdict) -> None:
+    console().print(plain(f"\n{found.headline}", f"bold {TONES[found.tone]}"))
+    _lines(*(f"- {finding}" for finding in found.findings), "")
 
 
 def _training(drafter: TrainedDrafter) -> str:

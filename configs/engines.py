@@ -40,6 +40,14 @@ class TargetFacts(BaseModel, frozen=True):
     parameters: int
 
 
+class Drafting(BaseModel, frozen=True):
+    """What the engine drafts in each round."""
+
+    depth: int = 0
+    tree: list[list[int]] | None = None  # paths of ranks, or else it is a chain
+    sampled: bool = False
+
+
 class Shape(NamedTuple):
     """All of a drafter that an engine must support beyond its plain method."""
 
@@ -58,23 +66,28 @@ class Mode(NamedTuple):
     fixed_taps: bool = False
     greedy_only: bool = False
     same_family: bool = False  # it builds the drafter with the target's class
+    reduced_head: bool = False  # else a head is spread over the whole vocabulary
+    samples_drafts: bool = False
+    trees: bool = False
 
 
 _BIASES_AND_EMBEDDING = ("attention_bias", "own_embedding")
 _NORMS = ("norm_before_fc", "norm_before_residual")
-_NXDI_MEDUSA = Mode(only=["llama"], sharded=["vocab_size"], greedy_only=True)
-_NXDI_EAGLE = Mode([*_BIASES_AND_EMBEDDING, "fc_bias", "own_head"], only=["llama"], sharded=["hidden_size"])
+_NXDI_MEDUSA = Mode(only=["llama"], sharded=["vocab_size"], greedy_only=True, trees=True)
+_NXDI_EAGLE = Mode([*_BIASES_AND_EMBEDDING, "fc_bias", "own_head"], only=["llama"], sharded=["hidden_size"], trees=True)
 _NXDI_DRAFT_MODEL = Mode(only=NXDI_FAMILIES, same_family=True)
 MODES: dict[tuple[Engine, Generation | None], dict[Method, Mode]] = {
     ("vllm", None): {
         "eagle3": Mode(
             [*_BIASES_AND_EMBEDDING, *_NORMS, "fc_norm", "norm_output", "qk_norm", "sliding_window", "tap_count"],
             never=NO_TAPS + NO_EMBEDDING,
+            reduced_head=True,
+            samples_drafts=True,
         ),
         # An own head is left out, once it has proved to be a copy of the target's.
-        "eagle": Mode([*_BIASES_AND_EMBEDDING, "own_head"], never=NO_HEAD + NO_EMBEDDING),
+        "eagle": Mode([*_BIASES_AND_EMBEDDING, "own_head"], never=NO_HEAD + NO_EMBEDDING, samples_drafts=True),
         "medusa": Mode(["several_blocks"]),
-        "draft_model": Mode(),
+        "draft_model": Mode(samples_drafts=True),
     },
     ("nxdi", 1): {"eagle": _NXDI_EAGLE, "medusa": _NXDI_MEDUSA, "draft_model": _NXDI_DRAFT_MODEL},
     ("nxdi", 2): {
@@ -83,7 +96,7 @@ MODES: dict[tuple[Engine, Generation | None], dict[Method, Mode]] = {
         "medusa": _NXDI_MEDUSA,
         "draft_model": _NXDI_DRAFT_MODEL,
     },
-    ("nxdi", 3): {"eagle3": Mode([*_NORMS, "own_embedding"], only=["llama", "gpt_oss"])},
+    ("nxdi", 3): {"eagle3": Mode([*_NORMS, "own_embedding"], only=["llama", "gpt_oss"], reduced_head=True)},
 }
 
 
@@ -102,6 +115,7 @@ class Serving:
     target: TargetFacts | None = None
     shape: Shape = field(default_factory=Shape)
     sampled: bool = False
+    drafting: Drafting = field(default_factory=Drafting)
 
     @property
     def generation(self) -> Generation | None:
@@ -153,6 +167,8 @@ class Serving:
             yield f"cannot express this {method} drafter's {', '.join(lacking)}"
         if mode.greedy_only and self.sampled:
             yield f"decodes {method} only greedily, and generation.temperature is above 0"
+        if self.drafting.sampled and not mode.samples_drafts:
+            yield f"drafts only greedily with {method}, and eval.drafts is sampled"
         if target is None:
             return
         family = target.model_type
@@ -188,6 +204,8 @@ class Serving:
 
     def _neighbours(self, trained: bool) -> Iterator["tuple[str, Serving]"]:
         """The same with one setting changed, nearest first. For a trained drafter, another method is the farthest."""
+        if self.drafting.sampled:
+            yield "eval.drafts=greedy", replace(self, drafting=Drafting())
         if given := self.settings.of(self.engine).tensor_parallel:
             degree = next(2**power for power in reversed(range(given.bit_length())) if self._divides(2**power))
             yield self._with("tensor_parallel", degree)
@@ -228,7 +246,8 @@ def fit_engines(
 
     def obstacle(method: Method) -> InputError | None:
         sampled, engines = recipe.generation.temperature > 0, sorted(recipe.export.engines)  # the stricter first
-        servings = (Serving(engine, recipe.export, method, target, shape, sampled) for engine in engines)
+        rule = sampled, Drafting(sampled=sampled and recipe.eval.drafts == "sampled")
+        servings = (Serving(engine, recipe.export, method, target, shape, *rule) for engine in engines)
         return next(filter(None, (serving.obstacle(continued=bool(start)) for serving in servings)), None)
 
     refusal = obstacle(recipe.drafter.method)

@@ -1,10 +1,10 @@
 """Read a recipe from YAML and `key=value` overrides, and say exactly what is wrong with a bad one."""
 
 import difflib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import date
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, TypeVar, get_args
 
 import yaml
 from pydantic import BaseModel, ValidationError
@@ -18,6 +18,7 @@ from drafthead.files import read_text, user_path, write_text
 SHIPPED = Path(__file__).parent / "recipes"
 COMMAND_LINE = "command line"
 SAVED_HEADER = "# Written by drafthead, and again by each run in this folder. To change it, edit a copy.\n"
+Settings = TypeVar("Settings", bound=BaseModel)
 
 
 class _AsTyped(str):
@@ -61,6 +62,16 @@ def override_export(settings: ExportSettings, overrides: Sequence[str]) -> Expor
     if stray := next((text for text in overrides if not text.startswith(("export.vllm.", "export.nxdi."))), None):
         raise InputError(f"`{stray}` is no setting of an engine", "Write it as in export.nxdi.tensor_parallel=32.")
     return _validate({"target": {"model": "-"}, "export": settings.model_dump()}, {}, overrides, Path()).export
+
+
+def with_flags(settings: Settings, flags: Mapping[str, object]) -> Settings:
+    """A flag takes the values of the recipe key that it is named after."""
+    try:
+        return settings.model_validate(settings.model_dump() | dict(flags))
+    except ValidationError as error:
+        problem = error.errors()[0]
+        flag = str(problem["loc"][0]).replace("_", "-")
+        raise InputError(f"--{flag} cannot be {problem['input']!r}", f"{_allowed(problem)}.") from None
 
 
 def _validate(values: dict[str, Any], origins: dict[str, str], overrides: Sequence[str], path: Path) -> Recipe:
@@ -180,10 +191,14 @@ def _explain(problem: ErrorDetails, origins: dict[str, str], path: Path) -> Inpu
         return InputError(f"{where}: unknown key `{key}`", f"Did you mean `{_nearest(key, known)}`?")
     if problem["type"] == "missing":
         return InputError(f"{path}: `{key}` is missing", f"Add it to the recipe, or pass {key}=VALUE.")
-    allowed = problem["msg"].removeprefix("Value error, ").replace("Input should", "It must")
+    allowed = _allowed(problem)
     if problem["type"] == "model_type":
         allowed = f"It is a section of keys: {', '.join(name for name in known if name.startswith(f'{key}.'))}"
     return InputError(f"{where}: `{key or 'a key'}` cannot be {value!r}", f"{allowed}.")
+
+
+def _allowed(problem: ErrorDetails) -> str:
+    return problem["msg"].removeprefix("Value error, ").replace("Input should", "It must")
 
 
 def _nearest(key: str, known: list[str]) -> str:

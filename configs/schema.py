@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, field_validator
 
+from drafthead.configs.accelerators import AcceleratorName, as_listed
 from drafthead.errors import InputError
 
 
@@ -15,7 +16,7 @@ def _not_boolean(value: object) -> object:
 
 
 def _listed(value: object) -> object:
-    return [] if value is None else [value] if isinstance(value, str) else value
+    return [] if value is None else [value] if isinstance(value, str | int) else value
 
 
 def _ascending(values: list[Any]) -> list[Any]:
@@ -38,7 +39,10 @@ Method = Literal["eagle3", "eagle", "medusa", "draft_model"]
 Norm = Literal["norm_before_fc", "fc_norm", "norm_before_residual", "norm_output"]  # vLLM's names and meanings
 Engine = Literal["vllm", "nxdi"]
 Generation = Literal[1, 2, 3]  # of Neuron's vLLM: 0.9, the plugin on NxDI, the plugin without it
-MAX_DEPTH = 15
+Drafts = Literal["greedy", "sampled"]
+MAX_DEPTH, MAX_NODES, MAX_CONCURRENCY = 15, 255, 4096
+Depth = Annotated[Count, Field(le=MAX_DEPTH)]
+Nodes = Annotated[Count, Field(le=MAX_NODES)]
 
 
 class MethodDefaults(NamedTuple):
@@ -112,7 +116,7 @@ class GenerationSettings(Section):
 
 class DrafterSettings(Section):
     method: Method = "eagle3"
-    depth: Annotated[Count, Field(le=MAX_DEPTH)] = 3
+    depth: Depth = 3
     vocab_size: Annotated[int, Field(ge=2)] | None = None
     taps: Annotated[list[Natural], Field(min_length=1), AfterValidator(_ascending)] | None = None
     norms: Annotated[list[Norm], BeforeValidator(_listed), AfterValidator(_ascending)] = []
@@ -153,7 +157,7 @@ class TrainSettings(Section):
     clip: Positive = 1.0
     loss: Literal["soft", "hard", "lk"] | None = None
     teacher_temperature: Positive | None = None
-    unroll_depth: Annotated[Count, Field(le=MAX_DEPTH)] | None = None
+    unroll_depth: Depth | None = None
     regression_weight: Amount | None = None
     feature_noise: Amount | None = None
     joint: Annotated[JointSettings | None, BeforeValidator(_switched)] = None
@@ -168,11 +172,17 @@ class EvalSettings(Section):
     prompts: Name | None = None
     max_new_tokens: Annotated[int, Field(ge=2)] = 128
     limit: Count | None = None
+    turns: Count | None = None
+    drafts: Drafts = "greedy"
+    trees: Annotated[list[Nodes], BeforeValidator(_listed), AfterValidator(_ascending)] = [7, 15, 31]
+    accelerator: Annotated[AcceleratorName | None, BeforeValidator(as_listed)] = None
+    concurrency: Annotated[Count, Field(le=MAX_CONCURRENCY)] = 1
 
 
 class EngineSettings(Section):
     tensor_parallel: Annotated[Count, Field(le=64)] | None = None
     image: Name | None = None
+    depth: Depth | None = None
 
 
 class NxdiSettings(EngineSettings):
@@ -189,6 +199,13 @@ class ExportSettings(Section):
     def of(self, engine: Engine) -> EngineSettings:
         section: EngineSettings = getattr(self, engine)
         return section
+
+    def require_heads(self, engine: Engine, heads: int) -> None:
+        """Medusa drafts one token with each head, and NxDI always runs them all."""
+        least = heads if engine == "nxdi" else 1
+        if not least <= (depth := self.of(engine).depth or heads) <= heads:
+            cure = f"Set it to {'at most ' * (least < heads)}{heads}, or unset it."
+            raise InputError(f"export.{engine}.depth cannot be {depth} with {heads} Medusa heads", cure)
 
     def with_setting(self, engine: Engine, key: str, value: int) -> "ExportSettings":
         return self.changed(**{engine: self.of(engine).changed(**{key: value})})
@@ -232,6 +249,8 @@ class Recipe(Section):
             )
         if drafter.rebuild_vocabulary and not drafter.init:
             raise InputError("drafter.rebuild_vocabulary is for a warm start", "Set drafter.init, or unset the key.")
+        for engine in self.export.engines if method == "medusa" and not drafter.init else ():
+            self.export.require_heads(engine, drafter.depth)
         if joint and self.target.adapter:
             raise InputError(
                 "train.joint trains an adapter of its own, so it takes no target.adapter",

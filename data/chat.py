@@ -25,7 +25,7 @@ class Chat:
     def __init__(self, target: Target, settings: GenerationSettings) -> None:
         self.tokenizer, self.stop_tokens = target.tokenizer, target.stop_tokens
         self.template = self.tokenizer.get_chat_template() if self.tokenizer.chat_template else PLAIN_TEXT
-        self.arguments = settings.template_args
+        self.arguments, self.max_positions = settings.template_args, target.max_positions
 
     def check(self) -> None:
         """Fail once for a template that cannot work, and not for every prompt."""

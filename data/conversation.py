@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 from drafthead.files import digest
 
+STYLES = STRUCTURED, OPEN_ENDED = "structured", "open-ended"
+
 
 class Message(NamedTuple):
     role: str  # system, user or assistant
@@ -19,6 +21,7 @@ class Conversation:
 
     messages: tuple[Message, ...]
     task: str = "all"
+    style: str | None = None  # one of STYLES, if the record says so
 
     @staticmethod
     def of_prompt(prompt: str, task: str = "all") -> "Conversation":

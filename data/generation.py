@@ -7,13 +7,12 @@ import torch
 from torch import Tensor
 
 from drafthead.configs.schema import GenerationSettings
-from drafthead.models.cache import KeyValueCache, key_value_shape
+from drafthead.models.cache import KeyValueCache
 from drafthead.models.features import Features
 from drafthead.models.sampling import choose, draws
 from drafthead.models.target import Target
 
 PREFILL_TOKENS = 1024
-CPU_CACHE_BYTES = 2 * 2**30
 # Dropping finished rows copies the cache, so it waits until no more than this share still writes.
 COMPACT_AT = 0.85
 
@@ -44,7 +43,7 @@ class Writer:
         order = sorted(range(len(requests)), key=lambda i: len(requests[i].prompt))
         slots = [len(requests[i].prompt) + requests[i].max_new_tokens for i in order]
         replies: dict[int, Reply] = {}
-        for group in _groups(slots, self._cache_slots(), self.batch_size):
+        for group in _groups(slots, self.target.cache_slots(), self.batch_size):
             batch = self._write_batch([requests[i] for i in order[group]], advance)
             replies.update(zip(order[group], batch, strict=True))
         return [replies[i] for i in range(len(requests))]
@@ -122,16 +121,6 @@ class Writer:
                 if self.taps is not None:
                     features.append(whole.to("cpu"))
         return torch.stack(last_states), features
-
-    def _cache_slots(self) -> int:
-        """How many tokens' keys and values a batch may hold."""
-        config, device = self.target.layer_config, self.target.device
-        heads, head_size = key_value_shape(config)
-        per_token: int = 2 * config.num_hidden_layers * heads * head_size * self.target.model.dtype.itemsize
-        if device.type != "cuda":
-            return CPU_CACHE_BYTES // per_token
-        unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return (torch.cuda.mem_get_info(device)[0] + unused) // 2 // per_token
 
 
 def _groups(sizes: Sequence[int], budget: int, most: int) -> Iterator[slice]:

@@ -1,9 +1,10 @@
 """The layouts in which datasets store a conversation. Keys are matched in any letter case."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
-from drafthead.data.conversation import Conversation, Message, encodable
+from drafthead.data.conversation import STYLES, Conversation, Message, encodable
 
 Record = dict[str, Any]
 ROLES = ("system", "user", "assistant")
@@ -32,7 +33,8 @@ def to_conversation(value: object) -> Conversation | None:
         messages.insert(0, Message("system", system))
     if messages[-1].role != "assistant":
         messages.append(Message("assistant", ""))
-    return Conversation(tuple(messages), _text(record, "task", "category") or "all")
+    style = re.sub(r"[ _]", "-", str(record.get("style")).strip().lower())
+    return Conversation(tuple(messages), _text(record, "task", "category") or "all", style if style in STYLES else None)
 
 
 def _messages(record: Record, key: str = "messages") -> list[Message]:

@@ -39,8 +39,9 @@ def prepare_data(plan: DataPlan, force: bool = False, progress: Progress = SILEN
     skipped = Counter(plan.skipped)
     pool = plan.pool if plan.recipe.data.sources else _own_prompts(plan, folder, skipped, progress)
     parts = split(pool, plan.recipe.data, hold_out=bool(plan.recipe.data.sources), skipped=skipped)
-    if parts.held_out and process().is_main_process:
-        write_prompts_file(folder.held_out, parts.held_out)
+    for path, conversations in [(folder.held_out, parts.held_out), (folder.validation, parts.validation)]:
+        if conversations and process().is_main_process:
+            write_prompts_file(path, conversations)
     taps = plan.drafter.taps
     # A vote, because ranks look at the free disk at different moments.
     cached = all(gather_object([_should_cache(plan, parts, folder, taps)]))

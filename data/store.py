@@ -101,6 +101,7 @@ class DataFolder:
         self.root = root
         self.manifest = root / "manifest.json"
         self.held_out = root / "held_out.jsonl"
+        self.validation = root / "validation.jsonl"
         self.written_prompts = root / "prompts.jsonl"
 
     def settings(self) -> dict[str, Any] | None:
@@ -113,7 +114,8 @@ class DataFolder:
     def files(self) -> list[Path]:
         """All that the data stage writes here beside the manifest. Any other file is the user's."""
         shards = [path for path in self.root.glob("*") if _SHARD_FILE.fullmatch(path.name)]
-        return sorted(path for path in (*shards, self.held_out, self.written_prompts) if path.exists())
+        prompts = self.held_out, self.validation, self.written_prompts
+        return sorted(path for path in (*shards, *prompts) if path.exists())
 
     def shard(self, part: str, index: int) -> Shard:
         return Shard(self.root / f"{part}-{index:05d}")
@@ -124,7 +126,8 @@ class DataFolder:
 
 def write_prompts_file(path: Path, conversations: Sequence[Conversation]) -> None:
     records = (
-        {"task": conversation.task, "messages": [message._asdict() for message in conversation.opening]}
-        for conversation in conversations
+        {"task": found.task, "messages": [message._asdict() for message in found.messages[: found.answer_indices[-1]]]}
+        | ({"style": found.style} if found.style else {})
+        for found in conversations
     )
     write_text(path, "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records))

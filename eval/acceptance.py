@@ -21,26 +21,41 @@ class Acceptance(BaseModel, frozen=True):
     tokens: int  # emitted by those rounds
 
 
+class Gain(BaseModel, frozen=True):
+    """In acceptance length, over something that was scored on the same prompts."""
+
+    difference: float
+    ci95: tuple[float, float]
+
+    def __str__(self) -> str:
+        return "{:+.3f} ({:+.3f} to {:+.3f})".format(self.difference, *self.ci95)
+
+
+def length_of(by_prompt: Sequence[Rounds]) -> float:
+    """With no round at all it is 1: nothing was gained."""
+    return 1 + sum(map(sum, by_prompt)) / max(sum(map(len, by_prompt)), 1)
+
+
 def summarize(by_prompt: Sequence[Rounds], depth: int) -> Acceptance:
-    """Pool the rounds of all prompts. With no round at all, the length is 1: nothing was gained."""
-    drafts = sum(map(sum, by_prompt))
+    """Pool the rounds of all prompts."""
     pooled = np.array([count for accepted in by_prompt for count in accepted])
     reached = [int((pooled >= k).sum()) for k in range(depth + 1)]
     return Acceptance(
-        acceptance_length=1 + drafts / max(reached[0], 1),
+        acceptance_length=length_of(by_prompt),
         ci95=_interval(_resampled(by_prompt)),
         per_depth=[count / max(reached[0], 1) for count in reached[1:]],
         per_depth_conditional=[reached[k + 1] / max(reached[k], 1) for k in range(depth)],
         prompts=len(by_prompt),
         rounds=reached[0],
-        tokens=reached[0] + drafts,
+        tokens=reached[0] + int(pooled.sum()),
     )
 
 
-def paired_interval(baseline: Sequence[Rounds], candidate: Sequence[Rounds]) -> tuple[float, float]:
-    """95% for the candidate's gain in acceptance length. Both were scored on the same prompts, in the same order."""
+def paired_gain(baseline: Sequence[Rounds], candidate: Sequence[Rounds]) -> Gain:
+    """Both were scored on the same prompts, in the same order."""
     assert len(baseline) == len(candidate)
-    return _interval(_resampled(candidate) - _resampled(baseline))
+    interval = _interval(_resampled(candidate) - _resampled(baseline))
+    return Gain(difference=length_of(candidate) - length_of(baseline), ci95=interval)
 
 
 def _resampled(by_prompt: Sequence[Rounds]) -> NDArray[np.float64]:

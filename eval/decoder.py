@@ -6,53 +6,61 @@ import torch
 
 from drafthead.configs.schema import GenerationSettings
 from drafthead.data.generation import Request
+from drafthead.eval.drafting import propose
+from drafthead.eval.verification import Matching, Rejection
 from drafthead.models.cache import KeyValueCache
 from drafthead.models.drafter import Drafter
 from drafthead.models.features import Features
-from drafthead.models.sampling import choose, draws
 from drafthead.models.target import Target
+from drafthead.models.tree import Tree
+from drafthead.models.tree_attention import require_tree_attention, tree_inputs
 
 
 def decode(
-    target: Target, drafter: Drafter, request: Request, depth: int, settings: GenerationSettings, seed: int = 0
+    target: Target,
+    drafter: Drafter,
+    request: Request,
+    tree: Tree,
+    settings: GenerationSettings,
+    seed: int = 0,
+    sampled_drafts: bool = False,
 ) -> Iterator[list[int]]:
     """Yield the prefill's token, then each round's: the accepted drafts and one of the target's own."""
     taps, budget = drafter.config.taps, request.max_new_tokens
-    uniform = draws(request.prompt, budget, seed)
-    target_cache, draft_cache = KeyValueCache(), KeyValueCache()
+    assert not (sampled_drafts and tree.branches)
+    rule = Matching(request, settings, seed)
+    if sampled_drafts:
+        rule = Rejection(request, settings, seed, tree.depth, drafter.vocabulary)
+    slots = len(request.prompt) + budget + len(tree)
+    target_cache, draft_cache = KeyValueCache(slots), KeyValueCache(slots)
 
     features = target.finite(target.run(torch.tensor([request.prompt]), taps, target_cache)[0], request.prompt)
-    emitted = choose(target.teacher.logits(features.final[-1:]), settings, uniform[:1]).tolist()
-    text = request.prompt + emitted
-    yield emitted
+    text = [*request.prompt, rule.verify(Tree(), [], target.teacher.logits(features.final[-1:]), 0)[1]]
+    yield text[-1:]
 
     while (written := len(text) - len(request.prompt)) < budget and text[-1] not in target.stop_tokens:
-        drafts = propose(drafter, text, features, min(depth, budget - written - 1), draft_cache)
-        features = target.run(torch.tensor([[text[-1], *drafts]]), taps, target_cache)[0]
-        logits = target.teacher.logits(features.final)
-        chosen = choose(logits, settings, uniform[written : written + len(logits)]).tolist()
-        accepted = 0
-        while drafts[accepted : accepted + 1] == [chosen[accepted]] and chosen[accepted] not in target.stop_tokens:
-            accepted += 1
-        emitted, features = chosen[: accepted + 1], features[: accepted + 1]
-        text += emitted
-        target_cache.truncate(len(text) - 1)
-        yield emitted
+        fitting, known = tree.cut(budget - written - 1), len(text) - 1
+        drafts = propose(drafter, text, features, fitting, draft_cache, rule.guess) if fitting else []
+        features = _read(target, [text[-1], *drafts], fitting, taps, target_cache, known)
+        nodes, own = rule.verify(fitting, drafts, target.teacher.logits(features.final), written)
+        emitted = [*(drafts[node - 1] for node in nodes[1:]), own]
+        length = next((i + 1 for i, token in enumerate(emitted) if token in target.stop_tokens), len(emitted))
+        target_cache.keep_slots(known, nodes)
+        text, features = text + emitted[:length], features[torch.tensor(nodes)]
+        yield emitted[:length]
 
 
-@torch.no_grad()
-def propose(drafter: Drafter, text: list[int], features: Features, depth: int, cache: KeyValueCache) -> list[int]:
-    """Draft a chain behind `text`. `features` are of the rows that the target has verified since last time."""
-    device, known = features.final.device, len(text) - 1
-    positions = torch.arange(known - len(features.final), known, device=device)
-    unread = torch.tensor(text[-len(positions) - 1 :], device=device)
-    tokens, carried = unread[1:], drafter.read(features, unread[:-1])
-    drafts = []
-    for level in range(depth):
-        visible = torch.arange(known + level, device=device) <= positions[:, None]
-        states, carried = drafter.step(level, tokens, carried, positions, visible, cache)
-        tokens = drafter.vocabulary[drafter.logits(states[-1:], level).argmax(-1)]
-        carried, positions = carried[-1:], positions[-1:] + 1
-        drafts.append(int(tokens))
-    cache.truncate(known)  # entries made from the drafter's own guesses give way to the target's features
-    return drafts
+def require_decodable(target: Target, drafter: Drafter, tree: Tree) -> None:
+    if tree.branches:
+        require_tree_attention(target.identity.model, target.model)
+        drafter.require_trees()
+
+
+def _read(
+    target: Target, tokens: list[int], tree: Tree, taps: tuple[int, ...], cache: KeyValueCache, known: int
+) -> Features:
+    """One pass over all nodes. A chain is ordinary text, which needs no mask of ours."""
+    if not tree.branches:
+        return target.run(torch.tensor([tokens]), taps, cache)[0]
+    visible = torch.cat([tree.ancestors.new_ones(len(tokens), known), tree.ancestors], dim=1)
+    return target.run(torch.tensor([tokens]), taps, cache, *tree_inputs(target.model, visible))[0]

@@ -5,16 +5,22 @@ when the earlier ones were right, so its inputs are the teacher-forced ones; and
 does not depend on where earlier rounds ended.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
 
 import torch
 from torch import Tensor
 
+from drafthead.configs.schema import GenerationSettings
 from drafthead.models.batch import Batch
 from drafthead.models.drafter import Drafter
+from drafthead.models.sampling import draft_law, law
+from drafthead.models.teacher import Teacher
+from drafthead.models.tree import RANKS
 
-NEVER = 2**30  # the rank of a token outside the draft vocabulary, or past the end of the reply
+NEVER = (
+    2**30
+)  # the rank of a token outside the draft vocabulary, past the reply's end, or behind one that no tree holds
 CHUNK_LOGITS = 2**23
 
 Rounds = list[int]  # the drafts accepted in each verification
@@ -23,16 +29,43 @@ Rounds = list[int]  # the drafts accepted in each verification
 @torch.no_grad()
 def rank_table(drafter: Drafter, batch: Batch) -> Tensor:
     """[anchors, depth]: how many draft tokens come before the written one. As in argmax, ties go to the first."""
+    ids = torch.arange(len(drafter.vocabulary), device=batch.anchors.device)
+    ranks = torch.full_like(batch.labels, NEVER)
+    for rows, level, logits, label in _draft_logits(drafter, batch, lambda level: ranks[:, level] < RANKS):
+        own = logits.gather(1, label)
+        # Negated, so that a logit that is not a number counts against the label.
+        ranks[rows, level] = (~((logits < own) | ((logits == own) & (ids >= label)))).sum(1)
+    return ranks
+
+
+@torch.no_grad()
+def sampled_hits(
+    drafter: Drafter, batch: Batch, teacher: Teacher, settings: GenerationSettings, coins: Tensor
+) -> Tensor:
+    """[anchors, depth]: whether a chain of sampled drafts is accepted this far, given a number in [0, 1) for each.
+
+    A verification emits x with probability p(x), and emits it as an accepted draft with min(p(x), q(x)). So once x
+    is written, it was a draft with probability min(1, q(x) / p(x)).
+    """
+    hits, written = torch.zeros_like(batch.valid), torch.zeros(len(batch.tokens), device=batch.tokens.device)
+    for rows in batch.depth_rows[:, 0].split(max(1, CHUNK_LOGITS // len(teacher.weight))):
+        p = law(teacher.logits(batch.features.final[rows]), settings)
+        written[rows] = p.gather(1, batch.next_tokens[rows, None]).squeeze(1)
+    thresholds = coins.to(written.device) * written[batch.depth_rows]
+    for rows, level, logits, label in _draft_logits(drafter, batch, lambda level: hits[:, level]):
+        hits[rows, level] = thresholds[rows, level] < draft_law(logits, settings).gather(1, label).squeeze(1)
+    return hits
+
+
+def _draft_logits(
+    drafter: Drafter, batch: Batch, alive: Callable[[int], Tensor]
+) -> Iterator[tuple[Tensor, int, Tensor, Tensor]]:
+    """Chunks of (anchors, level, logits, draft ids of the labels), for the anchors still `alive` after a level."""
     states, labels = drafter.unroll(batch), drafter.draft_ids(batch.labels)
-    ids = torch.arange(len(drafter.vocabulary), device=labels.device)
-    ranks = torch.empty_like(labels)
-    for rows in torch.arange(len(labels), device=labels.device).split(max(1, CHUNK_LOGITS // len(ids))):
-        for level in range(batch.depth):
-            logits, label = drafter.logits(states[rows, level], level), labels[rows, level, None]
-            own = logits.gather(1, label.clamp(min=0))
-            # Negated, so that a logit that is not a number counts against the label.
-            ranks[rows, level] = (~((logits < own) | ((logits == own) & (ids >= label)))).sum(1)
-    return ranks.where(batch.valid & (labels >= 0), NEVER)
+    for level in range(batch.depth):
+        wanted = batch.valid[:, level] & (labels[:, level] >= 0) & (alive(level - 1) if level else True)
+        for rows in wanted.nonzero().squeeze(1).split(max(1, CHUNK_LOGITS // len(drafter.vocabulary))):
+            yield rows, level, drafter.logits(states[rows, level], level), labels[rows, level, None]
 
 
 def walk(leading_hits: Sequence[int]) -> Rounds:
@@ -49,7 +82,7 @@ def walk(leading_hits: Sequence[int]) -> Rounds:
 
 
 def replay(drafter: Drafter, batch: Batch) -> list[Rounds]:
-    """The rounds of each document, all of its replies together."""
+    """The rounds of a greedy chain in each document, all of its replies together."""
     leading_hits = (rank_table(drafter, batch) == 0).cumprod(dim=1).sum(dim=1).tolist()
     anchors = batch.anchors.tolist()
     documents = []

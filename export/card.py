@@ -33,8 +33,8 @@ def card(drafter: TrainedDrafter, manifest: Manifest, launch: Launch) -> str:
     parts = [
         f"---\n{_yaml(_metadata(manifest, title))}---",
         f"# {title}",
-        f"It drafts {manifest.drafter.depth} tokens per round for {_code(record.target.model)}{revision}. "
-        f"Exported by drafthead {record.drafthead_version}.",
+        f"It drafts {_shape(manifest.drafting.depth, manifest.drafting.tree)} per round for "
+        f"{_code(record.target.model)}{revision}. Exported by drafthead {record.drafthead_version}.",
         *("## Data", _data(record)),
         *("## Acceptance", _acceptance(manifest)),
         *("## Serving", _block(launch.command, "sh"), "\n".join(f"- {_escaped(note)}" for note in notes)),
@@ -50,12 +50,12 @@ def _metadata(manifest: Manifest, title: str) -> dict[str, Any]:
     keys: dict[str, Any] = {} if Path(model).is_absolute() else {"base_model": model}  # the Hub refuses a path
     keys["pipeline_tag"] = "text-generation"
     keys["tags"] = ["speculative-decoding", "drafthead", manifest.drafter.method, manifest.engine]
-    if measured:
-        name = f"Acceptance length at depth {measured.depth}"
+    if measured and (score := manifest.score):
+        name = f"Acceptance length with {_shape(score.depth, score.paths)}"
         result = {
             "task": {"type": "text-generation"},
             "dataset": {"type": "custom", "name": _prompt_set(measured)},
-            "metrics": [{"type": "acceptance_length", "name": name, "value": round(measured.acceptance_length, 3)}],
+            "metrics": [{"type": "acceptance_length", "name": name, "value": round(score.acceptance_length, 3)}],
         }
         keys["model-index"] = [{"name": title, "results": [result]}]
     return keys
@@ -75,20 +75,25 @@ def _data(record: Record) -> str:
 
 
 def _acceptance(manifest: Manifest) -> str:
-    measured = manifest.measured
-    if measured is None:
-        return "Not measured. Run `drafthead eval --output DIR`, and export again with `--evaluation DIR`."
-    interval = f" (95% interval {measured.ci95[0]:.2f} to {measured.ci95[1]:.2f})" if measured.prompts > 1 else ""
-    rates = ", ".join(f"{rate:.1%}" for rate in measured.per_depth)
-    tree = manifest.engine == "nxdi" and manifest.drafter.method == "medusa"
+    measured, score, tree = manifest.measured, manifest.score, manifest.drafting.tree
+    if measured is None or score is None:
+        command = f"drafthead eval --depth {manifest.drafting.depth} --output DIR"
+        return f"Not measured. Run `{command}`, and export again with `--evaluation DIR`."
+    interval = f" (95% interval {score.ci95[0]:.2f} to {score.ci95[1]:.2f})" if measured.prompts > 1 else ""
+    rates = ", ".join(f"{rate:.1%}" for rate in score.per_depth)
+    sampled = " and sampled drafts" * (measured.drafts == "sampled" and not score.paths)
     return (
-        f"Acceptance length **{measured.acceptance_length:.3f}** tokens per verification{interval}, with a chain of "
-        f"{measured.depth} drafts. Rounds that accept at least 1, 2, ... drafts: {rates}. "
+        f"Acceptance length **{score.acceptance_length:.3f}** tokens per verification{interval}, with "
+        f"{_shape(score.depth, score.paths)}{sampled}. Rounds that accept at least 1, 2, ... drafts: {rates}. "
         f"Measured by `drafthead eval` with {_code(measured.target)} in {measured.dtype}, "
         f"at {_sampling(measured.generation)}, on {measured.prompts} "
         f"prompts ({_code(_prompt_set(measured))}) with replies of up to {measured.max_new_tokens} tokens. "
-        "It is not a speed-up." + " The tree contains that chain, and has not been measured." * tree
+        "It is not a speed-up." + " The served tree contains those drafts, and more." * (tree != score.paths)
     )
+
+
+def _shape(depth: int, tree: list[list[int]] | None) -> str:
+    return f"a tree of {len(tree)} tokens ({depth} deep)" if tree else f"a chain of {depth} token{'s' * (depth > 1)}"
 
 
 def _kubernetes(drafter: TrainedDrafter, deployment: Deployment) -> str:
@@ -109,9 +114,8 @@ def _kubernetes(drafter: TrainedDrafter, deployment: Deployment) -> str:
 
 
 def _alert(manifest: Manifest, launch: Launch) -> list[str]:
-    measured = manifest.measured
-    known = measured is not None and measured.depth == manifest.drafter.depth
-    floor = 1 + ALERT_AT * (measured.acceptance_length - 1) if measured and known else UNMEASURED_FLOOR
+    known = manifest.score
+    floor = 1 + ALERT_AT * (known.acceptance_length - 1) if known else UNMEASURED_FLOOR
 
     def rate(counter: str) -> str:
         model = json.dumps(manifest.record.target.model, ensure_ascii=False)

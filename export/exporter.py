@@ -15,9 +15,11 @@ from drafthead.export.check import check_files
 from drafthead.export.findings import Finding
 from drafthead.export.launch import CHAT_TEMPLATE, MERGED, Launch
 from drafthead.export.manifest import MANIFEST, Manifest, Measurement
-from drafthead.export.neuron_config import NEURON_CONFIG, TREE
+from drafthead.export.neuron_config import NEURON_CONFIG
+from drafthead.export.neuron_trees import EAGLE_TREE, MEDUSA_TREE
 from drafthead.export.opening import load_export
 from drafthead.export.proof import require_same_proposals
+from drafthead.export.served import choose_drafting, drafting_cautions
 from drafthead.files import read_text, remove, staged, user_path, write_text
 from drafthead.models.adapter import FOLDER as ADAPTER
 from drafthead.models.identity import sample
@@ -36,7 +38,8 @@ FILES = {
     CHAT_TEMPLATE,
     NEURON_CONFIG,
     NXDI_HEADS,
-    TREE,
+    MEDUSA_TREE,
+    EAGLE_TREE,
     MERGED,
     ADAPTER,
     *kubernetes.MANIFESTS.values(),
@@ -61,10 +64,11 @@ def export_drafter(
 ) -> Export:
     """Write the folder that `engine` serves. An earlier export there is replaced whole.
 
-    `target` takes the place of the recorded one, which may have moved. `measured` goes on the model card.
+    `target` takes the place of the recorded one, which may have moved. `measured` decides the depth or the tree, and
+    goes on the model card.
     """
     drafter, folder = _serving_with(drafter, target), user_path(output)
-    serving, launch = _plan(drafter, engine, settings, folder)
+    serving, launch = _plan(drafter, engine, settings, folder, measured)
     _require_replaceable(folder)
     weights = {name: tensor.cpu() for name, tensor in drafter.network.state_dict().items()}
     with staged(folder) as partial:
@@ -84,7 +88,7 @@ def kept_export(
     drafter: TrainedDrafter, engine: Engine, folder: Path, settings: ExportSettings, measured: Measurement
 ) -> Export | None:
     """The export in this folder, if it is sound and of this drafter."""
-    serving, launch = _plan(drafter, engine, settings, folder)
+    serving, launch = _plan(drafter, engine, settings, folder, measured)
     try:
         artifact = Artifact(folder.resolve())
         stored, manifest = artifact.manifest, _manifest(drafter, serving, measured, artifact)
@@ -123,7 +127,7 @@ def _serving_with(drafter: TrainedDrafter, target: str | None) -> TrainedDrafter
 
 
 def _plan(
-    drafter: TrainedDrafter, engine: Engine, settings: ExportSettings | None, folder: Path
+    drafter: TrainedDrafter, engine: Engine, settings: ExportSettings | None, folder: Path, measured: Measurement | None
 ) -> tuple[Serving, Launch]:
     if engine not in get_args(Engine):
         raise InputError(
@@ -134,13 +138,14 @@ def _plan(
     serving = Serving(engine, own, config.method, record.target, config.shape, record.generation.temperature > 0)
     if refusal := serving.obstacle(trained=True):
         raise refusal
+    serving = replace(serving, drafting=choose_drafting(serving, config.depth, measured))
     launch = formats.ENGINES[engine].launch(drafter, serving, folder.resolve())
     if record.adapter:
         cautions = [SERVE_MERGED, *([str(drafter.drift)] if drafter.drift else [])]
     else:
         of_target = formats.ENGINES[engine].target_findings(record.target_files, serving)
         cautions = [f"{found.problem} {found.cure}" for found in of_target]
-    return serving, replace(launch, cautions=[*launch.cautions, *cautions])
+    return serving, replace(launch, cautions=[*launch.cautions, *drafting_cautions(serving, measured), *cautions])
 
 
 def _manifest(drafter: TrainedDrafter, serving: Serving, measured: Measurement | None, written: Artifact) -> Manifest:
@@ -153,6 +158,7 @@ def _manifest(drafter: TrainedDrafter, serving: Serving, measured: Measurement |
         measured=measured
         and measured.model_copy(update={"prompt_set": measured.prompt_set and Path(measured.prompt_set).name}),
         drafter=config.model_copy(update={"depth": drafter.network.config.depth}),
+        drafting=serving.drafting,
         samples={name: sample(tensor) for name, tensor in written.weights.items()},
         merged_target=merged_target.fingerprint(written.repository),
     )

@@ -4,7 +4,8 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from drafthead.configs.schema import Engine, ExportSettings, GenerationSettings
+from drafthead.configs.engines import Drafting
+from drafthead.configs.schema import Depth, Drafts, Engine, ExportSettings, GenerationSettings
 from drafthead.files import write_json
 from drafthead.models.drafter import DrafterConfig
 from drafthead.models.trained import FORMAT_VERSION, Record, read_model
@@ -12,13 +13,22 @@ from drafthead.models.trained import FORMAT_VERSION, Record, read_model
 MANIFEST = "drafthead.json"
 
 
-class Measurement(BaseModel, frozen=True):
-    """The part of an evaluation that goes on the model card."""
-
+class Score(BaseModel, frozen=True):
     acceptance_length: float
     ci95: tuple[float, float]
     depth: int
     per_depth: list[float]
+    paths: list[list[int]] | None = None  # of a tree
+
+
+class Measurement(BaseModel, frozen=True):
+    """The part of an evaluation that decides what is served, and goes on the model card."""
+
+    chains: list[Score]  # from depth 1
+    tree: Score | None  # the one that is predicted to be fastest
+    best_depth: Depth | None
+    prediction: str | None  # the speed-up at that depth, in words
+    drafts: Drafts
     prompts: int
     prompt_set: str | None
     max_new_tokens: int
@@ -33,8 +43,19 @@ class Manifest(BaseModel, frozen=True):
     record: Record
     measured: Measurement | None
     drafter: DrafterConfig  # as the engine should read it
+    drafting: Drafting
     samples: dict[str, list[float]]  # a few values of each tensor
     merged_target: str | None = None  # the fingerprint of the one in this export
+
+    @property
+    def score(self) -> Score | None:
+        """The measured chain or tree that the served one is, or contains."""
+        measured, tree = self.measured, self.drafting.tree
+        if measured and measured.tree and tree and all(path in tree for path in measured.tree.paths or ()):
+            return measured.tree
+        return (
+            next((chain for chain in measured.chains if chain.depth == self.drafting.depth), None) if measured else None
+        )
 
     def write(self, path: Path) -> None:
         write_json(path, {"format_version": FORMAT_VERSION, **self.model_dump()})

@@ -16,7 +16,8 @@ from drafthead.export.borrowed import Parts, with_embedding, with_head
 from drafthead.export.findings import Finding, error, warning
 from drafthead.export.layout import RESTORE, Layout, LayoutError
 from drafthead.export.medusa_names import medusa_layout
-from drafthead.export.neuron_config import NEURON_CONFIG, RULED_OUT, TREE, mode_settings, neuron_config, tree_problem
+from drafthead.export.neuron_config import NEURON_CONFIG, RULED_OUT, mode_settings, neuron_config
+from drafthead.export.neuron_trees import EAGLE_TREE, MEDUSA_TREE, tree_problem
 from drafthead.export.vocabulary import scattered
 from drafthead.files import write_json, write_text
 from drafthead.models.drafter import DrafterConfig
@@ -33,7 +34,7 @@ def write(
     config: DrafterConfig, weights: dict[str, Tensor], target: Callable[[], TargetFiles], serving: Serving, folder: Path
 ) -> None:
     if config.language_model:
-        write_json(folder / NEURON_CONFIG, neuron_config(serving, config.depth))
+        write_json(folder / NEURON_CONFIG, neuron_config(serving))
         language_model.write(config, weights, folder, **LOADER_KEYS, dtype=LOADER_KEYS["torch_dtype"])
         return
     # Nothing is borrowed from the target, and only generation 3 has a token map.
@@ -46,15 +47,17 @@ def write(
     config, weights = scattered(config, weights)
     if config.taps and serving.target:
         config, weights = _with_taps(config, weights, published_taps(serving.target.num_layers))
-    settings = neuron_config(serving, config.depth)
+    settings = neuron_config(serving)
     write_json(folder / NEURON_CONFIG, settings)
     if config.method == "medusa":
-        write_text(folder / TREE, json.dumps(settings["medusa_tree"]) + "\n")
+        write_text(folder / MEDUSA_TREE, json.dumps(settings["medusa_tree"]) + "\n")
         with (folder / NXDI_HEADS).open("wb") as file:
             torch.save(medusa_layout(config.model_dump(), medusa_names.NXDI).stored(weights), file)
     else:
         write_json(folder / CONFIG, llama.llama_keys(config) | LOADER_KEYS)
         write_tensors(folder / WEIGHTS, llama.eagle_layout(config).stored(weights))
+        if serving.drafting.tree:
+            write_text(folder / EAGLE_TREE, json.dumps(settings["token_tree_config"]) + "\n")
 
 
 def _with_taps(config: DrafterConfig, weights: dict[str, Tensor], taps: tuple[int, ...]) -> Parts:
@@ -103,16 +106,20 @@ def findings(
     depth = layout.config.depth
     if layout.config.layer and artifact.config.get("tie_word_embeddings"):
         yield error("dropped", "With tie_word_embeddings, NxDI overwrites the head", "Set the key to false.")
-    settings, tree = artifact.repository.json_object(NEURON_CONFIG), artifact.repository.json(TREE)
+    settings, tree = artifact.repository.json_object(NEURON_CONFIG), artifact.repository.json(MEDUSA_TREE)
     if artifact.manifest and not settings:
         yield error("missing", f"It lacks {NEURON_CONFIG}", RESTORE)
     if artifact.method == "medusa":
         if tree is None:
-            yield (error if artifact.manifest else warning)("tree", f"It has no {TREE}", CONVERT)
+            yield (error if artifact.manifest else warning)("tree", f"It has no {MEDUSA_TREE}", CONVERT)
         elif problem := tree_problem(tree, depth):
-            yield error("tree", f"The tree in {TREE} {problem}", RESTORE)
+            yield error("tree", f"The tree in {MEDUSA_TREE} {problem}", RESTORE)
             return
-    wanted = mode_settings(artifact.method, depth, tree)
+    elif artifact.manifest:
+        depth, tree = artifact.manifest.drafting.depth, artifact.manifest.drafting.tree
+    wanted = mode_settings(artifact.method, depth, tree if artifact.manifest or artifact.method == "medusa" else None)
+    if "token_tree_config" in wanted and artifact.repository.json(EAGLE_TREE) != wanted["token_tree_config"]:
+        yield error("tree", f"{EAGLE_TREE} is missing, or is not the tree that was exported", RESTORE)
     if not artifact.manifest:  # the depth of someone else's EAGLE is their choice
         wanted.pop("speculation_length", None)
     wanted = dict.fromkeys(RULED_OUT[artifact.method], False) | wanted

@@ -9,7 +9,8 @@ from drafthead.configs.engines import Serving
 from drafthead.export.artifact import NXDI_HEADS
 from drafthead.export.kubernetes import drafter_folder, target_folder
 from drafthead.export.launch import Deployment, Launch, merged_in, request_cautions, speculative_config
-from drafthead.export.neuron_config import TREE, mode_settings, neuron_config
+from drafthead.export.neuron_config import mode_settings, neuron_config
+from drafthead.export.neuron_trees import EAGLE_TREE, MEDUSA_TREE
 from drafthead.export.vllm_launch import path_findings, serve_arguments
 from drafthead.models.trained import Record, TrainedDrafter
 
@@ -80,7 +81,7 @@ def _local_target(record: Record, export: Path, place: Path, heads: Path | None)
 
 
 def _serve(drafter: TrainedDrafter, serving: Serving, model: str, folder: str, speculative: bool = True) -> list[str]:
-    depth, length = drafter.network.config.depth, serving.max_model_len
+    depth, length = serving.drafting.depth, serving.max_model_len
     words = serve_arguments(drafter.record, model, serving.tensor_parallel, folder)
     words += [
         "--dtype",
@@ -96,7 +97,7 @@ def _serve(drafter: TrainedDrafter, serving: Serving, model: str, folder: str, s
         words.append("--no-enable-prefix-caching")  # EAGLE-3 cannot have it, and a baseline must match
     if not speculative:
         return words
-    override = mode_settings(serving.method, depth)
+    override = mode_settings(serving.method, depth, serving.drafting.tree)
     if serving.sampled:  # speculation is greedy unless told
         override["on_device_sampling_config"] = {"do_sample": True, "dynamic": True}
     # `eagle` stands for both EAGLEs, and in generation 1 for any drafter. The number becomes `speculation_length`.
@@ -110,7 +111,7 @@ def _serve(drafter: TrainedDrafter, serving: Serving, model: str, folder: str, s
 def _inference_demo(
     drafter: TrainedDrafter, serving: Serving, model: str, folder: Path, work: Path, fused: bool
 ) -> list[str]:
-    settings: dict[str, Any] = neuron_config(serving, drafter.network.config.depth)
+    settings: dict[str, Any] = neuron_config(serving)
     sampling = settings.pop("on_device_sampling_config")
     if fused:
         settings |= {"on_device_sampling": True, **sampling}
@@ -119,9 +120,11 @@ def _inference_demo(
         settings["compiled_draft_model_path"] = work / "compiled-draft"
     settings["pad_token_id"] = 0  # the Medusa loop measures a text by its ids other than 0
     if settings.pop("medusa_tree", None):
-        settings["medusa_tree_json"] = folder / TREE
+        settings["medusa_tree_json"] = folder / MEDUSA_TREE
     else:
         settings["draft_model_path"] = folder
+    if settings.pop("token_tree_config", None):
+        settings["token_tree_json"] = folder / EAGLE_TREE
     settings = {
         "model_path": model,
         "compiled_model_path": work / ("compiled" if fused else "compiled-target"),

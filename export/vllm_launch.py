@@ -29,7 +29,8 @@ def launch(drafter: TrainedDrafter, serving: Serving, folder: Path) -> Launch:
     on_volume = target_folder(record) if Path(model).is_absolute() and not record.adapter else None
 
     def speculation(path: str) -> list[str]:
-        return speculative_config(config.method, path, config.depth)
+        rule = {"draft_sample_method": "probabilistic"} if serving.drafting.sampled else {}
+        return speculative_config(config.method, path, serving.drafting.depth, **rule)
 
     baseline = serve_arguments(record, merged_in(record, mounted) or on_volume or model, degree, mounted)
     image = serving.settings.vllm.image or IMAGE

@@ -12,6 +12,7 @@ from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding, rotat
 from drafthead.models.batch import Batch
 from drafthead.models.cache import key_value_shape
 from drafthead.models.drafter import DrafterConfig
+from drafthead.models.tree_attention import within_window
 
 ANCHOR_BLOCK = 256
 # The other kinds change their frequencies with the length of the input, so unroll and step would differ.
@@ -63,11 +64,7 @@ class Attention(nn.Module):
         return self._rotate(self.k_norm(self._heads(self.k_proj(inputs))), positions), self._heads(self.v_proj(inputs))
 
     def cached(self, inputs: Tensor, positions: Tensor, context: KeysValues, visible: Tensor) -> Tensor:
-        if self.window:
-            visible = visible & (
-                torch.arange(visible.shape[1], device=inputs.device) > positions[:, None] - self.window
-            )
-        return self._merge(_attend(self._queries(inputs, positions), *context, visible))
+        return self._merge(_attend(self._queries(inputs, positions), *context, within_window(visible, self.window)))
 
     def unrolled(
         self, inputs: Tensor, positions: Tensor, context: KeysValues, chain: Sequence[KeysValues], batch: Batch

@@ -19,6 +19,12 @@ def key_value_shape(config: PreTrainedConfig) -> tuple[int, int]:
     return key_heads, getattr(config, "head_dim", None) or config.hidden_size // heads
 
 
+def values_per_token(config: PreTrainedConfig) -> int:
+    """The numbers that a model of such layers caches for each token."""
+    heads, head_size = key_value_shape(config)
+    return int(2 * config.num_hidden_layers * heads * head_size)
+
+
 class _Layer(DynamicLayer):
     """`keys` and `values` are views of the used slots of two [rows, heads, slots, size] buffers."""
 
@@ -61,6 +67,14 @@ class KeyValueCache(Cache):
         """Forget all but the first `length` slots."""
         for layer in self.layers:
             layer.use(length)
+
+    def keep_slots(self, start: int, offsets: Sequence[int]) -> None:
+        """Of the slots from `start` on, keep those at these ascending offsets, and close the gaps."""
+        if offsets[-1] >= len(offsets):
+            slots = [start + offset for offset in offsets]
+            for buffer in (buffer for layer in self.layers for buffer in layer.buffers):
+                buffer[:, :, start : start + len(slots)] = buffer[:, :, slots]
+        self.truncate(start + len(offsets))
 
     def keep_rows(self, rows: Tensor) -> None:
         for layer in self.layers:

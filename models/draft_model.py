@@ -4,7 +4,7 @@ import copy
 
 import torch
 from torch import Tensor
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 from transformers.initialization import no_init_weights
 
 from drafthead.models.architecture import cache_keyword, decoder_of
@@ -14,6 +14,7 @@ from drafthead.models.drafter import Drafter, DrafterConfig
 from drafthead.models.features import Features
 from drafthead.models.padded import final_states
 from drafthead.models.teacher import logit_scale
+from drafthead.models.tree_attention import require_tree_attention, tree_inputs
 
 
 class DraftModel(Drafter):
@@ -31,6 +32,13 @@ class DraftModel(Drafter):
         if lm.get_output_embeddings().weight is lm.get_input_embeddings().weight:
             lm.set_output_embeddings(None)  # a file may not hold one tensor twice
 
+    def cached_layers(self) -> PreTrainedConfig:
+        layers: PreTrainedConfig = self.lm.config.get_text_config(decoder=True).per_layer_config[0]
+        return layers
+
+    def require_trees(self) -> None:
+        require_tree_attention("the draft model", self.lm)
+
     def head(self, level: int) -> Tensor:
         weight: Tensor = (self.lm.get_output_embeddings() or self.lm.get_input_embeddings()).weight
         return weight
@@ -45,14 +53,19 @@ class DraftModel(Drafter):
     def step(
         self, level: int, tokens: Tensor, carried: Tensor, positions: Tensor, visible: Tensor, cache: KeyValueCache
     ) -> tuple[Tensor, Tensor]:
-        """Chains only: the model builds its own causal and sliding masks."""
-        if level > 0:
-            return self._states(tokens, cache), carried
         # Slot i holds token i, so the text's first token has one, and each row's state comes from the slot after it.
-        cache.truncate(int(positions[0]))
-        return self._states(torch.cat([carried[:1], tokens]), cache)[1:], carried
+        if level == 0:
+            cache.truncate(int(positions[0]))
+            unread = torch.cat([carried[:1], tokens])
+            return self._states(unread, torch.cat([positions[:1], positions + 1]), None, cache)[1:], carried
+        visible = torch.cat([visible[:, :1], visible], dim=1)
+        causal = torch.equal(visible, torch.ones_like(visible).tril(visible.shape[1] - len(visible)))
+        return self._states(tokens, positions + 1, None if causal else visible, cache), carried
 
-    def _states(self, tokens: Tensor, cache: KeyValueCache) -> Tensor:
-        output = decoder_of(self.lm)(input_ids=tokens[None], use_cache=True, **{self._cache_keyword: cache})
+    def _states(self, tokens: Tensor, positions: Tensor, tree: Tensor | None, cache: KeyValueCache) -> Tensor:
+        """Outside a tree, the model builds its own causal and sliding masks."""
+        mask = None if tree is None else tree_inputs(self.lm, tree)[1]
+        inputs = {"input_ids": tokens[None], "position_ids": positions[None], self._cache_keyword: cache}
+        output = decoder_of(self.lm)(**inputs, attention_mask=mask, use_cache=True)
         states: Tensor = output.last_hidden_state[0].float() * logit_scale(self.lm)
         return states

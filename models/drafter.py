@@ -91,6 +91,13 @@ class Drafter(nn.Module, ABC):
     def condition(self, sample: Batch) -> None:
         """Get trained weights ready for more training on such data, without changing what they compute."""
 
+    def cached_layers(self) -> PreTrainedConfig | None:
+        """The config of the layers whose keys and values `step` caches."""
+        return None
+
+    def require_trees(self) -> None:
+        """Refuse if `step` can follow only a chain."""
+
     @abstractmethod
     def head(self, level: int) -> Tensor:
         """[draft vocabulary, hidden]: the weight that turns this depth's states into logits."""

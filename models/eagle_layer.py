@@ -37,6 +37,11 @@ class EagleLayer(Drafter):
         self._balance(self._fc_inputs(sample))
         self.fc.weight.mul_((before / self.fc_scales).repeat_interleave(self.config.hidden_size))
 
+    def cached_layers(self) -> PreTrainedConfig:
+        layer = self.config.llama()
+        layer.num_hidden_layers = 1
+        return layer
+
     def unroll(self, batch: Batch) -> Tensor:
         # Rows meet only through the first depth's keys and values, so all else runs on the anchors alone.
         inputs, residual = self._enter(batch.next_tokens, self.read(batch.features, batch.tokens))

@@ -21,12 +21,14 @@ from drafthead.models.architecture import (
     require_causal,
     require_rollback,
 )
-from drafthead.models.cache import KeyValueCache
+from drafthead.models.cache import KeyValueCache, values_per_token
 from drafthead.models.device import process, target_dtype
 from drafthead.models.features import Features
 from drafthead.models.identity import TargetIdentity
 from drafthead.models.target_files import TargetFiles, load_tokenizer, loading
 from drafthead.models.teacher import Teacher
+
+CPU_CACHE_BYTES = 2 * 2**30
 
 
 class Target:
@@ -74,9 +76,9 @@ class Target:
         taps: Sequence[int] = (),
         cache: KeyValueCache | None = None,
         positions: Tensor | None = None,
-        visible: Tensor | None = None,
+        visible: Tensor | dict[str, Tensor] | None = None,
     ) -> Features:
-        """The features of `tokens` [rows, n]. `visible` [rows, cached + n] is false for padding."""
+        """The features of `tokens` [rows, n]. `visible` [rows, cached + n] is false for padding, or a tree's mask."""
         tapped: dict[int, Tensor] = {}
 
         def keep(layer: int, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -100,6 +102,14 @@ class Target:
     def features(self, tokens: Tensor, taps: Sequence[int]) -> Features:
         """The features of a document's rows. It runs alone, so it cannot see another in any architecture."""
         return self.finite(self.run(tokens[None, :-1], taps)[0], tokens.tolist())
+
+    def cache_slots(self) -> int:
+        """How many tokens' keys and values a batch may hold."""
+        per_token: int = values_per_token(self.layer_config) * self.model.dtype.itemsize
+        if self.device.type != "cuda":
+            return CPU_CACHE_BYTES // per_token
+        unused = torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device)
+        return (torch.cuda.mem_get_info(self.device)[0] + unused) // 2 // per_token
 
     def finite(self, features: Features, tokens: list[int]) -> Features:
         if not all(state.isfinite().all() for state in features.states()):

@@ -56,6 +56,7 @@ class Training(BaseModel, frozen=True):
     steps: int
     best_step: int
     supervised_tokens: int  # of the documents trained on, each counted once
+    longest_sample: int | None = None  # in tokens
     validation_acceptance_length: float | None
     drift: Drift | None = None
     init: str | None = None  # the drafter that it continues: a hub id, or a folder's name

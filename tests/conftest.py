@@ -52,7 +52,8 @@ def recipe_file(target_folder, tmp_path_factory):
         "data": {"sources": [str(source)], "max_samples": 24, "max_new_tokens": 20, "validation_samples": 6},
         "drafter": {"vocab_size": 32},
         "train": {"epochs": 2, "batch_tokens": 128, "precision": "float32", "save_every": 3, "log_every": 1},
-        "eval": {"max_new_tokens": 20},
+        "eval": {"max_new_tokens": 20, "accelerator": "H100"},  # a roofline, as timings vary
+        "export": {"vllm": {"depth": 3}, "nxdi": {"depth": 3}},
         "tracking": {"wandb": "off"},
     }
     (folder / "recipe.yaml").write_text(yaml.safe_dump(recipe))

@@ -90,6 +90,7 @@ def _record(plan: DataPlan, trainer: Trainer, position: Position, adapter: Adapt
             steps=position.step,
             best_step=position.best_step,
             supervised_tokens=trainer.supervised_tokens(position.best_step),
+            longest_sample=max(trainer.lengths),
             validation_acceptance_length=position.best_acceptance_length,
             drift=position.best_drift,
             init=Repository.at(init).public_name if init else None,

@@ -10,7 +10,8 @@ from accelerate import Accelerator
 
 from drafthead.configs.schema import Recipe
 from drafthead.errors import InputError, first_line
-from drafthead.eval.evaluation import Evaluation
+from drafthead.eval.acceptance import Acceptance
+from drafthead.eval.result import Evaluation
 from drafthead.files import write_text
 from drafthead.layout import RunFolder
 from drafthead.models.device import process
@@ -52,13 +53,9 @@ class Tracking:
 
     def log_evaluation(self, training_id: str, evaluation: Evaluation) -> None:
         if tracker := self._open(training_id):
-            columns = ["task", "acceptance_length", "ci95_low", "ci95_high", "prompts", "rounds"]
-            columns += [f"depth_{k + 1}" for k in range(evaluation.depth)]
-            rows = [
-                [task, found.acceptance_length, *found.ci95, found.prompts, found.rounds, *found.per_depth]
-                for task, found in [("overall", evaluation), *evaluation.by_task.items()]
-            ]
-            tracker.log_table("eval/by_task", columns=columns, data=rows)
+            for name, rows in _tables(evaluation).items():
+                if rows:
+                    tracker.log_table(f"eval/{name}", columns=list(rows[0]), data=[list(row.values()) for row in rows])
             tracker.log({"eval/acceptance_length": evaluation.acceptance_length})
 
     def log_drafter(self, training_id: str, folder: Path) -> None:
@@ -93,6 +90,35 @@ class Tracking:
             # W&B drops a step lower than its last, as after a resume, so ours is a metric of its own.
             self.accelerator.trackers[0].tracker.define_metric("*", step_metric="step")
         return next(iter(self.accelerator.trackers), None)
+
+
+def _tables(evaluation: Evaluation) -> dict[str, list[dict[str, object]]]:
+    def figures(found: Acceptance) -> dict[str, object]:
+        interval = dict(zip(("ci95_low", "ci95_high"), found.ci95, strict=True))
+        return {
+            "acceptance_length": found.acceptance_length,
+            **interval,
+            "prompts": found.prompts,
+            "rounds": found.rounds,
+        }
+
+    tables: dict[str, list[dict[str, object]]] = {
+        f"by_{kind}": [
+            {kind: name, **figures(found), **{f"depth_{k}": rate for k, rate in enumerate(found.per_depth, 1)}}
+            for name, found in [("overall", evaluation), *parts.items()]
+        ]
+        for kind, parts in evaluation.breakdowns.items()
+    }
+    tables["by_depth"] = [{"depth": chain.depth, **figures(chain)} for chain in evaluation.by_depth]
+    tables["trees"] = [{"nodes": tree.nodes, "depth": tree.depth, **figures(tree)} for tree in evaluation.trees]
+    tables["ngram"] = [figures(evaluation.ngram)]
+    if speed := evaluation.speedup:
+        tables["speedup"] = [
+            {"device": speed.where, "concurrency": load.concurrency, "depth": k, "per_token": pace, "end_to_end": whole}
+            for load in speed.by_load
+            for k, (pace, whole) in enumerate(zip(load.per_token, load.end_to_end, strict=True), 1)
+        ]
+    return tables
 
 
 def wandb_mode(requested: str) -> str | None:

@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from drafthead.cli import pipeline
+from drafthead.cli import evaluating
 from drafthead.configs.loader import load_recipe
 from support import tiny, twins
 from support.runs import ROOT, contents
@@ -73,7 +73,7 @@ def test_a_stage_that_fails_leaves_earlier_stages_whole(cli, recipe_file, tmp_pa
     cli("train", recipe_file, f"output={tmp_path}")
     before = contents(tmp_path)
     with monkeypatch.context() as patch:
-        patch.setattr(pipeline, "evaluate", full_disk)
+        patch.setattr(evaluating, "compare", full_disk)
         failed = cli("run", recipe_file, f"output={tmp_path}")
     assert failed.code == 2 and "No space left" in failed.err
     assert contents(tmp_path) == before

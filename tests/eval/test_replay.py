@@ -7,6 +7,7 @@ from drafthead.eval.acceptance import summarize
 from drafthead.eval.decoder import decode
 from drafthead.eval.replay import NEVER, rank_table, replay, walk
 from drafthead.models.batch import Document
+from drafthead.models.tree import Tree
 from support import twins
 
 GREEDY = GenerationSettings()
@@ -19,7 +20,7 @@ def test_replay_equals_decoding_round_for_round(target, drafter, depth, settings
     replies = Writer(target, settings).write(requests)
     documents = [Document.of_reply(ask.prompt, reply.tokens) for ask, reply in zip(requests, replies, strict=True)]
     replayed = replay(drafter, twins.batch_of(target, drafter, documents, depth))
-    decoded = [list(decode(target, drafter, request, depth, settings))[1:] for request in requests]
+    decoded = [list(decode(target, drafter, request, Tree.chain(depth), settings))[1:] for request in requests]
     assert replayed == [[len(emitted) - 1 for emitted in rounds] for rounds in decoded]
     assert {accepted for rounds in replayed for accepted in rounds} == set(range(depth + 1))
 
@@ -27,7 +28,7 @@ def test_replay_equals_decoding_round_for_round(target, drafter, depth, settings
 @pytest.mark.parametrize("max_new_tokens", [1, 2, 20])
 def test_speculative_output_equals_plain_greedy_output(target, drafter, max_new_tokens):
     for prompt in twins.encoded(target, 8, seed=12):
-        rounds = decode(target, drafter, Request(prompt, max_new_tokens), 3, GREEDY)
+        rounds = decode(target, drafter, Request(prompt, max_new_tokens), Tree.chain(3), GREEDY)
         assert [token for emitted in rounds for token in emitted] == twins.greedy(target, prompt, max_new_tokens)
 
 
@@ -36,7 +37,7 @@ def test_a_token_outside_the_draft_vocabulary_is_a_miss(target, drafter):
     inside, outside = int(drafter.vocabulary[0]), 383
     assert outside not in drafter.vocabulary
     batch = twins.batch_of(target, drafter, [Document.of_reply([5], [inside, outside, inside])])
-    assert (rank_table(drafter, batch) == NEVER).tolist() == [[True, False, True], [False, True, True]]
+    assert (rank_table(drafter, batch) == NEVER).tolist() == [[True, True, True], [False, True, True]]
 
 
 @torch.no_grad()

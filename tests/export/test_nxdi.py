@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 
 from drafthead.configs.schema import MAX_DEPTH, ExportSettings
 from drafthead.export.exporter import export_drafter
-from drafthead.export.neuron_config import default_tree, tree_problem
+from drafthead.export.neuron_trees import default_tree, tree_problem
 from drafthead.export.opening import open_drafter
 from drafthead.models.target_files import TargetFiles
 from support import contracts, tiny, twins

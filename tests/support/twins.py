@@ -2,9 +2,10 @@
 
 import torch
 
-from drafthead.eval.decoder import propose
+from drafthead.eval.drafting import propose
 from drafthead.models.batch import Document, pack
 from drafthead.models.cache import KeyValueCache
+from drafthead.models.tree import Tree
 from support import tiny
 
 
@@ -63,7 +64,8 @@ def assert_engine_agrees(engine, folder, target, drafter):
         for end in document.supervised.nonzero().flatten().tolist():
             text = document.tokens[: end + 1]
             hidden = [state[0] for state in target.model(text[None, :-1], output_hidden_states=True).hidden_states]
-            ours = propose(drafter, text.tolist(), target.features(text, drafter.config.taps), 3, KeyValueCache())
+            features = target.features(text, drafter.config.taps)
+            ours = propose(drafter, text.tolist(), features, Tree.chain(3), KeyValueCache())
             assert engine(folder, target.model, text.tolist(), hidden, 3) == ours
             chains.add(tuple(ours))
     assert len(chains) > 5

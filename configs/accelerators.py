@@ -1,0 +1,26 @@
+"""Accelerators, by their makers' data sheets."""
+
+from typing import Literal, NamedTuple
+
+AcceleratorName = Literal["H100", "H200", "A100", "L40S", "Trainium2"]
+
+
+class Accelerator(NamedTuple):
+    flops: float  # a second, in dense bfloat16
+    bandwidth: float  # bytes a second
+    memory: float  # bytes
+    engine: Literal["vllm", "nxdi"] = "vllm"
+
+
+ACCELERATORS: dict[AcceleratorName, Accelerator] = {
+    "H100": Accelerator(989e12, 3.35e12, 80e9),  # SXM
+    "H200": Accelerator(989e12, 4.8e12, 141e9),
+    "A100": Accelerator(312e12, 2.039e12, 80e9),  # SXM, 80 GB
+    "L40S": Accelerator(362e12, 0.864e12, 48e9),
+    "Trainium2": Accelerator(667e12, 2.9e12, 96 * 2**30, "nxdi"),  # one chip
+}
+
+
+def as_listed(name: object) -> object:
+    """A name in any letter case."""
+    return next((known for known in ACCELERATORS if known.lower() == str(name).lower()), name)

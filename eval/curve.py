@@ -1,0 +1,36 @@
+"""The training curve, from a run's metrics."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from pydantic import BaseModel, Field, ValidationError
+
+from drafthead.eval.result import Curve, Point
+
+MOST_POINTS = 200
+EARLIER = 0.75  # of the tokens
+RISE = 0.02  # of the gain: the acceptance length less 1
+
+
+class _Line(BaseModel, allow_inf_nan=False):
+    tokens: int
+    loss: float
+    acceptance_length: float | None = Field(default=None, alias="validation/acceptance_length")
+
+
+def read_curve(metrics: Path) -> Curve | None:
+    lines = []
+    for text in metrics.read_bytes().splitlines() if metrics.is_file() else ():
+        with suppress(ValidationError):  # the run may have died while writing it
+            lines.append(_Line.model_validate_json(text))
+    if not lines:
+        return None
+    loss = [Point(tokens=line.tokens, value=line.loss) for line in lines[:: 1 + len(lines) // MOST_POINTS]]
+    checks = [Point(tokens=line.tokens, value=line.acceptance_length) for line in lines if line.acceptance_length]
+    return Curve(loss=loss, acceptance_length=checks, still_rising=still_rising(checks))
+
+
+def still_rising(checks: list[Point]) -> bool | None:
+    """Whether the last quarter of the training improved on the best before it."""
+    earlier = [point.value for point in checks[:-1] if point.tokens <= EARLIER * checks[-1].tokens]
+    return checks[-1].value - max(earlier) > RISE * (max(earlier) - 1) if earlier else None

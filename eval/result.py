@@ -1,0 +1,140 @@
+"""`eval.json`: an acceptance length with the conditions under which it holds, and all that was found beside it."""
+
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from pydantic import BaseModel, Field, ValidationError
+
+from drafthead.configs.schema import Drafts, GenerationSettings
+from drafthead.errors import InputError
+from drafthead.eval.acceptance import Acceptance, Gain
+from drafthead.files import read_versioned
+from drafthead.models.trained import Drift
+
+FORMAT_VERSION = 1
+FILE_NAME = "eval.json"
+
+
+class ChainScore(Acceptance, frozen=True):
+    depth: int
+    beyond_trained: bool
+
+
+class TreeScore(Acceptance, frozen=True):
+    depth: int
+    nodes: int
+    paths: list[list[int]]
+    over_chain: Gain  # of the same depth
+
+
+class LookupScore(Acceptance, frozen=True):
+    drafts_per_round: float
+    drafter_gain: Gain
+
+
+class Load(BaseModel, frozen=True):
+    concurrency: int
+    per_token: list[float]  # for each depth, from 1
+    end_to_end: list[float]
+    best_depth: int
+    ngram_per_token: float
+
+
+class Speedup(BaseModel, frozen=True):
+    device: str
+    estimated: bool  # by a roofline, and not timed
+    concurrency: int  # at which the depth and the tree are chosen
+    best_depth: int
+    per_token: float
+    end_to_end: float
+    pays_up_to: int | None  # the loads, of those in `by_load`, between which that depth stops paying
+    stops_paying_at: int | None
+    by_load: list[Load]
+    trees_per_token: list[float]  # for each of the evaluation's trees
+    drafter_bytes: int
+    drafter_kv_tokens: int  # what those bytes would hold of the target's KV cache
+    kv_overhead: float  # the drafter's own cache, as a share of the target's
+
+    @property
+    def chosen_load(self) -> Load:
+        return next(load for load in self.by_load if load.concurrency == self.concurrency)
+
+    @property
+    def where(self) -> str:
+        return f"{self.device} ({'an estimate' if self.estimated else 'timed'})"
+
+
+class Point(BaseModel, frozen=True):
+    tokens: int  # seen so far, prompts and repeats included
+    value: float
+
+
+class Curve(BaseModel, frozen=True):
+    loss: list[Point]
+    acceptance_length: list[Point]  # on the validation prompts
+    still_rising: bool | None  # unknown with too few points
+
+
+class Sample(NamedTuple):
+    label: str
+    task: str
+    question: str
+    acceptance_length: float
+    pieces: list[tuple[str, bool]]  # of the reply, each with whether it was drafted
+
+
+class Evaluation(Acceptance, frozen=True):
+    depth: int
+    tree: list[list[int]] | None  # if the figures above are a tree's
+    drafts: Drafts
+    mode: Literal["replay", "decode"]
+    method: str
+    drafter: str  # its fingerprint
+    target: str
+    prompt_set: str | None
+    dtype: str
+    generation: GenerationSettings
+    max_new_tokens: int
+    replies: int
+    prompt_tokens: int  # of all replies together
+    skipped_prompts: int  # too long for the target
+    trained_tokens: int | None  # unknown for someone else's drafter
+    trained_depth: int
+    trained_length: int | None
+    longest_context: int
+    drift: Drift | None = None  # after joint training; `target` is then the original of what was run
+
+    by_task: dict[str, Acceptance]
+    by_style: dict[str, Acceptance]
+    by_context: dict[str, Acceptance]
+    by_turn: dict[str, Acceptance]
+    distribution: list[float]  # the share of rounds that accept 0, 1, ... drafts
+    per_prompt: list[float | None]  # none for a prompt without a round
+    p5: float
+    p50: float
+    vocabulary_coverage: float
+    by_depth: list[ChainScore]
+    trees: list[TreeScore]
+    ngram: LookupScore
+    gain: Gain | None = None  # over the first drafter of a comparison
+    speedup: Speedup | None = None
+    training_curve: Curve | None = None
+    samples: list[Sample] = Field(default=[], exclude=True)  # users' text, for the report alone
+    key: str = ""  # set by `run`, to know whether this is still current
+
+    @property
+    def breakdowns(self) -> dict[str, dict[str, Acceptance]]:
+        return {"task": self.by_task, "style": self.by_style, "context": self.by_context, "turn": self.by_turn}
+
+    def as_json(self) -> dict[str, object]:
+        return {"format_version": FORMAT_VERSION, **self.model_dump()}
+
+    @staticmethod
+    def load(folder: Path, drafter: str) -> "Evaluation | None":
+        """That of the drafter with this fingerprint, or None if there is none to read: it can be measured again."""
+        try:
+            stored = read_versioned(folder / FILE_NAME, FORMAT_VERSION)
+            found = [Evaluation.model_validate(entry) for entry in stored.get("drafters", [stored])]
+        except (InputError, TypeError, ValidationError):
+            return None
+        return next((evaluation for evaluation in found if evaluation.drafter == drafter), None)

@@ -1,0 +1,130 @@
+"""Run drafters over the replies of the target that they share: by replay, or by decoding."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from accelerate.utils import gather_object
+
+from drafthead.configs.engines import MODES
+from drafthead.configs.schema import MAX_DEPTH, Drafts, GenerationSettings
+from drafthead.data.conversation import Conversation
+from drafthead.errors import InputError
+from drafthead.eval import decoder
+from drafthead.eval.breakdown import Walked
+from drafthead.eval.replies import Answers, ReplyStore, Turn
+from drafthead.eval.tables import Table, tabulate
+from drafthead.eval.tree_search import best_tree, count_paths
+from drafthead.models.device import process
+from drafthead.models.drafter import Drafter
+from drafthead.models.features import Features
+from drafthead.models.target import Target
+from drafthead.models.trained import TrainedDrafter
+from drafthead.models.tree import Tree
+from drafthead.progress import Progress
+
+FURTHER_DEPTHS = 2  # scored beyond the trained one, unless a depth is given
+SEARCH_PROMPTS = 64
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """Depth and sampling default to the first drafter's own."""
+
+    depth: int | None = None
+    generation: GenerationSettings | None = None
+    drafts: Drafts = "greedy"
+    max_new_tokens: int = 128
+    turns: int | None = None
+    tree: int | None = None  # a budget of nodes, to put that tree in the chain's place
+    trees: Sequence[int] = ()  # budgets to score beside it
+    tree_prompts: Sequence[Conversation] = ()  # on which trees are searched
+    decode: bool = False
+    prompt_set: str | None = None  # names the prompts in the result
+
+
+class Scorer:
+    """Drafters, attached to the target that they share."""
+
+    def __init__(
+        self,
+        drafters: Sequence[TrainedDrafter],
+        target: Target,
+        options: Options,
+        store: ReplyStore,
+        progress: Progress,
+    ) -> None:
+        self.target, self.options, self.progress = target, options, progress
+        self.networks = [drafter.network for drafter in drafters]
+        self.depth = checked_depth(drafters, options.depth)
+        self.generation = options.generation or drafters[0].record.generation
+        taps = sorted({tap for network in self.networks for tap in network.config.taps})
+        self.answers = Answers(target, self.generation, options.max_new_tokens, taps, store)
+        for drafter in drafters:
+            if warning := drafter.attach(target):
+                progress.note(warning)
+            if options.drafts == "sampled" and self.generation.temperature and not self.samples(drafter.network):
+                what = "a tree" if options.tree else drafter.network.config.method
+                progress.note(f"No engine samples the drafts of {what}, so they are greedy.")
+
+    def samples(self, drafter: Drafter) -> bool:
+        """Whether its drafts are sampled. At temperature 0 that would change nothing."""
+        wanted = self.options.drafts == "sampled" and self.generation.temperature > 0 and not self.options.tree
+        return wanted and MODES["vllm", None][drafter.config.method].samples_drafts
+
+    def reach(self, drafter: Drafter) -> int:
+        """The deepest chain or tree that is scored."""
+        return self.options.depth or min(max(self.depth, drafter.config.depth + FURTHER_DEPTHS), _deepest(drafter))
+
+    def tabulate(self, name: str, prompts: Sequence[Conversation]) -> list[list[Table]]:
+        """For each drafter, the table of every reply, on all ranks."""
+        turns, store, rows = self.options.turns, self.answers.store, []
+        own = list(enumerate(prompts))[process().process_index :: process().num_processes]
+        with self.progress.task(name, sum(len(found.answer_indices[:turns]) for _, found in own)) as advance:
+            for turn, features in self.answers.turns(own, turns, lambda done: advance(done, "")):
+                rows.append([self._table(drafter, turn, features) for drafter in self.networks])
+        store.replies |= dict(gather_object(list(store.replies.items())))
+        rows = sorted(gather_object(rows), key=lambda row: (row[0].turn.conversation, row[0].turn.number))
+        return [[row[i] for row in rows] for i in range(len(self.networks))]
+
+    def search_trees(self, scored_on: Sequence[Conversation]) -> list[dict[int, Tree]]:
+        """For each drafter, its best tree by budget. No prompt that they will be scored on takes part."""
+        budgets, keys = sorted({*self.options.trees, self.options.tree or 0} - {0}), {found.key for found in scored_on}
+        prompts = [found for found in self.options.tree_prompts if found.key not in keys][:SEARCH_PROMPTS]
+        tables = self.tabulate("Searching trees", prompts) if prompts and budgets else []
+        if not any(tables):
+            if self.options.tree:
+                cure = "Give --tree-prompts that fit the target, and differ from the evaluation's."
+                raise InputError("There is no prompt to search the tree on", cure)
+            return [{} for _ in self.networks]
+        counts = [count_paths(ranks for table in own for ranks in table.ranks) for own in tables]
+        return [{nodes: best_tree(own, nodes) for nodes in budgets} for own in counts]
+
+    def decode(self, drafter: Drafter, tables: list[Table], tree: Tree) -> list[Walked]:
+        decoder.require_decodable(self.target, drafter, tree)
+        walked = []
+        with process().split_between_processes(tables) as own, self.progress.task("Decoding", len(own)) as advance:
+            for turn in (table.turn for table in own):
+                first, *emitted = decoder.decode(
+                    self.target, drafter, turn.request, tree, self.generation, sampled_drafts=self.samples(drafter)
+                )
+                reply = [*first, *(token for tokens in emitted for token in tokens)]
+                walked.append(Walked(replace(turn, reply=reply), [len(tokens) - 1 for tokens in emitted]))
+                advance(1, "")
+        return list(gather_object(walked))
+
+    def _table(self, drafter: Drafter, turn: Turn, features: Features) -> Table:
+        sampling = self.generation if self.samples(drafter) else None
+        return tabulate(self.target, drafter, turn, features, self.reach(drafter), sampling)
+
+
+def checked_depth(drafters: Sequence[TrainedDrafter], depth: int | None) -> int:
+    """One that all of them can draft to."""
+    shallowest = min((drafter.network for drafter in drafters), key=_deepest)
+    if depth is not None and not 1 <= depth <= _deepest(shallowest):
+        cure = f"Choose 1 to {_deepest(shallowest)}."
+        raise InputError(f"This {shallowest.config.method} drafter cannot draft to depth {depth}", cure)
+    return depth or min(drafters[0].network.config.depth, _deepest(shallowest))
+
+
+def _deepest(drafter: Drafter) -> int:
+    return drafter.config.depth if drafter.fixed_depth else MAX_DEPTH

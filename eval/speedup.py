@@ -1,0 +1,111 @@
+"""From acceptance to speed: the tokens of a round, over what the round costs in plain decoding steps."""
+
+from collections.abc import Sequence
+
+from drafthead.configs.accelerators import ACCELERATORS, AcceleratorName
+from drafthead.configs.schema import MAX_DEPTH
+from drafthead.errors import InputError
+from drafthead.eval.costs import SERVED_BYTES, TARGET, Costs, Pass, drafter_size, target_size
+from drafthead.eval.result import Evaluation, Load, Speedup
+from drafthead.eval.roofline import Roofline
+from drafthead.eval.timing import Timing
+from drafthead.models.drafter import Drafter
+from drafthead.models.target import Target
+from drafthead.models.tree import Tree
+
+
+def predict(
+    evaluation: Evaluation,
+    target: Target,
+    drafter: Drafter,
+    accelerator: AcceleratorName | None = None,
+    concurrency: int = 1,
+) -> Speedup:
+    """For the evaluation's traffic, by the roofline of `accelerator`, or else timed on this device."""
+    ours = drafter_size(drafter, ACCELERATORS[accelerator].engine if accelerator else "vllm")
+    theirs, model = target_size(target), Model(evaluation, target.max_positions)
+    costs: Roofline | Timing
+    if accelerator:
+        costs = Roofline(accelerator, theirs, ours, model.context)
+    else:
+        costs = Timing(target, drafter, evaluation.generation, model.context)
+        if concurrency > costs.most:
+            cure = f"Choose a concurrency of at most {costs.most}, or name an accelerator."
+            raise InputError(f"{concurrency} sequences at once cannot be timed on {costs.device}", cure)
+    prefill = model.prefill(costs)
+    loads, load = {}, 1
+    while load:
+        loads[load] = model.at(load, costs, prefill)
+        load = costs.next_load(load) or 0
+    chosen = loads[concurrency] = loads.get(concurrency) or model.at(concurrency, costs, prefill)
+    by_load, level = [loads[load] for load in sorted(loads)], chosen.best_depth - 1
+    pays_up_to = max((load.concurrency for load in by_load if load.per_token[level] > 1), default=None)
+    return Speedup(
+        device=costs.device,
+        estimated=costs.estimated,
+        concurrency=concurrency,
+        best_depth=chosen.best_depth,
+        per_token=chosen.per_token[level],
+        end_to_end=chosen.end_to_end[level],
+        pays_up_to=pays_up_to,
+        stops_paying_at=next((load.concurrency for load in by_load if load.concurrency > (pays_up_to or 0)), None),
+        by_load=by_load,
+        trees_per_token=model.trees(concurrency, costs),
+        drafter_bytes=SERVED_BYTES * ours.stored,
+        drafter_kv_tokens=round(ours.stored / theirs.cached),
+        kv_overhead=ours.cached / theirs.cached,
+    )
+
+
+class Model:
+    """A server that always has `load` requests running, each as long as the evaluation's average one."""
+
+    def __init__(self, evaluation: Evaluation, max_positions: int) -> None:
+        self.evaluation = evaluation
+        self.prompt = max(1, round(evaluation.prompt_tokens / evaluation.replies))
+        self.decoded = evaluation.tokens / evaluation.replies
+        widest = max([MAX_DEPTH, *(tree.nodes for tree in evaluation.trees)]) + 2
+        self.context = max(1, min(self.prompt + round(self.decoded / 2), max_positions - widest))
+
+    def prefill(self, costs: Costs) -> tuple[float, float]:
+        """The seconds in which the target and the drafter read one prompt."""
+        target, drafter = costs.seconds([Pass(level, 1, 0, self.prompt, 1) for level in (TARGET, 0)]).values()
+        return target, drafter
+
+    def at(self, load: int, costs: Costs, prefill: tuple[float, float]) -> Load:
+        chains, lookup = self.evaluation.by_depth, self.evaluation.ngram
+        rounds = [self._round(load, Tree.chain(chain.depth), chain.acceptance_length) for chain in chains]
+        step, seconds = self._timed(load, rounds, costs)
+        paces = [sum(found) / chain.acceptance_length for found, chain in zip(seconds, chains, strict=True)]
+        # Lookup drafts for nothing, and only the rounds in which it finds a match verify more than one token.
+        depth = len(lookup.per_depth)
+        lookup_round = step + (seconds[depth - 1][-1] - step) * lookup.drafts_per_round / depth
+        # A request also waits for the prefills of those that arrive while it runs.
+        plain = load * prefill[0] + self.decoded * step
+        return Load(
+            concurrency=load,
+            per_token=[step / pace for pace in paces],
+            end_to_end=[plain / (load * sum(prefill) + self.decoded * pace) for pace in paces],
+            best_depth=paces.index(min(paces)) + 1,
+            ngram_per_token=lookup.acceptance_length * step / lookup_round,
+        )
+
+    def trees(self, load: int, costs: Costs) -> list[float]:
+        trees = self.evaluation.trees
+        rounds = [self._round(load, Tree.of(tree.paths), tree.acceptance_length) for tree in trees]
+        step, seconds = self._timed(load, rounds, costs) if trees else (0, [])
+        return [tree.acceptance_length * step / sum(found) for tree, found in zip(trees, seconds, strict=True)]
+
+    def _round(self, load: int, tree: Tree, acceptance_length: float) -> list[Pass]:
+        """The drafter reads what the last round emitted and runs on each level's inner nodes; the target verifies."""
+        first = Pass(0, load, self.context, round(acceptance_length), 1)
+        later = [
+            Pass(level, load, self.context, len(found), len(found)) for level, found in enumerate(tree.parents_by_level)
+        ]
+        return [first, *later[1:], Pass(TARGET, load, self.context, len(tree) + 1, len(tree) + 1)]
+
+    def _timed(self, load: int, rounds: Sequence[list[Pass]], costs: Costs) -> tuple[float, list[list[float]]]:
+        """The seconds of a plain step, and of each pass of each round."""
+        plain = Pass(TARGET, load, self.context, 1, 1)
+        seconds = costs.seconds(dict.fromkeys([plain, *(one for passes in rounds for one in passes)]))
+        return seconds[plain], [[seconds[one] for one in passes] for passes in rounds]

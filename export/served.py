@@ -1,0 +1,35 @@
+"""What an export drafts in each round: what its evaluation found best, unless a setting says otherwise."""
+
+from collections.abc import Iterator
+
+from drafthead.configs.engines import NAMES, Drafting, Serving
+from drafthead.export.manifest import Measurement
+from drafthead.export.neuron_trees import eagle_paths, medusa_paths
+
+
+def choose_drafting(serving: Serving, trained_depth: int, measured: Measurement | None) -> Drafting:
+    mode, given = serving.mode, serving.settings.of(serving.engine).depth
+    assert mode is not None
+    searched = measured.tree if measured and mode.trees else None
+    if serving.method == "medusa":
+        serving.settings.require_heads(serving.engine, trained_depth)
+        if mode.trees:
+            return Drafting(depth=trained_depth, tree=medusa_paths(searched.paths if searched else None, trained_depth))
+    # NxDI verifies an EAGLE tree only greedily, and needs two levels of it.
+    if searched and searched.paths and len(searched.paths) > searched.depth > 1 and not (given or serving.sampled):
+        return Drafting(depth=searched.depth, tree=eagle_paths(searched.paths))
+    depth = given or (measured and measured.best_depth) or trained_depth
+    return Drafting(depth=depth, sampled=mode.samples_drafts and measured is not None and measured.drafts == "sampled")
+
+
+def drafting_cautions(serving: Serving, measured: Measurement | None) -> Iterator[str]:
+    drafting, engine = serving.drafting, serving.engine
+    if drafting.tree and serving.method != "medusa":
+        yield f"NxDI decodes a tree greedily, whatever a request asks. Setting export.{engine}.depth gives a chain."
+    elif measured and measured.prediction and not (drafting.tree or serving.settings.of(engine).depth):
+        yield (
+            f"Depth {drafting.depth} is the best that was predicted: {measured.prediction}. "
+            f"Setting export.{engine}.depth gives another."
+        )
+    if measured and measured.drafts == "sampled" and not drafting.sampled:
+        yield f"It was measured with sampled drafts, and {NAMES[engine]} drafts greedily."

@@ -1,0 +1,70 @@
+"""A static tree of drafts. A node is a path of ranks: (0, 2) is the third guess that follows the best first one."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+RANKS = 10  # the guesses that a node may have as children, as in NxDI
+
+Path = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Tree:
+    """Node 0 is the root: the token that the target has just written. Node i is `paths[i - 1]`."""
+
+    paths: tuple[Path, ...] = ()  # level by level, each with its parent
+
+    @staticmethod
+    def of(paths: Iterable[Sequence[int]]) -> "Tree":
+        return Tree(tuple(sorted(set(map(tuple, paths)), key=lambda path: (len(path), path))))
+
+    @staticmethod
+    def chain(depth: int) -> "Tree":
+        return Tree(tuple((0,) * length for length in range(1, depth + 1)))
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    @property
+    def depth(self) -> int:
+        return len(self.paths[-1]) if self.paths else 0
+
+    @property
+    def branches(self) -> bool:
+        return len(self) > self.depth
+
+    def cut(self, depth: int) -> "Tree":
+        return self if depth >= self.depth else Tree(tuple(path for path in self.paths if len(path) <= depth))
+
+    @cached_property
+    def nodes(self) -> dict[Path, int]:
+        return {path: node for node, path in enumerate([(), *self.paths])}
+
+    @cached_property
+    def children(self) -> list[list[int]]:
+        found: list[list[int]] = [[] for _ in self.nodes]
+        for path in self.paths:
+            found[self.nodes[path[:-1]]].append(self.nodes[path])
+        return found
+
+    @cached_property
+    def parents_by_level(self) -> list[list[int]]:
+        """The nodes on which the drafter must run, for each level of drafts."""
+        inner = [(len(path), node) for path, node in self.nodes.items() if self.children[node]]
+        return [[node for length, node in inner if length == level] for level in range(self.depth)]
+
+    @cached_property
+    def ancestors(self) -> Tensor:
+        """[nodes, nodes]: whether the column is the row's node or lies above it."""
+        return torch.tensor([[path[: len(other)] == other for other in self.nodes] for path in self.nodes])
+
+    def accepts(self, ranks: Sequence[int]) -> int:
+        """How many drafts are accepted, given the rank of the written token at each depth."""
+        length = 0
+        while length < len(ranks) and tuple(ranks[: length + 1]) in self.nodes:
+            length += 1
+        return length
