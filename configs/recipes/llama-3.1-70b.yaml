@@ -11,7 +11,7 @@ data:
 generation: {temperature: 0.6, top_p: 0.9}  # the model's own; set what you serve with
 drafter: {method: eagle3, depth: 5, vocab_size: 32000}  # beside so large a target, a draft costs little
 train: {epochs: 3, batch_tokens: 131072, micro_batch_tokens: 4096, learning_rate: 3.0e-4, save_every: 500}
-eval: {max_new_tokens: 2048}
+eval: {max_new_tokens: 2048, accelerator: H100}
 export:
   engines: [vllm, nxdi]
   vllm: {tensor_parallel: 4}

@@ -18,7 +18,7 @@ train:
   learning_rate: 1.0e-3
   save_every: 500
   joint: {recipe: self_distillation, rank: 32, alpha: 16, max_kl: 0.02, min_agreement: 0.95}
-eval: {max_new_tokens: 2048}
+eval: {max_new_tokens: 2048, accelerator: H100}
 export:
   engines: [vllm, nxdi]
   nxdi: {tensor_parallel: 8, max_model_len: 8192}

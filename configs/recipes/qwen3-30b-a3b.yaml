@@ -15,6 +15,6 @@ generation:  # the model's own for thinking; set what you serve with
 # Each further draft wakes more experts in verification, so chains stay short.
 drafter: {method: eagle3, depth: 3, vocab_size: 32000, norms: [fc_norm, norm_output]}
 train: {epochs: 4, batch_tokens: 65536, micro_batch_tokens: 4096, learning_rate: 6.0e-4, save_every: 1000}
-eval: {max_new_tokens: 2048}
+eval: {max_new_tokens: 2048, accelerator: H100}
 export: {engines: [vllm]}
 output: runs/qwen3-30b-a3b

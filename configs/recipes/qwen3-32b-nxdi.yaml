@@ -15,7 +15,7 @@ generation:  # the model's own for thinking; set what you serve with
   template_args: {enable_thinking: true}
 drafter: {method: draft_model, init: Qwen/Qwen3-1.7B, depth: 5}
 train: {epochs: 1, batch_tokens: 65536, micro_batch_tokens: 4096, learning_rate: 2.0e-5, save_every: 100}
-eval: {max_new_tokens: 2048}
+eval: {max_new_tokens: 2048, accelerator: Trainium2}
 export:
   engines: [nxdi]
   nxdi: {tensor_parallel: 32, max_model_len: 8192}

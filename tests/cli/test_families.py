@@ -1,6 +1,7 @@
 """Whole runs on tiny targets of each family, and the shipped recipes on shrunken models of theirs."""
 
 import json
+from dataclasses import replace
 from functools import cache
 
 import pytest
@@ -9,8 +10,10 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from drafthead.cli.pipeline import run
 from drafthead.configs.engines import TargetFacts, fit_engines
 from drafthead.configs.loader import load_recipe, shipped
+from drafthead.configs.schema import GenerationSettings
+from drafthead.data.conversation import Conversation
 from drafthead.data.reader import read_conversations
-from drafthead.eval.evaluation import evaluate
+from drafthead.eval.evaluation import Options, compare
 from drafthead.export.opening import open_drafter
 from drafthead.train.optimizer import Optimizer
 from support import tiny
@@ -50,15 +53,19 @@ def folder_of(tmp_path_factory):
 
 def assert_replay_equals_decoding(drafter, prompts):
     target = drafter.load_target()
-    replayed, decoded = (evaluate(drafter, target, prompts, max_new_tokens=20, decode=live) for live in (False, True))
-    assert replayed.model_copy(update={"mode": "decode"}) == decoded
+    # Sampled, so that the text leaves the chain even where the drafter is a copy of the target.
+    hot, others = GenerationSettings(temperature=1.5, top_k=4), list(map(Conversation.of_prompt, tiny.prompts(6, 1)))
+    tree = Options(max_new_tokens=20, depth=3, generation=hot, tree=12, tree_prompts=others)
+    for options, asked in [(tree, prompts[:4]), (Options(max_new_tokens=20), prompts)]:
+        (replayed,), (decoded,) = (compare([drafter], target, asked, replace(options, decode=live)) for live in (0, 1))
+        assert replayed.model_copy(update={"mode": "decode"}) == decoded
     assert decoded.tokens > 2 * len(prompts)
     return decoded.acceptance_length
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_family_trains_and_replays_as_it_decodes(folder_of, whole_run, family, method):
-    overrides = [f"target.model={folder_of(family)}", f"drafter.method={method}", "train.epochs=2"]
+    overrides = [f"target.model={folder_of(family)}", f"drafter.method={method}", "train.epochs=2", "eval.trees=[]"]
     if method == "draft_model":  # a copy of the target, so that the draft has its windows too
         overrides += [f"drafter.init={folder_of(family)}", "train.max_steps=1"]
     output = whole_run(*overrides)

@@ -1,0 +1,95 @@
+"""`eval` of several drafters, its gate, its flags, and the replies that it keeps."""
+
+import json
+
+import pytest
+
+from drafthead.data.generation import Writer
+from support import tiny
+from support.runs import edit_json, on_two_ranks
+
+one_method = pytest.mark.parametrize("method", ["eagle3"], indirect=True)
+
+
+@pytest.fixture
+def written(monkeypatch):
+    """The prompts that the target is made to answer."""
+    write, prompts = Writer.write, []
+
+    def counted(writer, requests, *more):
+        prompts.extend(tuple(request.prompt) for request in requests)
+        return write(writer, requests, *more)
+
+    monkeypatch.setattr(Writer, "write", counted)
+    return prompts
+
+
+@pytest.fixture
+def prompts(tmp_path):
+    return ["--prompts", tiny.write_jsonl(tmp_path / "p.jsonl", tiny.prompts(20, seed=35))]
+
+
+def test_drafters_share_one_text_and_are_paired_with_the_first(cli, whole_run, prompts, written, tmp_path):
+    weak, strong = whole_run("drafter.method=medusa", "drafter.vocab_size=8"), whole_run("drafter.method=eagle3")
+    written.clear()
+    result = cli("eval", weak, strong, weak / "export/vllm", *prompts, "--json", "--output", tmp_path)
+    first, second, copy = json.loads(result.out)["drafters"]
+    assert len(written) == len(set(written)) == 20
+    assert (first["gain"], copy["gain"]) == (None, {"difference": 0, "ci95": [0, 0]})
+    low, high = second["gain"]["ci95"]
+    assert 0 < low < second["gain"]["difference"] == second["acceptance_length"] - first["acceptance_length"] < high
+    assert first["ngram"]["rounds"] == second["ngram"]["rounds"] > 0
+    alone = json.loads(cli("eval", strong, *prompts, "--json").out)
+    assert (alone["per_prompt"], second["name"]) == (second["per_prompt"], str(strong))
+    assert f"{strong} accepts the most" in cli("eval", weak, strong, *prompts).out
+    assert f"{weak} is behind {strong}" in cli("eval", strong, weak, *prompts).out
+    cli("export", strong, "--engine", "vllm", "--output", tmp_path / "served", "--evaluation", tmp_path)
+    assert f"**{second['acceptance_length']:.3f}**" in (tmp_path / "served/README.md").read_text()
+
+
+@one_method
+def test_replies_are_reused_only_while_they_would_be_the_same(cli, finished_run, prompts, written, tmp_path):
+    def answered(*more):
+        written.clear()
+        return json.loads(cli("eval", finished_run, *prompts, "--output", tmp_path, "--json", *more).out), len(written)
+
+    fresh, count = answered()
+    assert count == 20 and answered() == (fresh, 0)
+    assert answered("--temperature", 0.5)[1] == answered("--max-new-tokens", 9)[1] == 20 + 6  # and the validation's
+    keys = json.loads((tmp_path / "replies.json").read_text())["replies"]
+    edit_json(tmp_path / "replies.json", replies={key: [10**9] for key in keys})
+    assert answered()[0] == fresh
+    (tmp_path / "replies.json").write_text("{")
+    assert answered() == (fresh, 20)
+
+
+@one_method
+def test_the_gate_exits_with_1_and_still_reports(cli, finished_run, tmp_path):
+    length = json.loads((finished_run / "eval/eval.json").read_text())["acceptance_length"]
+    assert cli("eval", finished_run, "--min-acceptance", length).code == 0
+    failed = cli("eval", finished_run, "--min-acceptance", length + 0.01, "--json", "--output", tmp_path)
+    assert (failed.code, json.loads(failed.out)["acceptance_length"]) == (1, length)
+    assert f"has {length:.3f}" in failed.err and (tmp_path / "report.html").exists()
+
+
+@one_method
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--top-p", 0], "--top-p cannot be 0"),
+        (["--temperature", "inf"], "--temperature cannot be inf"),
+        (["--accelerator", "B200"], "'Trainium2'"),
+        (["--min-acceptance", 0.7], "tokens per round"),
+        (["--concurrency", 10**6], "--concurrency cannot be"),
+        (["--tree-prompts", "missing.jsonl"], "no such file"),
+    ],
+)
+def test_a_bad_flag_is_refused(cli, finished_run, flags, words):
+    result = cli("eval", finished_run, *flags)
+    assert (result.code, result.out) == (2, "") and words in result.err
+
+
+def test_two_ranks_compare_as_one_does(cli, whole_run, prompts):
+    runs = [whole_run(f"drafter.method={method}") for method in ("medusa", "eagle3")]
+    command = ["eval", *runs, *prompts, "--limit", 5, "--tree", 6, "--decode", "--json"]
+    assert json.loads(on_two_ranks("drafthead", *command).stdout) == json.loads(cli(*command).out)

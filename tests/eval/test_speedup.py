@@ -1,0 +1,129 @@
+"""The arithmetic of the prediction. Whether timings match decoding is a benchmark's to show."""
+
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from drafthead.eval import speedup, timing
+from drafthead.eval.costs import TARGET, Pass, Size, drafter_size, target_size
+from drafthead.eval.result import Evaluation
+from drafthead.eval.roofline import Roofline
+from drafthead.eval.verdict import verdict
+
+one_method = pytest.mark.parametrize("method", ["eagle3"], indirect=True)
+LLAMA_8B = Size(layers=32, width=4096, body=6.98e9, head=0.525e9, cached=65536, stored=8.03e9)
+
+
+class KnownCosts:
+    """The target takes 1 s for up to 8 tokens, and then grows with them. A level of drafts takes `draft`."""
+
+    device, estimated = "a clock", True
+
+    def __init__(self, draft):
+        self.draft = draft
+
+    def next_load(self, load):
+        return 2 * load if load < 16 else None
+
+    def seconds(self, passes):
+        return {one: max(1, one.sequences * one.tokens / 8) if one.level == TARGET else self.draft for one in passes}
+
+
+@pytest.fixture
+def predicted(finished_run, trained, target, monkeypatch):
+    """Gives an evaluation with known acceptance lengths, and its speed-up at known costs."""
+    stored = Evaluation.load(finished_run / "eval", trained.fingerprint)
+    lengths = zip(stored.by_depth, [1.7, 2.1, 2.3, 2.35, 2.36], strict=True)
+    known = {"replies": 10, "prompt_tokens": 800, "tokens": 1000, "trees": []}
+    known["by_depth"] = [chain.model_copy(update={"acceptance_length": length}) for chain, length in lengths]
+    known["ngram"] = stored.ngram.model_copy(update={"acceptance_length": 1.2, "drafts_per_round": 1.5})
+
+    def at(draft, concurrency=1):
+        monkeypatch.setattr(speedup, "Roofline", lambda *_: KnownCosts(draft))
+        found = stored.model_copy(update=known)
+        speed = speedup.predict(found, target, trained.network, "H100", concurrency)
+        return found.model_copy(update={"speedup": speed})
+
+    return at
+
+
+@one_method
+def test_the_best_depth_and_the_load_at_which_it_stops_paying(predicted):
+    found = predicted(draft=0.1)
+    speed = found.speedup
+    assert (speed.best_depth, speed.per_token) == (3, pytest.approx(2.3 / 1.3))
+    assert speed.end_to_end == pytest.approx((10 + 100) / (10.1 + 100 * 1.3 / 2.3))
+    assert [load.per_token[2] for load in speed.by_load] == pytest.approx([2.3 / 1.3] * 2 + [1, 2.3 / 4.3, 4.6 / 8.3])
+    assert [load.best_depth for load in speed.by_load] == [3, 3, 1, 1, 1]
+    assert [load.ngram_per_token for load in speed.by_load[2:4]] == pytest.approx([1.2 / 1.5, 1.2 / 2.5])
+    assert verdict(found)[:1] == ("good",) and "at depth 3: 1.77x per token" in verdict(found).headline
+    slower = predicted(draft=0.11).speedup
+    assert (slower.pays_up_to, slower.stops_paying_at) == (2, 4)
+
+
+@one_method
+def test_a_speed_up_below_one_is_said(predicted):
+    found = predicted(draft=0.1, concurrency=12)
+    assert (found.speedup.best_depth, found.speedup.per_token) == (1, pytest.approx(1.7 * 1.5 / 3.1))
+    assert [load.concurrency for load in found.speedup.by_load] == [1, 2, 4, 8, 12, 16]
+    assert verdict(found).headline.startswith("Slower than plain decoding") and "0.82x" in verdict(found).headline
+    costly = predicted(draft=2)
+    assert (costly.speedup.pays_up_to, costly.speedup.stops_paying_at) == (None, 1)
+    assert any("try that first" in finding for finding in verdict(costly).findings)
+
+
+def widening(size, load, name="H100"):
+    """What verifying four tokens costs, in plain steps."""
+    plain, wide = Roofline(name, size, size, 1024).seconds([Pass(TARGET, load, 1024, n, n) for n in (1, 4)]).values()
+    return wide / plain
+
+
+def test_verifying_is_free_until_the_arithmetic_or_more_experts_count():
+    assert widening(LLAMA_8B, 1) == pytest.approx(1, abs=0.01)
+    assert 1.5 < widening(LLAMA_8B, 256) < 4
+    mixture = LLAMA_8B._replace(body=1e9, experts=29e9, expert_share=8 / 128, stored=30.5e9)
+    assert widening(mixture, 1) > 1.5
+
+
+def test_a_roofline_spreads_a_large_target_and_stops_where_the_cache_is_full():
+    llama_70b = LLAMA_8B._replace(stored=70.6e9)
+    assert [Roofline(name, llama_70b, LLAMA_8B, 1024).device for name in ("H100", "L40S")] == ["4 x H100", "8 x L40S"]
+    nothing = Size(0, 0, 0, 0, 0, 0)
+    costs = Roofline("H100", LLAMA_8B, nothing, context=4096)  # 56 GB are left, and a sequence takes 0.54
+    assert (costs.device, costs.next_load(32), costs.next_load(64)) == ("one H100", 64, None)
+
+
+def test_a_mixtures_experts_are_counted_apart():
+    sizes = {"hidden_size": 2048, "num_hidden_layers": 48, "num_attention_heads": 32, "num_key_value_heads": 4}
+    sizes |= {"head_dim": 128, "num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model("qwen3_moe", **sizes))
+    parts = {"model": model, "layer_config": model.config, "teacher": model.lm_head}
+    size = target_size(type("Unloaded", (), parts))
+    active = size.body + size.experts * size.expert_share + 2 * size.head
+    assert (round(size.stored / 1e9, 1), round(active / 1e9)) == (30.5, 3)  # Qwen3-30B-A3B
+
+
+def test_a_drafters_memory_is_that_of_its_export(finished_run, trained, target):
+    speed = json.loads((finished_run / "eval/eval.json").read_text())["speedup"]
+    exported = load_file(finished_run / "export/vllm/model.safetensors").values()
+    assert speed["drafter_bytes"] == pytest.approx(
+        2 * sum(tensor.numel() for tensor in exported if tensor.is_floating_point()), rel=0.01
+    )
+    assert speed["drafter_kv_tokens"] == round(speed["drafter_bytes"] / (2 * 2 * 4 * 2 * 12))
+    layers = {"medusa": 0, "draft_model": 2 * 8 / 12}.get(trained.network.config.method, 1)
+    assert speed["kv_overhead"] == pytest.approx(layers / 4)
+    assert drafter_size(trained.network, "nxdi").head == 384 * trained.network.config.hidden_size
+
+
+def test_timing_runs_every_pass_on_this_device(finished_run, trained, target, monkeypatch):
+    monkeypatch.setattr(timing, "MOST_REPEATS", 1)
+    monkeypatch.setattr(timing, "MOST_LOAD", 4)
+    found = Evaluation.load(finished_run / "eval", trained.fingerprint)
+    speed = speedup.predict(found, target, trained.network, concurrency=3)
+    assert (speed.where, speed.chosen_load.concurrency) == ("this CPU (timed)", 3)
+    assert (len(speed.chosen_load.per_token), len(speed.trees_per_token)) == (len(found.by_depth), len(found.trees))
+    assert min(speed.chosen_load.per_token + speed.trees_per_token) > 0

@@ -1,0 +1,93 @@
+import json
+from collections import Counter
+from itertools import combinations
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from drafthead.configs.schema import GenerationSettings, TargetSettings
+from drafthead.data.generation import Request, Writer
+from drafthead.errors import InputError
+from drafthead.eval.decoder import decode, require_decodable
+from drafthead.eval.replay import NEVER, rank_table, walk
+from drafthead.eval.tree_search import best_tree, count_paths
+from drafthead.models.batch import Document
+from drafthead.models.target import load_target
+from drafthead.models.tree import Tree
+from support import tiny, twins
+
+# With a gap in the ranks, a leaf before a parent, and a deep branch off the chain.
+TREE = Tree.of([[0], [1], [2], [4], [0, 0], [0, 1], [2, 0], [4, 0], [0, 0, 0], [0, 1, 0], [0, 1, 1], [2, 0, 0]])
+one_method = pytest.mark.parametrize("method", ["eagle"], indirect=True)
+
+
+@pytest.mark.parametrize("settings", [GenerationSettings(), GenerationSettings(temperature=1.5, top_k=5)])
+def test_tree_replay_equals_tree_decoding_and_the_text_is_the_targets(target, drafter, settings):
+    requests = [Request(prompt, 14 + i % 5) for i, prompt in enumerate(twins.encoded(target, 24, seed=11))]
+    taken = set()
+    for request, reply in zip(requests, Writer(target, settings).write(requests), strict=True):
+        batch = twins.batch_of(target, drafter, [Document.of_reply(request.prompt, reply.tokens)])
+        ranks = rank_table(drafter, batch).tolist()
+        first, *rounds = decode(target, drafter, request, TREE, settings)
+        assert [*first, *(token for emitted in rounds for token in emitted)] == reply.tokens
+        assert [len(emitted) - 1 for emitted in rounds] == walk(list(map(TREE.accepts, ranks)))
+        taken |= {tuple(row[: TREE.accepts(row)]) for row in ranks}
+    assert not settings.temperature or {(2,), (0, 1, 0)} <= taken
+
+
+@given(st.lists(st.lists(st.sampled_from([0, 0, 1, 2, NEVER]), min_size=2, max_size=2), max_size=12), st.integers(1, 4))
+def test_no_tree_of_that_size_accepts_more_than_the_searched_one(rows, nodes):
+    def accepted(tree):
+        return sum(map(tree.accepts, rows))
+
+    counts = count_paths(rows)
+    found = best_tree(counts, nodes)
+    assert 1 <= len(found) <= nodes and all(path[:-1] in found.nodes for path in found.paths)
+    assert all(accepted(Tree.of(paths)) <= accepted(found) for paths in combinations(counts, nodes))
+
+
+def test_ranks_are_counted_jointly():
+    # Taken depth by depth, rank 0 would be the better one to follow rank 0 too.
+    rows = [[0, 1]] * 4 + [[1, 0]] * 3 + [[2, 0]] * 2
+    assert count_paths(rows) == Counter({(0,): 4, (0, 1): 4, (1,): 3, (1, 0): 3, (2,): 2, (2, 0): 2})
+    assert best_tree(count_paths(rows), 2).paths == ((0,), (0, 1))
+
+
+@pytest.mark.parametrize("method", ["medusa"], indirect=True)
+def test_a_searched_tree_beats_the_chain_on_other_prompts_and_decodes_as_replayed(cli, finished_run, tmp_path):
+    prompts = tiny.write_jsonl(tmp_path / "p.jsonl", tiny.prompts(30, seed=31))
+    command = ["eval", finished_run, "--prompts", prompts, "--tree", 12, "--temperature", 1, "--json"]
+    replayed, decoded = (json.loads(cli(*command, *more).out) for more in ([], ["--decode"]))
+    (tree,) = replayed["trees"]
+    assert tree["over_chain"]["ci95"][0] > 0
+    assert (tree["paths"], tree["rounds"]) == (replayed["tree"], replayed["rounds"])
+    assert replayed | {"mode": "decode"} == decoded
+
+
+@one_method
+def test_a_tree_is_never_searched_on_the_prompts_that_score_it(cli, finished_run, tmp_path):
+    validation = finished_run / "data/validation.jsonl"
+    assert json.loads(cli("eval", finished_run, "--prompts", validation, "--json").out)["trees"] == []
+    refused = cli("eval", finished_run, "--prompts", validation, "--tree", 5)
+    assert refused.code == 2 and "--tree-prompts" in refused.err
+    others = tiny.write_jsonl(tmp_path / "others.jsonl", tiny.prompts(4, seed=32))
+    assert cli("eval", finished_run, "--prompts", validation, "--tree", 5, "--tree-prompts", others).code == 0
+
+
+@one_method
+def test_generate_writes_the_same_reply_with_a_tree_in_fewer_rounds(cli, finished_run):
+    command = ["generate", finished_run, tiny.prompts(1, seed=5)[0], "--temperature", 1]
+    chain, tree = cli(*command, "--depth", 1), cli(*command, "--tree", 20)
+    assert chain.out == tree.out
+    assert int(tree.err.split(" verifications")[0].split()[-1]) < int(chain.err.split(" verifications")[0].split()[-1])
+
+
+@one_method
+@pytest.mark.parametrize("family", ["bloom", "mpt"])
+def test_a_target_that_takes_distances_from_slots_is_refused_a_tree(drafter, family, tmp_path):
+    absent = dict.fromkeys(["num_key_value_heads", "head_dim", "intermediate_size"], ...)
+    alibi = load_target(TargetSettings(model=str(tiny.save(tiny.random_model(family, **absent), tmp_path))))
+    require_decodable(alibi, drafter, Tree.chain(3))
+    with pytest.raises(InputError, match="cannot follow a tree"):
+        require_decodable(alibi, drafter, TREE)

@@ -1,0 +1,101 @@
+"""Exports take the depth, the tree and the drafting rule that the evaluation chose."""
+
+import json
+import shlex
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from drafthead.configs.loader import load_recipe
+from drafthead.errors import InputError
+from drafthead.export.neuron_trees import eagle_paths
+from drafthead.models.tree import Tree
+
+UNFIXED = ["export.vllm.depth=null", "export.nxdi.depth=null"]
+
+
+@pytest.fixture
+def exported(cli, tmp_path):
+    def export(run, engine, *more):
+        result = cli("export", run, "--engine", engine, "--output", tmp_path / engine, "--json", *UNFIXED, *more)
+        assert result.code == 0, result.err
+        assert cli("check", tmp_path / engine, "--engine", engine).code == 0
+        words = shlex.split(json.loads(result.out)["serve_command"])
+        option = "--speculative-config"
+        return json.loads(words[words.index(option) + 1]) if option in words else None
+
+    return export
+
+
+def test_an_export_takes_the_best_depth_unless_one_is_set(cli, finished_run, exported, tmp_path):
+    command = ["eval", finished_run, "--depth", 2, "--output", tmp_path / "eval", "--json"]
+    found = json.loads(cli(*command).out)
+    best, evaluation = found["speedup"]["best_depth"], ["--evaluation", tmp_path / "eval"]
+    assert exported(finished_run, "vllm", *evaluation)["num_speculative_tokens"] == best < 3
+    card = (tmp_path / "vllm/README.md").read_text()
+    assert f"**{found['by_depth'][best - 1]['acceptance_length']:.3f}**" in card and "H100 (an estimate)" in card
+    assert exported(finished_run, "vllm", *evaluation, "export.vllm.depth=3")["num_speculative_tokens"] == 3
+    assert "Not measured" in (tmp_path / "vllm/README.md").read_text()
+
+
+def test_a_run_exports_at_its_best_depth(cli, recipe_file, tmp_path):
+    result = cli("run", recipe_file, *UNFIXED, "drafter.depth=9", f"output={tmp_path}")
+    best = json.loads((tmp_path / "eval/eval.json").read_text())["speedup"]["best_depth"]
+    assert best < 9 and f'"num_speculative_tokens": {best}' in result.out
+
+
+@pytest.mark.parametrize("method", ["medusa", "eagle"], indirect=True)
+def test_nxdi_gets_the_searched_tree_and_vllm_a_chain(cli, deep_run, method, exported, tmp_path):
+    run, folder = deep_run(method), tmp_path / "nxdi"
+    (searched,) = json.loads(cli("eval", run, "--tree", 9, "--output", tmp_path / "eval", "--json").out)["trees"]
+    served = exported(run, "nxdi", "--evaluation", tmp_path / "eval")
+    settings = json.loads((folder / "neuron_config.json").read_text())
+    if method == "medusa":
+        paths = json.loads((folder / "medusa_tree.json").read_text())
+        assert (settings["medusa_tree"], settings["medusa_speculation_length"]) == (paths, len(paths) + 1)
+    else:
+        children, nodes = json.loads((folder / "token_tree.json").read_text()), {"0": []}
+        for parent, found in children.items():
+            nodes |= {child: [*nodes[parent], rank] for rank, child in enumerate(found)}
+        paths = list(nodes.values())[1:]
+        assert list(nodes) == list(map(str, range(len(nodes)))) and settings["token_tree_config"] == children
+        assert settings["speculation_length"] == served["num_speculative_tokens"] == len(nodes)
+        (folder / "token_tree.json").write_text('{"0": ["1"]}')
+        assert cli("check", folder, "--engine", "nxdi").code == 1
+    assert all(path in paths for path in searched["paths"]) and len(paths) < 2 * 9
+    assert f"**{searched['acceptance_length']:.3f}**" in (folder / "README.md").read_text()
+    assert exported(run, "vllm", "--evaluation", tmp_path / "eval")["num_speculative_tokens"] <= 5
+
+
+@given(st.lists(st.lists(st.integers(0, 3), min_size=1, max_size=4), min_size=1, max_size=6))
+def test_an_eagle_tree_is_filled_until_nxdi_can_draft_it(leaves):
+    searched = Tree.of(leaf[:length] for leaf in leaves for length in range(1, len(leaf) + 1))
+    tree = Tree.of(eagle_paths(searched.paths))
+    assert set(searched.paths) <= set(tree.paths) and tree.depth == searched.depth
+    assert all([tree.paths[child - 1][-1] for child in found] == list(range(len(found))) for found in tree.children)
+    for level, parents in enumerate(tree.parents_by_level):
+        assert parents == [node for path, node in tree.nodes.items() if len(path) == level][: len(parents)]
+
+
+def test_sampled_drafts_reach_vllms_command_and_are_refused_where_no_engine_has_them(
+    cli, deep_run, exported, recipe_file, tmp_path
+):
+    run, evaluation = deep_run("eagle3"), ["--evaluation", tmp_path / "eval"]
+    assert "draft_sample_method" not in exported(run, "vllm")
+    cli("eval", run, "--temperature", 1, "--drafts", "sampled", "--output", tmp_path / "eval")
+    assert exported(run, "vllm", *evaluation)["draft_sample_method"] == "probabilistic"
+    exported(run, "nxdi", *evaluation)
+    assert "NxDI drafts greedily" in (tmp_path / "nxdi/README.md").read_text()
+    for setting in ("drafter.method=medusa", "export.engines=[nxdi]"):
+        with pytest.raises(InputError, match=r"drafts only greedily.*eval.drafts=greedy"):
+            load_recipe(
+                recipe_file, ["generation.temperature=1", "eval.drafts=sampled", "export.engines=vllm", setting]
+            )
+
+
+def test_medusa_cannot_be_served_deeper_than_its_heads(cli, deep_run, recipe_file, tmp_path):
+    with pytest.raises(InputError, match=r"export.vllm.depth cannot be 4 with 3 Medusa heads. Set it to at most 3"):
+        load_recipe(recipe_file, ["drafter.method=medusa", "export.vllm.depth=4"])
+    result = cli("export", deep_run("medusa"), "--engine", "nxdi", "--output", tmp_path / "x", "export.nxdi.depth=2")
+    assert result.code == 2 and "Set it to 3" in result.err
