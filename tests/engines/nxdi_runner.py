@@ -166,7 +166,8 @@ def run(job):
     else:
         decode = Graph(application, application.fused_spec_model)
         decode.share_state(prefill)
-        logits = [fused_logits(prefill, decode, tokens, anchor, depth) for anchor in anchors]
+        chain = not application.neuron_config.enable_token_tree
+        logits = [fused_logits(prefill, decode, tokens, at, depth) for at in anchors] if chain else [torch.zeros(0)]
         report |= fused_generation(prefill, decode, tokens[:prompt_length], len(tokens))
     save_file({"logits": torch.stack(logits)}, f"{job['output']}.safetensors")
     Path(f"{job['output']}.json").write_text(json.dumps(report))

@@ -5,17 +5,24 @@ import os
 import re
 import shlex
 import subprocess
+from itertools import accumulate
 from pathlib import Path
 
 import pytest
+import torch
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
+from drafthead.cli.evaluating import measurement
 from drafthead.configs.schema import ExportSettings
+from drafthead.eval.drafting import propose
 from drafthead.eval.replay import replay
+from drafthead.eval.result import Evaluation
 from drafthead.export.exporter import export_drafter
 from drafthead.export.opening import open_drafter
 from drafthead.models.batch import Document
+from drafthead.models.cache import KeyValueCache
+from drafthead.models.tree import Tree
 from support import tiny, twins
 from support.runs import ROOT, edit_json
 
@@ -85,6 +92,28 @@ def test_a_draft_model_for_qwen3(whole_run, tmp_path):
 def test_joint_medusa_with_its_merged_target(whole_run, llama3, tmp_path):
     joint = "train.joint={rank: 4, head_weight: 1, learning_rate: 0.005, max_kl: 99, min_agreement: 0}"
     assert_on_a_long_reply(open_drafter(whole_run(f"target.model={llama3}", "drafter.method=medusa", joint)), tmp_path)
+
+
+def test_an_eagle_tree(whole_run, llama3, tmp_path):
+    run = whole_run(f"target.model={llama3}", "drafter.method=eagle", "train.max_steps=8")
+    drafter, folder = open_drafter(run), tmp_path / "export"
+    target, measured = drafter.load_target(), measurement(Evaluation.load(run / "eval", drafter.fingerprint))
+    drafter.attach(target)
+    # With a gap in the ranks and a leaf before a parent, both of which the export must fill.
+    searched = [[0], [2], [0, 0], [0, 1], [2, 0], [0, 0, 0], [2, 0, 0]]
+    measured = measured.model_copy(update={"tree": measured.tree.model_copy(update={"paths": searched, "depth": 3})})
+    export_drafter(drafter, "nxdi", folder, settings=ExportSettings(nxdi={"max_model_len": 256}), measured=measured)
+    tree = Tree.of(json.loads((folder / "drafthead.json").read_text())["drafting"]["tree"])
+    prompt = max(twins.encoded(target, 8, seed=3), key=lambda ids: len(twins.greedy(target, ids, 24)))
+    reply = twins.greedy(target, prompt, 24)
+    report, _ = run_in_nxdi(folder, prompt + reply, len(prompt))
+    assert [report[key] for key in ("missing", "dropped", "unknown_settings", "differing_settings")] == [[]] * 4
+    assert report["text"][: len(reply)] == reply
+    starts = accumulate((accepted + 1 for accepted in report["accepted"][:-1]), initial=1)
+    texts = [torch.tensor(prompt + reply[:start]) for start in starts]
+    ours = [propose(drafter.network, text.tolist(), target.features(text, ()), tree, KeyValueCache()) for text in texts]
+    print(report["accepted"], [mine == theirs for mine, theirs in zip(ours, report["drafts"], strict=True)])
+    assert report["drafts"][0] == ours[0]
 
 
 def assert_on_a_long_reply(drafter, tmp_path):

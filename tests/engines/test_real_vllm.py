@@ -71,8 +71,9 @@ def version():
 
 def compare(result, prompts, max_new_tokens, version, tmp_path):
     """Returns by how much vLLM's acceptance length exceeds ours, once text and rounds have proved equal."""
-    (export,), ours, target = result.exports, result.evaluation, result.drafter.load_target()
-    if ours.method == "medusa" and tuple(map(int, version.split(".")[:2])) > (0, 32):
+    (export,), evaluation, target = result.exports, result.evaluation, result.drafter.load_target()
+    ours = evaluation.by_depth[json.loads(shlex.split(export.serve_command)[-1])["num_speculative_tokens"] - 1]
+    if evaluation.method == "medusa" and tuple(map(int, version.split(".")[:2])) > (0, 32):
         pytest.skip(f"vLLM {version} has no Medusa")
 
     def answer(prompt):
@@ -92,12 +93,13 @@ def compare(result, prompts, max_new_tokens, version, tmp_path):
     theirs = 1 + accepted / rounds
     excess = theirs / ours.acceptance_length - 1
     print(
-        f"vLLM {version} | {ours.method} | {len(prompts)} prompts | rounds {rounds:.0f}, ours {ours.rounds} | "
+        f"vLLM {version} | {evaluation.method} at depth {ours.depth} | {len(prompts)} prompts | "
+        f"rounds {rounds:.0f}, ours {ours.rounds} | "
         f"acceptance length {theirs:.4f}, ours {ours.acceptance_length:.4f} ({excess:+.2%})"
     )
     chat = Chat(target, GenerationSettings())
     for prompt, reply in zip(prompts, replies, strict=True):
-        if (key := (ours.target, result.drafter.record.adapter, prompt.opening)) not in PLAIN_REPLIES:
+        if (key := (evaluation.target, result.drafter.record.adapter, prompt.opening)) not in PLAIN_REPLIES:
             PLAIN_REPLIES[key] = twins.generated(target, chat.prompt(prompt.opening), max_new_tokens)
         assert reply == PLAIN_REPLIES[key]
     assert rounds == ours.rounds
@@ -112,7 +114,7 @@ def test_the_quickstarts_drafters(method, version, tmp_path):
         shutil.copytree(other.parent / "data", output / "data", dirs_exist_ok=True)
         shutil.copy(other.parent / "recipe.yaml", output)
     overrides = [f"drafter.method={method}", "eval.limit=24", "tracking.wandb=off", f"output={output}"]
-    result = run(load_recipe("quickstart", overrides), force=True)
+    result = run(load_recipe("quickstart", [*overrides, "export.vllm.depth=3"]), force=True)
     assert 0 <= compare(result, prompts, 128, version, tmp_path) < 0.01
 
 
@@ -121,7 +123,9 @@ def test_a_real_draft_model(version, tmp_path):
     overrides = ["target.model=HuggingFaceTB/SmolLM2-360M-Instruct", "drafter.init=HuggingFaceTB/SmolLM2-135M-Instruct"]
     overrides += ["data.max_samples=8", "data.validation_samples=0", "data.max_new_tokens=32", "train.max_steps=2"]
     overrides += ["drafter.vocab_size=null", "eval.limit=8", "eval.max_new_tokens=64", "tracking.wandb=off"]
-    result = run(load_recipe("quickstart", [*overrides, f"output={RUNS / 'draft_model'}"]), force=True)
+    result = run(
+        load_recipe("quickstart", [*overrides, "export.vllm.depth=3", f"output={RUNS / 'draft_model'}"]), force=True
+    )
     assert 0 <= compare(result, prompts, 64, version, tmp_path) < 0.05
 
 
@@ -145,6 +149,11 @@ def test_a_tiny_qwen3(qwen3, recipe, method, version, tmp_path_factory):
     if method == "draft_model":  # vLLM's CPU attention has no smaller head
         start = [f"drafter.init={tiny.save(tiny.small_model('qwen3', head_dim=32), tmp_path_factory.mktemp('small'))}"]
     on_qwen3(qwen3, recipe, method, version, tmp_path_factory, *start)
+
+
+@pytest.mark.parametrize(("method", "depth"), [("medusa", 2), ("eagle3", 5)], indirect=["method"])
+def test_another_depth_than_the_trained_one(qwen3, recipe, method, depth, version, tmp_path_factory):
+    on_qwen3(qwen3, recipe, method, version, tmp_path_factory, f"export.vllm.depth={depth}")
 
 
 def test_joint_medusa_with_its_merged_target(qwen3, recipe, version, tmp_path_factory):
