@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field, ValidationError
 from drafthead.eval.result import Curve, Point
 
 MOST_POINTS = 200
-EARLIER = 0.75  # of the tokens
+EARLIER, TOO_LATE = 0.75, 0.9  # of the tokens
 RISE = 0.02  # of the gain: the acceptance length less 1
 
 
@@ -31,6 +31,10 @@ def read_curve(metrics: Path) -> Curve | None:
 
 
 def still_rising(checks: list[Point]) -> bool | None:
-    """Whether the last quarter of the training improved on the best before it."""
-    earlier = [point.value for point in checks[:-1] if point.tokens <= EARLIER * checks[-1].tokens]
-    return checks[-1].value - max(earlier) > RISE * (max(earlier) - 1) if earlier else None
+    """Whether the last check beats those up to the one nearest to three quarters of the training."""
+    earlier = [point for point in checks[:-1] if point.tokens <= TOO_LATE * checks[-1].tokens]
+    if not earlier:
+        return None
+    cut = min(earlier, key=lambda point: abs(point.tokens - EARLIER * checks[-1].tokens))
+    best = max(point.value for point in earlier if point.tokens <= cut.tokens)
+    return checks[-1].value - best > RISE * (best - 1)

@@ -43,7 +43,7 @@ def plot(
 
     with rc_context(STYLE):  # type: ignore[arg-type]
         figure = Figure(figsize=(4.8, 3))
-        axes = figure.add_axes((0.13, 0.16, 0.85, 0.81))
+        axes = figure.add_axes((0.13, 0.16, 0.85, 0.72))
         for i, one in enumerate(series):
             colour = COLOURS[i % len(COLOURS)]
             if one.bars:
@@ -61,7 +61,7 @@ def plot(
         axes.set(xlabel=x_label, ylabel=y_label)
         axes.spines[["top", "right"]].set_visible(False)
         if len(series) > 1:
-            axes.legend(frameon=False)
+            axes.legend(frameon=False, ncols=3, loc="lower left", bbox_to_anchor=(0, 1), borderpad=0, labelspacing=0.1)
         figure.savefig(
             text := io.StringIO(), format="svg", metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"])
         )

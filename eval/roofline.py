@@ -37,7 +37,8 @@ class Roofline:
         head = self._slower(size.head, 2 * one.sequences * one.scored * size.head)
         cache = one.sequences * (one.context + one.tokens) * size.cached
         attention = self._slower(cache, 4 * tokens * seen * size.width * size.layers) if cache else 0
-        return PASS_SECONDS + size.layers * LAYER_SECONDS + (layers + head + attention) / self.devices
+        launched = one.level <= 0 or size.cached > 0  # heads that wait for no earlier draft all run in one pass
+        return launched * PASS_SECONDS + size.layers * LAYER_SECONDS + (layers + head + attention) / self.devices
 
     def _slower(self, values: float, flops: float) -> float:
         reading = SERVED_BYTES * values / (BANDWIDTH_SHARE * self.chip.bandwidth)

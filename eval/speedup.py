@@ -1,6 +1,7 @@
 """From acceptance to speed: the tokens of a round, over what the round costs in plain decoding steps."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from drafthead.configs.accelerators import ACCELERATORS, AcceleratorName
 from drafthead.configs.schema import MAX_DEPTH
@@ -39,7 +40,8 @@ def predict(
         load = costs.next_load(load) or 0
     chosen = loads[concurrency] = loads.get(concurrency) or model.at(concurrency, costs, prefill)
     by_load, level = [loads[load] for load in sorted(loads)], chosen.best_depth - 1
-    pays_up_to = max((load.concurrency for load in by_load if load.per_token[level] > 1), default=None)
+    paying = [load.concurrency for load in by_load if min(load.per_token[level], load.end_to_end[level]) > 1]
+    pays_up_to = max(paying, default=None)
     return Speedup(
         device=costs.device,
         estimated=costs.estimated,
@@ -57,6 +59,14 @@ def predict(
     )
 
 
+class Prefill(NamedTuple):
+    """The seconds that one prompt takes."""
+
+    alone: float
+    added: float  # to a pass that runs anyway, as engines mix prompts into decoding steps
+    drafter: float  # likewise
+
+
 class Model:
     """A server that always has `load` requests running, each as long as the evaluation's average one."""
 
@@ -67,12 +77,13 @@ class Model:
         widest = max([MAX_DEPTH, *(tree.nodes for tree in evaluation.trees)]) + 2
         self.context = max(1, min(self.prompt + round(self.decoded / 2), max_positions - widest))
 
-    def prefill(self, costs: Costs) -> tuple[float, float]:
-        """The seconds in which the target and the drafter read one prompt."""
-        target, drafter = costs.seconds([Pass(level, 1, 0, self.prompt, 1) for level in (TARGET, 0)]).values()
-        return target, drafter
+    def prefill(self, costs: Costs) -> Prefill:
+        passes = [Pass(level, 1, 0, tokens, 1) for tokens in (self.prompt, 1) for level in (TARGET, 0)]
+        seconds = costs.seconds(dict.fromkeys(passes))
+        target, drafter, bare_target, bare_drafter = (seconds[one] for one in passes)
+        return Prefill(target, max(target - bare_target, 0), max(drafter - bare_drafter, 0))
 
-    def at(self, load: int, costs: Costs, prefill: tuple[float, float]) -> Load:
+    def at(self, load: int, costs: Costs, prefill: Prefill) -> Load:
         chains, lookup = self.evaluation.by_depth, self.evaluation.ngram
         rounds = [self._round(load, Tree.chain(chain.depth), chain.acceptance_length) for chain in chains]
         step, seconds = self._timed(load, rounds, costs)
@@ -80,12 +91,13 @@ class Model:
         # Lookup drafts for nothing, and only the rounds in which it finds a match verify more than one token.
         depth = len(lookup.per_depth)
         lookup_round = step + (seconds[depth - 1][-1] - step) * lookup.drafts_per_round / depth
-        # A request also waits for the prefills of those that arrive while it runs.
-        plain = load * prefill[0] + self.decoded * step
+        # A request also waits for the prompts of those that arrive while it runs.
+        reading = prefill.alone + (load - 1) * prefill.added
+        plain = reading + self.decoded * step
         return Load(
             concurrency=load,
             per_token=[step / pace for pace in paces],
-            end_to_end=[plain / (load * sum(prefill) + self.decoded * pace) for pace in paces],
+            end_to_end=[plain / (reading + load * prefill.drafter + self.decoded * pace) for pace in paces],
             best_depth=paces.index(min(paces)) + 1,
             ngram_per_token=lookup.acceptance_length * step / lookup_round,
         )

@@ -22,11 +22,12 @@ def verdict(found: Evaluation) -> Verdict:
     findings = [*_load(speed), *_traffic(found), _lookup(found, speed), *_safety(found), *_training(found)]
     figures = f"{speed.per_token:.2f}x per token and {speed.end_to_end:.2f}x end to end"
     figures += f" at concurrency {speed.concurrency} on {speed.where}"
-    if speed.per_token >= WORTH_IT:
-        return Verdict("good", f"Worth serving, at depth {speed.best_depth}: {figures}.", findings)
-    if speed.per_token > 1:
-        return Verdict("unsure", f"Too close to call: the best depth, {speed.best_depth}, gives {figures}.", findings)
-    return Verdict("bad", f"Slower than plain decoding: the best depth, {speed.best_depth}, gives {figures}.", findings)
+    at_best = f"the best depth, {speed.best_depth}, gives {figures}."
+    if min(speed.per_token, speed.end_to_end) <= 1:
+        return Verdict("bad", f"Slower than plain decoding: {at_best}", findings)
+    if speed.per_token < WORTH_IT:
+        return Verdict("unsure", f"Too close to call: {at_best}", findings)
+    return Verdict("good", f"Worth serving, at depth {speed.best_depth}: {figures}.", findings)
 
 
 def ranking(evaluations: Mapping[str, Evaluation]) -> Verdict:
@@ -69,7 +70,7 @@ def _traffic(found: Evaluation) -> Iterator[str]:
     if len(tasks := ranked(found.by_task)) > 1:
         words += f": most on {tasks[0]}, least on {tasks[-1]}"
     if len(styles := ranked(found.by_style)) > 1:
-        words += f"; {styles[0]} text against {styles[1]}"
+        words += f"; more on {styles[0]} than on {styles[1]} text"
     yield f"{words}." + f" One prompt in twenty gets {found.p5:.2f} or less." * (found.prompts >= 20)
 
 
@@ -84,7 +85,7 @@ def _safety(found: Evaluation) -> Iterator[str]:
         yield str(found.drift)
     else:
         same = "follow the target's own distribution" if found.generation.temperature else "stay the target's own"
-        yield f"Replies {same}. Confirm the speed on your servers with `drafthead bench` before you roll out."
+        yield f"Replies {same}. Confirm the speed on your servers with drafthead bench before you roll out."
     if found.trained_length and found.longest_context > found.trained_length:
         yield (
             f"Contexts reach {found.longest_context:,} tokens, and it was trained on at most "

@@ -55,7 +55,8 @@ def test_the_best_depth_and_the_load_at_which_it_stops_paying(predicted):
     found = predicted(draft=0.1)
     speed = found.speedup
     assert (speed.best_depth, speed.per_token) == (3, pytest.approx(2.3 / 1.3))
-    assert speed.end_to_end == pytest.approx((10 + 100) / (10.1 + 100 * 1.3 / 2.3))
+    assert speed.end_to_end == pytest.approx((10 + 100) / (10 + 100 * 1.3 / 2.3))
+    assert speed.by_load[1].end_to_end[2] == pytest.approx((10 + 9 + 100) / (10 + 9 + 100 * 1.3 / 2.3))
     assert [load.per_token[2] for load in speed.by_load] == pytest.approx([2.3 / 1.3] * 2 + [1, 2.3 / 4.3, 4.6 / 8.3])
     assert [load.best_depth for load in speed.by_load] == [3, 3, 1, 1, 1]
     assert [load.ngram_per_token for load in speed.by_load[2:4]] == pytest.approx([1.2 / 1.5, 1.2 / 2.5])
