@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 # The install links each file, and a folder's time changes when one is added to it.
-SOURCES := cli configs configs/recipes core data data/prompts eval eval/pages export models train
+SOURCES := cli configs configs/recipes core data data/prompts eval eval/bench eval/pages export models train
 INSTALL := $(BIN)/python -m pip install --quiet --config-settings editable_mode=strict --editable
 
 .PHONY: quickstart test test-vllm test-nxdi test-peers lint install
@@ -17,7 +17,7 @@ test: $(VENV)/dev-tools
 VLLM ?= $(or $(shell command -v vllm),.venv-vllm/bin/vllm)
 
 test-vllm: $(VENV)/dev-tools $(if $(filter .venv-vllm/%,$(VLLM)),.venv-vllm/complete)
-	DRAFTHEAD_VLLM="$(VLLM)" $(BIN)/python -m pytest -rsP --show-capture=stdout tests/engines/test_real_vllm.py $(ARGS)
+	DRAFTHEAD_VLLM="$(VLLM)" $(BIN)/python -m pytest -rsP --show-capture=stdout tests/engines/test_real_vllm*.py $(ARGS)
 
 test-nxdi: $(VENV)/dev-tools .venv-nxdi/complete  # make test-nxdi NXDI=CHECKOUT NXD=CHECKOUT
 	DRAFTHEAD_NXDI="$(or $(NXDI),$(error Set NXDI to a checkout of neuronx-distributed-inference))" \

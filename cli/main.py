@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 from drafthead import __version__
+from drafthead.cli.benching import bench
 from drafthead.cli.terminal import TerminalProgress, console, plain, print_json
 from drafthead.configs.accelerators import ACCELERATORS
 from drafthead.configs.loader import load_recipe, override_export, shipped, with_flags
@@ -261,6 +262,15 @@ def check(
 
 def _given(**flags: object) -> dict[str, object]:
     return {name: value for name, value in flags.items() if value is not None}
+app.command()(bench)
+
+
+def _at_temperature(settings: GenerationSettings, temperature: float | None) -> GenerationSettings:
+    if temperature is None:
+        return settings
+    if not math.isfinite(temperature):
+        raise InputError(f"--temperature cannot be {temperature}", "Give a number from 0 up.")
+    return settings.model_copy(update={"temperature": temperature})
 
 
 def main() -> None:

@@ -1,0 +1,111 @@
+"""Put servers under load, in turns."""
+
+import asyncio
+import time
+import uuid
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from drafthead.eval.bench.address import Address
+from drafthead.eval.bench.client import TIMED_OUT, Client, connected
+from drafthead.eval.bench.engine_metrics import Reading, use_between
+from drafthead.eval.bench.measurement import Measurement, Repeat, Reply, Workload
+from drafthead.progress import SILENT, Advance, Progress
+
+NOT_SENT = "not sent after timeouts"
+POLL_SECONDS = 0.5
+SPARE = 2  # requests beyond one a connection: so many warm a server up, and so many timeouts in a row end a load
+
+
+def measure(
+    addresses: Mapping[str, Address],
+    workload: Workload,
+    *,
+    model: str | None = None,
+    timeout: float = 120,
+    progress: Progress = SILENT,
+) -> dict[str, Measurement]:
+    """One server works at a time, in the order A B B A, so that a drifting machine weighs on both alike."""
+    sides = [_Side(name, address, workload, model, timeout, progress) for name, address in addresses.items()]
+    for concurrency in workload.concurrency:
+        total = len(sides) * workload.repeats * len(workload.order(concurrency, 0))
+        with progress.task(f"Concurrency {concurrency}", total) as advance:
+            for side in sides:
+                asyncio.run(side.warm_up(concurrency))
+            for repeat in range(workload.repeats):
+                for side in reversed(sides) if repeat % 2 else sides:
+                    asyncio.run(side.repeat(concurrency, repeat, advance))
+    session = uuid.uuid4().hex
+    return {side.name: side.result(session) for side in sides}
+
+
+@dataclass
+class _Side:
+    name: str
+    address: Address
+    workload: Workload
+    model: str | None
+    timeout: float
+    progress: Progress
+    loads: list[list[Repeat]] = field(default_factory=list)
+    told: set[str] = field(default_factory=set)
+    timeouts: int = 0  # in a row
+
+    async def warm_up(self, concurrency: int) -> None:
+        self.loads.append([])
+        self.timeouts = 0
+        async with connected(self.address, self.timeout, self._tell) as client:
+            self.model = self.model or await client.first_model()
+            order = self.workload.order(concurrency, -1)[: concurrency + SPARE]
+            await self._send(client, order, concurrency, lambda amount, status: None)
+
+    async def repeat(self, concurrency: int, number: int, advance: Advance) -> None:
+        # New connections: a server closes those that sat idle during the other side's turn.
+        async with connected(self.address, self.timeout, self._tell) as client:
+            before = {} if self.timeouts >= concurrency + SPARE else await client.metrics()
+            during: list[Reading] = []
+            watcher = asyncio.create_task(_watch(client, during)) if before else None
+            start, busy = time.perf_counter(), time.thread_time()
+            replies = await self._send(client, self.workload.order(concurrency, number), concurrency, advance)
+            seconds, busy = time.perf_counter() - start, time.thread_time() - busy
+            if watcher:
+                watcher.cancel()
+                with suppress(asyncio.CancelledError):
+                    await watcher
+            engine = use_between(before, during, before and await client.metrics())
+        self.loads[-1].append(Repeat(replies=replies, seconds=seconds, client_seconds=busy, engine=engine))
+
+    async def _send(self, client: Client, order: list[int], concurrency: int, advance: Advance) -> list[Reply]:
+        """Each connection sends its next request when its last has ended."""
+        waiting, salt = iter(enumerate(order)), uuid.uuid4().hex
+        replies = [Reply(prompt=prompt, error=NOT_SENT) for prompt in order]
+
+        async def connection() -> None:
+            for slot, prompt in waiting:
+                if self.timeouts < concurrency + SPARE:
+                    # A salt for each pass: prompts share cached prefixes with each other, but never with themselves.
+                    own_salt = f"{salt}{slot // len(self.workload.prompts)}"
+                    replies[slot] = await client.ask(self.model, self.workload, prompt, own_salt)
+                    self.timeouts = self.timeouts + 1 if replies[slot].error == TIMED_OUT else 0
+                advance(1, self.name)
+
+        await asyncio.gather(*(connection() for _ in range(concurrency)))
+        return replies
+
+    def _tell(self, kind: str, detail: str) -> None:
+        if kind not in self.told:
+            self.told.add(kind)
+            self.progress.note(f"A request to the {self.name} failed ({kind}): {detail}")
+
+    def result(self, session: str) -> Measurement:
+        url, model = self.address.hidden(self.address.root), self.model and self.address.hidden(self.model)
+        return Measurement(session=session, url=url, model=model, workload=self.workload, loads=self.loads)
+
+
+async def _watch(client: Client, readings: list[Reading]) -> None:
+    """The cache's use is a gauge, which reads zero again once the load has ended."""
+    await asyncio.sleep(POLL_SECONDS / 10)
+    while True:
+        readings.append(await client.metrics())
+        await asyncio.sleep(POLL_SECONDS)

@@ -1,0 +1,235 @@
+"""`drafthead bench` against mock servers. No test depends on how fast this machine is."""
+
+import json
+import signal
+import subprocess
+import sys
+import time
+from collections import Counter
+from itertools import groupby
+
+import numpy as np
+import pytest
+
+from drafthead.eval.bench.measurement import Measurement
+from support.browser import MARKUP, needs_browser, opened
+from support.mock_server import MockServer
+from support.runs import contents, edit_json, free_port
+from support.tiny import write_jsonl
+
+KEY = "sk-planted-0123456789"
+REQUESTS = 24  # of a load, in the runs below
+
+
+@pytest.fixture
+def bench(cli, tmp_path, monkeypatch):
+    """A small run in `tmp_path`, in which only errors can trip a guardrail."""
+    monkeypatch.chdir(tmp_path)
+    write_jsonl(tmp_path / "prompts.jsonl", [{"prompt": f"question {i}", "task": "ab"[i % 2]} for i in range(4)])
+    (tmp_path / "loose.yaml").write_text("tpot_p50: 999999%")
+
+    def call(baseline, candidate, *more):
+        sides = [f"--{side}={url}" for side, url in [("baseline", baseline), ("candidate", candidate)] if url]
+        small = ["--prompts=prompts.jsonl", "--concurrency=2", "--repeats=3", "--guardrails=loose.yaml", "--output=out"]
+        done = cli("bench", *sides, *small, "--json", *more)
+        done.json = json.loads(done.out or "null")
+        return done
+
+    return call
+
+
+@pytest.fixture
+def server():
+    with MockServer() as mock:
+        yield mock
+
+
+def test_percentiles_and_engine_figures_of_a_known_server(bench, server):
+    def delay(prompt):
+        return 0.12 if prompt.endswith("3") else 0.01
+
+    with MockServer(first_delay=delay, gap=0.012, chunk_tokens=3) as known:
+        done = bench(server.url, known.url, "--price=2")
+    (load,) = done.json["loads"]
+    found = {name: pair["candidate"] for name, pair in load["figures"].items()}
+    # A loaded machine oversleeps, so the truth is when the mock says that it sent each chunk.
+    sent = 1000 * np.array([np.subtract(request.sent, request.start) for request in known.seen[-REQUESTS:]])
+    for name, truth in [("ttft", sent[:, 0]), ("latency", sent[:, -1])]:
+        for p in (50, 95):
+            assert found[f"{name}_p{p}"] >= np.percentile(truth, p)
+        assert found[f"{name}_p50"] < np.median(truth) + 100
+    assert found["ttft_p50"] >= 10 and found["ttft_p95"] >= 120
+    assert found["gap_p50"] == pytest.approx(np.median(np.diff(sent)), rel=0.5)
+    assert found["tpot_p50"] == pytest.approx(np.median(sent[:, -1] - sent[:, 0]) / 9, rel=0.5)  # 9 tokens, 3 chunks
+    assert found["tokens_per_second"] == pytest.approx(10 * found["requests_per_second"])
+    assert found["requests_per_second"] < 2 * 1000 / sent[:, -1].mean()
+    assert found["cost_per_million_tokens"] == pytest.approx(2e6 / 3600 / found["tokens_per_second"])
+    assert [found[name] for name in ("acceptance_length", "queue_time", "preemptions")] == pytest.approx([3, 4, 48])
+    assert found["kv_cache_peak"] <= 0.02 and known.most_active == 2
+    assert load["by_task"]["b"]["requests"]["candidate"] == REQUESTS / 2
+    assert load["figures"]["acceptance_length"]["baseline"] is None
+    assert (done.code, done.json["verdict"], found["different_replies"]) == (0, "go", 0)
+
+
+def test_both_sides_get_the_same_requests_in_turns(bench, server, tmp_path):
+    recipe = "target: {model: m}\ngeneration: {temperature: 0.7, top_k: 5, template_args: {enable_thinking: false}}"
+    (tmp_path / "recipe.yaml").write_text(recipe)
+    with MockServer() as other:
+        done = bench(f"{server.url}/v1/", other.url, "--recipe=.", "--max-new-tokens=9")
+    bodies = [request.body for request in server.seen + other.seen]
+    assert len({(body.pop("cache_salt"), str(body["messages"])) for body in bodies}) == len(bodies)  # no cache hit
+    assert len(bodies) == 2 * (4 + REQUESTS)  # the warm-up is sent, and not counted
+    assert set(Counter(map(json.dumps, bodies)).values()) == {len(bodies) / 4}
+    expected = {"temperature": 0.7, "top_p": 1, "top_k": 5, "repetition_penalty": 1, "max_tokens": 9, "model": "mock"}
+    assert bodies[0].items() >= (expected | {"chat_template_kwargs": {"enable_thinking": False}}).items()
+    order = sorted(
+        (request.start, name) for name, mock in zip("AB", [server, other], strict=True) for request in mock.seen
+    )
+    assert "".join(name for name, _ in groupby(name for _, name in order)) == "ABABAB"  # a b, A B, B A, A B
+    assert done.json["loads"][0]["figures"]["different_replies"]["candidate"] is None
+
+
+def test_the_same_server_on_both_sides_is_no_difference(bench):
+    # One run in twenty may show one by chance.
+    with MockServer(gap=0.002) as same:
+        runs = (bench(same.url, same.url) for _ in range(4))
+        done = next(run for run in runs if not run.json["difference"])
+    assert done.code == 0 and "no difference" in done.json["summary"][0]
+
+
+FAULTS = {429: "HTTP 429", 500: "HTTP 500", 307: "HTTP 307", "cut": "cut stream", "short": "cut stream"}
+FAULTS |= {"garbage": "malformed stream", "error": "error in stream", "abort": "error in stream"}
+
+
+def test_each_fault_is_one_error_and_no_key_is_kept(bench, server, tmp_path, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "sk-for-the-baseline")
+    monkeypatch.setenv("DRAFTHEAD_CANDIDATE_API_KEY", f"{KEY}\n")
+    with MockServer(fault=dict(zip(range(5, 28, 3), FAULTS, strict=True)).get, reply=lambda _: KEY) as faulty:
+        done = bench(server.url, faulty.url)
+    assert done.json["candidate"]["errors"] == Counter(FAULTS.values())
+    assert len(faulty.seen) == 4 + REQUESTS and "/elsewhere" not in faulty.paths  # no retry and no redirect
+    assert (done.code, done.json["verdict"]) == (1, "no-go")
+    assert {request.headers["Authorization"] for request in faulty.seen} == {f"Bearer {KEY}"}
+    assert {request.headers["Authorization"] for request in server.seen} == {"Bearer sk-for-the-baseline"}
+    assert "Refused Bearer [key]" in done.err
+    files = contents(tmp_path / "out")
+    assert len(files) == 4 and KEY not in f"{files}{done.out}{done.err}"
+
+
+@pytest.mark.parametrize("fault", ["stall", "trickle"])
+def test_a_reply_that_never_ends_does_not_hang_the_run(bench, fault):
+    with MockServer(fault=lambda _: fault) as stuck:
+        done = bench(None, stuck.url, "--timeout=0.2")
+    assert (done.code, done.json["candidate"]["errors"]) == (1, {"not sent after timeouts": REQUESTS})
+    assert len(stuck.seen) <= 4 and "timed out" in done.err
+
+
+@pytest.mark.parametrize("down", [["baseline"], ["candidate"], ["baseline", "candidate"]])
+def test_a_server_that_is_down_is_never_a_go(bench, server, down):
+    nobody = f"http://127.0.0.1:{free_port()}"
+    done = bench(*(nobody if side in down else server.url for side in ("baseline", "candidate")))
+    assert (done.code, done.json["verdict"]) == (1, "no-go")
+    assert done.json[down[0]]["errors"] == {"no connection": REQUESTS}
+
+
+def test_what_a_server_does_not_publish_is_not_made_up(bench, tmp_path):
+    with MockServer(usage=False, metrics=False, reply=lambda _: "one\u2028line") as bare:
+        done = bench(bare.url, bare.url)
+    figures = done.json["loads"][0]["figures"]
+    assert [figures[name]["candidate"] for name in ("tpot_p50", "tokens_per_second", "preemptions")] == [None] * 3
+    assert done.code == 1 and "unmeasured" in {check["status"] for check in done.json["guardrails"]}
+    (tmp_path / "loose.yaml").write_text("latency_p95: 999999%")
+    assert bench("out", "out").code == 0
+
+
+def test_the_environment_redirects_nothing(bench, server, monkeypatch):
+    with MockServer() as decoy:
+        for name in ("OPENAI_BASE_URL", "HTTP_PROXY", "http_proxy", "ALL_PROXY"):
+            monkeypatch.setenv(name, decoy.url)
+        for name in ("NO_PROXY", "no_proxy"):
+            monkeypatch.delenv(name, raising=False)
+        assert bench(server.url, None).code == 0
+    assert not decoy.paths and server.paths == {"/v1/models", "/v1/chat/completions", "/metrics"}
+
+
+def test_one_side_at_a_time(bench, cli, server, tmp_path):
+    alone = bench(server.url, None, "--max-new-tokens=7")
+    assert (alone.code, alone.json["verdict"], alone.json["candidate"]) == (0, None, None)
+    asked = len(server.seen)
+    for option in ["--limit=3", "--max-new-tokens=8", "--concurrency=1", "--repeats=4", "--recipe=warm.yaml"]:
+        (tmp_path / "warm.yaml").write_text("target: {model: m}\ngeneration: {temperature: 1}")
+        refused = bench("out/baseline.json", server.url, option)
+        assert (refused.code, len(server.seen)) == (2, asked) and "cannot be compared" in refused.err
+    both = cli("bench", "--baseline=out", "--candidate", server.url, "--guardrails=loose.yaml", "--output=out")
+    assert both.code == 0 and "Go: " in both.out and "different times" in both.out
+    assert server.seen[-1].body["max_tokens"] == 7
+    assert bench("out", "out").json == json.loads((tmp_path / "out/bench.json").read_text())
+
+    # A saved side that took ten times as long, repeat for repeat.
+    saved = Measurement.load(tmp_path / "out/baseline.json")
+    saved.changed(loads=[[one.changed(seconds=10 * one.seconds) for one in saved.loads[0]]]).save(
+        tmp_path / "slow.json"
+    )
+    slow = cli("bench", "--baseline=out", "--candidate=slow.json")
+    assert slow.code == 1 and "Tripped: At concurrency 2, tokens/s" in slow.out
+
+    edit_json(tmp_path / "slow.json", loads=[[]])
+    for name in ("slow.json", "out/bench.json", "prompts.jsonl"):
+        refused = bench("out", name)
+        assert refused.code == 2 and "that `drafthead bench --output` wrote" in refused.err
+
+
+@pytest.mark.parametrize(
+    ("option", "guardrails", "said"),
+    [
+        (f"--candidate=http://me:{KEY}@127.0.0.1:1", None, "DRAFTHEAD_CANDIDATE_API_KEY"),
+        (f"--candidate=http://127.0.0.1:1/v1?key={KEY}", None, "DRAFTHEAD_CANDIDATE_API_KEY"),
+        ("--candidate=http://127.0.0.1:port", None, "not valid"),
+        ("--candidate=127.0.0.1:1", None, "neither a URL nor"),
+        ("--concurrency=1,,8", None, "as in 1,8,32"),
+        ("--timeout=nan", None, "above 0"),
+        ("--output=prompts.jsonl/out", None, "Not a directory"),
+        ("--recipe=absent", None, "no such file"),
+        ("--limit=9", "ttft_p95: 5%\nttft_p99: 5%", "line 2: unknown guardrail `ttft_p99`. Did you mean `ttft_p95`?"),
+        ("--limit=9", "ttft_p95: 5%\nttft_p95: 6%", "given twice"),
+        ("--limit=9", "ttft_p95: 0.5", "not a percentage"),
+        ("--limit=9", "ttft_p95: [5%", "not valid YAML"),
+        ("--limit=9", "# none", "no guardrails"),
+    ],
+)
+def test_bad_input_is_refused_before_any_request(bench, server, tmp_path, option, guardrails, said):
+    if guardrails:
+        (tmp_path / "loose.yaml").write_text(guardrails)
+    done = bench(server.url, server.url, option)
+    assert (done.code, done.out, server.paths) == (2, "", set())
+    assert said in done.err and KEY not in done.err
+
+
+def test_ctrl_c_ends_it_quietly_and_torch_was_never_loaded(tmp_path):
+    with MockServer(fault=lambda _: "stall") as stuck, (tmp_path / "log").open("w") as log:
+        command = [sys.executable, "-X", "importtime", "-m", "drafthead", "bench", "--baseline", stuck.url]
+        with subprocess.Popen(
+            [*command, "--output", tmp_path / "out"],
+            stderr=log,
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job inherits "ignore"
+        ) as running:
+            while not stuck.seen and running.poll() is None:
+                time.sleep(0.02)
+            running.send_signal(signal.SIGINT)
+    said = (tmp_path / "log").read_text()
+    assert running.returncode == 130 and "Traceback" not in said and not contents(tmp_path / "out")
+    assert " openai\n" in said and " torch\n" not in said
+
+
+@needs_browser
+def test_the_report_in_a_browser(bench, server, tmp_path):
+    write_jsonl(tmp_path / "prompts.jsonl", [{"prompt": MARKUP, "task": MARKUP}, {"prompt": "plain"}])
+    (tmp_path / "loose.yaml").write_text("different_replies: 0%")
+    with MockServer(reply=lambda prompt: f"On {prompt}: {MARKUP}") as other:
+        done = bench(server.url, other.url, "--concurrency=1,2")
+    with opened(tmp_path / "out/report.html", width=420) as page:
+        assert page.locator("body > :first-child.bad h1").inner_text() == done.json["summary"][0]
+        assert page.locator("#guardrails td.bad", has_text="tripped").count() == 2
+        assert page.locator("svg").count() == 4
+        assert MARKUP in page.locator("details td:first-child").all_inner_texts()
+        assert {MARKUP, f"On {MARKUP}: {MARKUP}..."} <= set(page.locator(".example pre").all_inner_texts())

@@ -1,0 +1,155 @@
+"""An OpenAI-compatible server on the loopback, with known delays, faults on demand and vLLM's metrics."""
+
+import json
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
+
+
+@dataclass
+class MockServer:
+    """A reply is one chunk of one token, then `rounds` chunks of `chunk_tokens`, as with a drafter."""
+
+    first_delay: Callable[[str], float] = lambda prompt: 0.0
+    gap: float = 0.0
+    rounds: int = 3
+    chunk_tokens: int = 1
+    reply: Callable[[str], str] = lambda prompt: f"On {prompt}: yes"
+    fault: Callable[[int], object] = lambda number: None  # by the request's number: a status, or a name below
+    usage: bool = True
+    metrics: bool = True
+    seen: list = field(default_factory=list)  # each chat request, and when each chunk of its reply was sent
+    paths: set = field(default_factory=set)
+    active: int = 0
+    most_active: int = 0
+    finished: int = 0
+
+    def __enter__(self):
+        self.lock, self.closing = threading.Lock(), threading.Event()
+        self.http = _Listener(("127.0.0.1", 0), _Handler)
+        self.http.mock, self.url = self, f"http://127.0.0.1:{self.http.server_port}"
+        threading.Thread(target=self.http.serve_forever, args=[0.01], daemon=True).start()
+        return self
+
+    def __exit__(self, *_):
+        self.closing.set()
+        self.http.shutdown()
+        self.http.server_close()
+
+    def exposition(self):
+        """Two engines share the work, and have served others before."""
+        done = 100 + self.finished
+        values = {
+            "spec_decode_num_drafts_total": done * self.rounds,
+            "spec_decode_num_drafts_created": 1e9,
+            "spec_decode_num_accepted_tokens_total": self.finished * self.rounds * (self.chunk_tokens - 1),
+            "request_queue_time_seconds_sum": 0.004 * self.finished,
+            "request_queue_time_seconds_count": done,
+            "num_preemptions_total": 2 * done,
+            "kv_cache_usage_perc": self.active / 50,
+        }
+        return "".join(
+            f'vllm:{name}{{engine="{engine}",model_name="mock"}} {value / 2}\n'
+            for name, value in values.items()
+            for engine in (0, 1)
+            if self.chunk_tokens > 1 or "spec_decode" not in name
+        )
+
+
+class _Listener(ThreadingHTTPServer):
+    request_queue_size = 128
+
+
+class _Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def log_message(self, *_):
+        pass
+
+    def handle(self):
+        with suppress(ConnectionError):  # the client hung up
+            super().handle()
+
+    def answer(self, status, text, **headers):
+        self.send_response(status)
+        for name, value in {"Content-Length": len(text.encode()), **headers}.items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        self.wfile.write(text.encode())
+
+    def do_GET(self):
+        mock = self.server.mock
+        mock.paths.add(self.path)
+        pages = {"/v1/models": json.dumps({"data": [{"id": "mock"}]}), "/health": "ok"}
+        pages |= {"/metrics": mock.exposition()} if mock.metrics else {}
+        self.answer(200 if self.path in pages else 404, pages.get(self.path, "Not found"))
+
+    def do_POST(self):
+        mock, start = self.server.mock, time.perf_counter()
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        request = SimpleNamespace(body=body, headers=self.headers, start=start, sent=[])
+        with mock.lock:
+            fault = mock.fault(len(mock.seen))
+            mock.seen.append(request)
+            mock.paths.add(self.path)
+        if isinstance(fault, int):
+            echo = json.dumps({"error": {"message": f"Refused {self.headers['Authorization']}"}})
+            return self.answer(fault, echo, Location=f"{mock.url}/elsewhere")
+        self.send_response(200)
+        self.send_header("Content-Type", "text/event-stream")
+        self.send_header("Transfer-Encoding", "chunked")
+        self.end_headers()
+        if fault:
+            self.misbehave(mock, fault)
+        else:
+            self.stream(mock, request)
+        self.close_connection = fault == "cut"
+        if fault != "cut":
+            self.wfile.write(b"0\r\n\r\n")
+
+    def stream(self, mock, request):
+        with mock.lock:
+            mock.active += 1
+            mock.most_active = max(mock.most_active, mock.active)
+        prompt = str(request.body["messages"][-1]["content"])
+        self.delta({"role": "assistant", "content": ""})  # at once, as vLLM may: it is no token
+        for i, text in enumerate([mock.reply(prompt), *["."] * mock.rounds]):
+            time.sleep(mock.gap if i else mock.first_delay(prompt))
+            request.sent.append(time.perf_counter())
+            self.delta({"content": text}, "length" if i == mock.rounds else None)
+        with mock.lock:
+            mock.active -= 1
+            mock.finished += 1
+        if mock.usage:
+            usage = {"prompt_tokens": len(prompt.split()), "completion_tokens": 1 + mock.rounds * mock.chunk_tokens}
+            self.event(json.dumps({"choices": [], "usage": usage}))
+        self.event("[DONE]")
+
+    def misbehave(self, mock, fault):
+        """All begin well. Then "cut" drops the connection, and "short" ends the response in good order."""
+        self.delta({"content": "Well"})
+        if fault == "stall":
+            mock.closing.wait()
+        while fault == "trickle" and not mock.closing.wait(0.02):
+            self.delta({"content": "."})
+        if fault == "garbage":
+            self.event("<html>")
+        if fault == "error":
+            self.event(json.dumps({"error": {"message": f"Failed for {self.headers['Authorization']}"}}))
+            self.event("[DONE]")
+        if fault == "abort":
+            self.delta({}, "abort")
+            self.event("[DONE]")
+
+    def delta(self, delta, finish_reason=None):
+        choice = {"index": 0, "delta": delta, "finish_reason": finish_reason}
+        self.event(json.dumps({"choices": [choice]}, ensure_ascii=False))
+
+    def event(self, data):
+        payload = f"data: {data}\n\n".encode()
+        self.wfile.write(b"%x\r\n%s\r\n" % (len(payload), payload))
