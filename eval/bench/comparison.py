@@ -12,7 +12,7 @@ from drafthead.eval.bench.guardrails import ALWAYS, DEFAULT, Margins
 from drafthead.eval.bench.measurement import SIDES, Measurement, Repeat, require_same
 
 RISK = 0.05  # that noise alone shows as a difference anywhere in a run
-SPEED = ("tpot_p50", "tokens_per_second")  # compared even without a guardrail
+ALWAYS_TESTED = ("tpot_p50", "tokens_per_second", "different_replies")  # for a difference, even without a guardrail
 NEGLIGIBLE = 0.02  # a smaller change in a time or a rate is no difference, however steady
 BROKEN = 0.5  # a side that fails this share of a load's requests proves nothing, even beside one as bad
 Loaded = Mapping[str, Sequence[Repeat]]  # each side's repeats at one load
@@ -73,7 +73,7 @@ def compare(sides: Mapping[str, Measurement], margins: Margins = DEFAULT, price:
     for other in others:
         require_same(first.workload, other.workload, "The two sides")
     margins = ALWAYS | margins
-    tested, levels = list(dict.fromkeys([*SPEED, *margins])), first.workload.concurrency
+    tested, levels = list(dict.fromkeys([*ALWAYS_TESTED, *margins])), first.workload.concurrency
     risk = RISK / (len(tested) * len(levels))  # Bonferroni
     groups, loads = _groups(first), []
     for i, concurrency in enumerate(levels):

@@ -47,11 +47,21 @@ def _headline(result: Comparison) -> str:
         return f"No-go: {count['tripped']} of {len(result.checks)} guardrail checks tripped."
     if count["unmeasured"]:
         return f"No-go: {count['unmeasured']} of {len(result.checks)} guardrail checks could not be made."
-    if not result.differences:
-        return "Go: no difference beyond noise, and no guardrail tripped."
-    signs = {(load.figures[name].change or 0) * FIGURES[name].worse > 0 for load, name in result.differences}
-    found = "better in places and worse in others" if len(signs) > 1 else "worse" if True in signs else "better"
-    return f"Go: no guardrail tripped. Where it differs beyond noise, the candidate is {found}."
+    over = count["within noise"]
+    noisy = f" But {over} of {len(result.checks)} checks are over their margin, within noise." if over else ""
+    return f"Go: no guardrail tripped, and {_difference(result)}.{noisy}"
+
+
+def _difference(result: Comparison) -> str:
+    changes = [(name, load.figures[name].change or 0) for load, name in result.differences]
+    worse = {moved * FIGURES[name].worse > 0 for name, moved in changes if name != "different_replies"}
+    found = []
+    if worse:
+        way = "better in places and worse in others" if len(worse) > 1 else "worse" if True in worse else "better"
+        found.append(f"where it differs beyond noise the candidate is {way}")
+    if "different_replies" in dict(changes):
+        found.append("the greedy replies differ")
+    return "; ".join(found) or "there is no difference beyond noise"
 
 
 def _moved(name: str, pair: Pair) -> str:

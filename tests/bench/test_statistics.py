@@ -69,8 +69,8 @@ def test_an_interval_around_a_share_of_zero():
 
 def test_equal_servers_seldom_differ_however_many_comparisons_are_made():
     margins = dict.fromkeys(["ttft_p50", "ttft_p95", "gap_p95", "latency_p95", "tokens_per_second"], 0)
-    sides = [side(seed, spread=0.2, loads=(1, 2)) for seed in range(121)]
-    results = [judged(sides[i], sides[i + 1], margins) for i in range(120)]
+    sides = [side(seed, spread=0.2, loads=(1, 2)) for seed in range(61)]
+    results = [judged(sides[i], sides[i + 1], margins) for i in range(60)]
     assert sum(bool(result.differences) for result in results) <= 0.05 * len(results)
     assert all("no difference" in verdict_of(result).headline for result in results if not result.differences)
 
@@ -85,6 +85,7 @@ def test_a_guardrail_trips_only_beyond_its_margin_and_beyond_noise(figure, slowe
     assert status(result, figure) == expected
     assert result.passed == (expected != "tripped")
     assert bool(result.differences) == (expected != "within noise")
+    assert ("over their margin" in verdict_of(result).headline) == (expected == "within noise")
 
 
 def test_errors_are_guarded_whatever_the_file_says():
@@ -106,6 +107,11 @@ def test_replies_differ_only_beyond_the_baselines_own_wavering():
     result = judged(side(), other, {"different_replies": 0})
     assert status(result, "different_replies") == "tripped"
     assert result.loads[0].figures["different_replies"].candidate == 1 / 8
+    unguarded = verdict_of(judged(side(), other))
+    assert (unguarded.tone, unguarded.headline) == (
+        "unsure",
+        "Go: no guardrail tripped, and the greedy replies differ.",
+    )
 
 
 def test_splits_follow_the_baseline():

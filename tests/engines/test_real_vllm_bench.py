@@ -3,9 +3,9 @@
 import json
 
 import pytest
+from engines import test_real_vllm as real
 
 from drafthead.cli.pipeline import run
-from engines import test_real_vllm as real
 
 pytestmark, qwen3 = real.pytestmark, real.qwen3
 
