@@ -13,7 +13,8 @@ from drafthead.eval.bench.verdict import change, errors_of, value, verdict_of
 from drafthead.eval.page import Series, plot, render
 from drafthead.files import write_json, write_text
 
-PLOTTED = ("tokens_per_second", "tpot_p50", "ttft_p95", "latency_p95")
+# With a divisor that keeps an axis's numbers short.
+PLOTTED = {"tokens_per_second": 1, "tpot_p50": 1, "ttft_p95": 1000, "latency_p95": 1000}
 EXAMPLES = 3
 
 
@@ -51,11 +52,12 @@ def save_report(result: Comparison, folder: Path) -> None:
 
 def _plots(result: Comparison) -> Iterator[str]:
     levels = [load.concurrency for load in result.loads]
-    for name in PLOTTED:
+    for name, unit in PLOTTED.items():
         lines = {side: [getattr(load.figures[name], side) for load in result.loads] for side in result.sides}
         if len(levels) > 1 and all(None not in line for line in lines.values()):
-            series = [Series(side, levels, line) for side, line in lines.items()]
-            yield plot(series, "concurrency", FIGURES[name].label, ticks=levels, log_x=True, level=0)
+            series = [Series(side, levels, [y / unit for y in line]) for side, line in lines.items()]
+            label = FIGURES[name].label.replace("(ms)", "(s)" if unit > 1 else "(ms)")
+            yield plot(series, "concurrency", label, ticks=levels, log_x=True, level=0)
 
 
 def _partings(result: Comparison) -> dict[int, dict[str, str]]:

@@ -4,12 +4,13 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from drafthead.eval.bench.comparison import Check, Comparison, Pair
+from drafthead.eval.bench.comparison import Comparison, Pair
 from drafthead.eval.bench.figures import FIGURES, SHARES
 from drafthead.eval.bench.measurement import Measurement
 
 BUSY_CLIENT = 0.7  # of one core
 OTHER_LENGTH = 0.1
+BLIND = 4  # the ratio of an interval's ends, when it reaches from half to double
 
 
 class Verdict(NamedTuple):
@@ -23,7 +24,7 @@ def value(name: str, number: float | None) -> str:
 
 
 def change(name: str, number: float | None) -> str:
-    return "-" if number is None else f"{100 * number:+z,.1f}{' points' if name in SHARES else '%'}"
+    return "-" if number is None else f"{100 * number:+z,.1f}{' pt' if name in SHARES else '%'}"
 
 
 def errors_of(side: Measurement) -> dict[str, int]:
@@ -71,13 +72,11 @@ def _moved(name: str, pair: Pair) -> str:
     )
 
 
-def _exceeded(result: Comparison, check: Check) -> str:
-    moved = _moved(check.figure, result.pair(check))
-    return f"At concurrency {check.concurrency}, {moved}; the margin is {100 * check.margin:g}%."
-
-
 def _stops(result: Comparison) -> Iterator[str]:
-    yield from (f"Tripped: {_exceeded(result, check)}" for check in result.checks if check.status == "tripped")
+    for check in result.checks:
+        if check.status == "tripped":
+            moved = _moved(check.figure, result.pair(check))
+            yield f"Tripped: at concurrency {check.concurrency}, {moved}; the margin is {100 * check.margin:g}%."
     if missing := dict.fromkeys(check.figure for check in result.checks if check.status == "unmeasured"):
         yield f"Too few replies or token counts to check: {', '.join(missing)}."
 
@@ -91,9 +90,11 @@ def _speeds(result: Comparison) -> Iterator[str]:
 
 def _doubts(result: Comparison) -> Iterator[str]:
     """What does not decide, but should make one look again."""
-    for check in result.checks:
-        if check.status == "within noise":
-            yield f"{_exceeded(result, check)} More --repeats would tell."
+    if over := [f"{check.figure} at {check.concurrency}" for check in result.checks if check.status == "within noise"]:
+        yield f"Over the margin but within noise, by concurrency: {', '.join(over)}. More repeats would tell."
+    intervals = [result.pair(check).interval for check in result.checks if check.figure not in SHARES]
+    if any((1 + high) / BLIND > 1 + low for low, high in filter(None, intervals)):
+        yield "The noise could hide a figure that has doubled. Measure with more repeats, or on a quieter machine."
     for name, side in result.sides.items():
         if errors := errors_of(side):
             kinds = ", ".join(f"{kind}: {count:,}" for kind, count in errors.items())

@@ -171,7 +171,7 @@ def test_one_side_at_a_time(bench, cli, server, tmp_path):
         tmp_path / "slow.json"
     )
     slow = cli("bench", "--baseline=out", "--candidate=slow.json")
-    assert slow.code == 1 and "Tripped: At concurrency 2, tokens/s" in slow.out
+    assert slow.code == 1 and "Tripped: at concurrency 2, tokens/s" in slow.out
 
     edit_json(tmp_path / "slow.json", loads=[[]])
     for name in ("slow.json", "out/bench.json", "prompts.jsonl"):

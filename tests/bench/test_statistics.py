@@ -86,6 +86,7 @@ def test_a_guardrail_trips_only_beyond_its_margin_and_beyond_noise(figure, slowe
     assert result.passed == (expected != "tripped")
     assert bool(result.differences) == (expected != "within noise")
     assert ("over their margin" in verdict_of(result).headline) == (expected == "within noise")
+    assert ("could hide" in str(verdict_of(result).findings)) == (spread == 0.5)
 
 
 def test_errors_are_guarded_whatever_the_file_says():
