@@ -44,7 +44,7 @@ class Client:
         return {}
 
     async def _page(self, path: str) -> str:
-        with suppress(openai.OpenAIError, TimeoutError):
+        with suppress(Exception):  # these pages are optional, however they fail
             async with asyncio.timeout(min(self.timeout, LOOKUP_SECONDS)):
                 return await self.api.get(self.address.root + path, cast_to=str)
         return ""

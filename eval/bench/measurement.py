@@ -65,7 +65,7 @@ class EngineUse(Section):
 class Repeat(Section):
     replies: Annotated[list[Reply], Field(min_length=1)]
     seconds: Positive
-    client_seconds: Amount = 0.0  # of processor time
+    client_lag: Amount = 0.0  # by how many seconds the client itself was late, on average
     engine: EngineUse = EngineUse()
 
 

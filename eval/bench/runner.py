@@ -4,8 +4,8 @@ import asyncio
 import time
 import uuid
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field
+from statistics import fmean
 
 from drafthead.eval.bench.address import Address
 from drafthead.eval.bench.client import TIMED_OUT, Client, connected
@@ -15,6 +15,7 @@ from drafthead.progress import SILENT, Advance, Progress
 
 NOT_SENT = "not sent after timeouts"
 POLL_SECONDS = 0.5
+TICK_SECONDS = 0.01
 SPARE = 2  # requests beyond one a connection: so many warm a server up, and so many timeouts in a row end a load
 
 
@@ -65,16 +66,19 @@ class _Side:
         async with connected(self.address, self.timeout, self._tell) as client:
             before = {} if self.timeouts >= concurrency + SPARE else await client.metrics()
             during: list[Reading] = []
-            watcher = asyncio.create_task(_watch(client, during)) if before else None
-            start, busy = time.perf_counter(), time.thread_time()
-            replies = await self._send(client, self.workload.order(concurrency, number), concurrency, advance)
-            seconds, busy = time.perf_counter() - start, time.thread_time() - busy
-            if watcher:
-                watcher.cancel()
-                with suppress(asyncio.CancelledError):
-                    await watcher
+            lags: list[float] = []
+            ended = asyncio.Event()
+            async with asyncio.TaskGroup() as group:
+                watchers = [group.create_task(_watch_lag(lags))]
+                watchers += [group.create_task(_watch_cache(client, during, ended))] if before else []
+                start = time.perf_counter()
+                replies = await self._send(client, self.workload.order(concurrency, number), concurrency, advance)
+                seconds = time.perf_counter() - start
+                ended.set()
+                for watcher in watchers:
+                    watcher.cancel()
             engine = use_between(before, during, before and await client.metrics())
-        self.loads[-1].append(Repeat(replies=replies, seconds=seconds, client_seconds=busy, engine=engine))
+        self.loads[-1].append(Repeat(replies=replies, seconds=seconds, client_lag=fmean(lags or [0]), engine=engine))
 
     async def _send(self, client: Client, order: list[int], concurrency: int, advance: Advance) -> list[Reply]:
         """Each connection sends its next request when its last has ended."""
@@ -103,9 +107,17 @@ class _Side:
         return Measurement(session=session, url=url, model=model, workload=self.workload, loads=self.loads)
 
 
-async def _watch(client: Client, readings: list[Reading]) -> None:
+async def _watch_cache(client: Client, readings: list[Reading], ended: asyncio.Event) -> None:
     """The cache's use is a gauge, which reads zero again once the load has ended."""
     await asyncio.sleep(POLL_SECONDS / 10)
-    while True:
+    while not ended.is_set():  # an HTTP library may swallow a cancellation
         readings.append(await client.metrics())
         await asyncio.sleep(POLL_SECONDS)
+
+
+async def _watch_lag(lags: list[float]) -> None:
+    """A client that is busy, or short of a core, reads chunks as late as it wakes from a sleep."""
+    while True:
+        due = time.perf_counter() + TICK_SECONDS
+        await asyncio.sleep(TICK_SECONDS)
+        lags.append(max(0, time.perf_counter() - due))

@@ -2,13 +2,14 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from statistics import fmean
 from typing import NamedTuple
 
 from drafthead.eval.bench.comparison import Comparison, Pair
 from drafthead.eval.bench.figures import FIGURES, SHARES
 from drafthead.eval.bench.measurement import Measurement
 
-BUSY_CLIENT = 0.7  # of one core
+LATE = 0.005  # seconds
 OTHER_LENGTH = 0.1
 BLIND = 4  # the ratio of an interval's ends, when it reaches from half to double
 
@@ -101,10 +102,9 @@ def _doubts(result: Comparison) -> Iterator[str]:
             yield f"The {name} failed {sum(errors.values()):,} of {len(side.replies):,} requests ({kinds})."
         if any(reply.tokens is None and not reply.error for reply in side.replies):
             yield f"The {name} sent no `usage`, so its tokens were not counted. Guard only figures that need none."
-        if not errors and any(
-            sum(one.client_seconds - BUSY_CLIENT * one.seconds for one in load) > 0 for load in side.loads
-        ):
-            yield f"bench itself was nearly always busy at a load, so the {name} may be faster than it seems."
+    for i, load in enumerate(result.loads):
+        if (lag := max(fmean(one.client_lag for one in side.loads[i]) for side in result.sides.values())) > LATE:
+            yield f"At concurrency {load.concurrency}, bench itself ran {1000 * lag:.0f} ms late, which blurs times."
     if len(models := {side.model for side in result.sides.values() if side.model}) > 1:
         yield f"The sides name different models: {' and '.join(sorted(models))}."
     if any(abs(load.figures["reply_tokens"].change or 0) > OTHER_LENGTH for load in result.loads):

@@ -135,3 +135,11 @@ def test_counters_that_fell_are_not_reported():
     before, after = (engine_metrics.parse(f"vllm:num_preemptions_total {count}\n") for count in (3, 8))
     assert engine_metrics.use_between(before, [], after).preemptions == 5
     assert engine_metrics.use_between(after, [], before).preemptions is None
+
+
+def test_a_client_that_could_not_keep_up_is_reported():
+    timely = side()
+    late = timely.changed(loads=[[one.changed(client_lag=0.04) for one in timely.loads[0]]])
+    assert verdict_of(judged(timely, timely)).tone == "good"
+    verdict = verdict_of(judged(timely, late))
+    assert verdict.tone == "unsure" and "40 ms late" in str(verdict.findings)
