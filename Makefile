@@ -10,8 +10,8 @@ INSTALL := $(BIN)/python -m pip install --quiet --config-settings editable_mode=
 quickstart: install  # takes overrides: make quickstart ARGS="drafter.method=medusa output=runs/medusa"
 	@$(BIN)/drafthead run quickstart $(ARGS)
 
-test: $(VENV)/dev-tools
-	$(BIN)/python -m pytest $(ARGS)
+test: $(VENV)/dev-tools  # tiny models gain nothing from threads, so each core gets a process
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n logical --maxprocesses 4 --dist worksteal $(ARGS)
 
 # The `vllm` on the path if there is one, else a CPU build in an environment of its own.
 VLLM ?= $(or $(shell command -v vllm),.venv-vllm/bin/vllm)
