@@ -2,7 +2,6 @@
 
 import math
 import re
-import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -13,7 +12,7 @@ from drafthead.cli.terminal import TerminalProgress, console, plain, print_json
 from drafthead.configs.loader import read_recipe, shipped
 from drafthead.configs.schema import GenerationSettings
 from drafthead.errors import InputError
-from drafthead.files import user_path
+from drafthead.files import require_writable, user_path
 from drafthead.layout import RunFolder
 
 if TYPE_CHECKING:
@@ -66,8 +65,7 @@ def bench(
     if "different_replies" in margins and workload.generation.temperature:
         raise InputError(f"{guardrails}: sampled replies always differ", "Drop `different_replies`, or test greedily.")
     if output := output and user_path(output):
-        output.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=output).close()  # fail now, rather than after the measurement
+        require_writable(output)
     if live:
         from drafthead.eval.bench.runner import measure
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import count
 from pathlib import Path
 
 from accelerate.utils import gather_object
@@ -70,6 +71,8 @@ class Contest:
             with progress.task("Predicting speed", len(scored)) as advance:
                 for (name, drafter), found, run in zip(self.drafters.items(), scored, runs, strict=True):
                     speedup = predict(found, target, drafter.network, settings.accelerator, settings.concurrency)
+                    if speedup.concurrency < settings.concurrency:
+                        progress.note(f"Only {speedup.concurrency} such requests fit {speedup.device} at once.")
                     more = {"speedup": speedup, "training_curve": read_curve(run.metrics)}
                     evaluations[name] = found.model_copy(update=more)
                     advance(1, "")
@@ -86,7 +89,10 @@ def evaluation_prompts(
     """A name and its prompts: the settings' file; else those held out of the first run; else the shipped set."""
     folders = [DataFolder(run.data) for run in runs]
     path = settings.prompts or (str(folders[0].held_out) if folders[0].held_out.exists() else None)
-    prompts = read_conversations(path or EVALUATION_PROMPTS)[: settings.limit]
+    given = read_conversations(path or EVALUATION_PROMPTS)[: settings.limit]
+    prompts = list(dict.fromkeys(given))  # a repeat gets the same reply, and would pass for more evidence
+    if len(prompts) < len(given):
+        progress.note(f"{len(given) - len(prompts)} prompts repeat others and were left out.")
     for run, data in zip(runs, folders, strict=True):
         trained = {key for shard in data.shards("train") for key in shard.prompt_keys()}
         if seen := sum(prompt.key in trained for prompt in prompts):
@@ -118,13 +124,14 @@ def save(evaluations: Mapping[str, Evaluation], folder: Path) -> None:
 def measurement(found: Evaluation) -> Measurement:
     """What an export takes from an evaluation."""
     speed, trees = found.speedup, found.trees
-    fastest = max(zip(speed.trees_per_token, range(len(trees)), strict=True))[1] if speed and trees else None
+    pace, fastest = max(zip(speed.trees_per_token, count()), default=(0, None)) if speed else (0, None)
     return Measurement(
         **found.model_dump(
             include={"prompts", "prompt_set", "max_new_tokens", "target", "dtype", "generation", "drafts"}
         ),
         chains=[Score(**chain.model_dump()) for chain in found.by_depth],
         tree=None if fastest is None else Score(**trees[fastest].model_dump()),
+        tree_prediction=f"{pace:.2f}x" if pace else None,
         best_depth=speed and speed.best_depth,
         prediction=speed and f"{speed.per_token:.2f}x per token at concurrency {speed.concurrency} on {speed.where}",
     )

@@ -23,7 +23,7 @@ from drafthead.configs.schema import (
     GenerationSettings,
 )
 from drafthead.errors import CheckError, DraftheadError, InputError
-from drafthead.files import user_path
+from drafthead.files import require_writable, user_path
 from drafthead.layout import RunFolder
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -163,6 +163,8 @@ def evaluate(
     )
     settings = with_flags(settings.changed(limit=None) if prompts else settings, given)
     contest = evaluating.Contest.of(drafters, settings, options, progress)
+    if output:
+        require_writable(output)
     evaluations = contest.hold(first.load_target(target), output, progress)
     if as_json:
         print_json(evaluating.as_json(evaluations))
@@ -260,17 +262,11 @@ def check(
     raise typer.Exit(0 if report.passed else 1)
 
 
-def _given(**flags: object) -> dict[str, object]:
-    return {name: value for name, value in flags.items() if value is not None}
 app.command()(bench)
 
 
-def _at_temperature(settings: GenerationSettings, temperature: float | None) -> GenerationSettings:
-    if temperature is None:
-        return settings
-    if not math.isfinite(temperature):
-        raise InputError(f"--temperature cannot be {temperature}", "Give a number from 0 up.")
-    return settings.model_copy(update={"temperature": temperature})
+def _given(**flags: object) -> dict[str, object]:
+    return {name: value for name, value in flags.items() if value is not None}
 
 
 def main() -> None:

@@ -59,7 +59,7 @@ def show_evaluations(evaluations: Mapping[str, Evaluation], output: Path | None)
     else:
         first = next(iter(evaluations.values()))
         rows = [(name, found, str(found.gain or "")) for name, found in evaluations.items()]
-        _table("drafter", "gain (paired 95%)", [*rows, ("n-gram lookup", first.ngram, "")])
+        _table(f"drafter, with {first.shape}", "gain (paired 95%)", [*rows, ("n-gram lookup", first.ngram, "")])
         _conditions(first)
         _verdict(ranking(evaluations))
     _lines(f"Report: {output / REPORT}" if output else "--output DIR writes the whole report.")

@@ -69,12 +69,20 @@ class Mode(NamedTuple):
     reduced_head: bool = False  # else a head is spread over the whole vocabulary
     samples_drafts: bool = False
     trees: bool = False
+    # A node's children are its best guesses in order, and NxDI finds those by counting the parents before it.
+    packed_trees: bool = False
 
 
 _BIASES_AND_EMBEDDING = ("attention_bias", "own_embedding")
 _NORMS = ("norm_before_fc", "norm_before_residual")
 _NXDI_MEDUSA = Mode(only=["llama"], sharded=["vocab_size"], greedy_only=True, trees=True)
-_NXDI_EAGLE = Mode([*_BIASES_AND_EMBEDDING, "fc_bias", "own_head"], only=["llama"], sharded=["hidden_size"], trees=True)
+_NXDI_EAGLE = Mode(
+    [*_BIASES_AND_EMBEDDING, "fc_bias", "own_head"],
+    only=["llama"],
+    sharded=["hidden_size"],
+    trees=True,
+    packed_trees=True,
+)
 _NXDI_DRAFT_MODEL = Mode(only=NXDI_FAMILIES, same_family=True)
 MODES: dict[tuple[Engine, Generation | None], dict[Method, Mode]] = {
     ("vllm", None): {

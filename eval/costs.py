@@ -27,6 +27,7 @@ class Pass(NamedTuple):
 class Costs(Protocol):
     device: str
     estimated: bool
+    most: int  # the sequences whose caches fit
 
     def next_load(self, load: int) -> int | None:
         """The next concurrency to look at, if the device can hold it."""

@@ -57,6 +57,9 @@ def compare(
     (first, baseline), *others = scored
     if first.skipped_prompts:
         progress.note(f"{first.skipped_prompts} prompts are too long for the target and were left out.")
+    answered = {table.turn.conversation for table in tables[0]}
+    if unanswered := sum(len(prompts[i].answer_indices[: options.turns]) for i in answered) - first.replies:
+        progress.note(f"{unanswered} later turns are too long for the target and were left out.")
     gains = [paired_gain(by_prompt(baseline), by_prompt(walked)) for _, walked in others]
     return [first, *(found.model_copy(update={"gain": gain}) for (found, _), gain in zip(others, gains, strict=True))]
 

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 from pydantic import BaseModel, Field, ValidationError
 
-from drafthead.configs.schema import Drafts, GenerationSettings
+from drafthead.configs.schema import Drafts, GenerationSettings, Method
 from drafthead.errors import InputError
 from drafthead.eval.acceptance import Acceptance, Gain
 from drafthead.files import read_versioned
@@ -38,6 +38,9 @@ class Load(BaseModel, frozen=True):
     end_to_end: list[float]
     best_depth: int
     ngram_per_token: float
+
+    def pays(self, depth: int) -> bool:
+        return min(self.per_token[depth - 1], self.end_to_end[depth - 1]) > 1
 
 
 class Speedup(BaseModel, frozen=True):
@@ -88,7 +91,7 @@ class Evaluation(Acceptance, frozen=True):
     tree: list[list[int]] | None  # if the figures above are a tree's
     drafts: Drafts
     mode: Literal["replay", "decode"]
-    method: str
+    method: Method
     drafter: str  # its fingerprint
     target: str
     prompt_set: str | None
@@ -121,6 +124,10 @@ class Evaluation(Acceptance, frozen=True):
     training_curve: Curve | None = None
     samples: list[Sample] = Field(default=[], exclude=True)  # users' text, for the report alone
     key: str = ""  # set by `run`, to know whether this is still current
+
+    @property
+    def shape(self) -> str:
+        return f"a tree of {len(self.tree)}" if self.tree else f"a chain of {self.depth}"
 
     @property
     def breakdowns(self) -> dict[str, dict[str, Acceptance]]:

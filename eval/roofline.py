@@ -21,10 +21,10 @@ class Roofline:
             self.devices *= 2
         self.device = f"{self.devices} x {name}" if self.devices > 1 else f"one {name}"
         room = USABLE_SHARE * self.chip.memory * self.devices / SERVED_BYTES - target.stored - drafter.stored
-        self._most = min(MOST_LOAD, room / (context * (target.cached + drafter.cached)))
+        self.most = max(1, int(room / (context * (target.cached + drafter.cached))))
 
     def next_load(self, load: int) -> int | None:
-        return 2 * load if 2 * load <= self._most else None
+        return 2 * load if 2 * load <= min(self.most, MOST_LOAD) else None
 
     def seconds(self, passes: Collection[Pass]) -> dict[Pass, float]:
         return {one: self._seconds(one, self.target if one.level == TARGET else self.drafter) for one in passes}

@@ -59,6 +59,11 @@ class Scorer:
         self.generation = options.generation or drafters[0].record.generation
         taps = sorted({tap for network in self.networks for tap in network.config.taps})
         self.answers = Answers(target, self.generation, options.max_new_tokens, taps, store)
+        if self.depth < drafters[0].network.config.depth and not options.depth:
+            progress.note(f"They are compared at depth {self.depth}, as one of them cannot draft deeper.")
+        limited = self.generation.top_k or self.generation.top_p < 1 or options.drafts == "sampled"
+        if limited and not self.generation.temperature:
+            progress.note("At temperature 0, top-k, top-p and sampled drafts change nothing.")
         for drafter in drafters:
             if warning := drafter.attach(target):
                 progress.note(warning)
@@ -95,9 +100,12 @@ class Scorer:
             if self.options.tree:
                 cure = "Give --tree-prompts that fit the target, and differ from the evaluation's."
                 raise InputError("There is no prompt to search the tree on", cure)
+            if self.options.tree_prompts and budgets:
+                self.progress.note("No tree is searched, as the prompts for that are evaluated on, or too long.")
             return [{} for _ in self.networks]
         counts = [count_paths(ranks for table in own for ranks in table.ranks) for own in tables]
-        return [{nodes: best_tree(own, nodes) for nodes in budgets} for own in counts]
+        packed = [MODES["nxdi", 2][drafter.config.method].packed_trees for drafter in self.networks]
+        return [{n: best_tree(own, n, shape) for n in budgets} for own, shape in zip(counts, packed, strict=True)]
 
     def decode(self, drafter: Drafter, tables: list[Table], tree: Tree) -> list[Walked]:
         decoder.require_decodable(self.target, drafter, tree)

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from drafthead.configs.accelerators import ACCELERATORS, AcceleratorName
 from drafthead.configs.schema import MAX_DEPTH
-from drafthead.errors import InputError
 from drafthead.eval.costs import SERVED_BYTES, TARGET, Costs, Pass, drafter_size, target_size
 from drafthead.eval.result import Evaluation, Load, Speedup
 from drafthead.eval.roofline import Roofline
@@ -22,17 +21,18 @@ def predict(
     accelerator: AcceleratorName | None = None,
     concurrency: int = 1,
 ) -> Speedup:
-    """For the evaluation's traffic, by the roofline of `accelerator`, or else timed on this device."""
+    """For the evaluation's traffic, by the roofline of `accelerator`, or else timed on this device.
+
+    A `concurrency` whose caches do not fit is lowered.
+    """
     ours = drafter_size(drafter, ACCELERATORS[accelerator].engine if accelerator else "vllm")
     theirs, model = target_size(target), Model(evaluation, target.max_positions)
-    costs: Roofline | Timing
+    costs: Costs
     if accelerator:
         costs = Roofline(accelerator, theirs, ours, model.context)
     else:
         costs = Timing(target, drafter, evaluation.generation, model.context)
-        if concurrency > costs.most:
-            cure = f"Choose a concurrency of at most {costs.most}, or name an accelerator."
-            raise InputError(f"{concurrency} sequences at once cannot be timed on {costs.device}", cure)
+    concurrency = min(concurrency, costs.most)  # an engine would queue the rest
     prefill = model.prefill(costs)
     loads, load = {}, 1
     while load:
@@ -40,8 +40,7 @@ def predict(
         load = costs.next_load(load) or 0
     chosen = loads[concurrency] = loads.get(concurrency) or model.at(concurrency, costs, prefill)
     by_load, level = [loads[load] for load in sorted(loads)], chosen.best_depth - 1
-    paying = [load.concurrency for load in by_load if min(load.per_token[level], load.end_to_end[level]) > 1]
-    pays_up_to = max(paying, default=None)
+    pays_up_to = max((load.concurrency for load in by_load if load.pays(chosen.best_depth)), default=None)
     return Speedup(
         device=costs.device,
         estimated=costs.estimated,

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Sequence
 
 from drafthead.models.tree import RANKS, Path, Tree
 
+CANDIDATES = 4  # paths tried for each node of a packed tree
+
 
 def count_paths(rank_rows: Iterable[Sequence[int]]) -> Counter[Path]:
     """How often the written text follows each path. Ranks at different depths go together, so they are counted so."""
@@ -15,9 +17,17 @@ def count_paths(rank_rows: Iterable[Sequence[int]]) -> Counter[Path]:
     return counts
 
 
-def best_tree(counts: Counter[Path], nodes: int) -> Tree:
+def best_tree(counts: Counter[Path], nodes: int, packed: bool = False) -> Tree:
     """An anchor accepts one draft for each node on its path, so the commonest paths accept the most.
 
-    No path is commoner than its parent, and ties go to the shallower: so they form a tree.
+    No path is commoner than its parent, and ties go to the shallower: so they form a tree. A `packed` one passes over
+    each path that would not fit with the nodes that packing adds.
     """
-    return Tree.of(sorted(counts, key=lambda path: (-counts[path], len(path), path))[:nodes] or [(0,)])
+    ranked = sorted(counts, key=lambda path: (-counts[path], len(path), path))
+    if not packed:
+        return Tree.of(ranked[:nodes] or [(0,)])
+    tree = Tree.chain(1)
+    for path in ranked[: CANDIDATES * nodes]:
+        if path[:-1] in tree.nodes and len(larger := Tree.of([*tree.paths, path]).packed()) <= nodes:
+            tree = larger
+    return tree

@@ -26,8 +26,8 @@ def card(drafter: TrainedDrafter, manifest: Manifest, launch: Launch) -> str:
     notes = [
         launch.engine_versions,
         *(caution for caution in launch.cautions if caution != launch.engine_versions),
-        f"It is meant for {_sampling(record.generation)}, with no penalties. A server applies the target's own "
-        "generation_config.json unless told otherwise.",
+        f"It is meant for {_sampling((manifest.measured or record).generation)}, with no penalties. "
+        "A server applies the target's own generation_config.json unless told otherwise.",
         "If this folder moves, change its path in the command.",
     ]
     parts = [

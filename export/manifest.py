@@ -28,6 +28,7 @@ class Measurement(BaseModel, frozen=True):
     tree: Score | None  # the one that is predicted to be fastest
     best_depth: Depth | None
     prediction: str | None  # the speed-up at that depth, in words
+    tree_prediction: str | None
     drafts: Drafts
     prompts: int
     prompt_set: str | None

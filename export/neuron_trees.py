@@ -16,21 +16,6 @@ def medusa_paths(searched: Paths | None, heads: int) -> Paths:
     return list(map(list, Tree.of([*(searched or default_tree(heads)), *Tree.chain(heads).paths]).paths))
 
 
-def eagle_paths(searched: Paths) -> Paths:
-    """The smallest tree around the searched one that NxDI drafts rightly.
-
-    A node's children are its best guesses in order, so no rank may be left out. And NxDI finds a parent's guesses by
-    counting the parents before it, so within a level no leaf may stand before a parent.
-    """
-    paths = set(map(tuple, searched))
-    for length in range(1, max(map(len, paths)) + 1):
-        level = {path for path in paths if len(path) == length}
-        level |= {(*path[:-1], rank) for path in level for rank in range(path[-1])}
-        last_parent = max((path[:-1] for path in paths if len(path) == length + 1), default=())
-        paths |= level | {(*path, 0) for path in level if path < last_parent}
-    return list(map(list, Tree.of(paths).paths))
-
-
 def adjacency(paths: Paths) -> dict[str, list[str]]:
     return {str(node): list(map(str, found)) for node, found in enumerate(Tree.of(paths).children) if found}
 

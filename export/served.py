@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from drafthead.configs.engines import NAMES, Drafting, Serving
 from drafthead.export.manifest import Measurement
-from drafthead.export.neuron_trees import eagle_paths, medusa_paths
+from drafthead.export.neuron_trees import medusa_paths
 
 
 def choose_drafting(serving: Serving, trained_depth: int, measured: Measurement | None) -> Drafting:
@@ -16,8 +16,9 @@ def choose_drafting(serving: Serving, trained_depth: int, measured: Measurement 
         if mode.trees:
             return Drafting(depth=trained_depth, tree=medusa_paths(searched.paths if searched else None, trained_depth))
     # NxDI verifies an EAGLE tree only greedily, and needs two levels of it.
-    if searched and searched.paths and len(searched.paths) > searched.depth > 1 and not (given or serving.sampled):
-        return Drafting(depth=searched.depth, tree=eagle_paths(searched.paths))
+    greedy = not (serving.sampled or (measured and measured.generation.temperature))
+    if searched and searched.paths and len(searched.paths) > searched.depth > 1 and greedy and not given:
+        return Drafting(depth=searched.depth, tree=searched.paths)
     depth = given or (measured and measured.best_depth) or trained_depth
     return Drafting(depth=depth, sampled=mode.samples_drafts and measured is not None and measured.drafts == "sampled")
 
@@ -25,7 +26,12 @@ def choose_drafting(serving: Serving, trained_depth: int, measured: Measurement 
 def drafting_cautions(serving: Serving, measured: Measurement | None) -> Iterator[str]:
     drafting, engine = serving.drafting, serving.engine
     if drafting.tree and serving.method != "medusa":
-        yield f"NxDI decodes a tree greedily, whatever a request asks. Setting export.{engine}.depth gives a chain."
+        yield (
+            "NxDI decodes an EAGLE tree greedily, whatever a request asks, and may accept less than was measured. "
+            f"Setting export.{engine}.depth gives a chain."
+        )
+        if measured and measured.tree_prediction:
+            yield f"Predicted for the tree: {measured.tree_prediction}. For the best chain: {measured.prediction}."
     elif measured and measured.prediction and not (drafting.tree or serving.settings.of(engine).depth):
         yield (
             f"Depth {drafting.depth} is the best that was predicted: {measured.prediction}. "

@@ -38,7 +38,8 @@ def require_causal(name: str, model: PreTrainedModel) -> None:
 
 def probe_tokens(model: PreTrainedModel) -> Tensor:
     """[1, 16], spread over the vocabulary."""
-    return torch.linspace(0, len(model.get_output_embeddings().weight) - 1, 16, device=model.device).long()[None]
+    table = model.get_output_embeddings() or model.get_input_embeddings()  # a tied draft model keeps only one
+    return torch.linspace(0, len(table.get_parameter("weight")) - 1, 16, device=model.device).long()[None]
 
 
 def relative_error(found: Tensor, expected: Tensor, roundings: int = 4) -> float:

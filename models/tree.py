@@ -40,6 +40,16 @@ class Tree:
     def cut(self, depth: int) -> "Tree":
         return self if depth >= self.depth else Tree(tuple(path for path in self.paths if len(path) <= depth))
 
+    def packed(self) -> "Tree":
+        """The smallest tree around this one that leaves out no rank, and has no leaf before a parent in any level."""
+        paths = set(self.paths)
+        for length in range(1, self.depth + 1):
+            level = {path for path in paths if len(path) == length}
+            level |= {(*path[:-1], rank) for path in level for rank in range(path[-1])}
+            last_parent = max((path[:-1] for path in paths if len(path) == length + 1), default=())
+            paths |= level | {(*path, 0) for path in level if path < last_parent}
+        return Tree.of(paths)
+
     @cached_property
     def nodes(self) -> dict[Path, int]:
         return {path: node for node, path in enumerate([(), *self.paths])}

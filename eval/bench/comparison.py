@@ -74,30 +74,44 @@ def compare(sides: Mapping[str, Measurement], margins: Margins = DEFAULT, price:
         require_same(first.workload, other.workload, "The two sides")
     margins = ALWAYS | margins
     tested, levels = list(dict.fromkeys([*ALWAYS_TESTED, *margins])), first.workload.concurrency
-    risk = RISK / (len(tested) * len(levels))  # Bonferroni
+    risk = RISK / (len(tested) * len(levels) + len(SHARES))  # Bonferroni
     groups, loads = _groups(first), []
     for i, concurrency in enumerate(levels):
         loaded = {side: found.loads[i] for side, found in sides.items()}
         figures = _figures(loaded, price, risk, greedy=not first.workload.generation.temperature)
         splits = ({label: _split(loaded, prompts) for label, prompts in group.items()} for group in groups)
         loads.append(Load(concurrency, figures, *splits))
-    checks = [_check(load, name, margin) for load in loads for name, margin in margins.items() if others]
-    differences = [(load, name) for load in loads for name in tested if _differs(name, load.figures[name])]
+    risen = {name for name in SHARES if _risen(loads, name, risk)}
+    checks = [_check(load, name, margin, name in risen) for load in loads for name, margin in margins.items() if others]
+    differences = [
+        (load, name) for load in loads for name in tested if _differs(name, load.figures[name], name in risen)
+    ]
     broken = [side for side in sides if any(getattr(load.figures["error_rate"], side) >= BROKEN for load in loads)]
     return Comparison(sides, loads, checks, differences, broken)
 
 
-def _check(load: Load, name: str, margin: float) -> Check:
+def _risen(loads: Sequence[Load], name: str, risk: float) -> bool:
+    """Whether a share is higher beyond noise over all loads together: one load may hold too few rare events to tell."""
+    pairs, counts = [load.figures[name] for load in loads], [load.figures["requests"].baseline or 1 for load in loads]
+    if any(pair.change is None for pair in pairs):
+        return False
+    baseline, candidate = (fmean([getattr(pair, side) for pair in pairs], counts) for side in SIDES)
+    return noise.of_shares(baseline, candidate, sum(counts), risk)[0] > 0
+
+
+def _check(load: Load, name: str, margin: float, risen: bool) -> Check:
     pair = load.figures[name]
     if pair.change is None or pair.interval is None:
         return Check(name, load.concurrency, margin, "unmeasured")
     if pair.change * FIGURES[name].worse <= margin + 1e-9:
         return Check(name, load.concurrency, margin, "held")
-    return Check(name, load.concurrency, margin, "tripped" if pair.beyond_noise else "within noise")
+    return Check(name, load.concurrency, margin, "tripped" if pair.beyond_noise or risen else "within noise")
 
 
-def _differs(name: str, pair: Pair) -> bool:
-    return pair.beyond_noise and (name in SHARES or abs(pair.change or 0) > NEGLIGIBLE)
+def _differs(name: str, pair: Pair, risen: bool) -> bool:
+    if name in SHARES:
+        return pair.beyond_noise or (risen and (pair.change or 0) > 0)
+    return pair.beyond_noise and abs(pair.change or 0) > NEGLIGIBLE
 
 
 def _figures(loaded: Loaded, price: float | None, risk: float, greedy: bool) -> Pairs:

@@ -3,11 +3,12 @@
 import math
 from collections.abc import Sequence
 from functools import cache
-from statistics import NormalDist
+from statistics import NormalDist, fmean
 
 import numpy as np
 
 Interval = tuple[float, float]
+MOST_DROPPED = 3
 
 
 @cache
@@ -28,8 +29,18 @@ def around(pooled: float, repeats: Sequence[float], risk: float) -> Interval:
 
 
 def of_ratio(pooled: float, repeats: Sequence[float], risk: float) -> Interval:
-    """For the ratio less one."""
-    low, high = around(math.log(pooled), [math.log(one) for one in repeats], risk)
+    """For the ratio less one.
+
+    A repeat that is far worse than the rest widens the scatter, and would hide that the rest are worse too. So each end
+    is also sought without up to a third of the repeats at the other end, and the risk is shared among those tries.
+    """
+    centre, logs = math.log(pooled), sorted(map(math.log, repeats))
+    dropped = range(1, min(len(logs) // 3, len(logs) - 3, MOST_DROPPED) + 1)
+    low, high = around(centre, logs, risk / 2 if dropped else risk)
+    for count in dropped:
+        lower, upper, share = logs[:-count], logs[count:], risk / 2 / len(dropped)
+        low = max(low, around(min(centre, fmean(lower)), lower, share)[0])
+        high = min(high, around(max(centre, fmean(upper)), upper, share)[1])
     return math.expm1(low), math.expm1(min(high, 100))
 
 

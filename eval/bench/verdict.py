@@ -66,20 +66,22 @@ def _difference(result: Comparison) -> str:
     return "; ".join(found) or "there is no difference beyond noise"
 
 
-def _moved(name: str, pair: Pair) -> str:
+def _moved(name: str, pair: Pair, certain: bool = False) -> str:
     ends = f"from {value(name, pair.baseline)} to {value(name, pair.candidate)}"
-    return (
-        f"{FIGURES[name].label} went {ends} ({change(name, pair.change)}{', within noise' * (not pair.beyond_noise)})"
-    )
+    doubt = "" if certain or pair.beyond_noise else ", within noise"
+    return f"{FIGURES[name].label} went {ends} ({change(name, pair.change)}{doubt})"
 
 
 def _stops(result: Comparison) -> Iterator[str]:
     for check in result.checks:
         if check.status == "tripped":
-            moved = _moved(check.figure, result.pair(check))
+            moved = _moved(check.figure, result.pair(check), certain=True)
             yield f"Tripped: at concurrency {check.concurrency}, {moved}; the margin is {100 * check.margin:g}%."
     if missing := dict.fromkeys(check.figure for check in result.checks if check.status == "unmeasured"):
-        yield f"Too few replies or token counts to check: {', '.join(missing)}."
+        yield (
+            f"Could not be checked: {', '.join(missing)}. A p95 needs 20 replies, tokens need `usage`, and tpot and "
+            "gap need replies of several chunks. If this traffic lacks those, give --guardrails without them."
+        )
 
 
 def _speeds(result: Comparison) -> Iterator[str]:

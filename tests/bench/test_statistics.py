@@ -89,6 +89,28 @@ def test_a_guardrail_trips_only_beyond_its_margin_and_beyond_noise(figure, slowe
     assert ("could hide" in str(verdict_of(result).findings)) == (spread == 0.5)
 
 
+@pytest.mark.parametrize("stalls", [1, 2])
+def test_a_stall_does_not_hide_a_steady_loss(stalls):
+    stalling = side(5, 1.5, 0.02, lambda repeat, _: {"finished": 3.0} if repeat < stalls else {})
+    assert status(judged(side(4, spread=0.02), stalling, {"tokens_per_second": 0.05}), "tokens_per_second") == "tripped"
+
+
+@pytest.mark.parametrize("repeats", [3, 4, 6, 12])
+def test_an_interval_misses_no_more_often_than_its_risk(repeats):
+    draws = np.random.default_rng(0).normal(0, 0.1, (2000, repeats))
+    intervals = [noise.of_ratio(np.exp(logs.mean()), np.exp(logs), 0.05) for logs in draws]
+    assert 0.02 < np.mean([low > 0 or high < 0 for low, high in intervals]) < 0.06
+
+
+@pytest.mark.parametrize(("figure", "fault"), [("error_rate", {"error": "cut"}), ("different_replies", {"text": "x"})])
+def test_rare_faults_count_over_all_loads(figure, fault):
+    loads = (1, 2, 3, 4)
+    faulty = side(changes=lambda repeat, prompt: fault if prompt == 0 and repeat % 2 else {}, loads=loads)
+    result = judged(side(loads=loads), faulty, {figure: 0})
+    assert not any(load.figures[figure].beyond_noise for load in result.loads)
+    assert not result.passed and result.differences
+
+
 def test_errors_are_guarded_whatever_the_file_says():
     def failing(when):
         return side(changes=lambda repeat, prompt: {"error": "HTTP 500"} if when(repeat, prompt) else {})

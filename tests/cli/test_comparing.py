@@ -81,12 +81,23 @@ def test_the_gate_exits_with_1_and_still_reports(cli, finished_run, tmp_path):
         (["--accelerator", "B200"], "'Trainium2'"),
         (["--min-acceptance", 0.7], "tokens per round"),
         (["--concurrency", 10**6], "--concurrency cannot be"),
+        (["--output", f"{__file__}/below-a-file"], "Not a directory"),
         (["--tree-prompts", "missing.jsonl"], "no such file"),
     ],
 )
 def test_a_bad_flag_is_refused(cli, finished_run, flags, words):
     result = cli("eval", finished_run, *flags)
     assert (result.code, result.out) == (2, "") and words in result.err
+
+
+@one_method
+def test_what_is_left_out_or_has_no_effect_is_noted(cli, finished_run, tmp_path):
+    (short,), long = tiny.prompts(1, seed=36), "".join(tiny.prompts(120, seed=1))
+    prompts = tiny.write_jsonl(tmp_path / "p.jsonl", [short, short, {"turns": [short, long]}])
+    result = cli("eval", finished_run, "--prompts", prompts, "--top-k", 3, "--json")
+    assert json.loads(result.out)["replies"] == 2
+    for words in ("1 prompts repeat others", "1 later turns are too long", "At temperature 0"):
+        assert words in result.err
 
 
 def test_two_ranks_compare_as_one_does(cli, whole_run, prompts):

@@ -8,10 +8,11 @@ from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from drafthead.eval import speedup, timing
+from drafthead.eval.acceptance import Gain
 from drafthead.eval.costs import TARGET, Pass, Size, drafter_size, target_size
 from drafthead.eval.result import Evaluation
 from drafthead.eval.roofline import Roofline
-from drafthead.eval.verdict import verdict
+from drafthead.eval.verdict import ranking, verdict
 
 one_method = pytest.mark.parametrize("method", ["eagle3"], indirect=True)
 LLAMA_8B = Size(layers=32, width=4096, body=6.98e9, head=0.525e9, cached=65536, stored=8.03e9)
@@ -20,7 +21,7 @@ LLAMA_8B = Size(layers=32, width=4096, body=6.98e9, head=0.525e9, cached=65536, 
 class KnownCosts:
     """The target takes 1 s for up to 8 tokens, and then grows with them. A level of drafts takes `draft`."""
 
-    device, estimated = "a clock", True
+    device, estimated, most = "a clock", True, 16
 
     def __init__(self, draft):
         self.draft = draft
@@ -37,7 +38,7 @@ def predicted(finished_run, trained, target, monkeypatch):
     """Gives an evaluation with known acceptance lengths, and its speed-up at known costs."""
     stored = Evaluation.load(finished_run / "eval", trained.fingerprint)
     lengths = zip(stored.by_depth, [1.7, 2.1, 2.3, 2.35, 2.36], strict=True)
-    known = {"replies": 10, "prompt_tokens": 800, "tokens": 1000, "trees": []}
+    known = {"prompts": 10, "replies": 10, "prompt_tokens": 800, "tokens": 1000, "trees": []}
     known["by_depth"] = [chain.model_copy(update={"acceptance_length": length}) for chain, length in lengths]
     known["ngram"] = stored.ngram.model_copy(update={"acceptance_length": 1.2, "drafts_per_round": 1.5})
 
@@ -74,6 +75,23 @@ def test_a_speed_up_below_one_is_said(predicted):
     costly = predicted(draft=2)
     assert (costly.speedup.pays_up_to, costly.speedup.stops_paying_at) == (None, 1)
     assert any("try that first" in finding for finding in verdict(costly).findings)
+
+
+@one_method
+def test_the_verdict_says_no_more_than_the_figures_do(predicted):
+    found = predicted(draft=0.1)
+    assert predicted(draft=0.1, concurrency=999).speedup.concurrency == 16
+    assert verdict(found.model_copy(update={"prompts": 9})).headline.startswith("Promising")
+    assert verdict(found.model_copy(update={"rounds": 0})).headline.startswith("Nothing to gain")
+    long_prompts = found.model_copy(update={"speedup": found.speedup.model_copy(update={"end_to_end": 1.02})})
+    assert verdict(long_prompts).tone == "unsure"
+    paces = zip(found.speedup.by_load, [1.1, 0.9, 1.2, 1.3, 0.8], strict=True)
+    loads = [load.model_copy(update={"per_token": [pace] * 5, "end_to_end": [pace] * 5}) for load, pace in paces]
+    mixture = found.speedup.model_copy(update={"by_load": loads, "stops_paying_at": 16})
+    (said, *_) = verdict(found.model_copy(update={"speedup": mixture})).findings
+    assert said == "That depth pays at concurrency 1 and 4 to 8, and no longer at 16."
+    costly = predicted(draft=2).model_copy(update={"gain": Gain(difference=1, ci95=(0.9, 1.1))})
+    assert ranking({"A": found, "B": costly}).headline == "B accepts the most; A is predicted to be fastest, at 1.77x."
 
 
 def widening(size, load, name="H100"):

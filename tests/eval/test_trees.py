@@ -26,6 +26,7 @@ one_method = pytest.mark.parametrize("method", ["eagle"], indirect=True)
 def test_tree_replay_equals_tree_decoding_and_the_text_is_the_targets(target, drafter, settings):
     requests = [Request(prompt, 14 + i % 5) for i, prompt in enumerate(twins.encoded(target, 24, seed=11))]
     taken = set()
+    require_decodable(target, drafter, TREE)
     for request, reply in zip(requests, Writer(target, settings).write(requests), strict=True):
         batch = twins.batch_of(target, drafter, [Document.of_reply(request.prompt, reply.tokens)])
         ranks = rank_table(drafter, batch).tolist()
@@ -45,6 +46,16 @@ def test_no_tree_of_that_size_accepts_more_than_the_searched_one(rows, nodes):
     found = best_tree(counts, nodes)
     assert 1 <= len(found) <= nodes and all(path[:-1] in found.nodes for path in found.paths)
     assert all(accepted(Tree.of(paths)) <= accepted(found) for paths in combinations(counts, nodes))
+
+
+@given(st.lists(st.lists(st.integers(0, 3), min_size=3, max_size=3), min_size=1, max_size=8), st.integers(1, 20))
+def test_a_packed_tree_keeps_its_budget_and_has_the_shape_that_nxdi_drafts(rows, nodes):
+    tree = best_tree(count_paths(rows), nodes, packed=True)
+    assert len(tree) <= nodes
+    assert all([tree.paths[child - 1][-1] for child in found] == list(range(len(found))) for found in tree.children)
+    for level, parents in enumerate(tree.parents_by_level):
+        assert parents == [node for path, node in tree.nodes.items() if len(path) == level][: len(parents)]
+    assert all(best_tree(count_paths(rows), 99, packed=True).accepts(ranks) == 3 for ranks in rows)
 
 
 def test_ranks_are_counted_jointly():

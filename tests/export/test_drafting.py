@@ -4,12 +4,9 @@ import json
 import shlex
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from drafthead.configs.loader import load_recipe
 from drafthead.errors import InputError
-from drafthead.export.neuron_trees import eagle_paths
 from drafthead.models.tree import Tree
 
 UNFIXED = ["export.vllm.depth=null", "export.nxdi.depth=null"]
@@ -63,19 +60,9 @@ def test_nxdi_gets_the_searched_tree_and_vllm_a_chain(cli, deep_run, method, exp
         assert settings["speculation_length"] == served["num_speculative_tokens"] == len(nodes)
         (folder / "token_tree.json").write_text('{"0": ["1"]}')
         assert cli("check", folder, "--engine", "nxdi").code == 1
-    assert all(path in paths for path in searched["paths"]) and len(paths) < 2 * 9
+    assert Tree.of(paths) == Tree.of([*searched["paths"], *Tree.chain(3 * (method == "medusa")).paths])
     assert f"**{searched['acceptance_length']:.3f}**" in (folder / "README.md").read_text()
     assert exported(run, "vllm", "--evaluation", tmp_path / "eval")["num_speculative_tokens"] <= 5
-
-
-@given(st.lists(st.lists(st.integers(0, 3), min_size=1, max_size=4), min_size=1, max_size=6))
-def test_an_eagle_tree_is_filled_until_nxdi_can_draft_it(leaves):
-    searched = Tree.of(leaf[:length] for leaf in leaves for length in range(1, len(leaf) + 1))
-    tree = Tree.of(eagle_paths(searched.paths))
-    assert set(searched.paths) <= set(tree.paths) and tree.depth == searched.depth
-    assert all([tree.paths[child - 1][-1] for child in found] == list(range(len(found))) for found in tree.children)
-    for level, parents in enumerate(tree.parents_by_level):
-        assert parents == [node for path, node in tree.nodes.items() if len(path) == level][: len(parents)]
 
 
 def test_sampled_drafts_reach_vllms_command_and_are_refused_where_no_engine_has_them(
