@@ -41,7 +41,7 @@ def require_tree_attention(name: str, model: PreTrainedModel) -> None:
     try:
         found = decoder(input_ids=probe, position_ids=positions, attention_mask=mask, use_cache=False).last_hidden_state
         wrong = relative_error(found[:, branch], decoder(input_ids=probe[:, branch], use_cache=False).last_hidden_state)
-    except (AttributeError, RuntimeError, TypeError, ValueError):
+    except (AttributeError, KeyError, RuntimeError, TypeError, ValueError):
         wrong = 1
     if wrong or kinds - {FULL, SLIDING, "global"}:
         raise InputError(f"The attention of {name} cannot follow a tree", "Decode with a chain: leave out --tree.")

@@ -44,13 +44,14 @@ def test_the_card_holds_the_measurement_its_conditions_and_an_alert(deep_run, me
     run = deep_run(method)
     measured, folder = json.loads((run / "eval/eval.json").read_text()), run / "export" / engine
     card = ModelCard.load(folder / "README.md")
-    assert card.data.eval_results[0].metric_value == round(measured["acceptance_length"], 3)
+    served = measured["trees"] if (method, engine) == ("medusa", "nxdi") else [measured]
+    assert (length := card.data.eval_results[0].metric_value) in [round(one["acceptance_length"], 3) for one in served]
     for words in (f"{measured['prompts']} prompts", "temperature 0", "float32", "20 tokens", "`prompts.jsonl`"):
         assert words in card.text
     assert f"{measured['trained_tokens']:,} reply tokens" in card.text
     assert ("Medusa left vLLM after 0.32" in card.text) == ((method, engine) == ("medusa", "vllm"))
     assert ("no export on Neuron hardware" in card.text) == (engine == "nxdi")
-    assert 1 < promql_parser.parse(alert(folder)).rhs.val < measured["acceptance_length"]
+    assert 1 < promql_parser.parse(alert(folder)).rhs.val < length
     assert (folder / "kubernetes-baseline.yaml").exists() == ((method, engine) != ("medusa", "nxdi"))
     question = json.loads((run / "data/held_out.jsonl").read_text().splitlines()[0])["messages"][0]["content"]
     assert question.strip() not in card.text

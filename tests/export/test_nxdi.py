@@ -34,7 +34,7 @@ def test_the_files_run_by_the_engines_contract_give_the_same_proposals(deep_run,
 def test_one_engines_export_converts_to_the_others(cli, deep_run, deep_target, method, source, engine, tmp_path):
     run, converted = deep_run(method), tmp_path / "converted"
     copy = shutil.copytree(run / "export" / source, tmp_path / "copy")
-    assert cli("export", copy, "--engine", engine, "--output", converted).code == 0
+    assert cli("export", copy, "--engine", engine, "--output", converted, f"export.{engine}.depth=3").code == 0
     original, read_back = open_drafter(run), open_drafter(converted)
     original.attach(deep_target)
     twins.assert_engine_agrees(getattr(contracts, engine), converted, deep_target, original.network)

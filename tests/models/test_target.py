@@ -5,9 +5,12 @@ from torch.testing import assert_close
 from drafthead.configs.schema import DrafterSettings, GenerationSettings, TargetSettings
 from drafthead.data.generation import Request, Writer
 from drafthead.errors import CheckError, InputError
-from drafthead.eval.decoder import decode
+from drafthead.eval.decoder import decode, require_decodable
+from drafthead.models.cache import KeyValueCache
 from drafthead.models.methods import build, configure
 from drafthead.models.target import Target, load_target
+from drafthead.models.tree import Tree
+from drafthead.models.tree_attention import tree_inputs
 from support import tiny, twins
 
 LLAMA3_ROPE = {"rope_type": "llama3", "rope_theta": 5e5, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -53,8 +56,19 @@ def test_any_family_gives_its_own_states_logits_and_text(family):
     drafter = build(configure(DrafterSettings(), target)).borrow(target.embedding, target.teacher.weight)
     drafter.initialize(target.teacher.weight, twins.batch_of(target, drafter, twins.documents(target, 2)))
     assert all(weight.isfinite().all() for weight in drafter.parameters())
-    rounds = decode(target, drafter, requests[0], 3, GenerationSettings())
+    rounds = decode(target, drafter, requests[0], Tree.chain(3), GenerationSettings())
     assert [token for emitted in rounds for token in emitted] == plain[0]
+
+    tree, cache = Tree.of([[0], [1], [0, 0], [1, 0], [1, 0, 0]]), KeyValueCache()
+    if family == "llama4_text":  # its attention is chunked
+        with pytest.raises(InputError, match="cannot follow a tree"):
+            require_decodable(target, drafter, tree)
+        return
+    require_decodable(target, drafter, tree)
+    target.run(tokens[None, :14], cache=cache)
+    visible = torch.cat([torch.ones(6, 14, dtype=torch.bool), tree.ancestors], dim=1)
+    nodes = target.run(tokens[None, 14:], (), cache, *tree_inputs(target.model, visible)).final[0]
+    assert_close(nodes[[0, 2, 4, 5]], target.run(tokens[None, visible[-1]]).final[0, 14:], atol=1e-4, rtol=1e-4)
 
 
 def test_eagle3_takes_the_engines_default_taps_and_the_targets_rope():

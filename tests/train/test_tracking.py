@@ -68,6 +68,9 @@ def test_a_resumed_run_continues_the_same_run_and_logs_everything(recipe, tmp_pa
 
     config = {key: value for record in of_kind(halves[1], "config") for key, value in values(record.update).items()}
     assert config == load_recipe(tmp_path / "run/recipe.yaml").model_dump()
+    (speeds,) = (tmp_path / "run/wandb").rglob("speedup*.table.json")
+    first_row = ["one H100 (an estimate)", 1, 1, result.evaluation.speedup.by_load[0].per_token[0]]
+    assert json.loads(speeds.read_text())["data"][0][:4] == first_row
     (table,) = (tmp_path / "run/wandb").rglob("by_task*.table.json")
     assert json.loads(table.read_text())["data"][0][:2] == ["overall", result.evaluation.acceptance_length]
     (model,) = (artifact for artifact in of_kind(halves[1], "artifact") if artifact.type == "model")
