@@ -69,7 +69,8 @@ class Mode(NamedTuple):
     reduced_head: bool = False  # else a head is spread over the whole vocabulary
     samples_drafts: bool = False
     trees: bool = False
-    # A node's children are its best guesses in order, and NxDI finds those by counting the parents before it.
+    # NxDI takes a node's children for its best guesses in order. And it pads a short branch with other nodes, which it
+    # may then accept: that changes the text.
     packed_trees: bool = False
 
 

@@ -13,7 +13,7 @@ from drafthead.eval import decoder
 from drafthead.eval.breakdown import Walked
 from drafthead.eval.replies import Answers, ReplyStore, Turn
 from drafthead.eval.tables import Table, tabulate
-from drafthead.eval.tree_search import best_tree, count_paths
+from drafthead.eval.tree_search import best_packed_tree, best_tree, count_paths
 from drafthead.models.device import process
 from drafthead.models.drafter import Drafter
 from drafthead.models.features import Features
@@ -105,7 +105,8 @@ class Scorer:
             return [{} for _ in self.networks]
         counts = [count_paths(ranks for table in own for ranks in table.ranks) for own in tables]
         packed = [MODES["nxdi", 2][drafter.config.method].packed_trees for drafter in self.networks]
-        return [{n: best_tree(own, n, shape) for n in budgets} for own, shape in zip(counts, packed, strict=True)]
+        searches = [best_packed_tree if needed else best_tree for needed in packed]
+        return [{nodes: search(own, nodes) for nodes in budgets} for own, search in zip(counts, searches, strict=True)]
 
     def decode(self, drafter: Drafter, tables: list[Table], tree: Tree) -> list[Walked]:
         decoder.require_decodable(self.target, drafter, tree)

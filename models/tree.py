@@ -41,14 +41,9 @@ class Tree:
         return self if depth >= self.depth else Tree(tuple(path for path in self.paths if len(path) <= depth))
 
     def packed(self) -> "Tree":
-        """The smallest tree around this one that leaves out no rank, and has no leaf before a parent in any level."""
-        paths = set(self.paths)
-        for length in range(1, self.depth + 1):
-            level = {path for path in paths if len(path) == length}
-            level |= {(*path[:-1], rank) for path in level for rank in range(path[-1])}
-            last_parent = max((path[:-1] for path in paths if len(path) == length + 1), default=())
-            paths |= level | {(*path, 0) for path in level if path < last_parent}
-        return Tree.of(paths)
+        """The smallest tree around this one that leaves out no rank, and has every leaf at its full depth."""
+        paths = {(*path[:-1], rank) for path in self.paths for rank in range(path[-1] + 1)}
+        return Tree.of((*path, *[0] * more) for path in paths for more in range(self.depth - len(path) + 1))
 
     @cached_property
     def nodes(self) -> dict[Path, int]:

@@ -11,7 +11,7 @@ from drafthead.data.generation import Request, Writer
 from drafthead.errors import InputError
 from drafthead.eval.decoder import decode, require_decodable
 from drafthead.eval.replay import NEVER, rank_table, walk
-from drafthead.eval.tree_search import best_tree, count_paths
+from drafthead.eval.tree_search import best_packed_tree, best_tree, count_paths
 from drafthead.models.batch import Document
 from drafthead.models.target import load_target
 from drafthead.models.tree import Tree
@@ -50,12 +50,11 @@ def test_no_tree_of_that_size_accepts_more_than_the_searched_one(rows, nodes):
 
 @given(st.lists(st.lists(st.integers(0, 3), min_size=3, max_size=3), min_size=1, max_size=8), st.integers(1, 20))
 def test_a_packed_tree_keeps_its_budget_and_has_the_shape_that_nxdi_drafts(rows, nodes):
-    tree = best_tree(count_paths(rows), nodes, packed=True)
-    assert len(tree) <= nodes
+    tree = best_packed_tree(count_paths(rows), nodes)
+    assert len(tree) <= nodes and all(path[:-1] in tree.nodes for path in tree.paths)
     assert all([tree.paths[child - 1][-1] for child in found] == list(range(len(found))) for found in tree.children)
-    for level, parents in enumerate(tree.parents_by_level):
-        assert parents == [node for path, node in tree.nodes.items() if len(path) == level][: len(parents)]
-    assert all(best_tree(count_paths(rows), 99, packed=True).accepts(ranks) == 3 for ranks in rows)
+    assert {len(path) for path, node in tree.nodes.items() if not tree.children[node]} == {tree.depth}
+    assert all(best_packed_tree(count_paths(rows), 99).accepts(ranks) == 3 for ranks in rows)
 
 
 def test_ranks_are_counted_jointly():

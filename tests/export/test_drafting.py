@@ -45,7 +45,7 @@ def test_a_run_exports_at_its_best_depth(cli, recipe_file, tmp_path):
 @pytest.mark.parametrize("method", ["medusa", "eagle"], indirect=True)
 def test_nxdi_gets_the_searched_tree_and_vllm_a_chain(cli, deep_run, method, exported, tmp_path):
     run, folder = deep_run(method), tmp_path / "nxdi"
-    (searched,) = json.loads(cli("eval", run, "--tree", 9, "--output", tmp_path / "eval", "--json").out)["trees"]
+    (searched,) = json.loads(cli("eval", run, "--tree", 20, "--output", tmp_path / "eval", "--json").out)["trees"]
     served = exported(run, "nxdi", "--evaluation", tmp_path / "eval")
     settings = json.loads((folder / "neuron_config.json").read_text())
     if method == "medusa":
@@ -56,6 +56,7 @@ def test_nxdi_gets_the_searched_tree_and_vllm_a_chain(cli, deep_run, method, exp
         for parent, found in children.items():
             nodes |= {child: [*nodes[parent], rank] for rank, child in enumerate(found)}
         paths = list(nodes.values())[1:]
+        assert len({len(path) for node, path in nodes.items() if node not in children}) == 1  # no short branch
         assert list(nodes) == list(map(str, range(len(nodes)))) and settings["token_tree_config"] == children
         assert settings["speculation_length"] == served["num_speculative_tokens"] == len(nodes)
         (folder / "token_tree.json").write_text('{"0": ["1"]}')
