@@ -5,7 +5,7 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from drafthead.cli.evaluating import evaluation_prompts, recipe_of
+from drafthead.cli.evaluating import evaluation_prompts, settings_of
 from drafthead.configs.engines import NAMES
 from drafthead.configs.schema import Engine, EvalSettings, GenerationSettings
 from drafthead.errors import InputError
@@ -98,8 +98,7 @@ def _probe(
     except InputError as refusal:
         return None, [warning("probe", f"It was not run: {refusal.cause}", refusal.cure)]
     folder = RunFolder.holding(Path(artifact.place))
-    recipe = recipe_of(folder)
-    _, pool = evaluation_prompts(EvalSettings(prompts=prompts or (recipe and recipe.eval.prompts)), [folder], progress)
+    _, pool = evaluation_prompts(EvalSettings(prompts=prompts or settings_of(folder).prompts), [folder], progress)
     options = Options(
         depth=min(PROBE_DEPTH, drafter.network.config.depth),
         generation=GenerationSettings(template_args=drafter.record.generation.template_args),

@@ -83,6 +83,10 @@ def recipe_of(folder: RunFolder) -> Recipe | None:
     return read_recipe(folder.recipe) if folder.recipe.exists() else None
 
 
+def settings_of(folder: RunFolder) -> EvalSettings:
+    return recipe.eval if (recipe := recipe_of(folder)) else EvalSettings()
+
+
 def evaluation_prompts(
     settings: EvalSettings, runs: Sequence[RunFolder], progress: Progress
 ) -> tuple[str, list[Conversation]]:

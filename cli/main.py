@@ -153,7 +153,7 @@ def evaluate(
     first, progress = open_drafter(paths[0], target), TerminalProgress()
     drafters = {paths[0]: first} | {path: open_drafter(path, target or first.record.target.model) for path in paths[1:]}
     checked_depth(list(drafters.values()), depth)
-    settings = recipe.eval if (recipe := evaluating.recipe_of(RunFolder.holding(Path(paths[0])))) else EvalSettings()
+    settings = evaluating.settings_of(RunFolder.holding(Path(paths[0])))
     options = Options(
         depth=depth,
         generation=with_flags(first.record.generation, sampling),
@@ -195,7 +195,7 @@ def generate(
 ) -> None:
     """Answer a prompt by speculative decoding, with accepted drafts coloured."""
     with_flags(GenerationSettings(), sampling := _given(temperature=temperature, top_k=top_k, top_p=top_p))
-    from drafthead.cli.evaluating import recipe_of, validation_prompts
+    from drafthead.cli.evaluating import settings_of, validation_prompts
     from drafthead.cli.streaming import stream_reply
     from drafthead.data.reader import read_conversations
     from drafthead.eval.replies import ReplyStore
@@ -204,16 +204,17 @@ def generate(
 
     drafter, run = open_drafter(path, target), RunFolder.holding(Path(path))
     checked_depth([drafter], depth)
-    settings = recipe.eval if (recipe := recipe_of(run)) else EvalSettings()
+    settings = settings_of(run)
     options = Options(
         depth=depth,
         generation=with_flags(drafter.record.generation, sampling),
         drafts=drafts or settings.drafts,
         max_new_tokens=settings.max_new_tokens,  # for the search, so that it finds the evaluation's tree
         tree=tree,
-        tree_prompts=read_conversations(tree_prompts) if tree_prompts else validation_prompts(run, wanted=True),
+        tree_prompts=read_conversations(tree_prompts) if tree_prompts else validation_prompts(run, wanted=bool(tree)),
     )
-    scorer = Scorer([drafter], drafter.load_target(target), options, ReplyStore.load([run.eval]), TerminalProgress())
+    store = ReplyStore.load([run.eval] if tree else [])  # only the search reads it
+    scorer = Scorer([drafter], drafter.load_target(target), options, store, TerminalProgress())
     stream_reply(scorer, prompt, max_new_tokens)
 
 

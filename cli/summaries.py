@@ -15,9 +15,10 @@ from drafthead.cli.terminal import console, plain
 from drafthead.configs.engines import NAMES
 from drafthead.data.prepare import PreparedData
 from drafthead.eval.acceptance import Acceptance
+from drafthead.eval.page import Verdict
 from drafthead.eval.report import FILE_NAME as REPORT
 from drafthead.eval.result import Evaluation
-from drafthead.eval.verdict import Verdict, ranking, verdict
+from drafthead.eval.verdict import ranking, verdict
 from drafthead.export.exporter import Export
 from drafthead.layout import RunFolder
 from drafthead.models.trained import TrainedDrafter

@@ -49,9 +49,8 @@ def breakdown(replies: Sequence[Walked], depth: int) -> dict[str, Any]:
         for written, accepted in zip(reply.starts, reply.rounds, strict=False)
     ]
     lengths = [length_of([rounds]) if rounds else None for rounds in by_prompt(replies)]
-    counts = np.bincount([0, *(accepted + 1 for reply in replies for accepted in reply.rounds)], minlength=depth + 2)[
-        1:
-    ]
+    pooled = np.array([accepted for reply in replies for accepted in reply.rounds], dtype=int)
+    counts = np.bincount(pooled, minlength=depth + 1)
     p5, p50 = np.percentile([length for length in lengths if length] or [1], [5, 50])
     return {
         "by_task": grouped([(reply.turn.task, reply) for reply in replies]),

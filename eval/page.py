@@ -3,6 +3,7 @@
 import io
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal, NamedTuple
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
@@ -10,6 +11,17 @@ from markupsafe import Markup
 COLOURS = ("#1f6feb", "#d1660f", "#1a7f37", "#8250df", "#cf222e", "#0f8b8d", "#6e7781")
 # Text stays text in the SVG, and the same figures give the same bytes.
 STYLE = {"svg.fonttype": "none", "svg.hashsalt": "drafthead", "text.parse_math": False, "font.size": 9}
+
+
+Tone = Literal["good", "unsure", "bad"]
+
+
+class Verdict(NamedTuple):
+    """What every page opens with."""
+
+    tone: Tone
+    headline: str
+    findings: list[str]
 
 
 @dataclass(frozen=True)

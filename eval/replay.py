@@ -18,9 +18,8 @@ from drafthead.models.sampling import draft_law, law
 from drafthead.models.teacher import Teacher
 from drafthead.models.tree import RANKS
 
-NEVER = (
-    2**30
-)  # the rank of a token outside the draft vocabulary, past the reply's end, or behind one that no tree holds
+# The rank of a token outside the draft vocabulary, past the reply's end, or behind one that no tree holds.
+NEVER = 2**30
 CHUNK_LOGITS = 2**23
 
 Rounds = list[int]  # the drafts accepted in each verification

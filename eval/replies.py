@@ -20,7 +20,7 @@ from drafthead.models.target import Target
 FORMAT_VERSION = 1
 FILE_NAME = "replies.json"
 _STRUCTURE = re.compile(r"\A\s*[\[{<]|```|^\s*\|.*\|\s*$", re.MULTILINE)  # data, code or a table
-SYMBOL_SHARE = 0.2  # prose has about 0.04, and worked arithmetic 0.25
+SYMBOL_SHARE = 0.2  # so that worked arithmetic counts too
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class ReplyStore(BaseModel):
     def load(folders: Iterable[Path]) -> "ReplyStore":
         """A file that is missing or unreadable is passed over: the target can answer again."""
         store = ReplyStore()
-        for folder in folders:
+        for folder in dict.fromkeys(folders):
             try:
                 store.replies |= ReplyStore.model_validate(read_versioned(folder / FILE_NAME, FORMAT_VERSION)).replies
             except (InputError, ValidationError):

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 from markupsafe import Markup
 
+from drafthead.data.conversation import encodable
 from drafthead.eval import lookup
 from drafthead.eval.page import Series, plot, render
 from drafthead.eval.result import Evaluation, Speedup
@@ -24,7 +25,7 @@ def write_report(evaluations: Mapping[str, Evaluation], folder: Path) -> None:
     ]
     opening = ranking(evaluations) if len(drafters) > 1 else verdict(*evaluations.values())
     page = render("report.html", **opening._asdict(), drafters=drafters, ngram=(lookup.SHORTEST, lookup.LONGEST))
-    write_text(folder / FILE_NAME, page.encode(errors="replace").decode())  # a file's name may not be Unicode
+    write_text(folder / FILE_NAME, encodable(page))  # a file's name may not be Unicode
 
 
 def _plots(found: Evaluation) -> dict[str, Markup]:

@@ -2,20 +2,14 @@
 
 from collections.abc import Iterator, Mapping
 from itertools import groupby
-from typing import Literal, NamedTuple
 
 from drafthead.configs.engines import MODES
 from drafthead.eval.acceptance import Acceptance
+from drafthead.eval.page import Verdict
 from drafthead.eval.result import Evaluation, Speedup
 
 WORTH_IT = 1.15  # less than this could be the prediction's own error
 FEW_PROMPTS, LOW_COVERAGE = 10, 0.9
-
-
-class Verdict(NamedTuple):
-    tone: Literal["good", "unsure", "bad"]
-    headline: str
-    findings: list[str]
 
 
 def verdict(found: Evaluation) -> Verdict:

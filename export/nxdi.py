@@ -117,7 +117,9 @@ def findings(
             return
     elif artifact.manifest:
         depth, tree = artifact.manifest.drafting.depth, artifact.manifest.drafting.tree
-    wanted = mode_settings(artifact.method, depth, tree if artifact.manifest or artifact.method == "medusa" else None)
+    else:
+        tree = None
+    wanted = mode_settings(artifact.method, depth, tree)
     if "token_tree_config" in wanted and artifact.repository.json(EAGLE_TREE) != wanted["token_tree_config"]:
         yield error("tree", f"{EAGLE_TREE} is missing, or is not the tree that was exported", RESTORE)
     if not artifact.manifest:  # the depth of someone else's EAGLE is their choice

@@ -3,21 +3,15 @@
 from collections import Counter
 from collections.abc import Iterator
 from statistics import fmean
-from typing import NamedTuple
 
 from drafthead.eval.bench.comparison import Comparison, Pair
 from drafthead.eval.bench.figures import FIGURES, SHARES
 from drafthead.eval.bench.measurement import Measurement
+from drafthead.eval.page import Tone, Verdict
 
 LATE = 0.005  # seconds
 OTHER_LENGTH = 0.1
 BLIND = 4  # the ratio of an interval's ends, when it reaches from half to double
-
-
-class Verdict(NamedTuple):
-    tone: str
-    headline: str
-    findings: list[str]
 
 
 def value(name: str, number: float | None) -> str:
@@ -34,7 +28,7 @@ def errors_of(side: Measurement) -> dict[str, int]:
 
 def verdict_of(result: Comparison) -> Verdict:
     doubts = list(_doubts(result))
-    tone = "bad" if not result.passed else "unsure" if doubts or not result.checks else "good"
+    tone: Tone = "bad" if not result.passed else "unsure" if doubts or not result.checks else "good"
     return Verdict(tone, _headline(result), [*_stops(result), *_speeds(result), *doubts, *_remarks(result)])
 
 
