@@ -225,6 +225,7 @@ class TrainSettings(Section):
     joint: Annotated[JointSettings | None, BeforeValidator(_switched)] = None
     lora: Annotated[LoraSettings | None, BeforeValidator(_switched)] = None
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    compile: bool = False
     fsdp: bool | None = None
     activation_checkpointing: bool = False
     save_every: Count = 200
