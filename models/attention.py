@@ -4,21 +4,17 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
-from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding, rotate_half
+from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
-from drafthead.models.batch import Batch
 from drafthead.models.cache import key_value_shape
 from drafthead.models.drafter import DrafterConfig
 from drafthead.models.tree_attention import within_window
+from drafthead.models.unrolled_attention import Context, KeysValues, attend
 
-ANCHOR_BLOCK = 256
 # The other kinds change their frequencies with the length of the input, so unroll and step would differ.
 STATIC_ROPE = ("default", "linear", "llama3", "yarn")
-
-KeysValues = tuple[Tensor, Tensor]  # each [key-value heads, n, head size]
 
 
 def layer_like(target: PreTrainedConfig) -> dict[str, Any]:
@@ -63,50 +59,24 @@ class Attention(nn.Module):
     def keys_values(self, inputs: Tensor, positions: Tensor) -> KeysValues:
         return self._rotate(self.k_norm(self._heads(self.k_proj(inputs))), positions), self._heads(self.v_proj(inputs))
 
-    def cached(self, inputs: Tensor, positions: Tensor, context: KeysValues, visible: Tensor) -> Tensor:
-        return self._merge(_attend(self._queries(inputs, positions), *context, within_window(visible, self.window)))
-
-    def unrolled(
-        self, inputs: Tensor, positions: Tensor, context: KeysValues, chain: Sequence[KeysValues], batch: Batch
-    ) -> Tensor:
-        """Each anchor sees its document's `context` rows up to itself, and its own entry of each `chain` step.
-
-        Anchors go in blocks within one document, so no mask is [rows, rows] and no work crosses documents.
-        """
-        queries, outputs = self._queries(inputs, positions), []
-        for span in batch.spans:
-            rows = torch.arange(span.rows.start, span.rows.stop, device=inputs.device)
-            for start in range(span.anchors.start, span.anchors.stop, ANCHOR_BLOCK):
-                block = slice(start, min(start + ANCHOR_BLOCK, span.anchors.stop))
-                anchors = batch.anchors[block, None]
-                visible = torch.cat([rows <= anchors, *[anchors == anchors.T] * len(chain)], dim=1)
-                if self.window:
-                    slots = torch.cat([rows, *(anchors[:, 0] + step for step in range(1, len(chain) + 1))])
-                    visible &= slots > anchors + len(chain) - self.window
-                keys, values = (
-                    torch.cat([context[i][:, span.rows], *(step[i][:, block] for step in chain)], dim=1)
-                    for i in range(2)
-                )
-                outputs.append(_attend(queries[:, block], keys, values, visible))
-        return self._merge(torch.cat(outputs, dim=1) if outputs else queries)
-
-    def _queries(self, inputs: Tensor, positions: Tensor) -> Tensor:
+    def queries(self, inputs: Tensor, positions: Tensor) -> Tensor:
         return self._rotate(self.q_norm(self._heads(self.q_proj(inputs))), positions)
 
+    def cached(self, inputs: Tensor, positions: Tensor, context: KeysValues, visible: Tensor) -> Tensor:
+        return self._merge(attend(self.queries(inputs, positions), *context, within_window(visible, self.window)))
+
+    def unrolled(self, inputs: Tensor, positions: Tensor, context: Context, chain: Sequence[KeysValues]) -> Tensor:
+        return self._merge(context.attend(self.queries(inputs, positions), chain, self.window))
+
     def _heads(self, projected: Tensor) -> Tensor:
-        return torch.unflatten(projected, 1, (-1, self.head_size)).transpose(0, 1)
+        return projected.unflatten(1, (-1, self.head_size))
 
     def _merge(self, heads: Tensor) -> Tensor:
-        output: Tensor = self.o_proj(heads.transpose(0, 1).flatten(1))
+        output: Tensor = self.o_proj(heads.flatten(1))
         return output
 
     def _rotate(self, heads: Tensor, positions: Tensor) -> Tensor:
-        cos, sin = self.rotary(heads, positions[None])
-        rotated: Tensor = heads * cos + rotate_half(heads) * sin
-        return rotated
-
-
-def _attend(queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor) -> Tensor:
-    # Repeated by hand: CUDA's fused kernels take a mask or grouped heads, but not both.
-    keys, values = (states.repeat_interleave(len(queries) // len(keys), dim=0) for states in (keys, values))
-    return nn.functional.scaled_dot_product_attention(queries[None], keys[None], values[None], visible)[0]
+        cos, sin = (table.transpose(0, 1) for table in self.rotary(heads, positions[None]))
+        half = self.head_size // 2
+        sin[..., :half].neg_()
+        return (heads * cos).addcmul_(heads.roll(half, -1), sin)

@@ -13,7 +13,7 @@ from drafthead.models.cache import KeyValueCache
 from drafthead.models.drafter import Drafter, DrafterConfig
 from drafthead.models.features import Features
 from drafthead.models.padded import final_states
-from drafthead.models.recompute import Part
+from drafthead.models.parts import Part
 from drafthead.models.teacher import logit_scale
 from drafthead.models.tree_attention import require_tree_attention, tree_inputs
 

@@ -19,7 +19,7 @@ from drafthead.configs.schema import Count, Method, Natural, Norm
 from drafthead.models.batch import Batch
 from drafthead.models.cache import KeyValueCache
 from drafthead.models.features import Features
-from drafthead.models.recompute import Part
+from drafthead.models.parts import Part
 
 # Departures from the plain methods. All but the norms come only with other trainers' drafters.
 Switch = Literal[Norm, "qk_norm", "attention_bias", "fc_bias", "own_embedding", "own_head"]
@@ -99,6 +99,14 @@ class Drafter(nn.Module, ABC):
     def recomputable(self) -> list[Part]:
         """The parts of `unroll` whose activations are worth not keeping."""
         return []
+
+    def fusable(self) -> list[Part]:
+        """The parts of `unroll` that are worth compiling. They take only tensors, so no batch compiles them anew."""
+        return []
+
+    def entry_weights(self) -> int:
+        """How many weights `read` multiplies by."""
+        return 0
 
     def require_trees(self) -> None:
         """Refuse if `step` can follow only a chain."""

@@ -51,6 +51,9 @@ class Eagle3(EagleLayer):
     def head(self, level: int) -> Tensor:
         return self.target_head if self.lm_head is None else self.lm_head.weight
 
+    def entry_weights(self) -> int:
+        return self.fc.weight.numel()
+
     def read(self, features: Features, tokens: Tensor) -> Tensor:
         return self._fuse(self._taps(features))
 

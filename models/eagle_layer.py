@@ -8,11 +8,12 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 from transformers.models.llama.modeling_llama import LlamaMLP
 
-from drafthead.models.attention import Attention, KeysValues, layer_like
+from drafthead.models.attention import Attention, layer_like
 from drafthead.models.batch import Batch
 from drafthead.models.cache import KeyValueCache
 from drafthead.models.drafter import Drafter, DrafterConfig
-from drafthead.models.recompute import Part
+from drafthead.models.parts import Part
+from drafthead.models.unrolled_attention import Context, KeysValues
 
 
 class EagleLayer(Drafter):
@@ -46,15 +47,20 @@ class EagleLayer(Drafter):
     def recomputable(self) -> list[Part]:
         return [(self.self_attn, "unrolled"), (self, "_feed_forward")]
 
+    def fusable(self) -> list[Part]:
+        own = [(self, name) for name in ("_enter", "_feed_forward", "_leave")]
+        return [*own, (self.self_attn, "queries"), (self.self_attn, "keys_values")]
+
     def unroll(self, batch: Batch) -> Tensor:
         # Rows meet only through the first depth's keys and values, so all else runs on the anchors alone.
         inputs, residual = self._enter(batch.next_tokens, self.read(batch.features, batch.tokens))
-        context = self.self_attn.keys_values(inputs, batch.positions)
-        inputs, residual, positions = (rows[batch.anchors] for rows in (inputs, residual, batch.positions))
+        context = Context.of(self.self_attn.keys_values(inputs, batch.positions), batch)
+        inputs, residual = (rows.index_select(0, batch.anchors) for rows in (inputs, residual))
+        positions = batch.positions[batch.anchors]
         chain: list[KeysValues] = []
         states = []
         for level in range(batch.depth):
-            attended = self.self_attn.unrolled(inputs, positions + level, context, tuple(chain), batch)
+            attended = self.self_attn.unrolled(inputs, positions + level, context, tuple(chain))
             state, carried = self._leave(self._feed_forward(residual + attended))
             states.append(state)
             if level + 1 < batch.depth:
@@ -66,9 +72,9 @@ class EagleLayer(Drafter):
         self, level: int, tokens: Tensor, carried: Tensor, positions: Tensor, visible: Tensor, cache: KeyValueCache
     ) -> tuple[Tensor, Tensor]:
         inputs, residual = self._enter(tokens, carried)
-        keys, values = self.self_attn.keys_values(inputs, positions)
-        keys, values = cache.update(keys[None], values[None], layer_idx=0)
-        attended = self.self_attn.cached(inputs, positions, (keys[0], values[0]), visible)
+        keys, values = (states.transpose(0, 1)[None] for states in self.self_attn.keys_values(inputs, positions))
+        keys, values = (states[0].transpose(0, 1) for states in cache.update(keys, values, layer_idx=0))
+        attended = self.self_attn.cached(inputs, positions, (keys, values), visible)
         return self._leave(self._feed_forward(residual + attended))
 
     @abstractmethod

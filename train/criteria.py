@@ -10,13 +10,15 @@ LK_DECAY = 3.0  # how soon, as acceptance rises, KL gives way to it
 
 
 class Lesson(NamedTuple):
-    labels: Tensor  # [rows]: the written token, as an index into the taught vocabulary
-    law: Tensor  # [rows, taught]: the target's distribution, renormalised
-    mass: Tensor  # [rows, 1]: the share of the taught tokens in its whole distribution
+    """The same for each depth that predicts a row. What the criterion does not need is left empty."""
+
+    labels: Tensor  # [rows, 1, 1]: the written token, as an index into the taught vocabulary
+    law: Tensor  # [rows, 1, taught]: the target's distribution, renormalised
+    mass: Tensor  # [rows, 1, 1]: the share of the taught tokens in its whole distribution
 
 
 class Criterion(NamedTuple):
-    """`measure` takes the draft's log-probabilities, and may overwrite them. What it does not need is left empty."""
+    """`measure` takes the draft's log-probabilities [rows, depths, taught], and may overwrite them."""
 
     measure: Callable[[Tensor, Lesson], tuple[Tensor, Tensor]]
     needs_law: bool = True
@@ -24,14 +26,13 @@ class Criterion(NamedTuple):
 
 
 def _soft(log_draft: Tensor, lesson: Lesson) -> tuple[Tensor, Tensor]:
-    return -(lesson.law * log_draft).sum(-1), log_draft.exp_().sub_(lesson.law)
+    return -(lesson.law @ log_draft.mT)[:, 0], log_draft.exp_().sub_(lesson.law)
 
 
 def _hard(log_draft: Tensor, lesson: Lesson) -> tuple[Tensor, Tensor]:
-    written = torch.arange(len(log_draft), device=log_draft.device), lesson.labels
-    losses, gradients = -log_draft[written], log_draft.exp_()
-    gradients[written] -= 1
-    return losses, gradients
+    written = lesson.labels.expand(-1, log_draft.shape[1], 1)
+    own = log_draft.gather(-1, written)
+    return -own[..., 0], log_draft.exp_().scatter_(-1, written, own.expm1())
 
 
 def _lk(log_draft: Tensor, lesson: Lesson) -> tuple[Tensor, Tensor]:
@@ -42,7 +43,7 @@ def _lk(log_draft: Tensor, lesson: Lesson) -> tuple[Tensor, Tensor]:
     acceptance, short = torch.minimum(draft, whole).sum(-1, keepdim=True), draft * (draft < whole)
     blend = torch.exp(-LK_DECAY * acceptance)
     losses = blend * divergence + (1 - blend) * (1 - acceptance)
-    return losses[:, 0], blend * (draft - law) + (1 - blend) * (draft * short.sum(-1, keepdim=True) - short)
+    return losses[..., 0], blend * (draft - law) + (1 - blend) * (draft * short.sum(-1, keepdim=True) - short)
 
 
 CRITERIA = {"soft": Criterion(_soft), "hard": Criterion(_hard, needs_law=False), "lk": Criterion(_lk, needs_mass=True)}

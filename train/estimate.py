@@ -13,6 +13,7 @@ from drafthead.configs.accelerators import ACCELERATORS, AcceleratorName
 from drafthead.configs.engines import NAMES, Drafting, Serving
 from drafthead.configs.schema import Engine, Recipe
 from drafthead.data.feature_cache import AUTO_SHARE
+from drafthead.data.store import Counts
 from drafthead.errors import InputError
 from drafthead.eval.costs import drafter_size
 from drafthead.eval.roofline import BANDWIDTH_SHARE
@@ -20,6 +21,7 @@ from drafthead.layout import RunFolder
 from drafthead.models.target_files import TargetFiles
 from drafthead.train.blueprint import Blueprint, Machine
 from drafthead.train.memory import Parts, data_memory, is_spread, needs_sharding, training_memory, written_at_once
+from drafthead.train.utilization import Text, drafter_flops, pass_flops, target_flops
 
 # Assumptions about transformers' eager code. Neither has been measured on an accelerator.
 UTILIZATION = 0.35  # of its bfloat16 arithmetic
@@ -116,9 +118,8 @@ def _cures(run: Blueprint, memory: Callable[[Blueprint], Parts]) -> Iterator[str
                 break
 
 
-def _pass_flops(run: Blueprint) -> float:
-    """Of one token through the target's layers. On average it attends to half of its document."""
-    return 2 * run.size.active + 2 * run.size.width * run.size.layers * run.work.train.tokens / run.work.train.samples
+def _text(counts: Counts) -> Text:
+    return Text(counts.tokens, counts.supervised_tokens, counts.tokens / max(1, counts.samples))
 
 
 def _data_work(run: Blueprint) -> tuple[float, float]:
@@ -130,19 +131,16 @@ def _data_work(run: Blueprint) -> tuple[float, float]:
     held = (size.body + size.experts + size.head + rows * work.longest / 2 * size.cached) * run.value_bytes
     step = max(size.layers * LAYER_SECONDS, held / (BANDWIDTH_SHARE * chip.bandwidth)) if chip else 0
     steps = math.ceil(written.samples / rows) * work.turns * data.max_new_tokens  # a batch waits for its longest reply
-    return read.tokens * _pass_flops(run) + 2 * size.head * written.supervised_tokens, steps * step
+    return pass_flops(size, _text(read)) + 2 * size.head * written.supervised_tokens, steps * step
 
 
 def _training_work(run: Blueprint) -> tuple[float, float]:
-    """A weight costs a token 2 FLOPs forward, 2 for the gradient at its input, and 2 for its own."""
-    train, config, counts = run.recipe.train, run.drafter.config, run.work.train
-    anchors, again = counts.supervised_tokens / counts.tokens, train.activation_checkpointing
-    passes = (not run.cached) + bool(train.joint) * (2 + again)
-    rows = 1 if config.language_model else anchors * run.depth
-    layers = (6 - 2 * bool(train.lora) + 2 * again) * drafter_size(run.drafter, "vllm").body * rows
-    heads = run.depth * (4 if config.borrows_head or train.lora else 6) * config.hidden_size + 2 * run.size.width
-    heads = heads * run.taught + bool(train.joint) * 6 * run.size.head
-    return run.steps / run.steps_per_epoch * counts.tokens * (passes * _pass_flops(run) + layers + anchors * heads), 0
+    train, text = run.recipe.train, _text(run.work.train)
+    own = drafter_flops(run.drafter, run.depth, run.taught, run.size.width, text)
+    target = target_flops(run.size, text, not run.cached, bool(train.joint))
+    if train.activation_checkpointing:  # one more forward pass, which is about a third of the drafter's work
+        own, target = own * 4 / 3, target + bool(train.joint) * pass_flops(run.size, text)
+    return run.steps / run.steps_per_epoch * (own + target), 0
 
 
 def _cache(run: Blueprint) -> dict[str, int]:

@@ -25,8 +25,8 @@ from drafthead.train.residence import arrange_target, require_placeable
 from drafthead.train.tracking import Tracking
 
 # These change how the work is done or watched, so they may differ when a run resumes.
-ADJUSTABLE: dict[str, Any] = dict.fromkeys(["micro_batch_tokens", "precision", "compile", "save_every", "log_every"], True)
-ADJUSTABLE |= dict.fromkeys(["fsdp", "activation_checkpointing", "keep_checkpoints"], True)
+ADJUSTABLE: dict[str, Any] = dict.fromkeys(["micro_batch_tokens", "precision", "save_every", "log_every"], True)
+ADJUSTABLE |= dict.fromkeys(["fsdp", "compile", "activation_checkpointing", "keep_checkpoints"], True)
 ADJUSTABLE["joint"] = DRIFT_LIMITS
 LESS_MEMORY = (
     "Lower train.micro_batch_tokens, or set train.activation_checkpointing=true, data.features=cached or, "

@@ -18,7 +18,7 @@ from drafthead.models.architecture import layers_of
 from drafthead.models.batch import Batch, Document, pack
 from drafthead.models.features import Features
 from drafthead.models.padded import final_states
-from drafthead.models.recompute import Part
+from drafthead.models.parts import Part
 from drafthead.models.trained import Drift
 from drafthead.train.loss import chunk_rows
 from drafthead.train.source import Source

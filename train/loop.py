@@ -2,8 +2,8 @@
 
 import math
 import time
-from collections.abc import Sequence
-from contextlib import ExitStack, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, nullcontext
 from typing import Self, cast
 
 import torch
@@ -15,8 +15,9 @@ from drafthead.eval.acceptance import summarize
 from drafthead.eval.replay import Rounds, replay
 from drafthead.models import ranks
 from drafthead.models.adapter import add_lora
+from drafthead.models.batch import Batch
 from drafthead.models.draft_model import DraftModel
-from drafthead.models.recompute import recomputing
+from drafthead.models.parts import compiled, recomputed, running
 from drafthead.models.trained import Drift
 from drafthead.progress import Progress
 from drafthead.stopping import Stopped, stopping_later
@@ -29,6 +30,7 @@ from drafthead.train.schedule import deal, learning_rate, plan_steps
 from drafthead.train.setup import new_drafter
 from drafthead.train.source import Source
 from drafthead.train.tracking import Tracking
+from drafthead.train.utilization import Meter
 
 # A deeper draft counts only when those before it are accepted, so it weighs less.
 DEPTH_DECAY = 0.8
@@ -52,13 +54,16 @@ class Trainer:
         optimizer = Optimizer(self.drafter, self.source.parameters(), self.settings)
         self.objective, self.optimizer = self.accelerator.prepare(objective, optimizer)
         self.weights, self.position = objective.trained_state(), Position()
-        self._held = ExitStack()
+        self._fusable, self._held = objective.fusable(), ExitStack()
+        self._meter = Meter(plan, objective, self.unroll_depth, live=not data.train.cached)
 
     def __enter__(self) -> Self:
         self._held.callback(self.accelerator.free_memory)  # it would keep the optimiser, and through it the target
         self._held.callback(self.source.release)
+        if self.settings.compile:
+            self._held.enter_context(running(self._fusable, compiled))
         if self.settings.activation_checkpointing:
-            self._held.enter_context(recomputing([*self.drafter.recomputable(), *self.source.recomputable()]))
+            self._held.enter_context(running([*self.drafter.recomputable(), *self.source.recomputable()], recomputed))
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -74,27 +79,26 @@ class Trainer:
             if position.best_acceptance_length is None and position.best_step == position.step:
                 self._validate()
         seen = sum(self.lengths[index] for step in self.steps[: position.step] for index in step)
-        seconds, seen_before, acceptance = 0.0, seen, position.best_acceptance_length
+        groups = (indices for step in self.steps[position.step :] for indices, _ in self._own(step))
+        batches = self._held.enter_context(closing(self.source.batches(groups, self.unroll_depth)))
+        acceptance = position.best_acceptance_length
         with progress.task("Training", total, position.step) as advance, stopping_later() as pending:
             for documents in self.steps[position.step :]:
                 position.step += 1
-                started = time.perf_counter()
-                metrics = self._train_step(documents, learning_rate(position.step, total, self.settings))
-                seconds += time.perf_counter() - started
+                metrics = self._train_step(documents, batches, learning_rate(position.step, total, self.settings))
                 seen += sum(self.lengths[index] for index in documents)
-                speed = (seen - seen_before) / seconds
                 saving = position.step % self.settings.save_every == 0 or position.step == total
                 if saving:
                     metrics |= self._validate()
                     acceptance = metrics.get("validation/acceptance_length")
                 if saving or position.step % self.settings.log_every == 0 or position.step == 1:
-                    self.tracking.log({"step": position.step, **metrics, "tokens": seen, "tokens_per_second": speed})
+                    self.tracking.log({"step": position.step, **metrics, "tokens": seen})
                 stop = max(ranks.gather([pending.number]))  # a signal may reach only one rank
                 if saving or stop:
                     self._save()
                 if stop:
                     raise Stopped(stop, f"Step {position.step} of {total} is saved")
-                shown = f"{acceptance:.2f}" if acceptance else "-"
+                speed, shown = metrics["tokens_per_second"], f"{acceptance:.2f}" if acceptance else "-"
                 advance(1, f"{speed:,.0f} tokens/s, loss {metrics['loss']:.2f}, acceptance {shown}")
             if stop := max(ranks.gather([pending.number])):  # during the last save
                 raise Stopped(stop, "The last step is saved")
@@ -108,45 +112,51 @@ class Trainer:
         indices = {index for step in self.steps[:steps] for index in step}
         return sum(int(found.supervised.sum()) for index, found in enumerate(self.data.train) if index in indices)
 
-    def _train_step(self, documents: Sequence[int], rate: float) -> dict[str, float]:
-        accelerator, corpus, depth = self.accelerator, self.data.train, self.unroll_depth
-        step = self.position.step
+    def _own(self, documents: Sequence[int]) -> list[tuple[list[int], bool]]:
+        """This rank's micro-batches of a step, and whether each counts.
+
+        A rank with nothing to do must still join the others: it runs a stand-in that counts for nothing.
+        """
+        dealt = deal(documents, self.lengths, ranks.count(), self.settings.micro_batch_tokens)[ranks.index()]
+        return [(own or [min(documents, key=self.lengths.__getitem__)], bool(own)) for own in dealt]
+
+    def _train_step(self, documents: Sequence[int], batches: Iterator[Batch], rate: float) -> dict[str, float]:
+        """The host reads from the device once, when all of the step's work has been handed over."""
+        accelerator, depth, step, started = self.accelerator, self.unroll_depth, self.position.step, time.perf_counter()
         # Each depth is divided by its rows in the whole step, so how the step is cut up changes nothing.
-        rows = torch.stack([corpus[index].valid(depth).sum(0) for index in documents]).sum(0)
-        rows = rows.clamp(min=1).to(accelerator.device)
-        weights = DEPTH_DECAY ** torch.arange(depth, device=accelerator.device)
+        rows = torch.stack([self.data.train[index].valid(depth).sum(0) for index in documents]).sum(0).clamp(min=1)
+        weights = DEPTH_DECAY ** torch.arange(depth)
         scales = torch.cat([weights / weights.sum() / rows, 1 / rows[:1]])  # the last is for the source's own loss
-        dealt = deal(documents, self.lengths, accelerator.num_processes, self.settings.micro_batch_tokens)
-        own, sums = dealt[accelerator.process_index], torch.zeros_like(scales)
-        for i, micro_batch in enumerate(own):
-            # A rank with nothing to do must still join the others: it runs a stand-in that counts for nothing.
-            share = float(bool(micro_batch))
-            indices = micro_batch or [min(documents, key=self.lengths.__getitem__)]
-            batch, seeds = self.source.batch(indices, depth), [(self.settings.seed, step, i) for i in indices]
+        # Ranks average their gradients, and these are shares of one sum.
+        own_scales = (scales * accelerator.num_processes).to(accelerator.device)
+        own, sums = self._own(documents), torch.zeros_like(own_scales)
+        for i, ((indices, counts), batch) in enumerate(zip(own, batches, strict=False)):
+            seeds = [(self.settings.seed, step, index) for index in indices]
             noisy = with_noise(batch, self.settings.feature_noise or 0, seeds)
             with accelerator.no_sync(self.objective) if i < len(own) - 1 else nullcontext():
-                # Ranks average their gradients, and these are shares of one sum.
-                own_scales = scales * share * accelerator.num_processes
-                loss, batch_sums = self.objective(batch, own_scales, noisy, step / len(self.steps))
+                loss, batch_sums = self.objective(batch, own_scales * counts, noisy, step / len(self.steps))
                 accelerator.backward(loss)
-            sums += batch_sums * share
-        sums = accelerator.reduce(sums, "sum")
-        loss = float((sums * scales).sum())
-        norm = float(accelerator.clip_grad_norm_(self.objective.parameters(), self.settings.clip))
-        if not math.isfinite(loss + norm):
-            raise _not_finite("The loss or its gradient is", step)
+            sums += batch_sums * counts
+        norm = accelerator.clip_grad_norm_(self.objective.parameters(), self.settings.clip)
         for group in self.optimizer.param_groups:
             group["lr"] = rate * group["relative_rate"]
         self.optimizer.step()
         self.optimizer.zero_grad()
-        by_depth = {f"loss/depth_{k}": value for k, value in enumerate((sums[:-1] / rows).tolist(), 1)}
-        by_depth |= {"loss/target": float(sums[-1] * scales[-1])} if self.settings.joint else {}
-        return {"loss": loss, **by_depth, "gradient_norm": norm, "learning_rate": rate}
+        sums, norm = torch.cat([accelerator.reduce(sums, "sum"), norm.to(sums)[None]]).cpu().split(depth + 1)
+        metrics = {"loss": float((sums * scales).sum()), "gradient_norm": float(norm), "learning_rate": rate}
+        if not all(map(math.isfinite, metrics.values())):
+            raise _not_finite("The loss or its gradient is", step)
+        metrics |= {f"loss/depth_{k}": value for k, value in enumerate((sums[:-1] / rows).tolist(), 1)}
+        metrics |= {"loss/target": float(sums[-1] * scales[-1])} if self.settings.joint else {}
+        lengths = [self.lengths[index] for index in documents]
+        return metrics | self._meter.add(lengths, int(rows[0]), time.perf_counter() - started)
 
     def validation_rounds(self) -> list[Rounds]:
         """Of each validation document, on every rank."""
         batches = self.source.validation(self.depth, self.settings.micro_batch_tokens)
-        return ranks.gather(found for batch in batches for found in replay(self.drafter, batch))
+        # Validation is too short to repay compiling for it.
+        with torch.compiler.set_stance("force_eager") if self.settings.compile else nullcontext():
+            return ranks.gather(found for batch in batches for found in replay(self.drafter, batch))
 
     def _validate(self) -> dict[str, float]:
         """Make this step the best if it is, and return its metrics."""

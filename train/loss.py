@@ -13,15 +13,17 @@ from drafthead.configs.schema import TrainSettings
 from drafthead.models.batch import Batch
 from drafthead.models.device import training_precision
 from drafthead.models.drafter import Drafter
+from drafthead.models.parts import Part
 from drafthead.models.teacher import Teacher
 from drafthead.train.criteria import CRITERIA, Lesson
 from drafthead.train.source import Source
 
-CHUNK_LOGITS = {"cpu": 2**21, "cuda": 2**26}
-FEWEST_ROWS = 256  # below this, a chunk's time goes on reading the head and adding to its gradient
+CHUNK_LOGITS = {"cpu": 2**22, "cuda": 2**27}
+FEWEST_ROWS = 96  # below this, a chunk's time goes on reading the head and adding to its gradient
 
 
 def chunk_rows(device: torch.device, vocab_size: int) -> int:
+    """How many states go through a head at once."""
     return max(FEWEST_ROWS, CHUNK_LOGITS.get(device.type, 2**23) // vocab_size)
 
 
@@ -38,7 +40,7 @@ class Objective(torch.nn.Module):
         self.whole_teacher = teacher
         self.teacher = teacher.restricted(vocabulary) if len(vocabulary) < len(teacher.weight) else teacher
         self.temperature, self.regression_weight = settings.teacher_temperature or 1, settings.regression_weight
-        self.precision = training_precision(settings.precision, vocabulary.device)
+        self.dtype: torch.dtype = getattr(torch, training_precision(settings.precision, vocabulary.device))
         self.chunk_rows = chunk_rows(
             vocabulary.device, len(teacher.weight if self.criterion.needs_mass else vocabulary)
         )
@@ -52,15 +54,26 @@ class Objective(torch.nn.Module):
         frozen = {weight for weight in self.parameters() if not weight.requires_grad}
         return {name: tensor.detach() for name, tensor in state.items() if tensor not in frozen}
 
-    def teach(self, final: Tensor) -> tuple[Tensor, Tensor]:
-        """The `law` and `mass` of a lesson, for these final states of the target."""
-        if not self.criterion.needs_law:
-            return final[:, :0], final[:, :0]
-        if not self.criterion.needs_mass:
-            return (self.teacher.logits(final) / self.temperature).softmax(-1), final[:, :0]
-        logits = self.whole_teacher.logits(final) / self.temperature
-        taught = logits[:, self.vocabulary]
-        return taught.softmax(-1), (taught.logsumexp(-1) - logits.logsumexp(-1)).exp()[:, None]
+    def fusable(self) -> list[Part]:
+        return [*self.drafter.fusable(), (self, "measure")]
+
+    def teach(self, final: Tensor, labels: Tensor) -> Lesson:
+        """From these final states of the target."""
+        final = final[:, None]
+        law = mass = final[..., :0]
+        if self.criterion.needs_mass:
+            logits = self.whole_teacher.logits(final).div_(self.temperature)
+            taught = logits[..., self.vocabulary]
+            law, mass = taught.softmax(-1), (taught.logsumexp(-1) - logits.logsumexp(-1)).exp()[..., None]
+        elif self.criterion.needs_law:
+            law = self.teacher.logits(final).div_(self.temperature).softmax(-1)
+        return Lesson(labels[:, None, None], law, mass)
+
+    def measure(self, logits: Tensor, lesson: Lesson) -> tuple[Tensor, Tensor]:
+        """The loss of each of `logits` [rows, depths, taught], and its gradient there."""
+        dtype, logits = logits.dtype, logits.log_softmax(-1, dtype=torch.float32)
+        losses, gradients = self.criterion.measure(logits, lesson)
+        return losses, gradients.to(dtype)
 
     def forward(
         self, batch: Batch, scales: Tensor, noisy: Batch | None = None, done: float = 1.0
@@ -70,10 +83,10 @@ class Objective(torch.nn.Module):
         The drafter reads what the source makes of `noisy` or `batch`, and is always taught by `batch`.
         """
         (read, own_loss), depth_scales = self.source(noisy or batch, done), scales[:-1]
-        with torch.autocast(batch.tokens.device.type, torch.bfloat16, enabled=self.precision == "bfloat16"):
+        with torch.autocast(batch.tokens.device.type, torch.bfloat16, enabled=self.dtype != torch.float32):
             states, frozen = self.drafter.unroll(read), self.frozen_head
-            heads = [self.drafter.head(level) if frozen is None else frozen for level in range(batch.depth)]
-            loss, sums = _ChunkedLoss.apply(self, batch, depth_scales, states, *heads)  # type: ignore[no-untyped-call]
+        heads = dict.fromkeys(self.drafter.head(level) if frozen is None else frozen for level in range(batch.depth))
+        loss, sums = _ChunkedLoss.apply(self, batch, depth_scales, states, *heads)  # type: ignore[no-untyped-call]
         if self.regression_weight:
             wanted = batch.features.final[batch.depth_rows].float()
             size = wanted.square().mean(-1, keepdim=True).sqrt()  # so that one weight suits targets of any scale
@@ -88,29 +101,47 @@ class _ChunkedLoss(torch.autograd.Function):
     def forward(
         ctx: Any, objective: Objective, batch: Batch, depth_scales: Tensor, states: Tensor, *heads: Tensor
     ) -> tuple[Tensor, Tensor]:
+        """There is one head for all depths, or one for each."""
+        vocabulary, dtype, levels = objective.vocabulary, objective.dtype, batch.depth // len(heads)
+        # Neighbouring anchors predict one row at different depths. Lined up by that row, they share its lesson.
+        states, valid, rows = _shifted(states, 1).to(dtype), _shifted(batch.valid, 1), batch.depth_rows[:, 0]
+        labels = torch.searchsorted(vocabulary, batch.next_tokens[rows]).clamp(max=len(vocabulary) - 1)
         # A token outside the draft vocabulary has no logit here, so its row teaches nothing.
-        taught = (batch.valid & torch.isin(batch.labels, objective.vocabulary)).float()
-        labels = torch.searchsorted(objective.vocabulary, batch.labels).clamp(max=len(objective.vocabulary) - 1)
-        sums, state_grads = torch.zeros_like(depth_scales), torch.empty_like(states)
-        head_grads = {head: torch.zeros_like(head) for head in heads if head.requires_grad}  # one for a shared head
-        for start in range(0, len(states), objective.chunk_rows):
-            chunk = slice(start, start + objective.chunk_rows)
-            # Neighbouring anchors are taught by the same rows at different depths: form each row once.
-            rows, row_of = batch.depth_rows[chunk].unique(return_inverse=True)
-            laws, masses = objective.teach(batch.features.final[rows])
-            for level, head in enumerate(heads):
-                state, row, weight = states[chunk, level], row_of[:, level], taught[chunk, level]
-                lesson = Lesson(labels[chunk, level], laws[row], masses[row])
-                losses, logit_grads = objective.criterion.measure((state @ head.T).float().log_softmax(-1), lesson)
-                sums[level] += (losses * weight).sum()
-                logit_grads.mul_(weight[:, None] * depth_scales[level])
-                state_grads[chunk, level] = logit_grads @ head
-                if head.requires_grad:
-                    head_grads[head] += logit_grads.T @ state
-        ctx.grads = [state_grads, *(head_grads.pop(head, None) for head in heads)]
+        taught = valid & (vocabulary[labels] == batch.next_tokens[rows])[:, None]
+        weights = (taught * depth_scales)[..., None]
+        losses, state_grads = (states.new_empty(shape, dtype=torch.float32) for shape in (valid.shape, states.shape))
+        head_grads = [torch.zeros_like(head) if head.requires_grad else None for head in heads]
+        heads, size = tuple(head.to(dtype) for head in heads), max(1, objective.chunk_rows // levels)
+        for chunk in (slice(start, start + size) for start in range(0, len(rows), size)):
+            with torch.autocast(rows.device.type, torch.bfloat16, enabled=dtype != torch.float32):
+                lesson = objective.teach(batch.features.final[rows[chunk]], labels[chunk])
+            for i, (head, head_grad) in enumerate(zip(heads, head_grads, strict=True)):
+                own = chunk, slice(i * levels, (i + 1) * levels)
+                losses[own], logit_grads = objective.measure(states[own] @ head.T, lesson)
+                # The weights go on the narrow side of each product, which spares a pass over the logits.
+                state_grads[own] = (logit_grads @ head) * weights[own]
+                if head_grad is not None:
+                    _add_product(head_grad, logit_grads.flatten(0, 1).T, (states[own] * weights[own]).flatten(0, 1))
+                del logit_grads
+        sums = (losses * taught).sum(0)
+        ctx.grads = [_shifted(state_grads, -1), *head_grads]
         ctx.mark_non_differentiable(sums)
         return (sums * depth_scales).sum(), sums
 
     @staticmethod
     def backward(ctx: Any, *output_grads: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, None, *(None if grad is None else grad * output_grads[0] for grad in ctx.grads)
+        grads = vars(ctx).pop("grads")  # autograd copies a gradient that something else still holds
+        return None, None, None, *(None if grad is None else grad.mul_(output_grads[0]) for grad in grads)
+
+
+def _shifted(by_anchor: Tensor, direction: int) -> Tensor:
+    """Move each depth along the anchors by its level. What wraps around, or enters another reply, is not valid."""
+    return torch.stack([own.roll(direction * level, 0) for level, own in enumerate(by_anchor.unbind(1))], dim=1)
+
+
+def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """The sum stays in float32 whatever the product is formed in."""
+    if left.dtype == total.dtype:
+        total.addmm_(left, right)
+    else:
+        total += left @ right.to(left.dtype)

@@ -9,7 +9,6 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from drafthead.data.generation import PREFILL_TOKENS
 from drafthead.eval.costs import Size, model_size
 from drafthead.models.architecture import decoder_of
-from drafthead.models.attention import ANCHOR_BLOCK
 from drafthead.models.cache import key_value_shape
 from drafthead.models.draft_model import DraftModel
 from drafthead.models.placement import MOST_OF_A_DEVICE, QUANTIZED_BYTES
@@ -22,7 +21,7 @@ from drafthead.train.setup import SAMPLE_TOKENS
 PROCESS_BYTES = {"cpu": 0.45e9, "cuda": 1.5e9}
 USABLE = 0.9  # of a device's memory, as its allocator needs slack
 MACHINE = 8  # devices
-LOGIT_COPIES = 6  # of a chunk: the teacher's logits, law and its rows; the draft's logits, their logarithm, a product
+LOGIT_COPIES = 6  # of a chunk, at most. The plain loss has the teacher's law, the draft's logits and their logarithm
 
 Parts = dict[str, float]
 
@@ -75,16 +74,17 @@ def training_memory(run: Blueprint) -> Parts:
     heads = sum(weight.numel() for weight in set(map(run.drafter.head, range(run.depth))) if weight.requires_grad)
     whole = run.files.facts.vocab_size
     logits = whole if train.loss == "lk" or train.joint else run.taught
+    copies = LOGIT_COPIES if logits == whole else LOGIT_COPIES // 2
     parts = held | {
         "drafter": weights + 2 * run.own * run.autocast,
-        # The loss keeps a head's gradient and hands on a copy. DDP keeps a copy of all.
-        "gradients": 4 * run.trained * min(run.ranks, 2) + 8 * heads,
+        # The loss forms a head's gradient beside that of earlier micro-batches. DDP keeps a copy of all.
+        "gradients": 4 * run.trained * min(run.ranks, 2) + (4 + 2 * run.autocast) * heads,
         "optimizer": 4 * run.moments,
         "gathered": 3 * _layer_weights(run) / size.layers * run.fsdp,  # one computes; the next is fetched and copied
         "teacher": (run.taught < whole) * run.taught * size.width * run.value_bytes + 4 * head * config.borrows_head,
         "features": rows * run.feature_bytes * (2 + bool(train.feature_noise) * 4 / run.value_bytes),
         "activations": _activations(run, rows, share) + live * (rows if run.fsdp else work.longest) * _pass_bytes(run),
-        "logits": min(rows * share, chunk_rows(run.machine.device, logits)) * logits * 4 * LOGIT_COPIES,
+        "logits": min(rows * share * run.depth, chunk_rows(run.machine.device, logits)) * logits * 4 * copies,
     }
     sample = min(SAMPLE_TOKENS, work.train.tokens) * run.feature_bytes  # and three float32 copies at its anchors
     starting = held | {"drafter": weights + 8 * head, "features": sample * (1 + 3 * share * 4 / run.value_bytes)}
@@ -103,11 +103,9 @@ def _activations(run: Blueprint, rows: float, share: float) -> float:
         return kept + rows * _model_bytes(run, drafter.lm, value, bool(train.lora))
     if not config.layer:
         return kept + anchors * run.depth * width * 2 * value
-    layer, longest = config.llama(), run.work.longest
-    queries, block = _widths(layer)[0], min(ANCHOR_BLOCK, longest * share)
-    # Every block of anchors keeps a copy of its document's keys and values for each query head, and its mask.
-    seen = longest + block * (run.depth - 1) / 2
-    attention = math.ceil(longest * share / ANCHOR_BLOCK) * rows / longest * seen * (2 * queries + block) * value
+    layer = config.llama()
+    queries = _widths(layer)[0]
+    attention = rows * 2 * queries * value  # the kernel's queries and outputs cover prompt rows too
     level = anchors * (_layer_bytes(width, queries, layer.intermediate_size, value) + 4 * value * width) + attention
     entering = rows * width * (max(len(config.taps), 2) * value + 16 + 2 * value)  # `fc`, two norms, their join
     return kept + entering + level * (1 if train.activation_checkpointing else run.depth)

@@ -1,6 +1,6 @@
 """Where the features that a drafter reads come from. Here that is the frozen target; `joint` trains it too."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 
 from torch import Tensor, nn
 
@@ -8,8 +8,9 @@ from drafthead.data.prepare import PreparedData
 from drafthead.models import ranks
 from drafthead.models.adapter import Adapter
 from drafthead.models.batch import Batch
-from drafthead.models.recompute import Part
+from drafthead.models.parts import Part
 from drafthead.models.trained import Drift
+from drafthead.train.prefetch import one_ahead
 from drafthead.train.schedule import deal
 
 
@@ -23,6 +24,12 @@ class Source(nn.Module):
     def batch(self, indices: Sequence[int], depth: int) -> Batch:
         """Training documents with the original target's features, which teach."""
         return self.data.train.batch(indices, depth)
+
+    def batches(self, groups: Iterable[Sequence[int]], depth: int) -> Generator[Batch, None, None]:
+        """Cached features are read ahead. Live ones need the device that trains."""
+        if self.data.train.cached:
+            return one_ahead(lambda indices: self.data.train.batch(indices, depth), groups)
+        return (self.batch(indices, depth) for indices in groups)
 
     def forward(self, batch: Batch, done: float) -> tuple[Batch, Tensor]:
         """What the drafter reads when this share of the steps is done, and the source's own loss, as a sum."""

@@ -4,16 +4,13 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from drafthead.models import attention
 from drafthead.models.batch import Document, pack
 from drafthead.models.methods import build
 from support.twins import batch_of, documents, stepped_states
 
 
-@pytest.mark.parametrize("anchor_block", [3, 256])
 @torch.no_grad()
-def test_unroll_equals_step(target, drafter, monkeypatch, anchor_block):
-    monkeypatch.setattr(attention, "ANCHOR_BLOCK", anchor_block)
+def test_unroll_equals_step(target, drafter):
     first, second = documents(target, 2)
     two_turns = Document(torch.cat([first.tokens, second.tokens]), torch.cat([first.supervised, second.supervised]))
     batch = batch_of(target, drafter, [two_turns])

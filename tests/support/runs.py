@@ -62,7 +62,8 @@ def metrics(output):
 
 
 def curve(output):
-    return [{key: value for key, value in line.items() if key != "tokens_per_second"} for line in metrics(output)]
+    timed = "tokens_per_second", "flops_per_second", "mfu"
+    return [{key: value for key, value in line.items() if key not in timed} for line in metrics(output)]
 
 
 def assert_same_training(one, other):
