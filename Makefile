@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 SOURCES := cli configs configs/recipes core data data/prompts eval eval/bench eval/pages export models train
 INSTALL := $(BIN)/python -m pip install --quiet --config-settings editable_mode=strict --editable
 
-.PHONY: quickstart test test-vllm test-nxdi test-peers lint install
+.PHONY: quickstart test test-vllm test-nxdi test-peers bench lint install
 
 quickstart: install  # takes overrides: make quickstart ARGS="drafter.method=medusa output=runs/medusa"
 	@$(BIN)/drafthead run quickstart $(ARGS)
@@ -27,6 +27,10 @@ test-nxdi: $(VENV)/dev-tools .venv-nxdi/complete  # make test-nxdi NXDI=CHECKOUT
 test-peers: $(VENV)/dev-tools
 	sh scripts/install-peers.sh $(PYTHON)
 	DRAFTHEAD_PEERS=1 $(BIN)/python -m pytest tests/peers $(ARGS)
+
+bench: install  # make bench ARGS="--device cuda --target config.json"
+	sh scripts/install-peers.sh $(PYTHON) >&2
+	$(BIN)/python benchmarks/speed/run.py $(ARGS)
 
 lint: $(VENV)/dev-tools
 	$(BIN)/ruff check .

@@ -1,0 +1,79 @@
+"""Speed and memory: drafthead's EAGLE-3 training step beside speculators' and SpecForge's, and the target's passes.
+
+    make bench ARGS="--device cuda --target config.json --vocabulary 32000"
+
+It prints Markdown tables. Only figures of one run compare. On a CPU, memory is read from Linux's /proc.
+"""
+
+import argparse
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+from cases import PROMPTS, open_target
+from passes import extraction, regeneration
+from steps import MODES, Steps, peer_python
+from tables import print_table
+
+from drafthead.errors import InputError
+
+PARTS = {
+    "step": "The training step",
+    "memory": "One long document",
+    "growth": "Growth",
+    "regeneration": "Regeneration",
+    "extraction": "Feature extraction",
+}
+
+
+def arguments():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    add, peers = parser.add_argument, list(MODES)[1:]
+    add("--target", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a Llama-like model, or its config.json")
+    add("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
+    add("--precision", choices=["float32", "bfloat16"], help="by default float32 on a CPU, bfloat16 on a GPU")
+    add("--threads", type=int, default=torch.get_num_threads())
+    add("--parts", nargs="+", choices=PARTS, default=list(PARTS))
+    add("--peers", nargs="*", choices=peers, default=peers)
+    add("--compile", action=argparse.BooleanOptionalAction, default=True, help="try the compiled modes too")
+    add("--rounds", type=int, default=3)
+    add("--vocabulary", type=int, default=8192, help="the draft vocabulary")
+    add("--long", type=int, default=4096, help="the tokens of the long document")
+    add("--lengths", nargs="*", type=int, default=[512, 1024, 2048, 4096, 8192, 16384])
+    add("--vocabularies", nargs="*", type=int, default=[8192, 32000, 151936])
+    add("--depths", nargs="*", type=int, default=[3, 5, 7])
+    add("--prompts", type=int, choices=range(1, len(PROMPTS) + 1), metavar="N", default=64)
+    add("--new-tokens", type=int, default=256)
+    given = parser.parse_args()
+    if given.device == "cuda" and not torch.cuda.is_available():
+        parser.error("there is no CUDA device here: pass --device cpu")
+    if given.target.endswith(".json") and not Path(given.target).is_file():
+        parser.error(f"{given.target} is not a file: give a model, or the path of its config.json")
+    if missing := [name for name in given.peers if not peer_python(name).exists()]:
+        parser.error(f"{missing[0]} is not installed: run `make bench`, or leave it out with --peers")
+    given.precision = given.precision or ("bfloat16" if given.device == "cuda" else "float32")
+    given.device = torch.device(given.device)
+    return given
+
+
+def main():
+    given = arguments()
+    os.environ["OMP_NUM_THREADS"] = str(given.threads)  # for the trainers' processes
+    torch.set_num_threads(given.threads)
+    target = open_target(given.target, given.device, given.precision)
+    print(f"{given.target} on {given.device}, {given.precision}, {given.threads} threads, torch {torch.__version__}")
+    with tempfile.TemporaryDirectory() as folder, Steps(target, Path(folder), given) as steps:
+        parts = {"step": steps.compare, "memory": steps.long_document, "growth": steps.growth}
+        parts |= {"regeneration": lambda: regeneration(target, given), "extraction": lambda: extraction(target, given)}
+        for part in given.parts:
+            print(f"\n## {PARTS[part]}\n", flush=True)
+            print_table(parts[part]())
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except InputError as error:
+        sys.exit(str(error))

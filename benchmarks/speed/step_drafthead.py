@@ -1,0 +1,48 @@
+"""drafthead's training step: the objective that its loop calls."""
+
+from contextlib import nullcontext
+
+import torch
+from transformers import AutoConfig
+from worker import serve
+
+from drafthead.configs.schema import TrainSettings
+from drafthead.models.batch import Document, pack
+from drafthead.models.drafter import DrafterConfig
+from drafthead.models.eagle3 import Eagle3
+from drafthead.models.features import Features
+from drafthead.models.parts import compiled, running
+from drafthead.models.teacher import Teacher
+from drafthead.train.loss import Objective
+from drafthead.train.source import Source
+
+
+def new_drafter(target, depth, vocab_size, draft_vocab_size):
+    sizes = {"hidden_size": target.hidden_size, "vocab_size": vocab_size, "draft_vocab_size": draft_vocab_size}
+    return Eagle3(DrafterConfig(method="eagle3", depth=depth, **sizes, **Eagle3.architecture(target)))
+
+
+def prepare(case, mode):
+    tensors, head = case.tensors, case.target_weight("lm_head")
+    drafter = new_drafter(AutoConfig.from_pretrained(case.target), case.depth, len(head), len(tensors["vocabulary"]))
+    drafter.borrow(case.target_weight("model.embed_tokens"), head).vocabulary.copy_(tensors["vocabulary"])
+    drafter.lm_head.requires_grad_("trained head" in mode).weight.data.copy_(head[drafter.vocabulary])
+    settings = TrainSettings(precision=str(case.dtype).removeprefix("torch."))
+    objective = Objective(drafter, Source(None), Teacher(head, None, 1, None), drafter.vocabulary, settings)
+    documents = list(map(Document, tensors["tokens"].cpu(), tensors["supervised"].cpu()))
+    features = [
+        Features(final, dict(zip(drafter.config.taps, taps.chunk(len(drafter.config.taps), -1), strict=True)))[:-1]
+        for final, taps in zip(tensors["final"], tensors["taps"], strict=True)
+    ]
+    batch = pack(documents, features, case.depth, case.device)
+    scales = torch.ones(case.depth + 1, device=case.device) / len(batch.anchors)
+
+    def step():
+        with running(objective.fusable(), compiled) if "compiled" in mode else nullcontext():
+            objective(batch, scales)[0].backward()
+
+    return [weight for weight in drafter.parameters() if weight.requires_grad], step
+
+
+if __name__ == "__main__":
+    serve(prepare)

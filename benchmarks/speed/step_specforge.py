@@ -1,0 +1,49 @@
+"""SpecForge's training step: the loss of its EAGLE-3 strategy, and the backward pass."""
+
+import torch
+from specforge.algorithms.eagle3.model import OnlineEagle3Model
+from specforge.core import loss
+from specforge.modeling.draft.llama3_eagle import LlamaForCausalLMEagle3
+from specforge.modeling.target.target_head import TargetHead
+from specforge.runtime.contracts import TrainBatch
+from specforge.training.strategies.base import Eagle3TrainStrategy
+from transformers import LlamaConfig
+from worker import serve
+
+
+def prepare(case, mode):
+    tensors, on_gpu = case.tensors, case.device.type == "cuda"
+    if not on_gpu:  # its loss is a Triton kernel, and this is its own plain twin
+        loss.LogSoftmaxLoss.apply = loss._compute_loss
+    backend = "flex_attention" if on_gpu else "sdpa"
+    config = LlamaConfig.from_pretrained(case.target)
+    config.update({"draft_vocab_size": len(tensors["vocabulary"]), "tie_word_embeddings": False})
+    drafter, teacher = LlamaForCausalLMEagle3(config, attention_backend=backend), TargetHead(case.target)
+    drafter.d2t, drafter.t2d = case.token_maps(config.vocab_size)
+    teacher.fc.weight.data = head = case.target_weight("lm_head")
+    drafter.embed_tokens.weight.data = case.target_weight("model.embed_tokens")
+    drafter.lm_head.weight.data = head[tensors["vocabulary"]].float()
+    for frozen in (teacher, drafter.embed_tokens, drafter.lm_head):  # it trains the head by default, at more cost
+        frozen.requires_grad_(False)
+    model = OnlineEagle3Model(drafter.to(case.device), case.depth, backend)
+    strategy = Eagle3TrainStrategy(model, target_head=teacher, compact_teacher="compact teacher" in mode)
+    whole = {"input_ids": tensors["tokens"], "hidden_state": tensors["taps"], "target": tensors["final"]}
+    whole |= {"loss_mask": tensors["supervised"].long(), "attention_mask": torch.ones_like(tensors["tokens"])}
+    parts = [slice(i, i + 1) for i in range(len(tensors["tokens"]))] if "by document" in mode else [slice(None)]
+    batches = [
+        TrainBatch([""], "eagle3", {name: rows[part] for name, rows in whole.items()}, {"target_repr": "hidden_state"})
+        for part in parts
+    ]
+
+    def step():
+        with torch.compiler.set_stance("default" if "compiled" in mode else "force_eager"):
+            for batch in batches:
+                with case.autocast():
+                    found = strategy.forward_loss(batch)
+                (found.loss / len(batches)).backward()
+
+    return [weight for weight in drafter.parameters() if weight.requires_grad], step
+
+
+if __name__ == "__main__":
+    serve(prepare)

@@ -1,0 +1,59 @@
+"""speculators' training step: the call and the backward pass of its trainer."""
+
+import argparse
+
+import torch
+from speculators.models.eagle3 import Eagle3DraftModel
+from speculators.models.eagle3.data import shift_batch
+from speculators.train.cli import build_draft_model
+from speculators.train.config import TrainConfig
+from worker import serve
+
+# The one shape that all three trainers have: no optional norm, and no window.
+PLAIN_SHAPE = "--no-norm-before-fc --no-norm-before-residual --no-norm-output --full-attention-indices 0"
+WITHOUT_GPU = "--draft-attn-impl sdpa --loss-implementation eager"  # its default kernels have no CPU backward
+
+
+def new_drafter(case, flags):
+    """With its resolved flags, and the arguments of its forward pass."""
+    flags = (
+        f"--speculator-type eagle3 --ttt-steps {case.depth} --mask-token-id 0 {flags}"  # EAGLE-3 reads no mask token
+    )
+    flags += f" {WITHOUT_GPU}" * (case.device.type != "cuda")
+    args = argparse.Namespace(**TrainConfig.resolve(["--verifier-name-or-path", case.target, *flags.split()]).flatten())
+    d2t, t2d = case.token_maps(len(case.target_weight("lm_head")))
+    drafter = build_draft_model(args, Eagle3DraftModel, t2d, d2t, len(d2t)).float().to(case.device)
+    return drafter, args, drafter.get_trainer_kwargs(**vars(args))[0]
+
+
+def row_of(tokens, supervised, taps, before_norm, number=0):
+    length, device = len(tokens), tokens.device
+    row = {"input_ids": tokens, "loss_mask": supervised, "hidden_states": taps, "lengths": torch.tensor([length])}
+    row |= {"verifier_last_hidden_states": before_norm, "position_ids": torch.arange(length, device=device)}
+    row = shift_batch(row)
+    return {"document_ids": torch.full((int(row.pop("lengths")),), number, device=device), **row}
+
+
+def joined(rows):
+    return {name: torch.cat([row[name] for row in rows])[None] for name in rows[0]}
+
+
+def prepare(case, mode):
+    (drafter, _, options), tensors = new_drafter(case, PLAIN_SHAPE), case.tensors
+    before_norm = tensors["final"] / case.target_weight("model.norm")  # it applies the target's last norm itself
+    documents = zip(tensors["tokens"], tensors["supervised"], tensors["taps"], before_norm, strict=True)
+    rows = [row_of(*document, number) for number, document in enumerate(documents)]
+    batches = [joined([row]) for row in rows] if "by document" in mode else [joined(rows)]
+    forward = torch.compile(drafter) if "compiled" in mode else drafter  # on a GPU, it compiles itself anyway
+
+    def step():
+        for batch in batches:
+            with case.autocast():
+                loss = forward(**batch, **options)[1]
+            (loss / len(batches)).backward()
+
+    return [weight for weight in drafter.parameters() if weight.requires_grad], step
+
+
+if __name__ == "__main__":
+    serve(prepare)

@@ -1,0 +1,99 @@
+"""What each trainer's process shares. It runs in the peers' environments too, so it knows only torch.
+
+A worker reads one request a line, and answers with one line of JSON. So the steps of all trainers can be interleaved.
+"""
+
+import ctypes
+import gc
+import json
+import os
+import re
+import sys
+import time
+from functools import cached_property
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+
+
+class Case:
+    """The work of one step. `target` is a folder with the target's config, embedding, last norm and head."""
+
+    def __init__(self, folder, target, device, precision, depth):
+        self.folder, self.target, self.depth = Path(folder), target, depth
+        self.device, self.dtype = torch.device(device), getattr(torch, precision)
+
+    @cached_property
+    def tensors(self):
+        """`tokens` and `supervised` [documents, length]; `taps` and `final` [documents, length, width]; `vocabulary`."""
+        stored = load_file(self.folder / "features.safetensors")
+        return {name: tensor.to(self.device, copy=True) for name, tensor in stored.items()}
+
+    def target_weight(self, name):
+        return load_file(Path(self.target, "model.safetensors"))[f"{name}.weight"].to(self.device, copy=True)
+
+    def token_maps(self, vocab_size):
+        """Both peers' `d2t` and `t2d`."""
+        ids = self.tensors["vocabulary"].cpu()
+        return ids - torch.arange(len(ids)), torch.zeros(vocab_size, dtype=torch.bool).index_fill_(0, ids, True)
+
+    def autocast(self):
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
+
+
+def timed(work, device):
+    wait = torch.cuda.synchronize if device.type == "cuda" else lambda: None
+    wait()
+    started = time.perf_counter()
+    work()
+    wait()
+    return time.perf_counter() - started
+
+
+def watch_memory(device):
+    """A function that tells how far memory has risen, at its highest, above what is held now."""
+    gc.collect()
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        held = torch.cuda.memory_allocated()
+        return lambda: torch.cuda.max_memory_allocated() - held
+    ctypes.CDLL(None).malloc_trim(0)  # or what an earlier step has freed would hide this one's needs
+    Path("/proc/self/clear_refs").write_text("5")
+    held = _peak_resident()
+    return lambda: _peak_resident() - held
+
+
+def _peak_resident():
+    return 1024 * int(re.search(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+def serve(prepare):
+    """`prepare(case, mode)` returns the trained weights, and a function that runs forward and backward."""
+    answers = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)  # the peers print
+    steps = {}
+    for line in sys.stdin:
+        request = json.loads(line)
+        case, mode = Case(**request["case"]), request["mode"]
+        try:
+            steps = {key: step for key, step in steps.items() if key[0] == case.folder}
+            if (case.folder, mode) not in steps:
+                torch.manual_seed(0)
+                steps[case.folder, mode] = prepare(case, mode)
+            answer = _measure(*steps[case.folder, mode], case.device, request["memory"])
+        except (RuntimeError, NotImplementedError) as error:  # a mode that does not run here is a finding
+            answer = {"error": f"{type(error).__name__}: {str(error).strip().splitlines()[0]}"}
+        print(json.dumps(answer), file=answers)
+
+
+def _measure(weights, step, device, memory):
+    risen = watch_memory(device) if memory else None
+    answer = {"seconds": timed(step, device), "trained": sum(weight.numel() for weight in weights)}
+    if risen:
+        answer["bytes"] = risen() - sum(weight.grad.nbytes for weight in weights)
+    if not all(weight.grad is not None and weight.grad.isfinite().all() and weight.grad.any() for weight in weights):
+        raise RuntimeError("A trained weight got no usable gradient")
+    for weight in weights:
+        weight.grad = None
+    return answer
