@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 SOURCES := cli configs configs/recipes core data data/prompts eval eval/bench eval/pages export models train
 INSTALL := $(BIN)/python -m pip install --quiet --config-settings editable_mode=strict --editable
 
-.PHONY: quickstart test test-vllm test-nxdi test-peers lint install
+.PHONY: quickstart test test-vllm test-nxdi test-peers lint docs install
 
 quickstart: install  # takes overrides: make quickstart ARGS="drafter.method=medusa output=runs/medusa"
 	@$(BIN)/drafthead run quickstart $(ARGS)
@@ -32,6 +32,9 @@ lint: $(VENV)/dev-tools
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy -p drafthead
+
+docs: install  # the tables of recipe keys
+	$(BIN)/python scripts/recipe_keys.py
 
 install: $(VENV)/drafthead
 

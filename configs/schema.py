@@ -1,4 +1,7 @@
-"""The recipe: every setting of a run. `None` stands for a default that follows the target or the data."""
+"""The recipe: every setting of a run. `None` stands for a default that follows the target or the data.
+
+`make docs` writes the docstring under each key into docs/recipe.md, with "Default: ..." in the place of its value.
+"""
 
 import re
 from operator import attrgetter
@@ -64,6 +67,7 @@ Drafts = Literal["greedy", "sampled"]
 MAX_DEPTH, MAX_NODES, MAX_CONCURRENCY = 15, 255, 4096
 Depth = Annotated[Count, Field(le=MAX_DEPTH)]
 Nodes = Annotated[Count, Field(le=MAX_NODES)]
+Degree = Annotated[Count, Field(le=64)]
 
 
 class MethodDefaults(NamedTuple):
@@ -107,24 +111,41 @@ class Section(BaseModel):
 
 class TargetSettings(Section):
     model: Place
+    """A Hugging Face id or a folder: a causal LM whose layers all use attention."""
     revision: Name | None = None
+    """Branch, tag or commit. The drafter records the commit. Default: latest."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    """`auto` is bfloat16 on a GPU that supports it, else float32."""
     chat_template: Place | None = None
+    """A Jinja file to use in its place. Default: the tokenizer's."""
     adapter: Place | None = None
+    """A folder or id of a [LoRA fine-tune](methods.md#a-lora-fine-tune-as-the-target) of the model."""
     trust_remote_code: bool = False
+    """Run the model's [own Python files](commands.md#remote-code-and-secrets)."""
     device_map: Literal["auto"] | dict[str, int | Literal["cpu", "disk"]] | None = None
+    """`auto` [spreads the target](clusters.md#a-target-that-does-not-fit) over a machine's devices. Or a map from
+    module to GPU number, `cpu` or `disk`. Default: `auto` if the weights fill over 70% of a GPU."""
     quantization: Literal["4bit", "8bit"] | None = None
+    """By bitsandbytes, which you install."""
 
 
 class SourceSettings(Section):
     path: Place
+    """A file, folder, glob, saved dataset or hub id."""
     weight: Positive | None = None
+    """Its [share of the mix](data.md#mixing)."""
     limit: Count | None = None
+    """Read only its first conversations. Default: all."""
     columns: dict[str, str] = {}
+    """Where its records [keep their text](sources.md#other-layouts). Default: `data.columns`."""
     split: Name | None = None
+    """Of a dataset. In a folder, a word that the files' paths must hold. Default: `train`, or the only one."""
     config: Name | None = None
+    """Of a hub dataset. In a folder, as `split`."""
     revision: Name | None = None
+    """Of a hub dataset. Default: latest."""
     streaming: bool = False
+    """Read a hub dataset without downloading it first."""
 
     @model_validator(mode="before")
     @classmethod
@@ -134,10 +155,15 @@ class SourceSettings(Section):
 
 class ServerSettings(Section):
     url: Name
+    """With or without `/v1`."""
     model: Name | None = None
+    """The name to ask for. Default: the first that it lists."""
     concurrency: Annotated[Count, Field(le=MAX_CONCURRENCY)] = 64
+    """Requests in flight. Each holds a connection, so mind `ulimit -n`."""
     timeout: Positive = 600.0
+    """Seconds for one whole reply, its wait in the server's queue included."""
     retries: Natural = 8
+    """Further attempts at one request."""
 
     @model_validator(mode="before")
     @classmethod
@@ -153,51 +179,88 @@ class ServerSettings(Section):
 
 class DataSettings(Section):
     sources: Annotated[list[SourceSettings], BeforeValidator(_listed)] = []
+    """A list, each entry a path or a mapping of the keys below. With none, the target writes its own prompts."""
     columns: dict[str, str] = {}
+    """As `data.sources.columns`, for each source that has none of its own."""
     max_unusable: Share = 0.05
+    """The share of unusable rows above which the run stops."""
     regenerate: bool = True
+    """The target rewrites the answers. `false` keeps those of the sources."""
     server: ServerSettings | None = None
+    """An OpenAI-compatible [server that writes them](regeneration.md) in the loaded target's place: its URL, or a
+    mapping of the keys below."""
     max_samples: Count | None = None
+    """Conversations to train on. Default: all; 2,000 with no source."""
     validation_samples: Natural | None = None
+    """Further prompts, which pick the best checkpoint. Default: a tenth, at most 256."""
     held_out_samples: Natural | None = None
+    """Further prompts of the sources, the default for evaluation. Default: a tenth, at most 256."""
     max_new_tokens: Annotated[int, Field(ge=2)] = 512
+    """The longest reply that the target writes."""
     max_length: Annotated[int, Field(ge=3)] = 2048
+    """The longest sample, prompt included. Capped at the target's own limit."""
     batch_size: Count = 128
+    """Conversations written at once, and stored in one shard."""
     features: Literal["auto", "live", "cached"] = "auto"
+    """`cached` [stores](data.md#features) the target's hidden states; `live` recomputes them in every epoch."""
     seed: Natural = 0
+    """For the split, the target's own prompts and sampled replies."""
 
 
 class GenerationSettings(Section):
     """How the target will be served. The model's own `generation_config` is never consulted for these."""
 
     temperature: Amount = 0.0
+    """How the target will be served; 0 is greedy. Used for data and evaluation alike."""
     top_p: Annotated[Positive, Field(le=1)] = 1.0
+    """Applied after temperature and top-k."""
     top_k: Natural = 0
+    """0 keeps every token."""
     template_args: dict[str, JsonValue] = {}
+    """Passed to the chat template, as in `{enable_thinking: false}`."""
 
 
 class DrafterSettings(Section):
     method: Method = "eagle3"
+    """`eagle` is EAGLE-1. [Methods](methods.md) compares them. Default: that of `drafter.init`, else the first that
+    `export.engines` serve."""
     depth: Depth = 3
+    """Tokens drafted per round, 1 to 15."""
     vocab_size: Annotated[int, Field(ge=2)] | None = None
+    """The drafter is taught this many of the most frequent reply tokens, and proposes only those. `eagle` uses the
+    target's head, and so proposes any token. Default: 8,192 if small, else 32,000."""
     taps: Annotated[list[Natural], Field(min_length=1), AfterValidator(_ascending)] | None = None
+    """The layers whose inputs `eagle3` reads, of the target's L. Default: 2, L/2, L-3."""
     norms: Annotated[list[Norm], BeforeValidator(_listed), AfterValidator(_ascending)] = []
+    """For `eagle3`: see [Levers](methods.md#levers)."""
     init: Place | None = None
+    """A drafter to [continue](methods.md#warm-start), or the small LM that a draft model starts from."""
     rebuild_vocabulary: bool = False
+    """Choose its draft vocabulary anew from this data."""
 
 
 class LoraSettings(Section):
     rank: Count = 32
+    """Of the LoRA adapter."""
     alpha: Positive = 16.0
+    """Its scale is alpha / rank."""
 
 
 class JointSettings(LoraSettings):
     recipe: Literal["self_distillation", "two_stage"] | None = None
+    """Where two defaults are given below, they are those of these two. Default: `self_distillation`; `two_stage` if
+    `data.regenerate` is false."""
     head_weight: Positive | None = None
+    """Of the heads' loss beside the target's own, in the adapter's gradient. More gives more acceptance and more drift.
+    Default: 0.02; 0.4."""
     learning_rate: Positive | None = None
+    """The adapter's peak rate. Default: 1e-4; 5e-4."""
     heads_first: Annotated[Amount, Field(lt=1)] | None = None
+    """The share of steps in which only the heads train. Default: 0; 0.5."""
     max_kl: Positive = 0.02
+    """The limit of drift, in nats a token."""
     min_agreement: Share = 0.95
+    """The least top-1 agreement with the original target."""
 
 
 DRIFT_LIMITS = {"max_kl", "min_agreement"}
@@ -209,56 +272,110 @@ JOINT_DEFAULTS = {
 
 class TrainSettings(Section):
     epochs: Count = 3
+    """Passes over the data."""
     max_steps: Count | None = None
+    """Train exactly this many steps, whatever `epochs` says."""
     batch_tokens: Count | None = None
+    """Tokens per optimiser step, over all ranks. Default: 2,048 if small, else 32,768."""
     micro_batch_tokens: Count = 4096
+    """About this many go through one device at once. Lower it to save memory; the result is the same."""
     optimizer: Literal["adamw", "muon"] | None = None
+    """See [Levers](methods.md#levers). Default: `muon` for the EAGLEs, else `adamw`."""
     learning_rate: Positive | None = None
+    """The peak rate of AdamW. Its default is halved by `drafter.init`, but ten times as high with `train.lora`.
+    Default: 0.025 / √hidden size, to one digit; 0.075 in place of 0.025 for `medusa`, and 0.001 for `draft_model`."""
     warmup: Annotated[Amount, Field(lt=1)] = 0.05
+    """The share of steps over which the rate rises. A cosine then takes it to 5% of the peak."""
     weight_decay: Amount = 0.0
+    """On matrices only."""
     clip: Positive = 1.0
+    """The largest gradient norm."""
     loss: Literal["soft", "hard", "lk"] | None = None
+    """See [Levers](methods.md#levers). Default: `soft`; `hard` in two-stage joint training."""
     teacher_temperature: Positive | None = None
+    """Sharpens the target's distribution in the loss. Default: 0.5; 1 for `eagle` and `draft_model`."""
     unroll_depth: Depth | None = None
+    """The depths that are trained. Above 1, `eagle` is trained as in HASS. Only for the EAGLEs. Default:
+    `drafter.depth`; 1 for `eagle`."""
     regression_weight: Amount | None = None
+    """Of the regression on the target's state, beside the cross-entropy. Only for `eagle`. Default: 10 for `eagle`."""
     feature_noise: Amount | None = None
+    """The largest uniform noise on the features that the drafter reads, relative to each row's RMS. Default: 0.1 for
+    `eagle`, else 0."""
     joint: Annotated[JointSettings | None, BeforeValidator(_switched)] = None
+    """For `medusa`: [train an adapter of the target](methods.md#joint-medusa) with the heads. `{}` or `true` takes the
+    defaults below. Default: off."""
     lora: Annotated[LoraSettings | None, BeforeValidator(_switched)] = None
+    """For `draft_model`: train an adapter in the place of the whole model. `{}` or `true` takes the defaults below.
+    Default: off."""
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    """`auto` is bfloat16 where the GPU or CPU has instructions for it."""
     compile: bool = False
+    """Fuse the drafter's small kernels and the loss with `torch.compile`. It needs a C++ compiler on a CPU, and Triton
+    on a GPU."""
     fsdp: bool | None = None
+    """[Shard the target's layers](clusters.md#a-target-that-does-not-fit) over the ranks. Default: on if it is needed,
+    or the launcher's config has it."""
     activation_checkpointing: bool = False
+    """Recompute layers in the backward pass: the drafter's, and a jointly trained target's."""
     save_every: Count = 200
+    """Steps between checkpoints, each of which is validated."""
     keep_checkpoints: Count = 1
+    """The latest checkpoints that are kept, beside the best."""
     log_every: Count = 10
+    """Steps between logged lines."""
     seed: Natural = 0
+    """For the first weights and the order of the data."""
 
 
 class EvalSettings(Section):
     prompts: Place | None = None
+    """A [source's](sources.md) path. Its prompts are removed from the training data. Default: held-out or shipped."""
     max_new_tokens: Annotated[int, Field(ge=2)] = 128
+    """The longest reply."""
     limit: Count | None = None
+    """Use only the first prompts. Default: all."""
     turns: Count | None = None
+    """Use only the first turns of each. Default: all."""
     drafts: Drafts = "greedy"
+    """[How the drafter proposes](evaluation.md#sampling) above temperature 0. vLLM's command follows it."""
     trees: Annotated[list[Nodes], BeforeValidator(_listed), AfterValidator(_ascending)] = [7, 15, 31]
+    """The node budgets of the [trees](evaluation.md#trees) to search, up to 255. `[]` searches none."""
     accelerator: Annotated[AcceleratorName | None, BeforeValidator(as_listed)] = None
+    """What the [speed-up](speedup.md) is estimated for. Default: this device, timed."""
     concurrency: Annotated[Count, Field(le=MAX_CONCURRENCY)] = 1
+    """The load for which the depth and the tree are chosen."""
 
 
 class EngineSettings(Section):
-    tensor_parallel: Annotated[Count, Field(le=64)] | None = None
+    tensor_parallel: Degree | None = None
+    """For the command and the manifests: the smallest power of two at which the weights fill at most half of 80 GB
+    GPUs. Default: by the target's size."""
     image: Name | None = None
+    """For the manifests. Default: `vllm/vllm-openai:v0.32.0`."""
     depth: Depth | None = None
+    """The drafts per round to serve. Default: the predicted best."""
 
 
 class NxdiSettings(EngineSettings):
+    tensor_parallel: Degree | None = None
+    """As for vLLM, with 24 GB logical cores, and from 2. Default: by the target's size."""
+    image: Name | None = None
+    """For the manifests. The default leaves the registry for you to fill in. Default: AWS's for the generation."""
+    depth: Depth | None = None
+    """As for vLLM. With it, EAGLE-1 gets a chain and no tree. Medusa always runs all its heads. Default: the predicted
+    best."""
     generation: Annotated[Generation, BeforeValidator(_not_boolean)] = 2
+    """The [generation of Neuron's vLLM](nxdi.md#generations) that will serve it."""
     max_model_len: Annotated[Count, Field(ge=128)] | None = None
+    """The sequence length to compile for. Default: 4096, or the target's limit."""
     batch_size: Count = 4
+    """The sequences that the server compiles for."""
 
 
 class ExportSettings(Section):
     engines: Annotated[list[Engine], BeforeValidator(_listed)] = ["vllm"]
+    """`[]` exports nothing. What they [cannot serve](engines.md#what-each-engine-serves) is refused before any work."""
     vllm: EngineSettings = EngineSettings()
     nxdi: NxdiSettings = NxdiSettings()
 
@@ -279,9 +396,13 @@ class ExportSettings(Section):
 
 class TrackingSettings(Section):
     wandb: Literal["auto", "online", "offline", "off"] = "auto"
+    """`auto` follows `WANDB_MODE`, then is online with a login and off without."""
     project: Name | None = None
+    """The W&B project. Default: `WANDB_PROJECT` or `drafthead`."""
     entity: Name | None = None
+    """The W&B team or user. Default: the login's."""
     upload_drafter: bool = False
+    """Log the drafter as a W&B artifact."""
 
     @field_validator("wandb", mode="before")
     @classmethod
@@ -300,6 +421,7 @@ class Recipe(Section):
     export: ExportSettings = ExportSettings()
     tracking: TrackingSettings = TrackingSettings()
     output: Name = "runs/drafter"
+    """The run folder."""
 
     def check_method(self) -> None:
         """Refuse settings that the method cannot follow."""
