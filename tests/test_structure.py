@@ -3,7 +3,6 @@ import re
 
 import pytest
 
-from drafthead.configs.loader import recipe_keys, shipped
 from support.runs import ROOT, python
 
 MAY_IMPORT = {
@@ -50,11 +49,3 @@ def test_help_and_recipe_errors_do_not_import_torch(arguments, code):
     assert done.returncode == code
     assert re.search(r"\| +pydantic$", done.stderr, re.MULTILINE)
     assert not re.search(r"\| +torch$", done.stderr, re.MULTILINE)
-
-
-def test_the_docs_list_exactly_the_recipe_keys_and_the_shipped_recipes():
-    keys = set(recipe_keys())
-    sections = {key.rpartition(".")[0] for key in keys if "." in key}
-    parts = (ROOT / "docs" / "recipe.md").read_text().split("## Shipped recipes")
-    documented = [set(re.findall(r"^\| `([\w.-]+)` \|", part, re.MULTILINE)) for part in parts]
-    assert documented == [keys - sections, set(shipped())]

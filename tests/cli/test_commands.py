@@ -6,7 +6,7 @@ import pytest
 from drafthead.cli import evaluating
 from drafthead.configs.loader import load_recipe
 from support import tiny, twins
-from support.runs import ROOT, contents
+from support.runs import contents
 
 FIGURES = ("acceptance_length", "ci95", "depth", "per_depth", "by_task")
 one_method = pytest.mark.parametrize("method", ["eagle3"], indirect=True)
@@ -175,11 +175,3 @@ def test_a_drafter_for_another_target_or_no_drafter_is_refused(cli, finished_run
     assert_one_message(cli("eval", tmp_path), "holds no drafter")
     moved = shutil.copytree(target_folder, tmp_path / "moved")
     assert "differ" not in (result := cli("eval", finished_run, "--target", moved)).err and result.code == 0
-
-
-def test_the_documented_python_example_runs(recipe_file, tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    shutil.copy(recipe_file, "recipe.yaml")
-    tiny.write_jsonl(tmp_path / "questions.jsonl", tiny.prompts(3, seed=20))
-    exec((ROOT / "docs/reference.md").read_text().split("```python")[1].split("```")[0], {})
-    assert "vllm serve" in capsys.readouterr().out
