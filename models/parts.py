@@ -45,6 +45,6 @@ def compiled(method: Method) -> Method:
             return fast(*args)
         except torch._dynamo.exc.BackendCompilerFailed as error:
             cure = "It needs a C++ compiler on a CPU, and Triton on a GPU. Install that, or set train.compile=false."
-            raise InputError(f"torch.compile failed: {first_line(error)}", cure) from None
+            raise InputError(f"torch.compile failed: {first_line(error.inner_exception)}", cure) from None
 
     return run

@@ -40,7 +40,8 @@ def drafter_flops(drafter: Drafter, depth: int, taught: int, teacher_width: int,
     """
     size, head, entry = drafter_size(drafter, "vllm"), drafter.head(0), drafter.entry_weights()
     is_model = bool(drafter.config.language_model)
-    body = 4 if is_model and not head.requires_grad else 6  # then only an adapter is trained
+    # A model with a frozen head trains only an adapter, and Medusa's blocks hand nothing back to the target.
+    body = 4 if (is_model and not head.requires_grad) or not size.cached else 6
     attention = 6 * size.width * size.layers * text.length * bool(size.cached)
     layers = (body * (size.body - entry) + attention) * (text.rows if is_model else text.anchors * depth)
     logits = taught * (depth * (4 + 2 * head.requires_grad) * size.width + 2 * teacher_width)

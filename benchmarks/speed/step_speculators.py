@@ -16,9 +16,7 @@ WITHOUT_GPU = "--draft-attn-impl sdpa --loss-implementation eager"  # its defaul
 
 def new_drafter(case, flags):
     """With its resolved flags, and the arguments of its forward pass."""
-    flags = (
-        f"--speculator-type eagle3 --ttt-steps {case.depth} --mask-token-id 0 {flags}"  # EAGLE-3 reads no mask token
-    )
+    flags += f" --speculator-type eagle3 --ttt-steps {case.depth} --mask-token-id 0"  # EAGLE-3 reads no mask token
     flags += f" {WITHOUT_GPU}" * (case.device.type != "cuda")
     args = argparse.Namespace(**TrainConfig.resolve(["--verifier-name-or-path", case.target, *flags.split()]).flatten())
     d2t, t2d = case.token_maps(len(case.target_weight("lm_head")))

@@ -26,7 +26,7 @@ class Case:
 
     @cached_property
     def tensors(self):
-        """`tokens` and `supervised` [documents, length]; `taps` and `final` [documents, length, width]; `vocabulary`."""
+        """`tokens` and `supervised` [documents, length], their features `taps` and `final`, and `vocabulary`."""
         stored = load_file(self.folder / "features.safetensors")
         return {name: tensor.to(self.device, copy=True) for name, tensor in stored.items()}
 

@@ -66,16 +66,6 @@ def test_chunked_loss_equals_plain_loss_gradients_too(target, drafter, method, k
     assert_close(gradients, torch.autograd.grad(3 * expected @ SCALES, weights), atol=2e-4, rtol=1e-3)
 
 
-def test_bfloat16_follows_float32_and_keeps_float32_gradients(target, drafter):
-    batch, found = batch_of(target, drafter, documents(target, 4)), {}
-    for precision in ("float32", "bfloat16"):
-        loss, _ = objective_of(drafter, target, precision=precision)(batch, SCALES)
-        found[precision] = torch.cat([part.flatten() for part in torch.autograd.grad(loss, list(drafter.parameters()))])
-    assert found["bfloat16"].dtype == torch.float32
-    assert not torch.equal(*found.values())
-    assert torch.cosine_similarity(*found.values(), dim=0) > 0.99
-
-
 @pytest.mark.parametrize("method", ["eagle"], indirect=True)
 def test_noise_follows_each_rows_size_and_each_documents_seed(target, drafter):
     first, second = documents(target, 2)

@@ -63,6 +63,7 @@ def test_a_resumed_run_continues_the_same_run_and_logs_everything(recipe, tmp_pa
     lines = metrics(tmp_path / "run")[3:]
     assert [{key: row[key] for key in line} for row, line in zip(second, lines, strict=False)] == lines
     assert {"loss", "loss/depth_3", "validation/depth_3", "tokens_per_second"} <= set(lines[-1])
+    assert lines[-1]["mfu"] > 0 and lines[-1]["flops_per_second"] > 1e4 * lines[-1]["tokens_per_second"]
     assert second[-1]["eval/acceptance_length"] == result.evaluation.acceptance_length
     assert of_kind(halves[1], "metric")[-1].step_metric == "step"
 
