@@ -51,9 +51,9 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor | None
     """All are [n, heads, head size]. Without a mask it is causal."""
     if visible is not None:  # CUDA's fused kernels take a mask or grouped heads, but not both
         keys, values = (states.repeat_interleave(queries.shape[1] // keys.shape[1], 1) for states in (keys, values))
-    heads = (states.transpose(0, 1)[None] for states in (queries, keys, values))
+    heads = (states.transpose(0, 1).unsqueeze(0) for states in (queries, keys, values))
     options = {"is_causal": True, "enable_gqa": True} if visible is None else {"attn_mask": visible}
-    return nn.functional.scaled_dot_product_attention(*heads, scale=scale, **options)[0].transpose(0, 1)  # type: ignore[arg-type]
+    return nn.functional.scaled_dot_product_attention(*heads, scale=scale, **options).squeeze(0).transpose(0, 1)  # type: ignore[arg-type]
 
 
 def _behind_sinks(states: Tensor, slots: Tensor, count: int) -> Tensor:

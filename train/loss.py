@@ -70,10 +70,10 @@ class Objective(torch.nn.Module):
         return Lesson(labels[:, None, None], law, mass)
 
     def measure(self, logits: Tensor, lesson: Lesson) -> tuple[Tensor, Tensor]:
-        """The loss of each of `logits` [rows, depths, taught], and its gradient there."""
-        dtype, logits = logits.dtype, logits.log_softmax(-1, dtype=torch.float32)
-        losses, gradients = self.criterion.measure(logits, lesson)
-        return losses, gradients.to(dtype)
+        """The loss of each of `logits` [rows, depths, taught], and its gradient there. It overwrites them."""
+        wide = logits.float()
+        losses, gradients = self.criterion.measure(torch.log_softmax(wide, -1, out=wide), lesson)
+        return losses, gradients.to(logits.dtype)
 
     def forward(
         self, batch: Batch, scales: Tensor, noisy: Batch | None = None, done: float = 1.0
@@ -112,17 +112,18 @@ class _ChunkedLoss(torch.autograd.Function):
         losses, state_grads = (states.new_empty(shape, dtype=torch.float32) for shape in (valid.shape, states.shape))
         head_grads = [torch.zeros_like(head) if head.requires_grad else None for head in heads]
         heads, size = tuple(head.to(dtype) for head in heads), max(1, objective.chunk_rows // levels)
+        room = states.new_empty(min(size, len(rows)), levels, len(vocabulary))  # fresh pages cost a CPU a twentieth
         for chunk in (slice(start, start + size) for start in range(0, len(rows), size)):
             with torch.autocast(rows.device.type, torch.bfloat16, enabled=dtype != torch.float32):
                 lesson = objective.teach(batch.features.final[rows[chunk]], labels[chunk])
             for i, (head, head_grad) in enumerate(zip(heads, head_grads, strict=True)):
                 own = chunk, slice(i * levels, (i + 1) * levels)
-                losses[own], logit_grads = objective.measure(states[own] @ head.T, lesson)
+                logits = torch.matmul(states[own].contiguous(), head.T, out=room[: len(lesson.labels)])
+                losses[own], logit_grads = objective.measure(logits, lesson)
                 # The weights go on the narrow side of each product, which spares a pass over the logits.
                 state_grads[own] = (logit_grads @ head) * weights[own]
                 if head_grad is not None:
                     _add_product(head_grad, logit_grads.flatten(0, 1).T, (states[own] * weights[own]).flatten(0, 1))
-                del logit_grads
         sums = (losses * taught).sum(0)
         ctx.grads = [_shifted(state_grads, -1), *head_grads]
         ctx.mark_non_differentiable(sums)
