@@ -13,6 +13,8 @@ from typing import Any, BinaryIO
 
 from drafthead.errors import InputError
 
+FORMAT_VERSION = 1
+
 
 def user_path(given: str | Path) -> Path:
     """As a shell reads it: `~name` is a home folder if there is such a user, and else a plain name."""
@@ -108,7 +110,11 @@ def write_json(path: Path, value: Mapping[str, Any]) -> None:
     write_text(path, json.dumps(value, indent=2) + "\n")
 
 
-def read_versioned(path: Path, version: int) -> dict[str, Any]:
+def write_versioned(path: Path, value: Mapping[str, Any]) -> None:
+    write_json(path, {"format_version": FORMAT_VERSION, **value})
+
+
+def read_versioned(path: Path, version: int = FORMAT_VERSION) -> dict[str, Any]:
     """Read a JSON file of ours, refusing one that is damaged or of another format version."""
     try:
         stored = json.loads(read_text(path))

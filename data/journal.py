@@ -5,8 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from drafthead.data.generation import Reply
-
-FORMAT_VERSION = 1
+from drafthead.files import FORMAT_VERSION
 
 
 class Journal:

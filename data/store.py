@@ -16,13 +16,12 @@ from torch import Tensor
 from drafthead.data.answers import SERVER_REFUSED, Dialogue, unusable
 from drafthead.data.conversation import Conversation
 from drafthead.data.skipped import Skipped
-from drafthead.files import read_versioned, write_json, write_text
+from drafthead.files import read_versioned, write_text, write_versioned
 from drafthead.models.batch import Document
 from drafthead.models.ends import RECORD, TENSORS
 from drafthead.models.features import Features
 from drafthead.models.tensors import open_tensors, read_tensors, write_tensors
 
-FORMAT_VERSION = 1
 _SHARD_FILE = re.compile(r"(train|validation)-\d{5,}\.(json|safetensors|features\.safetensors|replies\.jsonl)")
 
 
@@ -82,7 +81,7 @@ class Shard:
             supervised_tokens=int(supervised.sum()),
             cut_replies=sum(dialogue.cut_replies for dialogue in dialogues),
         )
-        write_json(self._file("json"), {"format_version": FORMAT_VERSION, **counts.model_dump()})
+        write_versioned(self._file("json"), counts.model_dump())
         if SERVER_REFUSED not in counts.skipped:
             self.journal.unlink(missing_ok=True)
 
@@ -92,7 +91,7 @@ class Shard:
             self._file("json").unlink()
 
     def counts(self) -> Counts:
-        return Counts.model_validate(read_versioned(self._file("json"), FORMAT_VERSION))
+        return Counts.model_validate(read_versioned(self._file("json")))
 
     def documents(self) -> list[Document]:
         stored = read_tensors(self._file("safetensors"))
@@ -140,16 +139,16 @@ class DataFolder:
 
     def settings(self) -> dict[str, Any] | None:
         """What the data here was made from, if there is any."""
-        return read_versioned(self.manifest, FORMAT_VERSION)["settings"] if self.manifest.exists() else None
+        return read_versioned(self.manifest)["settings"] if self.manifest.exists() else None
 
     def day(self) -> datetime:
         """That on which data was first made here, for templates that print the date."""
-        stored = read_versioned(self.manifest, FORMAT_VERSION).get("day") if self.manifest.exists() else None
+        stored = read_versioned(self.manifest).get("day") if self.manifest.exists() else None
         return datetime.fromisoformat(stored or date.today().isoformat())
 
     def begin(self, settings: dict[str, Any]) -> None:
         day = self.day().date().isoformat()
-        write_json(self.manifest, {"format_version": FORMAT_VERSION, "day": day, "settings": settings})
+        write_versioned(self.manifest, {"day": day, "settings": settings})
 
     def files(self) -> list[Path]:
         """All that the data stage writes here beside the manifest. Any other file is the user's."""

@@ -8,13 +8,12 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
-from drafthead.files import read_versioned, write_json
+from drafthead.files import read_versioned, write_versioned
 from drafthead.models.adapter import Adapter
 from drafthead.models.identity import TargetIdentity
 from drafthead.models.teacher import Teacher
 from drafthead.models.tensors import read_tensors, write_tensors
 
-FORMAT_VERSION = 1
 RECORD, TENSORS = "target.json", "target.safetensors"
 
 
@@ -55,18 +54,17 @@ class TargetEnds:
         record = {"key": key, "identity": self.identity.model_dump(), "stop_tokens": sorted(self.stop_tokens)}
         (folder / RECORD).unlink(missing_ok=True)
         write_tensors(folder / TENSORS, tensors)
-        logits = {"scale": teacher.scale, "soft_cap": teacher.soft_cap}
-        write_json(folder / RECORD, {"format_version": FORMAT_VERSION, **record, **logits})
+        write_versioned(folder / RECORD, record | {"scale": teacher.scale, "soft_cap": teacher.soft_cap})
 
     @staticmethod
     def saved_key(folder: Path) -> str | None:
         whole = (folder / RECORD).exists() and (folder / TENSORS).exists()
-        return read_versioned(folder / RECORD, FORMAT_VERSION).get("key") if whole else None
+        return read_versioned(folder / RECORD).get("key") if whole else None
 
     @classmethod
     def load(cls, folder: Path, tokenizer: PreTrainedTokenizerBase, adapter: Adapter | None, **place: Any) -> Self:
         """`place` is the target's present name and revision: it may have moved."""
-        record, tensors = read_versioned(folder / RECORD, FORMAT_VERSION), read_tensors(folder / TENSORS)
+        record, tensors = read_versioned(folder / RECORD), read_tensors(folder / TENSORS)
         embedding = tensors["embedding"]
         teacher = Teacher(tensors.get("head", embedding), tensors.get("bias"), record["scale"], record["soft_cap"])
         identity = TargetIdentity.model_validate(record["identity"] | place)

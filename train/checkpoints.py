@@ -9,12 +9,10 @@ import torch
 from pydantic import BaseModel
 from torch import Tensor
 
-from drafthead.files import damaged, read_versioned, remove, staged, write_json
+from drafthead.files import damaged, read_versioned, remove, staged, write_versioned
 from drafthead.models import ranks
 from drafthead.models.tensors import read_tensors, write_tensors
 from drafthead.models.trained import Drift
-
-FORMAT_VERSION = 1
 
 
 class Position(BaseModel):
@@ -33,10 +31,10 @@ class Checkpoints:
 
     def manifest(self) -> dict[str, Any]:
         """The `id` and `settings` of the training that these belong to; empty if none has begun."""
-        return read_versioned(self._manifest, FORMAT_VERSION) if self._manifest.exists() else {}
+        return read_versioned(self._manifest) if self._manifest.exists() else {}
 
     def begin(self, settings: dict[str, Any]) -> None:
-        write_json(self._manifest, {"format_version": FORMAT_VERSION, "id": uuid4().hex[:12], "settings": settings})
+        write_versioned(self._manifest, {"id": uuid4().hex[:12], "settings": settings})
 
     def saved(self) -> list[Path]:
         """Oldest first. One that was being written when the run died is not among them: it has another name."""
@@ -54,7 +52,7 @@ class Checkpoints:
         with staged(self._path(position.step)) as partial:
             write_tensors(partial / "model.safetensors", weights)
             write_tensors(partial / "optimizer.safetensors", moments)
-            write_json(partial / "position.json", {"format_version": FORMAT_VERSION, **position.model_dump()})
+            write_versioned(partial / "position.json", position.model_dump())
         for path in set(self.saved()[:-keep]) - {self._path(position.best_step)}:
             self._discard(path)
 
@@ -65,7 +63,7 @@ class Checkpoints:
         if not self.saved():
             return Position()
         latest = self.saved()[-1]
-        position = Position.model_validate(read_versioned(latest / "position.json", FORMAT_VERSION))
+        position = Position.model_validate(read_versioned(latest / "position.json"))
         self.load_weights(weights, position.step)
         if (
             position.best_step and self._path(position.best_step) not in self.saved()

@@ -55,15 +55,15 @@ def test_resumed_equals_uninterrupted(train, variant, tmp_path):
 
 
 def test_a_kill_while_saving_resumes_from_the_checkpoint_before(train, tmp_path, monkeypatch):
-    write_json, train_step, trained = checkpoints.write_json, loop.Trainer._train_step, []
+    write_versioned, train_step, trained = checkpoints.write_versioned, loop.Trainer._train_step, []
 
     def mortal(path, value):
         if value.get("step") == 6:
             raise Killed
-        write_json(path, value)
+        write_versioned(path, value)
 
     with monkeypatch.context() as patch, pytest.raises(Killed):
-        patch.setattr(checkpoints, "write_json", mortal)
+        patch.setattr(checkpoints, "write_versioned", mortal)
         train()
     (tmp_path / "run/checkpoints/.step-00000006.partial").mkdir()  # as a real kill leaves it
     monkeypatch.setattr(
@@ -176,7 +176,7 @@ def test_a_bfloat16_target_leaves_weights_and_moments_in_float32(recipe, variant
 
 
 def test_overfitted_on_one_sample_the_export_decodes_it_almost_perfectly(train, target, method, tmp_path):
-    source = tiny.write_jsonl(tmp_path / "one.jsonl", tiny.prompts(1, seed=3))
+    source = tiny.write_versionedl(tmp_path / "one.jsonl", tiny.prompts(1, seed=3))
     overrides = ["train.max_steps=80", "train.learning_rate=0.01", "train.save_every=80", "data.max_new_tokens=13"]
     overrides += ["train.unroll_depth=3"] * (method == "eagle")
     export_drafter(train(f"drafter.method={method}", f"data.sources=[{source}]", *overrides), "vllm", tmp_path / "out")
