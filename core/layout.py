@@ -4,6 +4,8 @@ from pathlib import Path
 
 from drafthead.files import user_path
 
+TRAINING_RECORD = "training.json"  # among the checkpoints
+
 
 class RunFolder:
     def __init__(self, root: str | Path) -> None:

@@ -10,27 +10,25 @@ from drafthead.data.plan import DataPlan
 from drafthead.data.sources import source_files
 from drafthead.data.store import DataFolder, is_cache
 from drafthead.errors import InputError
-from drafthead.files import digest, remove
-from drafthead.layout import RunFolder
+from drafthead.files import digest, read_versioned, remove
+from drafthead.layout import TRAINING_RECORD, RunFolder
 from drafthead.models import ranks
 from drafthead.models.trained import finished_settings
 from drafthead.progress import Progress
-from drafthead.staleness import changed_keys, overwrite_refused, set_training_aside
+
+KEEP_OR_FORCE = "Pass output=ANOTHER_FOLDER to keep them, or --force to replace them."
+Settings = dict[str, Any]  # all that a stage's result depends on, by dotted key
 
 
 def claim_folder(plan: DataPlan, force: bool, progress: Progress) -> DataFolder:
     """Clear data that was made otherwise. If something was trained on it, that takes `force`."""
     run = RunFolder(plan.recipe.output)
     folder = DataFolder(run.data)
-    stored, finished = folder.settings(), finished_settings(run.drafter)
+    stored, trained = folder.settings(), trained_with(run)
     if stored is None:
         _refuse_foreign_files(run, folder)
-    trained = finished is not None or any(run.checkpoints.glob("step-*"))
-    # The drafter's own record counts first, as its data may have been deleted.
-    trained_on = {key: finished.get(key) for key in plan.settings} if finished else stored
-    outdated = trained and trained_on not in (None, plan.settings)
-    if outdated and not force:
-        raise overwrite_refused(run.root, trained_on or {}, plan.settings)
+    # The training's own record counts, as its data may have been deleted. Its other keys are not this stage's.
+    outdated = must_replace(run, trained, (trained or {}) | plan.settings, force)
     stale = folder.files() if stored != plan.settings else []
     named = [*plan.recipe.data.sources, *(SourceSettings(path=path) for path in [plan.recipe.eval.prompts] if path)]
     for name in {path.resolve() for source in named for path in source_files(source)} & set(map(Path.resolve, stale)):
@@ -39,16 +37,53 @@ def claim_folder(plan: DataPlan, force: bool, progress: Progress) -> DataFolder:
     if ranks.is_first():
         if outdated:
             set_training_aside(run)
-        if outdated or not trained:  # otherwise it still describes the drafter
+        if outdated or trained is None:  # otherwise it still describes the drafter
             save_recipe(plan.recipe, run.recipe)
         if stored and stale:
-            progress.note(f"Preparing the data anew, for another {changed_keys(stored, plan.settings)}.")
+            progress.note(f"Preparing the data anew, for another {_changed_keys(stored, plan.settings)}.")
         _exchange(run, folder, stored, plan.settings)
     ranks.wait()
     return folder
 
 
-def _exchange(run: RunFolder, folder: DataFolder, stored: dict[str, Any] | None, wanted: dict[str, Any]) -> None:
+def trained_with(run: RunFolder) -> Settings | None:
+    """Those of the drafter, or else of the checkpoints. None if there is neither, and empty if they are unknown."""
+    if finished := finished_settings(run.drafter):
+        return finished
+    if not any(run.checkpoints.glob("step-*")):
+        return None
+    record = run.checkpoints / TRAINING_RECORD
+    return read_versioned(record).get("settings", {}) if record.exists() else {}
+
+
+def must_replace(run: RunFolder, trained: Settings | None, wanted: Settings, force: bool) -> bool:
+    """Whether what was trained is in the way of these settings. Without `force`, that is refused."""
+    if trained is None or not (changed := _changed_keys(trained, wanted)):
+        return False
+    if force:
+        return True
+    if not trained:
+        raise InputError(f"{run.checkpoints} holds checkpoints of an unknown training", KEEP_OR_FORCE)
+    raise InputError(f"{run.root} holds a drafter or checkpoints that were made with another {changed}", KEEP_OR_FORCE)
+
+
+def set_training_aside(run: RunFolder) -> None:
+    """Move all that a training left into `replaced`, so that none of it passes for the next one's."""
+    if run.drafter.exists():  # only a finished training displaces the one that was set aside before
+        for path in set(run.replaced.glob("*")) - set(run.replaced.glob("data-*")):
+            remove(path)
+    for path in (run.drafter, run.checkpoints, run.metrics, run.eval, run.export):
+        if path.exists():
+            run.replaced.mkdir(exist_ok=True)
+            remove(run.replaced / path.name)
+            path.rename(run.replaced / path.name)
+
+
+def _changed_keys(stored: Settings, wanted: Settings) -> str:
+    return ", ".join(sorted(key for key in {*stored, *wanted} if stored.get(key) != wanted.get(key)))
+
+
+def _exchange(run: RunFolder, folder: DataFolder, stored: Settings | None, wanted: Settings) -> None:
     """Replies may have taken days. They are set aside, and come back with their settings."""
     aside, earlier = (run.replaced / f"data-{digest(settings)}" for settings in (stored, wanted))
     for path in folder.leftovers():

@@ -22,7 +22,6 @@ from drafthead.models.keeper import TargetKeeper
 from drafthead.models.methods import configure
 from drafthead.models.target import Target
 from drafthead.models.trained import TrainedDrafter
-from drafthead.staleness import dotted
 
 # Two tokenizers with one vocabulary may still merge or normalise differently.
 TOKENIZER_PROBE = " The naïve  fox's 12345 JUMPS,\n\n\tover def f(x): ﬁ 你好"
@@ -91,6 +90,10 @@ def plan_data(recipe: Recipe, target: Target | None = None, start: TrainedDrafte
     layer = keeper.files.config.per_layer_config[0]
     drafter = start.network.config if start else configure(recipe.drafter, ends.identity, layer)
     return DataPlan(recipe, keeper, chat, pool, indices, evaluation_keys, skipped, settings, note, drafter, start)
+
+
+def dotted(section: str, values: dict[str, Any]) -> dict[str, Any]:
+    return {f"{section}.{key}": value for key, value in values.items()}
 
 
 def open_sources(settings: DataSettings, skipped: Skipped) -> list[Iterator[Conversation]]:

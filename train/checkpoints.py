@@ -10,6 +10,7 @@ from pydantic import BaseModel
 from torch import Tensor
 
 from drafthead.files import damaged, read_versioned, remove, staged, write_versioned
+from drafthead.layout import TRAINING_RECORD
 from drafthead.models import ranks
 from drafthead.models.tensors import read_tensors, write_tensors
 from drafthead.models.trained import Drift
@@ -27,7 +28,7 @@ class Position(BaseModel):
 class Checkpoints:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self._manifest = folder / "training.json"
+        self._manifest = folder / TRAINING_RECORD
 
     def manifest(self) -> dict[str, Any]:
         """The `id` and `settings` of the training that these belong to; empty if none has begun."""

@@ -6,27 +6,25 @@ from typing import Any
 
 from drafthead.configs.loader import save_recipe
 from drafthead.configs.schema import DRIFT_LIMITS
-from drafthead.data.plan import DataPlan
-from drafthead.data.prepare import prepare_data
+from drafthead.data.claim import Settings, must_replace, set_training_aside, trained_with
+from drafthead.data.plan import DataPlan, dotted
+from drafthead.data.prepare import PreparedData, prepare_data
 from drafthead.data.sources import source_name
-from drafthead.errors import InputError
 from drafthead.layout import RunFolder
 from drafthead.lock import locked
 from drafthead.models import ranks
-from drafthead.models.adapter import Adapter
 from drafthead.models.device import if_out_of_memory
 from drafthead.models.repository import Repository
-from drafthead.models.trained import CONFIG, Record, TrainedDrafter, Training, finished_settings, read_record
+from drafthead.models.trained import Record, TrainedDrafter, Training, finished_settings
 from drafthead.progress import SILENT, Progress
-from drafthead.staleness import KEEP_OR_FORCE, dotted, overwrite_refused, set_training_aside
-from drafthead.train.checkpoints import Checkpoints, Position
+from drafthead.train.checkpoints import Checkpoints
 from drafthead.train.loop import Trainer
 from drafthead.train.residence import arrange_target, require_placeable
 from drafthead.train.tracking import Tracking
 
 # These change how the work is done or watched, so they may differ when a run resumes.
-ADJUSTABLE: dict[str, Any] = dict.fromkeys(["micro_batch_tokens", "precision", "compile", "save_every", "log_every"], True)
-ADJUSTABLE |= dict.fromkeys(["fsdp", "activation_checkpointing", "keep_checkpoints"], True)
+ADJUSTABLE: dict[str, Any] = dict.fromkeys(["micro_batch_tokens", "precision", "compile", "fsdp"], True)
+ADJUSTABLE |= dict.fromkeys(["activation_checkpointing", "save_every", "keep_checkpoints", "log_every"], True)
 ADJUSTABLE["joint"] = DRIFT_LIMITS
 LESS_MEMORY = (
     "Lower train.micro_batch_tokens, or set train.activation_checkpointing=true, data.features=cached or, "
@@ -38,64 +36,56 @@ def train(
     plan: DataPlan, force: bool = False, progress: Progress = SILENT, tracking: Tracking | None = None
 ) -> TrainedDrafter:
     """Train into the recipe's output folder. `force` allows replacing what other settings trained there."""
-    with locked(plan.recipe.output):
-        return _train(plan, force, progress, tracking)
-
-
-def _train(plan: DataPlan, force: bool, progress: Progress, tracking: Tracking | None) -> TrainedDrafter:
-    recipe, run = plan.recipe.with_method_defaults(), RunFolder(plan.recipe.output)
-    settings = {
-        **plan.settings,
-        **dotted("drafter", recipe.drafter.model_dump()),
-        **dotted("train", recipe.train.model_dump(exclude=ADJUSTABLE)),
-        "drafter.init": plan.start and plan.start.fingerprint,  # its weights, wherever they lie
-    }
-    require_placeable(plan, cached=recipe.data.features != "live")  # before days of writing replies
-    checkpoints = Checkpoints(run.checkpoints)
-    finished, begun = finished_settings(run.drafter), checkpoints.manifest().get("settings")
-    if not force and finished != settings:
-        if stored := finished or (begun if checkpoints.saved() and begun != settings else None):
-            raise overwrite_refused(run.root, stored, settings)
-        if checkpoints.saved() and begun is None:
-            raise InputError(f"{run.checkpoints} holds checkpoints of an unknown training", KEEP_OR_FORCE)
-    with nullcontext(tracking) if tracking else Tracking(recipe) as tracking:
+    run, settings = RunFolder(plan.recipe.output), _settings(plan)
+    require_placeable(plan, cached=plan.recipe.data.features != "live")  # before days of writing replies
+    with locked(plan.recipe.output), nullcontext(tracking) if tracking else Tracking(plan.recipe) as tracking:
+        checkpoints, trained = Checkpoints(run.checkpoints), trained_with(run)
+        outdated = must_replace(run, trained, settings, force)
+        finished = not outdated and finished_settings(run.drafter) is not None
+        anew = outdated or (trained is None and checkpoints.manifest().get("settings") != settings)
         data = prepare_data(plan, force, progress)
         if data.counts.skipped:
             progress.note(f"Skipped: {data.counts.left_out}.")
         if ranks.is_first():
             save_recipe(plan.recipe, run.recipe)
-            if finished != settings and (finished or begun != settings):
+            if anew:
                 set_training_aside(run)
                 checkpoints.begin(settings)
         ranks.wait()
-        if finished == settings:
+        if finished:
             progress.note(f"Keeping the finished drafter in {run.drafter}.")
-            stored_record = read_record(run.drafter / CONFIG)
-            # The settings hold the target's fingerprint, so only its place can differ.
-            record = _with_limits(stored_record.model_copy(update={"target": plan.target.ends.identity}), plan)
-            unsaved = replace(TrainedDrafter.load(run.drafter), record=record) if record != stored_record else None
-        else:
-            with if_out_of_memory("placing the target", "Use more ranks, or set data.features=cached."):
-                arrange_target(plan, data.train.cached, progress)
-            with if_out_of_memory("training", LESS_MEMORY), Trainer(plan, data, checkpoints, tracking) as trainer:
-                position, adapter = trainer.run(progress), trainer.source.adapter()
-            if plan.target.is_sharded:
-                plan.target.release()
-            record = _with_limits(_record(plan, trainer, position, adapter), plan)
-            unsaved = TrainedDrafter(trainer.drafter, record, adapter)
+        drafter = TrainedDrafter.load(run.drafter) if finished else _fit(plan, data, checkpoints, tracking, progress)
+        record = _up_to_date(drafter.record, plan)
         ranks.wait()
         if ranks.is_first():
-            if unsaved:
-                unsaved.save(run.drafter)
-            assert record.training is not None
-            tracking.log_drafter(record.training.id, run.drafter)
+            if not finished or record != drafter.record:
+                replace(drafter, record=record).save(run.drafter)
+            tracking.log_drafter(drafter.training.id, run.drafter)
         ranks.wait()
-    return TrainedDrafter.load(run.drafter)
+        return replace(drafter, record=record) if finished else TrainedDrafter.load(run.drafter)
 
 
-def _record(plan: DataPlan, trainer: Trainer, position: Position, adapter: Adapter | None) -> Record:
-    manifest, init = trainer.checkpoints.manifest(), plan.recipe.drafter.init
-    return Record(
+def _settings(plan: DataPlan) -> Settings:
+    recipe = plan.recipe.with_method_defaults()
+    return {
+        **plan.settings,
+        **dotted("drafter", recipe.drafter.model_dump()),
+        **dotted("train", recipe.train.model_dump(exclude=ADJUSTABLE)),
+        "drafter.init": plan.start and plan.start.fingerprint,  # its weights, wherever they lie
+    }
+
+
+def _fit(
+    plan: DataPlan, data: PreparedData, checkpoints: Checkpoints, tracking: Tracking, progress: Progress
+) -> TrainedDrafter:
+    with if_out_of_memory("placing the target", "Use more ranks, or set data.features=cached."):
+        arrange_target(plan, data.train.cached, progress)
+    with if_out_of_memory("training", LESS_MEMORY), Trainer(plan, data, checkpoints, tracking) as trainer:
+        position, adapter = trainer.run(progress), trainer.source.adapter()
+    if plan.target.is_sharded:
+        plan.target.release()
+    manifest, init = checkpoints.manifest(), plan.recipe.drafter.init
+    record = Record(
         target=plan.target.ends.identity,
         target_dtype=plan.recipe.target.dtype,
         target_quantization=plan.recipe.target.quantization,
@@ -115,10 +105,12 @@ def _record(plan: DataPlan, trainer: Trainer, position: Position, adapter: Adapt
             init=Repository.at(init).public_name if init else None,
         ),
     )
+    return TrainedDrafter(trainer.drafter, record, adapter)
 
 
-def _with_limits(record: Record, plan: DataPlan) -> Record:
-    """The drift is judged by the recipe's present limits."""
+def _up_to_date(record: Record, plan: DataPlan) -> Record:
+    """The target may have moved, and the drift is judged by the recipe's present limits."""
+    record = record.model_copy(update={"target": plan.target.ends.identity})
     training, joint = record.training, plan.recipe.train.joint
     if not (training and training.drift and joint):
         return record
