@@ -1,12 +1,12 @@
 """A trained drafter with the record of what it was trained for, and its folder on disk."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError, computed_field
-from torch import Tensor
 
 from drafthead import __version__
 from drafthead.configs.schema import GenerationSettings, TargetSettings
@@ -124,11 +124,16 @@ class TrainedDrafter:
 
     @staticmethod
     def load(folder: Path) -> "TrainedDrafter":
-        record = read_record(folder / CONFIG)
-        config = read_versioned(folder / CONFIG, FORMAT_VERSION).get("drafter", {})
-        return TrainedDrafter(
-            _assemble(config, read_tensors(folder / WEIGHTS), folder), record, record.read_adapter(folder)
-        )
+        stored = read_versioned(folder / CONFIG, FORMAT_VERSION)
+        with _validating(folder / CONFIG):
+            record = Record.model_validate(stored)
+            network = build(DrafterConfig.model_validate(stored.get("drafter", {})))
+        weights = read_tensors(folder / WEIGHTS)
+        try:
+            network.load_state_dict(weights)
+        except RuntimeError as error:
+            raise damaged(folder / WEIGHTS, str(error).splitlines()[1].strip()) from None
+        return TrainedDrafter(network.eval(), record, record.read_adapter(folder))
 
     def load_target(self, model: str | None = None) -> Target:
         """Load its own target, or `model` in its place, for evaluation: in float32 on a CPU.
@@ -164,34 +169,19 @@ class TrainedDrafter:
 
 def finished_settings(folder: Path) -> dict[str, Any] | None:
     """What the drafter in this folder was trained with, if there is one."""
-    training = read_record(folder / CONFIG).training if (folder / CONFIG).exists() else None
+    training = read_model(Record, folder / CONFIG).training if (folder / CONFIG).exists() else None
     return training.settings if training else None
 
 
-def read_record(path: Path) -> Record:
-    return read_model(Record, path)
-
-
 def read_model(kind: type[Stored], path: Path) -> Stored:
-    try:
+    with _validating(path):
         return kind.model_validate(read_versioned(path, FORMAT_VERSION))
-    except ValidationError as error:
-        raise _invalid(path, error) from None
 
 
-def _assemble(config: Mapping[str, Any], weights: Mapping[str, Tensor], folder: Path) -> Drafter:
-    """Build a network from a stored config and all of its weights."""
+@contextmanager
+def _validating(path: Path) -> Iterator[None]:
     try:
-        network = build(DrafterConfig.model_validate(config))
+        yield
     except ValidationError as error:
-        raise _invalid(folder / CONFIG, error) from None
-    try:
-        network.load_state_dict(weights)
-    except RuntimeError as error:
-        raise damaged(folder / WEIGHTS, str(error).splitlines()[1].strip()) from None
-    return network.eval()
-
-
-def _invalid(path: Path, error: ValidationError) -> Exception:
-    problem = error.errors()[0]
-    return damaged(path, f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}")
+        problem = error.errors()[0]
+        raise damaged(path, f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}") from None
