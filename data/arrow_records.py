@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 from typing import IO, Any
 
 import pyarrow as pa  # type: ignore[import-untyped]
@@ -10,11 +11,12 @@ import pyarrow.parquet as pq  # type: ignore[import-untyped]
 from drafthead.configs.schema import SourceSettings
 from drafthead.data.sources import chosen_split
 from drafthead.errors import InputError, first_line
+from drafthead.files import unreadable
 
 BATCH_ROWS = 256
 
 
-def file_rows(name: str, file: IO[bytes], parquet: bool) -> Iterator[object]:
+def file_rows(path: Path, file: IO[bytes], parquet: bool) -> Iterator[object]:
     try:
         if parquet:  # unbuffered, a whole row group would be read at once
             table = pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
@@ -22,7 +24,7 @@ def file_rows(name: str, file: IO[bytes], parquet: bool) -> Iterator[object]:
         else:
             yield from _rows(pa.ipc.open_stream(file))
     except (pa.ArrowException, ValueError, OverflowError, RecursionError) as error:
-        raise InputError(f"{name} is damaged ({first_line(error)})", "Copy, download or export it again.") from None
+        raise unreadable(path, first_line(error)) from None
 
 
 def hub_rows(source: SourceSettings) -> Iterator[object]:

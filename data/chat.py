@@ -5,15 +5,13 @@ from collections.abc import Sequence
 from datetime import datetime
 from functools import lru_cache
 from itertools import chain, takewhile
-from typing import Protocol
-
-from transformers import PreTrainedTokenizerBase
 
 from drafthead.configs.schema import GenerationSettings
 from drafthead.data.conversation import Message
 from drafthead.data.generation import Request
 from drafthead.data.template import MARKER, TOOLS, Template, dated
 from drafthead.errors import InputError
+from drafthead.models.ends import TargetEnds
 
 # For a base model, which has no template and simply continues the text.
 PLAIN_TEXT = (
@@ -24,21 +22,10 @@ SET_A_TEMPLATE = "Set target.chat_template to a Jinja file that writes each mess
 PIECES_KEPT = 512
 
 
-class Speaker(Protocol):
-    """All that is needed of a target, so that its weights are not."""
-
-    @property
-    def tokenizer(self) -> PreTrainedTokenizerBase: ...
-    @property
-    def stop_tokens(self) -> frozenset[int]: ...
-    @property
-    def max_positions(self) -> int: ...
-
-
 class Chat:
     """Nothing changes once it is made, so threads may share it."""
 
-    def __init__(self, target: Speaker, settings: GenerationSettings, today: datetime | None = None) -> None:
+    def __init__(self, target: TargetEnds, settings: GenerationSettings, today: datetime | None = None) -> None:
         self.tokenizer, self.stop_tokens = target.tokenizer, target.stop_tokens
         self.arguments, self.max_positions = settings.template_args, target.max_positions
         own = self.tokenizer.chat_template

@@ -48,7 +48,9 @@ def plan_data(recipe: Recipe, target: Target | None = None, start: TrainedDrafte
         raise InputError("drafter.init has not been opened", "Plan the run with drafthead.train.warm_start.plan_run.")
     if not recipe.data.sources and not recipe.data.regenerate:
         raise InputError("data.regenerate=false needs answers to keep", "Name files in data.sources.")
-    measured = [*read_conversations(EVALUATION_PROMPTS), *read_conversations(recipe.eval.prompts or EVALUATION_PROMPTS)]
+    measured = [
+        found for path in (EVALUATION_PROMPTS, recipe.eval.prompts) if path for found in read_conversations(path)
+    ]
     keeper = TargetKeeper(recipe.target, RunFolder(recipe.output).data, target)
     shape = start.network.config.shape if start else None
     recipe, note = fit_engines(recipe, (target.identity if target else keeper.files.facts), shape)

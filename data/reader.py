@@ -24,23 +24,19 @@ PATIENCE = 1000  # unusable rows beyond the share, at which the rest of a source
 _log = logging.getLogger(__name__)
 
 
-def stream_conversations(
-    source: SourceSettings, skipped: Skipped, max_unusable: float = MAX_UNUSABLE
-) -> Iterator[Conversation]:
-    """In the source's own order. The share of unusable rows is judged for good at its end or its `limit`."""
-    return _stream(source, skipped, max_unusable, in_recipe=True)
-
-
-def read_conversations(path: str | Path, skipped: Skipped | None = None) -> list[Conversation]:
-    """For prompts to measure on. Without `skipped` to count them, unusable rows are reported in a warning."""
-    source, left_out = SourceSettings.model_construct(path=without_secret(str(path))), Skipped()
-    conversations = list(_stream(source, skipped or left_out, MAX_UNUSABLE, in_recipe=False))
-    if left_out.counts:
-        _log.warning("Left out: %s.", left_out)
+def read_conversations(path: str | Path) -> list[Conversation]:
+    """For prompts to measure on. Unusable rows are reported in a warning."""
+    source, skipped = SourceSettings.model_construct(path=without_secret(str(path))), Skipped()
+    conversations = list(stream_conversations(source, skipped, in_recipe=False))
+    if skipped.counts:
+        _log.warning("Left out: %s.", skipped)
     return conversations
 
 
-def _stream(source: SourceSettings, skipped: Skipped, max_unusable: float, in_recipe: bool) -> Iterator[Conversation]:
+def stream_conversations(
+    source: SourceSettings, skipped: Skipped, max_unusable: float = MAX_UNUSABLE, in_recipe: bool = True
+) -> Iterator[Conversation]:
+    """In the source's own order. The share of unusable rows is judged for good at its end or its `limit`."""
     columns, usable = Columns(source.columns), 0
     unusable: Counter[str] = Counter()
     examples: dict[str, tuple[str, object]] = {}

@@ -18,7 +18,7 @@ from drafthead.data.lines import Lines, is_garbled
 from drafthead.data.sources import format_of
 from drafthead.data.unusable import NOT_UTF8, Unusable
 from drafthead.errors import InputError, first_line
-from drafthead.files import open_bytes
+from drafthead.files import open_bytes, unreadable
 
 GZIP, PARQUET, ARROW = b"\x1f\x8b", b"PAR1", b"\xff\xff\xff\xff"
 OTHERS = (b"PK\x03\x04", b"\x28\xb5\x2f\xfd", b"\xfd7zX", b"BZh9", b"\xd0\xcf\x11\xe0", b"%PDF", b"ARROW1")
@@ -43,7 +43,7 @@ def read_records(
 
                 if zipped and start.startswith(PARQUET):  # it is read from its end
                     shutil.copyfileobj(file, file := stack.enter_context(tempfile.TemporaryFile()))
-                rows = file_rows(str(path), file, start.startswith(PARQUET))
+                rows = file_rows(path, file, start.startswith(PARQUET))
                 yield from ((f"{path}, row {number}", row) for number, row in enumerate(rows, 1))
             else:
                 text = stack.enter_context(io.TextIOWrapper(file, json.detect_encoding(start), "surrogateescape"))
@@ -51,7 +51,7 @@ def read_records(
                 found = _text_records(lines, format_of(path), names, is_record, split)
                 yield from ((lines.place(number), record) for number, record in found)
     except (OSError, EOFError, zlib.error, UnicodeError) as error:
-        raise InputError(f"{path} is damaged ({first_line(error)})", "Copy, download or export it again.") from None
+        raise unreadable(path, first_line(error)) from None
 
 
 def _text_records(
