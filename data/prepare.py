@@ -65,7 +65,7 @@ def _prepare(plan: DataPlan, folder: DataFolder, progress: Progress) -> tuple[Co
             jobs.append(Job(folder.shard(part, number), own, measured=part == "validation"))
     most_rows = sum(int(pool.rows["tokens"][job.indices].sum()) for job in jobs)
     write_shards(plan, pool, jobs, has_room(plan, folder, most_rows), progress)
-    counts, checked = (sum((shard.counts() for shard in folder.shards(part)), Counts()) for part in folder.PARTS)
+    counts, checked = map(folder.counts, folder.PARTS)
     counts = Counts.of(skipped) + counts
     if not counts.samples:
         raise InputError(f"Nothing is left to train on ({counts.left_out})", "Change that setting, or give other data.")

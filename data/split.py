@@ -33,17 +33,20 @@ def measured_count(requested: int | None, samples: int) -> int:
     return requested if requested is not None else min(MOST_MEASURED, max(1, samples // 10))
 
 
+def measured_counts(settings: DataSettings, prompts: int) -> tuple[int, int]:
+    """How many of these are held out, and how many validate. Most of a small source is trained on."""
+    samples, most = min(prompts, settings.max_samples or prompts), prompts // 4
+    held_out = measured_count(settings.held_out_samples, samples) if settings.sources else 0
+    return min(held_out, most), min(measured_count(settings.validation_samples, samples), most)
+
+
 def split(pool: Pool, indices: Indices, settings: DataSettings, skipped: Skipped) -> Split:
     order = _mixed(pool, indices[pool.rows["rank"][indices].argsort()], settings)
     # To measure a prompt that many conversations ask would cost them all, so those come last.
     common = pool.askers(order) > max(FEW, len(order) // 10_000)
     prompts = order[common.argsort(kind="stable")]
     prompts = prompts[_firsts(pool.keys[prompts])]
-    samples = min(len(prompts), settings.max_samples or len(prompts))
-    held_out, validation = (
-        min(measured_count(requested, samples), len(prompts) // 4)  # most of a small source is trained on
-        for requested in (settings.held_out_samples if settings.sources else 0, settings.validation_samples)
-    )
+    held_out, validation = measured_counts(settings, len(prompts))
     measured = prompts[: held_out + validation]
     rest = order[~np.isin(order, measured)]
     keys = (key for conversation in pool.read(measured) for key in conversation.telling_keys)

@@ -166,6 +166,9 @@ class DataFolder:
     def shard(self, part: str, index: int) -> Shard:
         return Shard(self.root / f"{part}-{index:05d}")
 
+    def counts(self, part: str) -> Counts:
+        return sum((shard.counts() for shard in self.shards(part)), Counts())
+
     def shards(self, part: str) -> list[Shard]:
         return [Shard(path.with_suffix("")) for path in self.files() if path.match(f"{part}-*.json")]
 

@@ -13,7 +13,7 @@ from drafthead.data.conversation import Conversation, Message
 from drafthead.data.plan import open_sources
 from drafthead.data.prepare import SELF_WRITTEN_SAMPLES
 from drafthead.data.skipped import Skipped
-from drafthead.data.split import MOST_MEASURED, measured_count
+from drafthead.data.split import MOST_MEASURED, measured_count, measured_counts
 from drafthead.data.store import Counts, DataFolder
 from drafthead.errors import InputError
 from drafthead.layout import RunFolder
@@ -35,15 +35,14 @@ def workload(recipe: Recipe, files: TargetFiles, reply_tokens: int | None = None
     """`reply_tokens` is the mean length of a reply that the target writes."""
     run = RunFolder(recipe.output)
     folder = DataFolder(run.data)
-    if not (
-        folder.shards("validation") and is_saved_recipe(run.recipe) and _same_text(read_recipe(run.recipe), recipe)
-    ):
-        return _estimated(recipe, files, reply_tokens)
-    train, validation = (sum((shard.counts() for shard in folder.shards(part)), Counts()) for part in folder.PARTS)
-    longest = max(length for shard in folder.shards("train") for length in [0, *shard.lengths().tolist()])
-    turns = sum(len(shard.prompt_keys()) for shard in folder.shards("validation")) / max(1, validation.samples)
-    counted = Workload(train, validation, longest, turns, f"counted in {folder.root}")
-    return counted if train.samples else _estimated(recipe, files, reply_tokens)
+    if folder.shards("validation") and is_saved_recipe(run.recipe) and _same_text(read_recipe(run.recipe), recipe):
+        train, validation = map(folder.counts, folder.PARTS)
+        if train.samples:
+            longest = max(length for shard in folder.shards("train") for length in shard.lengths().tolist())
+            prompts = sum(len(shard.prompt_keys()) for shard in folder.shards("validation"))
+            turns = prompts / max(1, validation.samples)
+            return Workload(train, validation, longest, turns, f"counted in {folder.root}")
+    return _estimated(recipe, files, reply_tokens)
 
 
 def _same_text(saved: Recipe, recipe: Recipe) -> bool:
@@ -74,11 +73,12 @@ def _estimated(recipe: Recipe, files: TargetFiles, reply_tokens: int | None) -> 
         cure = "Raise data.max_length; and with data.regenerate=false, give data that has answers."
         raise InputError("No sampled conversation has a reply to train on", cure)
     prompts, validated, trained, replies = (sum(row[0] * row[i] for row in rows) / whole for i in range(1, 5))
-    samples = min(pool, data.max_samples or pool) if data.sources else data.max_samples or SELF_WRITTEN_SAMPLES
-    validation = measured_count(data.validation_samples, samples)
-    if data.sources:  # as `split` divides them
-        validation = min(validation, pool // 4)
-        samples = min(samples, pool - validation - min(measured_count(data.held_out_samples, samples), pool // 4))
+    if data.sources:
+        held_out, validation = measured_counts(data, pool)
+        samples = min(pool - held_out - validation, data.max_samples or pool)
+    else:
+        samples = data.max_samples or SELF_WRITTEN_SAMPLES
+        validation = measured_count(data.validation_samples, samples)
     basis = f"estimated from the {'tokens' if tokenizer else 'characters'} of {len(rows):,} conversations"
     if data.regenerate:
         bound = " (their limit, so this is an upper bound: --reply-tokens sets the mean)"
