@@ -9,17 +9,31 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
-from typing import Any, TypeVar
+from functools import cache
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from drafthead.configs.address import address_of, key_variable
+from drafthead.configs.address import Address, address_of, key_variable
 from drafthead.configs.schema import ServerSettings
 from drafthead.errors import InputError, first_line
+
+if TYPE_CHECKING:
+    from openai import AsyncOpenAI
 
 FIRST_PAUSE, LONGEST_PAUSE, LONGEST_ASKED_PAUSE = 1.0, 60.0, 3600.0
 CONTACT_SECONDS, CONTACT_RETRIES = 10.0, 2  # until the server has first answered: the URL may just be wrong
 KEPT = "All answers so far are kept: run again to continue."
 _TOO_LONG = re.compile(r"context.(length|size|window)|maximum (model|allowed( input)?) length|max_model_len", re.I)
+_certificates = cache(ssl.create_default_context)
 Result = TypeVar("Result")
+
+
+def new_client(address: Address) -> "AsyncOpenAI":
+    """Requests go to the address and nowhere else: not to a proxy, nor where a redirect points."""
+    import openai
+
+    http = openai.DefaultAsyncHttpxClient(trust_env=False, follow_redirects=False, verify=_certificates())
+    url, key = f"{address.root}/v1", address.key or "EMPTY"
+    return openai.AsyncOpenAI(base_url=url, api_key=key, max_retries=0, timeout=None, http_client=http)
 
 
 class Failure(Exception):
@@ -34,8 +48,8 @@ class Failure(Exception):
 class Endpoint:
     def __init__(self, settings: ServerSettings) -> None:
         self.settings, self.address, self.reached = settings, address_of("server", settings.url), False
-        self.slots, self.certificates = asyncio.Semaphore(settings.concurrency), ssl.create_default_context()
-        self.idle: list[Any] = []  # a client for each slot: a shared pool is capped, and slows as it grows
+        self.slots = asyncio.Semaphore(settings.concurrency)
+        self.idle: list[AsyncOpenAI] = []  # a client for each slot: a shared pool is capped, and slows as it grows
 
     async def call(self, route: str, body: dict[str, Any] | None, read: Callable[[Any], Result]) -> Result:
         """`read` is part of the attempt, so that a malformed answer is asked for again."""
@@ -70,7 +84,7 @@ class Endpoint:
     async def _attempt(self, route: str, body: dict[str, Any] | None, read: Callable[[Any], Result]) -> Result:
         import openai
 
-        client = self.idle.pop() if self.idle else self._client()
+        client = self.idle.pop() if self.idle else new_client(self.address)
         seconds = self.settings.timeout if self.reached else min(self.settings.timeout, CONTACT_SECONDS)
         try:
             async with asyncio.timeout(seconds):  # for the whole reply: a trickle never trips a read timeout
@@ -90,14 +104,6 @@ class Endpoint:
             raise Failure(f"a malformed answer: {text}") from None
         self.reached = True
         return result
-
-    def _client(self) -> Any:
-        """Requests go to the address and nowhere else: not to a proxy, nor where a redirect points."""
-        import openai
-
-        http = openai.DefaultAsyncHttpxClient(trust_env=False, follow_redirects=False, verify=self.certificates)
-        url, key = f"{self.address.root}/v1", self.address.key or "EMPTY"
-        return openai.AsyncOpenAI(base_url=url, api_key=key, max_retries=0, timeout=None, http_client=http)
 
     def _refusal(self, status: int, text: str, headers: Any) -> Exception:
         failure = Failure(text, status, _seconds(headers.get("retry-after", "")))
