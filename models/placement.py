@@ -1,5 +1,6 @@
 """Where a target's weights go as it loads, and in what form."""
 
+from collections.abc import Callable
 from importlib.util import find_spec
 from typing import Any
 
@@ -15,17 +16,21 @@ MOST_OF_A_DEVICE = 0.7  # beyond this share, the weights leave too little room f
 QUANTIZED_BYTES = {"4bit": 0.5 + 4 / 64, "8bit": 1.0, "fp8": 1.0, "mxfp4": 0.5 + 1 / 32}  # a weight, with its scale
 
 
-def weight_bytes(settings: TargetSettings, files: TargetFiles) -> float:
-    stored = files.is_quantized and files.weights.size_in_bytes()
-    each = QUANTIZED_BYTES.get(str(settings.quantization)) or target_dtype(settings.dtype, process().device).itemsize
-    return float(stored or files.facts.parameters * each)
+def takes_all_devices(
+    settings: TargetSettings, device: torch.device, memory: float, weight_bytes: Callable[[], float]
+) -> bool:
+    """Of a machine, and not one. The size is asked for only if it decides, as that may fetch the weights."""
+    return bool(settings.device_map) or (device.type == "cuda" and weight_bytes() > MOST_OF_A_DEVICE * memory)
 
 
 def is_spread(settings: TargetSettings, files: TargetFiles) -> bool:
-    """Whether the target takes all of a machine's devices, and not one."""
-    if settings.device_map or process().device.type != "cuda":
-        return bool(settings.device_map)
-    return weight_bytes(settings, files) > MOST_OF_A_DEVICE * device_memory(process().device)
+    device = process().device
+    each = QUANTIZED_BYTES.get(str(settings.quantization)) or target_dtype(settings.dtype, device).itemsize
+
+    def weight_bytes() -> float:
+        return (files.is_quantized and files.weights.size_in_bytes()) or files.facts.parameters * each
+
+    return takes_all_devices(settings, device, device_memory(device), weight_bytes)
 
 
 def loading_options(settings: TargetSettings, files: TargetFiles) -> dict[str, Any]:
