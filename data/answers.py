@@ -138,11 +138,12 @@ def _walk(
     """Keep the answers that stay, and yield a request for each other, to be sent its reply. Last, yield nothing."""
     found, max_length, most = dialogue.conversation, settings.max_length, settings.max_new_tokens
     messages, indices, written = list(found.messages), found.answer_indices, 0
-    if found.plain and not rewrite:
+    as_text = found.plain and not rewrite
+    if as_text:
         dialogue.add_text(chat, max_length)
     elif not rewrite and all(messages[index].context_only for index in indices):
         dialogue.stopped = ONLY_CONTEXT
-    for number, index in enumerate([] if found.plain and not rewrite else indices, 1):
+    for number, index in enumerate([] if as_text else indices, 1):
         given = messages[index]
         blank = not (given.content.strip() or given.tool_calls)
         logged = not blank and has_result(messages, index)

@@ -65,9 +65,8 @@ def _at(value: Any, path: str) -> Any:
     value, (step, _, rest) = decoded(value), path.partition(".")
     if isinstance(value, dict):
         record = lowered(value)
-        key = max(
-            (key for key in record if f"{path}.".startswith(f"{key}.")), key=len, default=None
-        )  # it may hold dots
+        # A key may hold dots.
+        key = max((key for key in record if f"{path}.".startswith(f"{key}.")), key=len, default=None)
         return _ABSENT if key is None else _at(record[key], path[len(key) + 1 :])
     if not isinstance(value, list):
         return _ABSENT

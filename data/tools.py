@@ -21,14 +21,12 @@ def with_ids(messages: Sequence[Message], pattern: str = SHORT_ID) -> list[Messa
     waiting: list[tuple[str, ToolCall]] = []
     for message in messages:
         if message.tool_calls:
-            waiting = [
-                (
-                    call.id,
-                    call if re.fullmatch(pattern, call.id) else call._replace(id=digest([len(found), i, call])[:9]),
-                )
+            calls = tuple(
+                call if re.fullmatch(pattern, call.id) else call._replace(id=digest([len(found), i, call])[:9])
                 for i, call in enumerate(message.tool_calls)
-            ]
-            message = message._replace(tool_calls=tuple(call for _, call in waiting))
+            )
+            waiting = [(old.id, call) for old, call in zip(message.tool_calls, calls, strict=True)]
+            message = message._replace(tool_calls=calls)
         elif message.role == "tool" and waiting:
             _, call = waiting.pop(next((i for i, (old, _) in enumerate(waiting) if old == message.tool_call_id), 0))
             message = message._replace(tool_call_id=call.id, name=message.name or call.name)

@@ -86,17 +86,13 @@ class Adapter:
     def merge_into(self, model: PreTrainedModel, name: str) -> None:
         """In place, and only if the merged model computes what the model with the adapter beside it does."""
         probe = probe_tokens(model)
-        ends = embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+        embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
         with warnings.catch_warnings(action="ignore"):
             adapted = self._attach(model, name)
             expected = model(input_ids=probe, use_cache=False).logits
-            if head.weight is embedding.weight and ends != (
-                model.get_input_embeddings(),
-                model.get_output_embeddings(),
-            ):
-                head.weight = nn.Parameter(
-                    head.get_parameter("weight").clone()
-                )  # or merging into one would change both
+            wrapped = embedding is not model.get_input_embeddings() or head is not model.get_output_embeddings()
+            if wrapped and head.weight is embedding.weight:  # merging into one would change both
+                head.weight = nn.Parameter(head.get_parameter("weight").clone())
             adapted.merge_and_unload()
         tied = model.get_output_embeddings().weight is model.get_input_embeddings().weight
         model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = tied

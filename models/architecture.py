@@ -18,9 +18,8 @@ def require_decoder(name: str, config: PreTrainedConfig) -> None:
         raise InputError(f"{name} is an encoder-decoder, not a causal LM", CHOOSE_A_DECODER)
     if any(str(kind).endswith("ForMaskedLM") for kind in config.architectures or ()):
         raise InputError(f"{name} is an encoder, not a causal LM", CHOOSE_A_DECODER)
-    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and "AutoModelForCausalLM" not in getattr(
-        config, "auto_map", ()
-    ):
+    brings_class = "AutoModelForCausalLM" in getattr(config, "auto_map", ())
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and not brings_class:
         raise InputError(f"{name} is a {config.model_type} model, not a causal LM", CHOOSE_A_DECODER)
 
 

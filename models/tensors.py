@@ -1,6 +1,6 @@
 """Safetensors files, written atomically and read with errors that name the file."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -25,13 +25,13 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
 
 
 @contextmanager
-def open_tensors(path: Path) -> Iterator[Any]:
+def open_tensors(path: Path, refusal: Callable[[Path, str], Exception] = damaged) -> Iterator[Any]:
     """A memory-mapped file from which slices can be read."""
     try:
         with safe_open(path, "pt") as file:
             yield file
     except (SafetensorError, FileNotFoundError) as error:
-        raise damaged(path, first_line(error)) from None
+        raise refusal(path, first_line(error)) from None
 
 
 def read_tensors(path: Path) -> dict[str, Tensor]:

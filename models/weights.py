@@ -7,14 +7,13 @@ from functools import cache
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from drafthead.errors import InputError, first_line
 from drafthead.files import digest, unreadable
 from drafthead.models.identity import sample
 from drafthead.models.repository import Repository
-from drafthead.models.tensors import read_tensors
+from drafthead.models.tensors import open_tensors, read_tensors
 
 MODEL_FILES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
 
@@ -49,7 +48,7 @@ class Weights(Mapping[str, Tensor]):
         path = self._path(self._shards[name])
         if not self._shards[name].endswith(".safetensors"):
             return self._unpickled(path)[name]
-        with safe_open(path, "pt") as file:
+        with open_tensors(path, unreadable) as file:
             tensor: Tensor = file.get_tensor(name)
         return tensor
 
@@ -75,11 +74,8 @@ class Weights(Mapping[str, Tensor]):
         path = self._path(shard)
         if not shard.endswith(".safetensors"):
             return {name: tuple(tensor.shape) for name, tensor in self._unpickled(path).items()}
-        try:
-            with safe_open(path, "pt") as file:
-                return {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
-        except SafetensorError as error:
-            raise unreadable(path, first_line(error)) from None
+        with open_tensors(path, unreadable) as file:
+            return {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
 
     def _path(self, shard: str) -> Path:
         if path := self._find(shard):

@@ -42,7 +42,7 @@ class Checkpoints:
         return sorted(self.folder.glob("step-" + "[0-9]" * 8))
 
     def save(
-        self, position: Position, weights: Mapping[str, Tensor], optimizer: torch.optim.Optimizer, keep: int = 1
+        self, position: Position, weights: Mapping[str, Tensor], optimizer: torch.optim.Optimizer, keep: int
     ) -> None:
         """Only then are all but the best and the latest `keep` removed."""
         moments = {
@@ -61,14 +61,12 @@ class Checkpoints:
         for leftover in self.folder.glob(".*") if ranks.is_first() else ():  # of a save that was killed
             if leftover.name.startswith((".step-", ".discarded")):
                 remove(leftover)
-        if not self.saved():
+        if not (saved := self.saved()):
             return Position()
-        latest = self.saved()[-1]
+        latest = saved[-1]
         position = Position.model_validate(read_versioned(latest / "position.json"))
         self.load_weights(weights, position.step)
-        if (
-            position.best_step and self._path(position.best_step) not in self.saved()
-        ):  # deleted: the best of what is left is the latest
+        if position.best_step and self._path(position.best_step) not in saved:  # deleted: the latest takes its place
             position = Position(step=position.step, best_step=position.step)
         state: dict[int, dict[str, Tensor]] = {}
         for key, value in read_tensors(latest / "optimizer.safetensors").items():

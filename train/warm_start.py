@@ -39,11 +39,8 @@ def plan_run(recipe: Recipe, target: Target | None = None) -> DataPlan:
     if recipe.drafter.vocab_size not in (None, size):
         cure = ": drafter.vocab_size needs drafter.rebuild_vocabulary" * _has_token_map(start.network)
         notes.append(f"{place} keeps its {size} tokens{cure}.")
-    if start.record.adapter not in (
-        None,
-        (own := plan.target.ends.adapter) and own.fingerprint,
-        getattr(plan.target.files.config, MARK, None),
-    ):
+    merged = getattr(plan.target.files.config, MARK, None)
+    if start.record.adapter not in (None, merged, plan.settings["target.adapter"]):
         notes.append(f"{place} was trained with an adapter. To keep that, name its `{ADAPTER}` in target.adapter.")
     return replace(plan, note=" ".join(filter(None, notes)) or None)
 
