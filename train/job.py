@@ -62,7 +62,7 @@ def train(
                 replace(drafter, record=record).save(run.drafter)
             tracking.log_drafter(drafter.training.id, run.drafter)
         ranks.wait()
-        return replace(drafter, record=record) if finished else TrainedDrafter.load(run.drafter)
+    return TrainedDrafter.load(run.drafter)
 
 
 def _settings(plan: DataPlan) -> Settings:
