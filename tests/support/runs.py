@@ -7,6 +7,7 @@ import subprocess
 import sys
 from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from safetensors.torch import load_file
@@ -53,6 +54,12 @@ def on_two_ranks(module, *arguments, **more):
     return done
 
 
+def in_one_launch(commands):
+    """Run each (arguments, environment) of `drafthead` on the same two ranks. Gives their `out` and `err`."""
+    given = json.dumps([(list(map(str, arguments)), environment) for arguments, environment in commands])
+    return [SimpleNamespace(**said) for said in json.loads(on_two_ranks("support.commands", given).stdout)]
+
+
 def last_weights(output):
     return load_file(max(Path(output).glob("checkpoints/step-*")) / "model.safetensors")
 
@@ -93,15 +100,26 @@ class Killed(BaseException):
 
 
 @contextmanager
-def dying_at(step):
-    """Expect the block to train, and kill it as it begins this step."""
+def at_step(step, action):
+    """Call `action` as this step begins."""
     train_step = Trainer._train_step
 
-    def mortal(trainer, *arguments):
+    def disturbed(trainer, *arguments):
         if trainer.position.step == step:
-            raise Killed
+            action()
         return train_step(trainer, *arguments)
 
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(Killed):
-        patch.setattr(Trainer, "_train_step", mortal)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Trainer, "_train_step", disturbed)
+        yield
+
+
+@contextmanager
+def dying_at(step):
+    """Expect the block to train, and kill it as it begins this step."""
+
+    def die():
+        raise Killed
+
+    with at_step(step, die), pytest.raises(Killed):
         yield

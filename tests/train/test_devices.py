@@ -12,7 +12,7 @@ from drafthead.models.architecture import layers_of
 from drafthead.train import job
 from drafthead.train.warm_start import plan_run
 from support import tiny
-from support.runs import VARIANTS, assert_same_training, last_weights, on_two_ranks
+from support.runs import VARIANTS, assert_same_training, in_one_launch, last_weights, on_two_ranks
 
 SMALL_STEPS = ["data.features=live", "train.batch_tokens=70", "train.micro_batch_tokens=45", "train.epochs=1"]
 
@@ -22,24 +22,24 @@ def train(recipe):
     return lambda *overrides: job.train(plan_run(recipe(*overrides)))
 
 
-@pytest.mark.parametrize(
-    ("method", "overrides", "environment"),
-    [
-        ("eagle3", [], {"ACCELERATE_USE_FSDP": "true", "FSDP_VERSION": "2", "FSDP_CPU_RAM_EFFICIENT_LOADING": "true"}),
-        ("draft_model", ["target.device_map=auto", "train.activation_checkpointing=true"], {}),
-    ],
-)
-def test_a_sharded_target_trains_as_a_whole_one(
-    train, recipe_file, completed, tmp_path, method, overrides, environment
-):
+def test_a_sharded_target_trains_as_a_whole_one(train, recipe_file, completed, tmp_path):
     """From a fresh folder: asked for by the launcher, or because the target takes all devices."""
-    common = [f"drafter.method={method}", *SMALL_STEPS, "data.batch_size=7", "data.validation_samples=5"]
-    train(*common, f"output={tmp_path / 'one'}")
-    arguments = [recipe_file, *completed(common), *overrides, f"output={tmp_path / 'two'}", "--json"]
-    done = on_two_ranks("drafthead", "run", *arguments, **environment)
-    assert "Sharding the target's layers over 2 ranks" in done.stderr
-    assert_same_training(tmp_path / "one", tmp_path / "two")
-    assert json.loads(done.stdout)["acceptance_length"] >= 1 and (tmp_path / "two/export/vllm").exists()
+    launcher = {"ACCELERATE_USE_FSDP": "true", "FSDP_VERSION": "2", "FSDP_CPU_RAM_EFFICIENT_LOADING": "true"}
+    cases = {
+        "eagle3": ([], launcher),  # first, so that the ranks join under these variables
+        "draft_model": (["target.device_map=auto", "train.activation_checkpointing=true"], {}),
+    }
+    commands = []
+    for method, (overrides, environment) in cases.items():
+        common = [f"drafter.method={method}", *SMALL_STEPS, "data.batch_size=7", "data.validation_samples=5"]
+        train(*common, f"output={tmp_path / method / 'one'}")
+        arguments = [recipe_file, *completed(common), *overrides, f"output={tmp_path / method / 'two'}", "--json"]
+        commands.append((["run", *arguments], environment))
+    for method, said in zip(cases, in_one_launch(commands), strict=True):
+        one, two = tmp_path / method / "one", tmp_path / method / "two"
+        assert "Sharding the target's layers over 2 ranks" in said.err, method
+        assert_same_training(one, two)
+        assert json.loads(said.out)["acceptance_length"] >= 1 and (two / "export/vllm").exists()
 
 
 def test_each_rank_holds_half_of_the_layers_and_waits_beyond_the_launchers_limit(tmp_path):

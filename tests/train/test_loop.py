@@ -21,6 +21,7 @@ from support.runs import (
     contents,
     curve,
     dying_at,
+    in_one_launch,
     last_weights,
     metrics,
     on_two_ranks,
@@ -79,18 +80,18 @@ def test_micro_batches_give_the_gradient_of_one_batch(train, variant, tmp_path):
     assert_same_training(tmp_path / "run", tmp_path / "whole")
 
 
-def test_two_ranks_equal_one(train, recipe_file, completed, variant, tmp_path):
+def test_two_ranks_equal_one(train, recipe_file, completed, tmp_path):
     """From a fresh folder, with more micro-batches in some steps than there are documents."""
-    overrides = [
-        *variant,
-        "data.batch_size=7",
-        "train.batch_tokens=70",
-        "train.micro_batch_tokens=30",
-    ]
-    train(*overrides, f"output={tmp_path / 'one'}")
-    done = on_two_ranks("drafthead", "run", recipe_file, *completed(overrides), f"output={tmp_path / 'two'}", "--json")
-    assert_same_training(tmp_path / "one", tmp_path / "two")
-    assert json.loads(done.stdout)["prompts"] == len(read_conversations(tmp_path / "two/data/held_out.jsonl"))
+    commands = []
+    for name, variant in VARIANTS.items():
+        overrides = [*variant, "data.batch_size=7", "train.batch_tokens=70", "train.micro_batch_tokens=30"]
+        train(*overrides, f"output={tmp_path / name / 'one'}")
+        arguments = ["run", recipe_file, *completed(overrides), f"output={tmp_path / name / 'two'}", "--json"]
+        commands.append((arguments, {}))
+    for name, said in zip(VARIANTS, in_one_launch(commands), strict=True):
+        one, two = tmp_path / name / "one", tmp_path / name / "two"
+        assert_same_training(one, two)
+        assert json.loads(said.out)["prompts"] == len(read_conversations(two / "data/held_out.jsonl")), name
 
 
 def test_a_run_begun_on_one_rank_resumes_on_two(train, recipe_file, tmp_path):

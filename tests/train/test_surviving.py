@@ -6,7 +6,6 @@ import resource
 import signal
 import subprocess
 import sys
-from contextlib import contextmanager
 
 import pytest
 import torch
@@ -17,26 +16,12 @@ from drafthead.data.store import Shard
 from drafthead.lock import locked
 from drafthead.models.target import Target
 from drafthead.train import loop
-from support.runs import ROOT, contents, dying_at, last_weights, launcher, metrics, python
+from support.runs import ROOT, at_step, contents, dying_at, last_weights, launcher, metrics, python
 
 
 @pytest.fixture
 def command(cli, recipe_file, tmp_path):
     return lambda name, *rest: cli(name, recipe_file, f"output={tmp_path / 'run'}", *rest)
-
-
-@contextmanager
-def at_step(step, action):
-    train_step = loop.Trainer._train_step
-
-    def disturbed(trainer, *arguments):
-        if trainer.position.step == step:
-            action()
-        return train_step(trainer, *arguments)
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(loop.Trainer, "_train_step", disturbed)
-        yield
 
 
 def saved(output):
