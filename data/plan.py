@@ -22,7 +22,6 @@ from drafthead.models.keeper import TargetKeeper
 from drafthead.models.methods import configure
 from drafthead.models.target import Target
 from drafthead.models.trained import TrainedDrafter
-from drafthead.staleness import dotted
 
 # Two tokenizers with one vocabulary may still merge or normalise differently.
 TOKENIZER_PROBE = " The naïve  fox's 12345 JUMPS,\n\n\tover def f(x): ﬁ 你好"
@@ -49,7 +48,9 @@ def plan_data(recipe: Recipe, target: Target | None = None, start: TrainedDrafte
         raise InputError("drafter.init has not been opened", "Plan the run with drafthead.train.warm_start.plan_run.")
     if not recipe.data.sources and not recipe.data.regenerate:
         raise InputError("data.regenerate=false needs answers to keep", "Name files in data.sources.")
-    measured = [*read_conversations(EVALUATION_PROMPTS), *read_conversations(recipe.eval.prompts or EVALUATION_PROMPTS)]
+    measured = [
+        found for path in (EVALUATION_PROMPTS, recipe.eval.prompts) if path for found in read_conversations(path)
+    ]
     keeper = TargetKeeper(recipe.target, RunFolder(recipe.output).data, target)
     shape = start.network.config.shape if start else None
     recipe, note = fit_engines(recipe, (target.identity if target else keeper.files.facts), shape)
@@ -91,6 +92,10 @@ def plan_data(recipe: Recipe, target: Target | None = None, start: TrainedDrafte
     layer = keeper.files.config.per_layer_config[0]
     drafter = start.network.config if start else configure(recipe.drafter, ends.identity, layer)
     return DataPlan(recipe, keeper, chat, pool, indices, evaluation_keys, skipped, settings, note, drafter, start)
+
+
+def dotted(section: str, values: dict[str, Any]) -> dict[str, Any]:
+    return {f"{section}.{key}": value for key, value in values.items()}
 
 
 def open_sources(settings: DataSettings, skipped: Skipped) -> list[Iterator[Conversation]]:
