@@ -12,7 +12,7 @@ from drafthead.cli.terminal import TerminalProgress, console, plain, print_json
 from drafthead.configs.loader import read_recipe, shipped
 from drafthead.configs.schema import GenerationSettings
 from drafthead.errors import InputError
-from drafthead.files import require_writable, user_path
+from drafthead.files import user_path
 from drafthead.layout import RunFolder
 
 if TYPE_CHECKING:
@@ -45,6 +45,7 @@ def bench(
     from drafthead.eval.bench.guardrails import DEFAULT, read_guardrails
     from drafthead.eval.bench.report import as_json as json_of
     from drafthead.eval.bench.report import save_report
+    from drafthead.eval.page import require_room
 
     given = {side: text for side, text in [("baseline", baseline), ("candidate", candidate)] if text is not None}
     if not given or (len(given) == 1 and not output):
@@ -65,7 +66,7 @@ def bench(
     if "different_replies" in margins and workload.generation.temperature:
         raise InputError(f"{guardrails}: sampled replies always differ", "Drop `different_replies`, or test greedily.")
     if output := output and user_path(output):
-        require_writable(output)
+        require_room(output, other="eval")
     if live:
         from drafthead.eval.bench.runner import measure
 
@@ -128,6 +129,7 @@ def _workload(
 def _show(result: "Comparison", output: Path | None) -> None:
     from drafthead.eval.bench.figures import FIGURES
     from drafthead.eval.bench.verdict import value, verdict_of
+    from drafthead.eval.page import REPORT
 
     table = Table(" → ".join(result.sides), box=None, pad_edge=False)
     for load in result.loads:
@@ -140,5 +142,5 @@ def _show(result: "Comparison", output: Path | None) -> None:
     if table.rows:
         console().print(table, "")
     console().print(plain(verdict.headline, "bold"))
-    where = f"Report: {output / 'report.html'}" if output else "With --output, a report holds every figure."
+    where = f"Report: {output / REPORT}" if output else "With --output, a report holds every figure."
     console().print(plain("\n".join([*(f"- {finding}" for finding in verdict.findings), where])))

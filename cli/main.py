@@ -25,7 +25,7 @@ from drafthead.configs.schema import (
     GenerationSettings,
 )
 from drafthead.errors import CheckError, InputError
-from drafthead.files import require_writable, user_path
+from drafthead.files import user_path
 from drafthead.layout import RunFolder
 from drafthead.lock import locked
 from drafthead.stopping import Stopped, stopping_at_once
@@ -154,6 +154,7 @@ def evaluate(
         raise InputError("A drafter is named twice", "Name each once.")
     from drafthead.cli import evaluating, summaries
     from drafthead.data.reader import read_conversations
+    from drafthead.eval.page import require_room
     from drafthead.eval.scorer import Options, checked_depth
     from drafthead.export.opening import open_drafter
 
@@ -171,7 +172,7 @@ def evaluate(
     settings = with_flags(settings.changed(limit=None) if prompts else settings, given)
     contest = evaluating.Contest.of(drafters, settings, options, progress)
     if output:
-        require_writable(output)
+        require_room(output, other="bench")
     evaluations = contest.hold(first.load_target(target), output, progress)
     if as_json:
         print_json(evaluating.as_json(evaluations))

@@ -8,8 +8,8 @@ import torch
 from drafthead.cli.evaluating import Contest, measurement, save
 from drafthead.configs.schema import Engine, Recipe
 from drafthead.data.plan import DataPlan
-from drafthead.eval import report
 from drafthead.eval.evaluation import Options
+from drafthead.eval.page import REPORT, require_room
 from drafthead.eval.result import Evaluation
 from drafthead.export.exporter import Export, export_drafter, kept_export
 from drafthead.files import digest
@@ -68,8 +68,9 @@ def _evaluate(plan: DataPlan, drafter: TrainedDrafter, tracking: Tracking, progr
     drift = drafter.drift and drafter.drift.model_dump()  # its limits may change
     key = digest([drafter.training.id, settings.model_dump(exclude={"prompts", "limit"}), prompts, drift])
     stored = Evaluation.load(folder.eval, drafter.fingerprint)
-    if stored and stored.key == key and (folder.eval / report.FILE_NAME).exists():
+    if stored and stored.key == key and (folder.eval / REPORT).exists():
         return stored
+    require_room(folder.eval, other="bench")
     ends = plan.target.ends
     inexact = ends.device.type == "cpu" and ends.embedding.dtype != torch.float32
     target = drafter.load_target(ends.identity.model) if inexact else plan.target.whole()

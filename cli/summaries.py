@@ -15,8 +15,7 @@ from drafthead.cli.terminal import console, plain
 from drafthead.configs.engines import NAMES
 from drafthead.data.prepare import PreparedData
 from drafthead.eval.acceptance import Acceptance
-from drafthead.eval.page import Verdict
-from drafthead.eval.report import FILE_NAME as REPORT
+from drafthead.eval.page import REPORT, Verdict
 from drafthead.eval.result import Evaluation
 from drafthead.eval.verdict import ranking, verdict
 from drafthead.export.exporter import Export

@@ -3,11 +3,16 @@
 import io
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal, NamedTuple
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
+from drafthead.errors import InputError
+from drafthead.files import require_writable
+
+REPORT = "report.html"
 COLOURS = ("#1f6feb", "#d1660f", "#1a7f37", "#8250df", "#cf222e", "#0f8b8d", "#6e7781")
 # Text stays text in the SVG, and the same figures give the same bytes.
 STYLE = {"svg.fonttype": "none", "svg.hashsalt": "drafthead", "text.parse_math": False, "font.size": 9}
@@ -31,6 +36,16 @@ class Series:
     y: Sequence[float]
     dashed: bool = False
     bars: bool = False
+
+
+def require_room(folder: Path, other: Literal["eval", "bench"]) -> None:
+    """Both commands give their page the same name, so neither writes into a folder that holds the `other`'s."""
+    if (folder / f"{other}.json").exists() and (folder / REPORT).exists():
+        raise InputError(
+            f"{folder} holds the {REPORT} of `drafthead {other}`, and it would be lost",
+            "Move it away, or write to another folder.",
+        )
+    require_writable(folder)
 
 
 def render(template: str, **values: object) -> str:

@@ -8,12 +8,11 @@ from markupsafe import Markup
 
 from drafthead.data.conversation import encodable
 from drafthead.eval import lookup
-from drafthead.eval.page import Series, plot, render
+from drafthead.eval.page import REPORT, Series, plot, render
 from drafthead.eval.result import Evaluation, Speedup
 from drafthead.eval.verdict import ranking, verdict
 from drafthead.files import write_text
 
-FILE_NAME = "report.html"
 PLOTTED_DEPTHS = 5
 
 
@@ -25,7 +24,7 @@ def write_report(evaluations: Mapping[str, Evaluation], folder: Path) -> None:
     ]
     opening = ranking(evaluations) if len(drafters) > 1 else verdict(*evaluations.values())
     page = render("report.html", **opening._asdict(), drafters=drafters, ngram=(lookup.SHORTEST, lookup.LONGEST))
-    write_text(folder / FILE_NAME, encodable(page))  # a file's name may not be Unicode
+    write_text(folder / REPORT, encodable(page))  # a file's name may not be Unicode
 
 
 def _plots(found: Evaluation) -> dict[str, Markup]:

@@ -10,7 +10,7 @@ from drafthead.eval.bench.comparison import RISK, Comparison
 from drafthead.eval.bench.figures import FIGURES
 from drafthead.eval.bench.measurement import FORMAT_VERSION, SIDES
 from drafthead.eval.bench.verdict import change, errors_of, value, verdict_of
-from drafthead.eval.page import Series, plot, render
+from drafthead.eval.page import REPORT, Series, plot, render
 from drafthead.files import write_json, write_text
 
 # With a divisor that keeps an axis's numbers short.
@@ -47,7 +47,7 @@ def save_report(result: Comparison, folder: Path) -> None:
         value=value,
         change=change,
     )
-    write_text(folder / "report.html", page)
+    write_text(folder / REPORT, page)
 
 
 def _plots(result: Comparison) -> Iterator[str]:

@@ -1,12 +1,14 @@
 """`eval` of several drafters, its gate, its flags, and the replies that it keeps."""
 
 import json
+from itertools import permutations
 
 import pytest
 
 from drafthead.data.generation import Writer
 from support import tiny
-from support.runs import edit_json, on_two_ranks
+from support.mock_server import MockServer
+from support.runs import contents, edit_json, on_two_ranks
 
 one_method = pytest.mark.parametrize("method", ["eagle3"], indirect=True)
 
@@ -88,6 +90,19 @@ def test_the_gate_exits_with_1_and_still_reports(cli, finished_run, tmp_path):
 def test_a_bad_flag_is_refused(cli, finished_run, flags, words):
     result = cli("eval", finished_run, *flags)
     assert (result.code, result.out) == (2, "") and words in result.err
+
+
+@one_method
+def test_eval_and_bench_leave_each_others_report(cli, finished_run, prompts, tmp_path):
+    with MockServer() as server:
+        small = ["--limit", 2, "--concurrency", 1, "--repeats", 3]
+        commands = {"eval": [finished_run], "bench": ["--baseline", server.url, *small]}
+        for first, second in permutations(commands):
+            shared = [*prompts, "--output", tmp_path / first]
+            assert cli(first, *commands[first], *shared).code == 0
+            before, refused = contents(tmp_path), cli(second, *commands[second], *shared)
+            assert refused.code == 2 and f"report.html of `drafthead {first}`" in refused.err
+            assert contents(tmp_path) == before
 
 
 @one_method
