@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
 
-from drafthead.configs.loader import read_recipe
+from drafthead.configs.loader import read_recipe, with_flags
 from drafthead.configs.schema import EvalSettings, Recipe
 from drafthead.data.conversation import Conversation
 from drafthead.data.reader import EVALUATION_PROMPTS, SEED_PROMPTS, read_conversations
@@ -17,6 +17,7 @@ from drafthead.eval.evaluation import Options, compare
 from drafthead.eval.replies import ReplyStore
 from drafthead.eval.report import write_report
 from drafthead.eval.result import Evaluation
+from drafthead.eval.scorer import checked_depth
 from drafthead.eval.speedup import predict
 from drafthead.export.manifest import Measurement, Score
 from drafthead.files import write_json
@@ -32,6 +33,7 @@ class Contest:
     """Drafters by name, and the prompts that they are to share."""
 
     drafters: dict[str, TrainedDrafter]
+    runs: list[RunFolder]
     settings: EvalSettings
     prompts: list[Conversation]
     options: Options
@@ -40,26 +42,18 @@ class Contest:
     def of(
         drafters: dict[str, TrainedDrafter], settings: EvalSettings, options: Options, progress: Progress
     ) -> "Contest":
-        """Whatever `options` leave open comes from the settings, and from the first drafter's run."""
-        runs = [RunFolder.holding(Path(name)) for name in drafters]
         if len({drafter.record.adapter for drafter in drafters.values()}) > 1:
             raise InputError(
                 "These drafters run on targets with different adapters, which would not write the same text",
                 "Evaluate each on its own.",
             )
+        runs = [RunFolder.holding(Path(name)) for name in drafters]
         prompt_set, prompts = evaluation_prompts(settings, runs, progress)
-        options = replace(
-            options,
-            **settings.model_dump(include={"drafts", "max_new_tokens", "turns"}),
-            trees=() if options.tree else settings.trees,
-            tree_prompts=options.tree_prompts or validation_prompts(runs[0], wanted=options.tree is not None),
-            prompt_set=prompt_set,
-        )
-        return Contest(drafters, settings, prompts, options)
+        return Contest(drafters, runs, settings, prompts, replace(options, prompt_set=prompt_set))
 
     def hold(self, target: Target, output: Path | None, progress: Progress) -> dict[str, Evaluation]:
         """Replies are reused from `output` and from the drafters' runs, and kept in `output`."""
-        runs, settings = [RunFolder.holding(Path(name)) for name in self.drafters], self.settings
+        runs, settings = self.runs, self.settings
         store = ReplyStore.load([*(run.eval for run in runs), *([output] if output else [])])
         scored = compare(list(self.drafters.values()), target, self.prompts, self.options, store, progress)
         evaluations = {}
@@ -75,6 +69,31 @@ class Contest:
                     evaluations[name] = found.model_copy(update=more)
                     advance(1, "")
         return dict(ranks.gather(list(evaluations.items())))
+
+
+def options_for(
+    drafters: Mapping[str, TrainedDrafter],
+    settings: EvalSettings,
+    sampling: Mapping[str, object],
+    *,
+    depth: int | None = None,
+    tree: int | None = None,
+    tree_prompts: str | None = None,
+    decode: bool = False,
+) -> Options:
+    """Whatever the flags leave open comes from the settings, and from the first drafter and its run."""
+    checked_depth(list(drafters.values()), depth)  # before the target loads
+    name, first = next(iter(drafters.items()))
+    run = RunFolder.holding(Path(name))
+    return Options(
+        **settings.model_dump(include={"drafts", "max_new_tokens", "turns"}),
+        depth=depth,
+        generation=with_flags(first.record.generation, sampling),
+        tree=tree,
+        trees=() if tree else settings.trees,
+        tree_prompts=read_conversations(tree_prompts) if tree_prompts else validation_prompts(run, wanted=bool(tree)),
+        decode=decode,
+    )
 
 
 def recipe_of(folder: RunFolder) -> Recipe | None:

@@ -153,23 +153,16 @@ def evaluate(
     if len(set(paths)) < len(paths):
         raise InputError("A drafter is named twice", "Name each once.")
     from drafthead.cli import evaluating, summaries
-    from drafthead.data.reader import read_conversations
     from drafthead.eval.page import require_room
-    from drafthead.eval.scorer import Options, checked_depth
     from drafthead.export.opening import open_drafter
 
     first, progress = open_drafter(paths[0], target), TerminalProgress()
     drafters = {paths[0]: first} | {path: open_drafter(path, target or first.record.target.model) for path in paths[1:]}
-    checked_depth(list(drafters.values()), depth)
     settings = evaluating.settings_of(RunFolder.holding(Path(paths[0])))
-    options = Options(
-        depth=depth,
-        generation=with_flags(first.record.generation, sampling),
-        tree=tree,
-        tree_prompts=read_conversations(tree_prompts) if tree_prompts else (),
-        decode=decode,
-    )
     settings = with_flags(settings.changed(limit=None) if prompts else settings, given)
+    options = evaluating.options_for(
+        drafters, settings, sampling, depth=depth, tree=tree, tree_prompts=tree_prompts, decode=decode
+    )
     contest = evaluating.Contest.of(drafters, settings, options, progress)
     if output:
         require_room(output, other="bench")
@@ -203,24 +196,16 @@ def generate(
 ) -> None:
     """Answer a prompt by speculative decoding, with accepted drafts coloured."""
     with_flags(GenerationSettings(), sampling := _given(temperature=temperature, top_k=top_k, top_p=top_p))
-    from drafthead.cli.evaluating import settings_of, validation_prompts
+    from drafthead.cli.evaluating import options_for, settings_of
     from drafthead.cli.streaming import stream_reply
-    from drafthead.data.reader import read_conversations
     from drafthead.eval.replies import ReplyStore
-    from drafthead.eval.scorer import Options, Scorer, checked_depth
+    from drafthead.eval.scorer import Scorer
     from drafthead.export.opening import open_drafter
 
     drafter, run = open_drafter(path, target), RunFolder.holding(Path(path))
-    checked_depth([drafter], depth)
-    settings = settings_of(run)
-    options = Options(
-        depth=depth,
-        generation=with_flags(drafter.record.generation, sampling),
-        drafts=drafts or settings.drafts,
-        max_new_tokens=settings.max_new_tokens,  # for the search, so that it finds the evaluation's tree
-        tree=tree,
-        tree_prompts=read_conversations(tree_prompts) if tree_prompts else validation_prompts(run, wanted=bool(tree)),
-    )
+    # The run's own length of replies, so that the search finds the evaluation's tree.
+    settings = with_flags(settings_of(run), _given(drafts=drafts))
+    options = options_for({path: drafter}, settings, sampling, depth=depth, tree=tree, tree_prompts=tree_prompts)
     store = ReplyStore.load([run.eval] if tree else [])  # only the search reads it
     scorer = Scorer([drafter], drafter.load_target(target), options, store, TerminalProgress())
     stream_reply(scorer, prompt, max_new_tokens)

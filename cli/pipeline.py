@@ -5,10 +5,9 @@ from functools import partial
 
 import torch
 
-from drafthead.cli.evaluating import Contest, measurement, save
+from drafthead.cli.evaluating import Contest, measurement, options_for, save
 from drafthead.configs.schema import Engine, Recipe
 from drafthead.data.plan import DataPlan
-from drafthead.eval.evaluation import Options
 from drafthead.eval.page import REPORT, require_room
 from drafthead.eval.result import Evaluation
 from drafthead.export.exporter import Export, export_drafter, kept_export
@@ -63,7 +62,8 @@ def _run(recipe: Recipe, force: bool, progress: Progress) -> RunResult:
 
 def _evaluate(plan: DataPlan, drafter: TrainedDrafter, tracking: Tracking, progress: Progress) -> Evaluation:
     settings, folder, name = plan.recipe.eval, RunFolder(plan.recipe.output), plan.recipe.output
-    contest = Contest.of({name: drafter}, settings, Options(), progress)
+    drafters = {name: drafter}
+    contest = Contest.of(drafters, settings, options_for(drafters, settings, sampling={}), progress)
     prompts = [prompt.as_prompt_record() for prompt in contest.prompts]
     drift = drafter.drift and drafter.drift.model_dump()  # its limits may change
     key = digest([drafter.training.id, settings.model_dump(exclude={"prompts", "limit"}), prompts, drift])
