@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from rich.table import Table
 
+from drafthead.cli import flags
 from drafthead.cli.terminal import TerminalProgress, console, plain, print_json
 from drafthead.configs.loader import read_recipe, shipped
 from drafthead.configs.schema import GenerationSettings
@@ -37,7 +38,7 @@ def bench(
     guardrails: Annotated[Path | None, typer.Option(help="A YAML file of lines like `latency_p95: 10%`.")] = None,
     price: Annotated[float | None, typer.Option(help="Of one server for an hour, to give the cost of tokens.")] = None,
     output: Annotated[Path | None, typer.Option(file_okay=False, help="A folder for the report and sides.")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object on stdout.")] = False,
+    as_json: flags.AsJson = False,
 ) -> None:
     """A/B test two OpenAI-compatible servers. Exits with 0 for go and 1 for no-go."""
     from drafthead.configs.address import address_of
@@ -55,12 +56,12 @@ def bench(
             raise InputError(f"{flag} cannot be {number:g}", "Give a number above 0.")
     live = {side: address_of(side, text) for side, text in given.items() if "://" in text}
     sides = {side: _saved(side, text) for side, text in given.items() if side not in live}
-    settings: dict[str, object] = {
-        "generation": None if recipe is None else _generation(recipe),
-        "max_new_tokens": max_new_tokens,
-        "concurrency": None if concurrency is None else _loads(concurrency),
-        "repeats": repeats,
-    }
+    settings = flags.given(
+        generation=None if recipe is None else _generation(recipe),
+        max_new_tokens=max_new_tokens,
+        concurrency=None if concurrency is None else _loads(concurrency),
+        repeats=repeats,
+    )
     workload = _workload(next(iter(sides.values()), None), prompts, limit, settings)
     margins = read_guardrails(user_path(guardrails)) if guardrails else DEFAULT
     if "different_replies" in margins and workload.generation.temperature:
@@ -119,8 +120,7 @@ def _workload(
         asked = saved.workload.prompts
     else:
         asked = list(map(Prompt.of, read_conversations(prompts or EVALUATION_PROMPTS)))
-    given = {key: value for key, value in settings.items() if value is not None} | {"prompts": asked[:limit]}
-    workload = Workload.model_validate(dict(saved.workload if saved else {}) | given)
+    workload = Workload.model_validate(dict(saved.workload if saved else {}) | settings | {"prompts": asked[:limit]})
     if saved:
         require_same(workload, saved.workload, "The options and the saved result")
     return workload

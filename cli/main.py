@@ -9,21 +9,14 @@ from typing import Annotated
 import typer
 
 from drafthead import __version__
+from drafthead.cli import flags
 from drafthead.cli.benching import bench
 from drafthead.cli.failures import explained
 from drafthead.cli.planning import plan
 from drafthead.cli.terminal import TerminalProgress, console, plain, print_json
 from drafthead.configs.accelerators import ACCELERATORS
-from drafthead.configs.loader import load_recipe, override_export, shipped, with_flags
-from drafthead.configs.schema import (
-    MAX_DEPTH,
-    MAX_NODES,
-    Drafts,
-    Engine,
-    EvalSettings,
-    ExportSettings,
-    GenerationSettings,
-)
+from drafthead.configs.loader import load_recipe, override_export, with_flags
+from drafthead.configs.schema import MAX_DEPTH, EvalSettings, ExportSettings, GenerationSettings
 from drafthead.errors import CheckError, InputError
 from drafthead.files import user_path
 from drafthead.layout import RunFolder
@@ -31,22 +24,6 @@ from drafthead.lock import locked
 from drafthead.stopping import Stopped, stopping_at_once
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-
-RecipeName = Annotated[str, typer.Argument(metavar="RECIPE", help=f"A YAML file, or one of: {', '.join(shipped())}.")]
-Overrides = Annotated[list[str] | None, typer.Argument(metavar="[key=value]...", help="As in train.epochs=2.")]
-Force = Annotated[bool, typer.Option("--force", help="Replace what other settings trained in the output folder.")]
-AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object on stdout.")]
-DRAFTER = "A run folder, an export, or anyone's checkpoint or small LM."
-DrafterPath = Annotated[str, typer.Argument(metavar="DRAFTER", help=DRAFTER)]
-EngineName = Annotated[Engine, typer.Option(help="The engine that will serve it.")]
-TargetName = Annotated[str | None, typer.Option(help="The target model, if not the recorded one.")]
-Depth = Annotated[int | None, typer.Option(min=1, max=MAX_DEPTH, help="Drafts per round. Default: as trained.")]
-Temperature = Annotated[float | None, typer.Option(min=0, help="The target's temperature. Default: the recipe's.")]
-TopK = Annotated[int | None, typer.Option(min=0, help="The target's top-k; 0 is off.")]
-TopP = Annotated[float | None, typer.Option(help="The target's top-p; 1 is off.")]
-DraftRule = Annotated[Drafts | None, typer.Option(help="How the drafter proposes above temperature 0.")]
-TreeNodes = Annotated[int | None, typer.Option(min=1, max=MAX_NODES, help="Draft the best tree of this many tokens.")]
-TreePrompts = Annotated[str | None, typer.Option(metavar="FILE", help="To search on. Default: the validation prompts.")]
 
 
 @app.callback(invoke_without_command=True)
@@ -58,7 +35,9 @@ def root(version: Annotated[bool, typer.Option("--version", help="Print the vers
 
 
 @app.command()
-def run(name: RecipeName, overrides: Overrides = None, force: Force = False, as_json: AsJson = False) -> None:
+def run(
+    name: flags.RecipeName, overrides: flags.Overrides = None, force: flags.Force = False, as_json: flags.AsJson = False
+) -> None:
     """Prepare data, train, evaluate and export. Run it again to resume."""
     recipe = load_recipe(name, overrides or [])
     with stopping_at_once(), locked(recipe.output):
@@ -80,11 +59,11 @@ def run(name: RecipeName, overrides: Overrides = None, force: Force = False, as_
 
 @app.command()
 def data(
-    name: RecipeName,
-    overrides: Overrides = None,
+    name: flags.RecipeName,
+    overrides: flags.Overrides = None,
     show: Annotated[int, typer.Option(min=0, help="Print this many samples, supervised tokens marked.")] = 0,
-    force: Force = False,
-    as_json: AsJson = False,
+    force: flags.Force = False,
+    as_json: flags.AsJson = False,
 ) -> None:
     """Read the prompts and have the target answer them."""
     recipe = load_recipe(name, overrides or [])
@@ -102,7 +81,9 @@ def data(
 
 
 @app.command()
-def train(name: RecipeName, overrides: Overrides = None, force: Force = False, as_json: AsJson = False) -> None:
+def train(
+    name: flags.RecipeName, overrides: flags.Overrides = None, force: flags.Force = False, as_json: flags.AsJson = False
+) -> None:
     """Train a drafter, preparing its data first if need be."""
     recipe = load_recipe(name, overrides or [])
     with stopping_at_once(), locked(recipe.output):
@@ -119,16 +100,16 @@ def train(name: RecipeName, overrides: Overrides = None, force: Force = False, a
 
 @app.command(name="eval")
 def evaluate(
-    paths: Annotated[list[str], typer.Argument(metavar="DRAFTER...", help=f"{DRAFTER} Several are compared.")],
-    target: TargetName = None,
+    paths: Annotated[list[str], typer.Argument(metavar="DRAFTER...", help=f"{flags.DRAFTER} Several are compared.")],
+    target: flags.TargetName = None,
     prompts: Annotated[str | None, typer.Option(metavar="FILE", help="Any source file. Default: the run's.")] = None,
-    depth: Depth = None,
-    tree: TreeNodes = None,
-    tree_prompts: TreePrompts = None,
-    temperature: Temperature = None,
-    top_k: TopK = None,
-    top_p: TopP = None,
-    drafts: DraftRule = None,
+    depth: flags.Depth = None,
+    tree: flags.TreeNodes = None,
+    tree_prompts: flags.TreePrompts = None,
+    temperature: flags.Temperature = None,
+    top_k: flags.TopK = None,
+    top_p: flags.TopP = None,
+    drafts: flags.DraftRule = None,
     max_new_tokens: Annotated[int | None, typer.Option(min=2, help="Default: the run's, or 128.")] = None,
     limit: Annotated[int | None, typer.Option(min=1, help="Use only the first prompts.")] = None,
     turns: Annotated[int | None, typer.Option(min=1, help="Use only the first turns of each.")] = None,
@@ -139,13 +120,13 @@ def evaluate(
     concurrency: Annotated[int | None, typer.Option(min=1, help="The load to choose the depth for.")] = None,
     min_acceptance: Annotated[float | None, typer.Option(help="Exit with 1 if a drafter stays below this.")] = None,
     output: Annotated[Path | None, typer.Option(file_okay=False, help="For eval.json and report.html.")] = None,
-    as_json: AsJson = False,
+    as_json: flags.AsJson = False,
 ) -> None:
     """Measure acceptance, predict the speed-up, and say whether a drafter is worth serving."""
-    output, sampling = output and user_path(output), _given(temperature=temperature, top_k=top_k, top_p=top_p)
-    given = _given(prompts=prompts, drafts=drafts, max_new_tokens=max_new_tokens, limit=limit, turns=turns)
-    given |= _given(accelerator=accelerator, concurrency=concurrency)
-    with_flags(GenerationSettings(), sampling), with_flags(EvalSettings(), given)  # refused before torch loads
+    output, sampling = output and user_path(output), flags.given(temperature=temperature, top_k=top_k, top_p=top_p)
+    changes = flags.given(prompts=prompts, drafts=drafts, max_new_tokens=max_new_tokens, limit=limit, turns=turns)
+    changes |= flags.given(accelerator=accelerator, concurrency=concurrency)
+    with_flags(GenerationSettings(), sampling), with_flags(EvalSettings(), changes)  # refused before torch loads
     if min_acceptance is not None and not 1 <= min_acceptance <= MAX_DEPTH + 1:
         raise InputError(
             f"--min-acceptance cannot be {min_acceptance:g}", "Give tokens per round, from 1 to depth + 1."
@@ -159,7 +140,7 @@ def evaluate(
     first, progress = open_drafter(paths[0], target), TerminalProgress()
     drafters = {paths[0]: first} | {path: open_drafter(path, target or first.record.target.model) for path in paths[1:]}
     settings = evaluating.settings_of(RunFolder.holding(Path(paths[0])))
-    settings = with_flags(settings.changed(limit=None) if prompts else settings, given)
+    settings = with_flags(settings.changed(limit=None) if prompts else settings, changes)
     options = evaluating.options_for(
         drafters, settings, sampling, depth=depth, tree=tree, tree_prompts=tree_prompts, decode=decode
     )
@@ -182,20 +163,20 @@ def evaluate(
 
 @app.command()
 def generate(
-    path: DrafterPath,
+    path: flags.DrafterPath,
     prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="What to ask the target.")],
-    target: TargetName = None,
-    depth: Depth = None,
-    tree: TreeNodes = None,
-    tree_prompts: TreePrompts = None,
-    temperature: Temperature = None,
-    top_k: TopK = None,
-    top_p: TopP = None,
-    drafts: DraftRule = None,
+    target: flags.TargetName = None,
+    depth: flags.Depth = None,
+    tree: flags.TreeNodes = None,
+    tree_prompts: flags.TreePrompts = None,
+    temperature: flags.Temperature = None,
+    top_k: flags.TopK = None,
+    top_p: flags.TopP = None,
+    drafts: flags.DraftRule = None,
     max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest reply.")] = 128,
 ) -> None:
     """Answer a prompt by speculative decoding, with accepted drafts coloured."""
-    with_flags(GenerationSettings(), sampling := _given(temperature=temperature, top_k=top_k, top_p=top_p))
+    with_flags(GenerationSettings(), sampling := flags.given(temperature=temperature, top_k=top_k, top_p=top_p))
     from drafthead.cli.evaluating import options_for, settings_of
     from drafthead.cli.streaming import stream_reply
     from drafthead.eval.replies import ReplyStore
@@ -204,7 +185,7 @@ def generate(
 
     drafter, run = open_drafter(path, target), RunFolder.holding(Path(path))
     # The run's own length of replies, so that the search finds the evaluation's tree.
-    settings = with_flags(settings_of(run), _given(drafts=drafts))
+    settings = with_flags(settings_of(run), flags.given(drafts=drafts))
     options = options_for({path: drafter}, settings, sampling, depth=depth, tree=tree, tree_prompts=tree_prompts)
     store = ReplyStore.load([run.eval] if tree else [])  # only the search reads it
     scorer = Scorer([drafter], drafter.load_target(target), options, store, TerminalProgress())
@@ -213,15 +194,15 @@ def generate(
 
 @app.command()
 def export(
-    path: DrafterPath,
-    engine: EngineName,
+    path: flags.DrafterPath,
+    engine: flags.EngineName,
     output: Annotated[Path, typer.Option(help="The folder to write.")],
     overrides: Annotated[
         list[str] | None, typer.Argument(metavar="[key=value]...", help="As in export.nxdi.tensor_parallel=32.")
     ] = None,
-    target: TargetName = None,
+    target: flags.TargetName = None,
     evaluation: Annotated[Path | None, typer.Option(help="The --output of an eval, for the model card.")] = None,
-    as_json: AsJson = False,
+    as_json: flags.AsJson = False,
 ) -> None:
     """Write a drafter in an engine's format, and prove that it reads back the same."""
     override_export(ExportSettings(), overrides or [])  # a bad one is refused before torch loads
@@ -237,12 +218,12 @@ def export(
 @app.command()
 def check(
     path: Annotated[str, typer.Argument(metavar="ARTIFACT", help="An export, or anyone's checkpoint or hub id.")],
-    engine: EngineName,
+    engine: flags.EngineName,
     target: Annotated[str | None, typer.Option(help="The model to compare it with, and to run it on.")] = None,
     engine_version: Annotated[str | None, typer.Option(help="vLLM's version, or NxDI's generation: 1 to 3.")] = None,
     prompts: Annotated[str | None, typer.Option(help="For the probe. Default: the run's, or shipped ones.")] = None,
     probe: Annotated[bool, typer.Option(help="Whether to read the target's weights and run the drafter.")] = True,
-    as_json: AsJson = False,
+    as_json: flags.AsJson = False,
 ) -> None:
     """List what an engine would refuse or misread in a drafter. Exits with 1 if there is any."""
     from drafthead.cli import checking, summaries
@@ -258,10 +239,6 @@ def check(
 
 app.command()(bench)
 app.command()(plan)
-
-
-def _given(**flags: object) -> dict[str, object]:
-    return {name: value for name, value in flags.items() if value is not None}
 
 
 def main() -> None:

@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
+from drafthead.cli import flags
 from drafthead.cli.terminal import console, plain, print_json
 from drafthead.configs.accelerators import ACCELERATORS
 from drafthead.configs.engines import NAMES
@@ -13,14 +14,14 @@ from drafthead.configs.schema import EvalSettings
 
 
 def plan(
-    name: Annotated[str, typer.Argument(metavar="RECIPE", help="A YAML file, or the name of a shipped one.")],
-    overrides: Annotated[list[str] | None, typer.Argument(metavar="[key=value]...", help="As for run.")] = None,
+    name: flags.RecipeName,
+    overrides: flags.Overrides = None,
     accelerator: Annotated[
         str | None, typer.Option(help=f"One of: {', '.join(ACCELERATORS)}. Default: the recipe's, or this machine.")
     ] = None,
     devices: Annotated[int, typer.Option(min=1, max=4096, help="How many of them.")] = 1,
     reply_tokens: Annotated[int | None, typer.Option(min=2, help="A reply's mean length. Default: its limit.")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object on stdout.")] = False,
+    as_json: flags.AsJson = False,
 ) -> None:
     """Say what a run will need in memory, disk and time, from the target's config alone."""
     recipe, named = load_recipe(name, overrides or []), with_flags(EvalSettings(), {"accelerator": accelerator})
