@@ -26,11 +26,15 @@ Rounds = list[int]  # the drafts accepted in each verification
 
 
 @torch.no_grad()
-def rank_table(drafter: Drafter, batch: Batch) -> Tensor:
-    """[anchors, depth]: how many draft tokens come before the written one. As in argmax, ties go to the first."""
+def rank_table(drafter: Drafter, batch: Batch, states: Tensor | None = None) -> Tensor:
+    """[anchors, depth]: how many draft tokens come before the written one. As in argmax, ties go to the first.
+
+    `states` is the drafter's unroll of the batch, if that is at hand.
+    """
+    states = drafter.unroll(batch) if states is None else states
     ids = torch.arange(len(drafter.vocabulary), device=batch.anchors.device)
     ranks = torch.full_like(batch.labels, NEVER)
-    for rows, level, logits, label in _draft_logits(drafter, batch, lambda level: ranks[:, level] < RANKS):
+    for rows, level, logits, label in _draft_logits(drafter, batch, states, lambda level: ranks[:, level] < RANKS):
         own = logits.gather(1, label)
         # Negated, so that a logit that is not a number counts against the label.
         ranks[rows, level] = (~((logits < own) | ((logits == own) & (ids >= label)))).sum(1)
@@ -39,7 +43,7 @@ def rank_table(drafter: Drafter, batch: Batch) -> Tensor:
 
 @torch.no_grad()
 def sampled_hits(
-    drafter: Drafter, batch: Batch, teacher: Teacher, settings: GenerationSettings, coins: Tensor
+    drafter: Drafter, batch: Batch, states: Tensor, teacher: Teacher, settings: GenerationSettings, coins: Tensor
 ) -> Tensor:
     """[anchors, depth]: whether a chain of sampled drafts is accepted this far, given a number in [0, 1) for each.
 
@@ -51,16 +55,16 @@ def sampled_hits(
         p = law(teacher.logits(batch.features.final[rows]), settings)
         written[rows] = p.gather(1, batch.next_tokens[rows, None]).squeeze(1)
     thresholds = coins.to(written.device) * written[batch.depth_rows]
-    for rows, level, logits, label in _draft_logits(drafter, batch, lambda level: hits[:, level]):
+    for rows, level, logits, label in _draft_logits(drafter, batch, states, lambda level: hits[:, level]):
         hits[rows, level] = thresholds[rows, level] < draft_law(logits, settings).gather(1, label).squeeze(1)
     return hits
 
 
 def _draft_logits(
-    drafter: Drafter, batch: Batch, alive: Callable[[int], Tensor]
+    drafter: Drafter, batch: Batch, states: Tensor, alive: Callable[[int], Tensor]
 ) -> Iterator[tuple[Tensor, int, Tensor, Tensor]]:
     """Chunks of (anchors, level, logits, draft ids of the labels), for the anchors still `alive` after a level."""
-    states, labels = drafter.unroll(batch), drafter.draft_ids(batch.labels)
+    labels = drafter.draft_ids(batch.labels)
     for level in range(batch.depth):
         wanted = batch.valid[:, level] & (labels[:, level] >= 0) & (alive(level - 1) if level else True)
         for rows in wanted.nonzero().squeeze(1).split(max(1, CHUNK_LOGITS // len(drafter.vocabulary))):

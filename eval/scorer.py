@@ -78,13 +78,13 @@ class Scorer:
         """The deepest chain or tree that is scored."""
         return self.options.depth or min(max(self.depth, drafter.config.depth + FURTHER_DEPTHS), _deepest(drafter))
 
-    def tabulate(self, name: str, prompts: Sequence[Conversation]) -> list[list[Table]]:
-        """For each drafter, the table of every reply, on all ranks."""
+    def tabulate(self, name: str, prompts: Sequence[Conversation], greedy: bool = False) -> list[list[Table]]:
+        """For each drafter, the table of every reply, on all ranks. If `greedy`, no drafts are sampled."""
         turns, store, rows = self.options.turns, self.answers.store, []
         own = ranks.share(list(enumerate(prompts)))
         with self.progress.task(name, sum(len(found.answer_indices[:turns]) for _, found in own)) as advance:
             for turn, features in self.answers.turns(own, turns, lambda done: advance(done, "")):
-                rows.append([self._table(drafter, turn, features) for drafter in self.networks])
+                rows.append([self._table(drafter, turn, features, greedy) for drafter in self.networks])
         store.replies |= dict(ranks.gather(list(store.replies.items())))
         rows = sorted(ranks.gather(rows), key=lambda row: (row[0].turn.conversation, row[0].turn.number))
         return [[row[i] for row in rows] for i in range(len(self.networks))]
@@ -93,7 +93,7 @@ class Scorer:
         """For each drafter, its best tree by budget. No prompt that they will be scored on takes part."""
         budgets, keys = sorted({*self.options.trees, self.options.tree or 0} - {0}), {found.key for found in scored_on}
         prompts = [found for found in self.options.tree_prompts if found.key not in keys][:SEARCH_PROMPTS]
-        tables = self.tabulate("Searching trees", prompts) if prompts and budgets else []
+        tables = self.tabulate("Searching trees", prompts, greedy=True) if prompts and budgets else []
         if not any(tables):
             if self.options.tree:
                 cure = "Give --tree-prompts that fit the target, and differ from the evaluation's."
@@ -119,8 +119,8 @@ class Scorer:
                 advance(1, "")
         return [found for _, found in sorted(ranks.gather(walked), key=lambda pair: pair[0])]
 
-    def _table(self, drafter: Drafter, turn: Turn, features: Features) -> Table:
-        sampling = self.generation if self.samples(drafter) else None
+    def _table(self, drafter: Drafter, turn: Turn, features: Features, greedy: bool) -> Table:
+        sampling = self.generation if self.samples(drafter) and not greedy else None
         return tabulate(self.target, drafter, turn, features, self.reach(drafter), sampling)
 
 

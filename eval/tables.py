@@ -26,18 +26,20 @@ class Table:
     covered: int  # tokens of the reply that lie in the draft vocabulary
 
 
+@torch.no_grad()
 def tabulate(
     target: Target, drafter: Drafter, turn: Turn, features: Features, depth: int, sampling: GenerationSettings | None
 ) -> Table:
     """`sampling` is given if a chain's drafts are sampled."""
     covered = int((drafter.draft_ids(torch.tensor(turn.reply, device=target.device)) >= 0).sum())
     batch = pack([Document.of_reply(turn.request.prompt, turn.reply)], [features], depth, target.device)
-    ranks = rank_table(drafter, batch)
+    states = drafter.unroll(batch)
+    ranks = rank_table(drafter, batch, states)
     hits = ranks == 0
     if sampling:
         # Drawn depth by depth, so that a depth's figure does not change with how many are scored.
         coins = draws(turn.request.prompt, ranks.numel(), 0, TEST_STREAM).view(depth, len(ranks)).T
-        hits = sampled_hits(drafter, batch, target.teacher, sampling, coins)
+        hits = sampled_hits(drafter, batch, states, target.teacher, sampling, coins)
     return Table(turn, ranks.tolist(), hits.cumprod(dim=1).sum(dim=1).tolist(), covered)
 
 

@@ -122,7 +122,7 @@ def test_replay_accepts_a_written_token_with_probability_q_over_p(target, drafte
         chances.append(q / law(logits, settings).gather(1, batch.labels[:, level, None]))
     chances = torch.cat(chances, dim=1) * (batch.valid & (labels >= 0))
     for coin in chances[chances > 0].clamp(max=1).quantile(torch.tensor([0.2, 0.5, 0.8])).mul(0.999).tolist():
-        hits = sampled_hits(drafter, batch, target.teacher, settings, torch.full_like(chances, coin))
+        hits = sampled_hits(drafter, batch, states, target.teacher, settings, torch.full_like(chances, coin))
         assert hits.tolist() == (coin < chances).cummin(dim=1).values.tolist() and hits.any() and not hits.all()
 
 
