@@ -1,6 +1,7 @@
 """The evaluation stage: the target answers the prompts once, and each drafter is scored on those answers."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from drafthead.configs.schema import GenerationSettings
 from drafthead.data.conversation import Conversation
@@ -19,6 +20,11 @@ from drafthead.models.tree import Tree
 from drafthead.progress import SILENT, Progress
 
 __all__ = ["Options", "compare", "evaluate"]
+
+
+class _Lookup(NamedTuple):
+    rounds: list[Rounds]
+    drafts_per_round: float
 
 
 def evaluate(
@@ -53,20 +59,20 @@ def compare(
     trees, tables = scorer.search_trees(prompts), scorer.tabulate("Evaluating", prompts)
     if not tables[0]:
         raise InputError(f"No prompt fits the target's {target.max_positions} positions", "Give shorter ones.")
-    scored = [_evaluation(scorer, *parts, len(prompts)) for parts in zip(drafters, tables, trees, strict=True)]
+    lookup = _lookup([table.turn for table in tables[0]], scorer.depth)
+    scored = [_evaluation(scorer, *parts, lookup, len(prompts)) for parts in zip(drafters, tables, trees, strict=True)]
     (first, baseline), *others = scored
     if first.skipped_prompts:
         progress.note(f"{first.skipped_prompts} prompts were left out: too long, or refused by the chat template.")
     answered = {table.turn.conversation for table in tables[0]}
     if unanswered := sum(len(prompts[i].answer_indices[: options.turns]) for i in answered) - first.replies:
         progress.note(f"{unanswered} later turns were left out: too long, or refused by the chat template.")
-    gains = [paired_gain(by_prompt(baseline), by_prompt(walked)) for _, walked in others]
-    return [first, *(found.model_copy(update={"gain": gain}) for (found, _), gain in zip(others, gains, strict=True))]
+    return [first, *(found.model_copy(update={"gain": paired_gain(baseline, rounds)}) for found, rounds in others)]
 
 
 def _evaluation(
-    scorer: Scorer, drafter: TrainedDrafter, tables: list[Table], trees: dict[int, Tree], asked: int
-) -> tuple[Evaluation, list[Walked]]:
+    scorer: Scorer, drafter: TrainedDrafter, tables: list[Table], trees: dict[int, Tree], lookup: _Lookup, asked: int
+) -> tuple[Evaluation, list[Rounds]]:
     network, options, training = drafter.network, scorer.options, drafter.record.training
     tree = trees[options.tree] if options.tree else Tree.chain(scorer.depth)
     if options.decode:
@@ -103,10 +109,14 @@ def _evaluation(
             for depth, found in chains.items()
         ],
         trees=[_tree_score(tables, each, chains[each.depth]) for each in dict.fromkeys(trees.values())],
-        ngram=_lookup_score(turns, scorer.depth, rounds),
+        ngram=LookupScore(
+            **summarize(lookup.rounds, scorer.depth).model_dump(),
+            drafts_per_round=lookup.drafts_per_round,
+            drafter_gain=paired_gain(lookup.rounds, rounds),
+        ),
         samples=samples(walked, scorer.answers.chat),
     )
-    return evaluation, walked
+    return evaluation, rounds
 
 
 def _tree_score(tables: list[Table], tree: Tree, chain: list[Rounds]) -> TreeScore:
@@ -120,11 +130,7 @@ def _tree_score(tables: list[Table], tree: Tree, chain: list[Rounds]) -> TreeSco
     )
 
 
-def _lookup_score(turns: list[Turn], depth: int, drafters_rounds: list[Rounds]) -> LookupScore:
+def _lookup(turns: list[Turn], depth: int) -> _Lookup:
     found = [lookup_rounds(turn.request.prompt, turn.reply, depth) for turn in turns]
     rounds = by_prompt([Walked(turn, own) for turn, (own, _) in zip(turns, found, strict=True)])
-    return LookupScore(
-        **summarize(rounds, depth).model_dump(),
-        drafts_per_round=sum(drafted for _, drafted in found) / max(sum(map(len, rounds)), 1),
-        drafter_gain=paired_gain(rounds, drafters_rounds),
-    )
+    return _Lookup(rounds, sum(drafted for _, drafted in found) / max(sum(map(len, rounds)), 1))
