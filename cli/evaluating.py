@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import count
 from pathlib import Path
 
 from drafthead.configs.loader import read_recipe, with_flags
@@ -144,14 +143,13 @@ def save(evaluations: Mapping[str, Evaluation], folder: Path) -> None:
 
 def measurement(found: Evaluation) -> Measurement:
     """What an export takes from an evaluation."""
-    speed, trees = found.speedup, found.trees
-    pace, fastest = max(zip(speed.trees_per_token, count()), default=(0, None)) if speed else (0, None)
+    speed, (tree, pace) = found.speedup, found.fastest_tree or (None, 0)
     return Measurement(
         **found.model_dump(
             include={"prompts", "prompt_set", "max_new_tokens", "target", "dtype", "generation", "drafts"}
         ),
         chains=[Score(**chain.model_dump()) for chain in found.by_depth],
-        tree=None if fastest is None else Score(**trees[fastest].model_dump()),
+        tree=Score(**tree.model_dump()) if tree else None,
         tree_prediction=f"{pace:.2f}x" if pace else None,
         best_depth=speed and speed.best_depth,
         prediction=speed and f"{speed.per_token:.2f}x per token at concurrency {speed.concurrency} on {speed.where}",

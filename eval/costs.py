@@ -11,7 +11,6 @@ from drafthead.configs.schema import Engine
 from drafthead.models.architecture import decoder_of
 from drafthead.models.cache import values_per_token
 from drafthead.models.drafter import Drafter
-from drafthead.models.target import Target
 
 SERVED_BYTES = 2  # engines hold weights and caches in half precision
 TARGET = -1
@@ -53,10 +52,6 @@ class Size(NamedTuple):
     def active(self) -> int:
         """The weights of the layers that one token passes through."""
         return self.body + round(self.experts * self.expert_share)
-
-
-def target_size(target: Target) -> Size:
-    return model_size(target.model)
 
 
 def model_size(model: PreTrainedModel) -> Size:

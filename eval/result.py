@@ -130,6 +130,12 @@ class Evaluation(Acceptance, frozen=True):
         return f"a tree of {len(self.tree)}" if self.tree else f"a chain of {self.depth}"
 
     @property
+    def fastest_tree(self) -> tuple[TreeScore, float] | None:
+        """With its predicted speed-up. Of equals, the larger."""
+        paced = zip(self.trees, self.speedup.trees_per_token, strict=True) if self.speedup and self.trees else ()
+        return max(paced, key=lambda pair: (pair[1], pair[0].nodes), default=None)
+
+    @property
     def breakdowns(self) -> dict[str, dict[str, Acceptance]]:
         return {"task": self.by_task, "style": self.by_style, "context": self.by_context, "turn": self.by_turn}
 

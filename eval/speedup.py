@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from drafthead.configs.accelerators import ACCELERATORS, AcceleratorName
 from drafthead.configs.schema import MAX_DEPTH
-from drafthead.eval.costs import SERVED_BYTES, TARGET, Costs, Pass, drafter_size, target_size
+from drafthead.eval.costs import SERVED_BYTES, TARGET, Costs, Pass, drafter_size, model_size
 from drafthead.eval.result import Evaluation, Load, Speedup
 from drafthead.eval.roofline import Roofline
 from drafthead.eval.timing import Timing
@@ -26,7 +26,7 @@ def predict(
     A `concurrency` whose caches do not fit is lowered.
     """
     ours = drafter_size(drafter, ACCELERATORS[accelerator].engine if accelerator else "vllm")
-    theirs, model = target_size(target), Model(evaluation, target.max_positions)
+    theirs, model = model_size(target.model), Model(evaluation, target.max_positions)
     costs: Costs
     if accelerator:
         costs = Roofline(accelerator, theirs, ours, model.context)

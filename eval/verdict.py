@@ -84,11 +84,11 @@ def _traffic(found: Evaluation) -> Iterator[str]:
 
 
 def _alternatives(found: Evaluation, speed: Speedup) -> Iterator[str]:
-    if found.trees:
-        pace, nodes = max(zip(speed.trees_per_token, (tree.nodes for tree in found.trees), strict=True))
+    if found.fastest_tree:
+        tree, pace = found.fastest_tree
         served = "NxDI serves it" if MODES["nxdi", 2][found.method].trees else f"no engine serves it for {found.method}"
         if found.tree or pace > speed.per_token:
-            yield f"A tree of {nodes} gives {pace:.2f}x; {served}."
+            yield f"A tree of {tree.nodes} gives {pace:.2f}x; {served}."
     lookup, pace = found.ngram, speed.chosen_load.ngram_per_token
     words = f"N-gram lookup, which needs no training, yields {lookup.acceptance_length:.2f} tokens and {pace:.2f}x"
     yield f"{words}: try that first." if pace >= max(WORTH_IT, speed.per_token) else f"{words}."

@@ -9,7 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from drafthead.eval import speedup, timing
 from drafthead.eval.acceptance import Gain
-from drafthead.eval.costs import TARGET, Pass, Size, drafter_size, target_size
+from drafthead.eval.costs import TARGET, Pass, Size, drafter_size, model_size
 from drafthead.eval.result import Evaluation
 from drafthead.eval.roofline import Roofline
 from drafthead.eval.verdict import ranking, verdict
@@ -120,8 +120,7 @@ def test_a_mixtures_experts_are_counted_apart():
     sizes |= {"head_dim": 128, "num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model("qwen3_moe", **sizes))
-    parts = {"model": model, "layer_config": model.config, "teacher": model.lm_head}
-    size = target_size(type("Unloaded", (), parts))
+    size = model_size(model)
     active = size.body + size.experts * size.expert_share + 2 * size.head
     assert (round(size.stored / 1e9, 1), round(active / 1e9)) == (30.5, 3)  # Qwen3-30B-A3B
 
