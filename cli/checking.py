@@ -14,7 +14,7 @@ from drafthead.eval.evaluation import Options, compare
 from drafthead.export.artifact import Artifact
 from drafthead.export.check import CHANGED, Version, check_files, check_target_weights
 from drafthead.export.findings import Finding, error, warning
-from drafthead.export.opening import open_drafter, trained_folder
+from drafthead.export.opening import open_artifact, trained_folder
 from drafthead.layout import RunFolder
 from drafthead.models.target_files import TargetFiles
 from drafthead.progress import SILENT, Progress
@@ -94,7 +94,7 @@ def _probe(
     artifact: Artifact, target: str, prompts: str | None, intact: bool, progress: Progress
 ) -> tuple[Acceptance | None, list[Finding]]:
     try:
-        drafter = open_drafter(artifact.place, target)
+        drafter = open_artifact(artifact, target)
     except InputError as refusal:
         return None, [warning("probe", f"It was not run: {refusal.cause}", refusal.cure)]
     folder = RunFolder.holding(Path(artifact.place))

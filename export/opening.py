@@ -25,11 +25,14 @@ def open_drafter(path: str | Path, target: str | None = None, revision: str | No
     """
     if folder := trained_folder(path):
         return TrainedDrafter.load(folder)
-    artifact = Artifact(path)
+    return open_artifact(Artifact(path), target, revision)
+
+
+def open_artifact(artifact: Artifact, target: str | None, revision: str | None = None) -> TrainedDrafter:
     try:
         return load_export(artifact) if artifact.manifest else _import(artifact, target, revision)
     except LayoutError as error:
-        raise InputError(f"{path} cannot be read. {error.cause}", error.cure) from None
+        raise InputError(f"{artifact.place} cannot be read. {error.cause}", error.cure) from None
 
 
 def trained_folder(path: str | Path) -> Path | None:
