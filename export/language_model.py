@@ -68,10 +68,6 @@ class LanguageModelLayout(Layout):
         return DraftModel(self.config, lm)
 
 
-def recognises(artifact: Artifact) -> bool:
-    return artifact.method == "draft_model"
-
-
 def describe(artifact: Artifact, target: TargetFacts | None, keys: dict[str, Any] | None = None) -> Layout:
     """`keys` are those of its config that an engine reads, if not all."""
     keys = {key: value for key, value in (keys or artifact.config).items() if key not in OF_THE_FILE}

@@ -82,7 +82,7 @@ def view(artifact: Artifact, serving: Serving) -> Layout:
         return medusa_layout(own, medusa_names.NXDI, ignored="")
     # It pins transformers 4, which knows no `rope_parameters`.
     keys = {key: value for key, value in artifact.config.items() if key != "rope_parameters"}
-    if language_model.recognises(artifact):
+    if artifact.method == "draft_model":
         return language_model.describe(artifact, serving.target, keys)
     if keys.get("model_type") != "llama" or artifact.weights.file not in MODEL_FILES:
         raise LayoutError("NxDI reads an EAGLE drafter only as a model folder of model_type llama", CONVERT)

@@ -8,10 +8,6 @@ from drafthead.export.artifact import Artifact
 from drafthead.export.layout import Layout, LayoutError
 
 
-def recognises(artifact: Artifact) -> bool:
-    return artifact.method != "medusa"
-
-
 def describe(artifact: Artifact, target: TargetFacts | None, taps: Sequence[int] = ()) -> Layout:
     """`taps` are those that the config nests, from a format that knows how they are numbered."""
     keys, eagle3, has_head = artifact.config, artifact.method == "eagle3", "lm_head.weight" in artifact.weights

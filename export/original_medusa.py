@@ -15,10 +15,6 @@ SCHEMES = [
 ]
 
 
-def recognises(artifact: Artifact) -> bool:
-    return artifact.method == "medusa"
-
-
 def describe(artifact: Artifact, target: TargetFacts | None) -> Layout:
     weights, keys = artifact.weights, artifact.config
 

@@ -91,7 +91,7 @@ def view(artifact: Artifact, serving: Serving) -> Layout:
         raise LayoutError(f"vLLM does not read {artifact.weights.file}, or a drafter with no {CONFIG}", CONVERT)
     if artifact.method == "medusa":
         return _view_medusa(artifact, serving)
-    if language_model.recognises(artifact) or speculators.recognises(artifact):
+    if artifact.method == "draft_model" or speculators.recognises(artifact):
         return published.describe(artifact, serving.target)
     keys, eagle3, qwen3 = artifact.config, artifact.method == "eagle3", artifact.architecture in QWEN3
     # Another family's config has other defaults.
