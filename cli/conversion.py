@@ -9,7 +9,7 @@ from drafthead.configs.schema import Engine, ExportSettings
 from drafthead.errors import InputError
 from drafthead.eval.result import FILE_NAME, Evaluation
 from drafthead.export.exporter import Export, export_drafter
-from drafthead.export.manifest import MANIFEST, Manifest, Measurement
+from drafthead.export.manifest import Manifest, Measurement
 from drafthead.export.opening import open_drafter
 from drafthead.layout import RunFolder
 from drafthead.models.repository import Repository
@@ -20,8 +20,7 @@ def convert(
     path: str, engine: Engine, output: Path, overrides: Sequence[str], target: str | None, evaluation: Path | None
 ) -> Export:
     drafter, run = open_drafter(path, target), RunFolder.holding(Path(path))
-    manifest = Manifest.read(found) if (found := Repository.at(path).find(MANIFEST)) else None
-    recipe = recipe_of(run)
+    manifest, recipe = Manifest.of(Repository.at(path)), recipe_of(run)
     settings = recipe.export if recipe else ExportSettings()
     settings = manifest.settings if manifest and manifest.engine == engine else settings
     if evaluation is None:

@@ -9,7 +9,7 @@ from transformers import CONFIG_MAPPING
 
 from drafthead.configs.schema import Method
 from drafthead.errors import InputError
-from drafthead.export.manifest import MANIFEST, Manifest
+from drafthead.export.manifest import Manifest
 from drafthead.models.repository import Repository
 from drafthead.models.trained import CONFIG
 from drafthead.models.weights import MODEL_FILES, Weights
@@ -25,8 +25,7 @@ class Artifact:
         """`place` is a folder or a hub id. Anything but a readable drafter is refused."""
         self.place, self.repository = str(place), Repository.at(place)
         self.config: dict[str, Any] = self.repository.json_object(CONFIG)
-        manifest = self.repository.find(MANIFEST)
-        self.manifest = Manifest.read(manifest) if manifest else None
+        self.manifest = Manifest.of(self.repository)
         self.method = self.manifest.drafter.method if self.manifest else self._guess_method()
         # Those of a whole model on the hub are fetched only once its config and tokenizer have passed.
         if (self.repository.is_local or self.method != "draft_model") and not self.weights:

@@ -140,9 +140,8 @@ def _alert(manifest: Manifest, launch: Launch) -> list[str]:
 
 
 def _prompt_set(measured: Measurement) -> str:
-    return {"shipped": "drafthead's model-written prompts"}.get(
-        name := Path(measured.prompt_set or "unnamed").name, name
-    )
+    name = measured.prompt_set or "unnamed"
+    return "drafthead's model-written prompts" if name == "shipped" else name
 
 
 def _sampling(settings: GenerationSettings) -> str:

@@ -140,8 +140,8 @@ def _misreadings(meant: DrafterConfig, read: DrafterConfig, serving: Serving) ->
         }
 
     cure = f"Restore its config, or convert it with `drafthead export --engine {serving.engine}`."
-    for (topic, name), own in aspects(meant).items():
-        if (seen := aspects(read)[topic, name]) != own:
+    for ((topic, name), own), seen in zip(aspects(meant).items(), aspects(read).values(), strict=True):
+        if seen != own:
             yield error(topic, f"{NAMES[serving.engine]} would take {seen} for its {name}, which should be {own}", cure)
     if read.borrows_head and not meant.borrows_head and read.method == "eagle3":
         yield error("missing", "It lacks lm_head.weight, so the target's head would take its place", RESTORE)

@@ -3,7 +3,6 @@
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
-from typing import get_args
 
 from drafthead.configs.engines import Serving
 from drafthead.configs.schema import Engine, ExportSettings
@@ -129,9 +128,9 @@ def _serving_with(drafter: TrainedDrafter, target: str | None) -> TrainedDrafter
 def _plan(
     drafter: TrainedDrafter, engine: Engine, settings: ExportSettings | None, folder: Path, measured: Measurement | None
 ) -> tuple[Serving, Launch]:
-    if engine not in get_args(Engine):
+    if engine not in formats.ENGINES:
         raise InputError(
-            f"There is no export for the engine `{engine}`", f"Choose one of: {', '.join(get_args(Engine))}."
+            f"There is no export for the engine `{engine}`", f"Choose one of: {', '.join(formats.ENGINES)}."
         )
     config, record = drafter.network.config, drafter.record
     own = ExportSettings.model_validate({"engines": [engine], engine: (settings or ExportSettings()).of(engine)})
@@ -143,8 +142,7 @@ def _plan(
     if record.adapter:
         cautions = [SERVE_MERGED, *([str(drafter.drift)] if drafter.drift else [])]
     else:
-        of_target = formats.ENGINES[engine].target_findings(record.target_files, serving)
-        cautions = [f"{found.problem} {found.cure}" for found in of_target]
+        cautions = list(map(str, formats.ENGINES[engine].target_findings(record.target_files, serving)))
     return serving, replace(launch, cautions=[*launch.cautions, *drafting_cautions(serving, measured), *cautions])
 
 

@@ -12,6 +12,9 @@ class Finding(BaseModel, frozen=True):
     problem: str
     cure: str
 
+    def __str__(self) -> str:
+        return f"{self.problem} {self.cure}"
+
 
 def error(topic: str, problem: str, cure: str) -> Finding:
     return Finding(severity="error", topic=topic, problem=f"{problem}.", cure=cure)

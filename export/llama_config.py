@@ -121,6 +121,11 @@ def norms_on(keys: Mapping[str, Any]) -> set[str]:
     return switches_on({**keys, **nested}, NORMS)
 
 
+def lacks_head(artifact: Artifact, draft_vocab_size: int | None, vocab_size: int) -> bool:
+    """Whether the target's head stands in. It cannot for a reduced vocabulary."""
+    return "lm_head.weight" not in artifact.weights and draft_vocab_size in (None, vocab_size)
+
+
 def window_of(keys: Mapping[str, Any]) -> int | None:
     return keys.get("sliding_window") if "sliding_attention" in (keys.get("layer_types") or ()) else None
 

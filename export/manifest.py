@@ -8,6 +8,7 @@ from drafthead.configs.engines import Drafting
 from drafthead.configs.schema import Depth, Drafts, Engine, ExportSettings, GenerationSettings
 from drafthead.files import write_json
 from drafthead.models.drafter import DrafterConfig
+from drafthead.models.repository import Repository
 from drafthead.models.trained import FORMAT_VERSION, Record, read_model
 
 MANIFEST = "drafthead.json"
@@ -62,5 +63,6 @@ class Manifest(BaseModel, frozen=True):
         write_json(path, {"format_version": FORMAT_VERSION, **self.model_dump()})
 
     @staticmethod
-    def read(path: Path) -> "Manifest":
-        return read_model(Manifest, path)
+    def of(repository: Repository) -> "Manifest | None":
+        path = repository.find(MANIFEST)
+        return read_model(Manifest, path) if path else None

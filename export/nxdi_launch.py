@@ -43,7 +43,7 @@ def launch(drafter: TrainedDrafter, serving: Serving, folder: Path) -> Launch:
     if generation == 2 and serving.method != "eagle":
         cautions.append("AWS documents this method only for inference_demo. Its vLLM command follows from the source.")
     if (serving.method, generation) == ("draft_model", 2):
-        cautions += [f"{found.problem} {found.cure}" for found in path_findings(serving.method, str(folder))]
+        cautions += map(str, path_findings(serving.method, str(folder)))
     environment = {} if generation == 3 else FRAMEWORK
     words = [*(f"{name}={value}" for name, value in environment.items()), *_serve(drafter, serving, model, str(folder))]
     mounted = drafter_folder(drafter)

@@ -33,7 +33,7 @@ def describe(artifact: Artifact, target: TargetFacts | None, taps: Sequence[int]
         switches=switches,
         draft_vocab_size=size,
         window=llama.window_of(keys),
-        borrows_head=not has_head and size in (None, keys["vocab_size"]),
+        borrows_head=llama.lacks_head(artifact, size, keys["vocab_size"]),
     )
     return llama.eagle_layout(
         config,

@@ -26,7 +26,7 @@ def describe(artifact: Artifact, target: TargetFacts | None) -> Layout:
         switches=switches | ({"qk_norm"} if layer.get("model_type") == "qwen3" else set()),
         draft_vocab_size=size,
         window=llama.window_of(layer),
-        borrows_head="lm_head.weight" not in artifact.weights and size in (None, layer["vocab_size"]),
+        borrows_head=llama.lacks_head(artifact, size, layer["vocab_size"]),
         depth=min(served["proposal_methods"][0]["speculative_tokens"], MAX_DEPTH),
     )
     return llama.eagle_layout(config, ignored=r"t2d|.*rotary_emb\..*", target=served["verifier"]["name_or_path"])

@@ -108,7 +108,6 @@ def view(artifact: Artifact, serving: Serving) -> Layout:
     if eagle3 and len(taps) != (count := keys.get("num_aux_hidden_states") or len(nested.get(llama.TAPS) or ()) or 3):
         raise LayoutError(f"It names {len(taps)} taps, and num_aux_hidden_states is {count}", RESTORE)
     size = keys.get("draft_vocab_size") if eagle3 else None
-    borrows = not eagle3 or ("lm_head.weight" not in artifact.weights and size in (None, keys["vocab_size"]))
     config = llama.read_config(
         artifact,
         keys,
@@ -116,7 +115,7 @@ def view(artifact: Artifact, serving: Serving) -> Layout:
         switches=switches,
         draft_vocab_size=size,
         window=llama.window_of(keys),
-        borrows_head=borrows,
+        borrows_head=not eagle3 or llama.lacks_head(artifact, size, keys["vocab_size"]),
     )
     layer = "midlayer." if eagle3 and artifact.has(r"midlayer\.") else "layers.0."
     return llama.eagle_layout(config, layer, biased=biases, ignored=r".*rotary_emb\..*" + "|t2d" * eagle3)

@@ -41,7 +41,7 @@ def launch(drafter: TrainedDrafter, serving: Serving, folder: Path) -> Launch:
     if config.method == "medusa":
         versions = "Medusa left vLLM after 0.32: pin vllm==0.32.0."
         cautions.append(versions)
-    cautions += [f"{found.problem} {found.cure}" for found in path_findings(config.method, str(folder))]
+    cautions += map(str, path_findings(config.method, str(folder)))
     return Launch(
         shlex.join([*serve_arguments(record, model, degree, str(folder)), *speculation(str(folder))]),
         versions,
