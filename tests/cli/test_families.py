@@ -12,6 +12,7 @@ from drafthead.configs.loader import load_recipe, shipped
 from drafthead.configs.schema import GenerationSettings
 from drafthead.data.conversation import Conversation
 from drafthead.data.reader import read_conversations
+from drafthead.eval import report
 from drafthead.eval.evaluation import Options, compare
 from drafthead.export.opening import open_drafter
 from drafthead.train.optimizer import Optimizer
@@ -38,6 +39,12 @@ FULL_SIZE = {
     "Qwen/Qwen3-32B": ("qwen3", 5120, 151936, 64, 64, 40960, 32.8e9),
     "Qwen/Qwen3-30B-A3B": ("qwen3_moe", 2048, 151936, 48, 32, 40960, 30.5e9),
 }
+
+
+@pytest.fixture(autouse=True)
+def no_plots(monkeypatch):
+    """They take a fifth of so small a run, and drawing them depends on no family."""
+    monkeypatch.setattr(report, "plot", lambda *_, **__: "")
 
 
 @pytest.fixture
