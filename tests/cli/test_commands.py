@@ -93,7 +93,7 @@ def test_replay_decoding_and_the_export_all_give_the_runs_figures(cli, finished_
     for drafter in (finished_run, finished_run / "drafter", finished_run / "export/vllm"):
         assert figures(cli("eval", drafter, "--json").out) == stored
     cli("export", finished_run, "--engine", "vllm", "--output", tmp_path / "export")
-    prompts = ["--prompts", finished_run / "data/held_out.jsonl", "--max-new-tokens", 20]
+    prompts = ["--prompts", finished_run / "data/held_out.jsonl", "--max-new-tokens", 20, "--accelerator", "H100"]
     assert cli("eval", tmp_path / "export", *prompts, "--decode", "--output", tmp_path / "eval").code == 0
     assert figures((tmp_path / "eval/eval.json").read_text()) == stored
 

@@ -20,7 +20,7 @@ NO_GROUPS = {"num_key_value_heads": ..., "head_dim": ...}
 
 
 def scored(cli, drafter, *options):
-    result = cli("eval", drafter, *options, "--max-new-tokens", 20, "--json")
+    result = cli("eval", drafter, *options, "--max-new-tokens", 20, "--accelerator", "H100", "--json")
     assert result.code == 0, result.err
     return json.loads(result.out)
 

@@ -30,7 +30,7 @@ def logits(path, target):
 @pytest.mark.parametrize("writer", foreign.WRITERS)
 def test_anyones_drafter_is_scored_and_converted(cli, written, deep_run, deep_target, deep_folder, writer, tmp_path):
     run, theirs = deep_run(foreign.WRITERS[writer]), written(writer)
-    prompts = ["--prompts", run / "data/held_out.jsonl", "--max-new-tokens", 20]
+    prompts = ["--prompts", run / "data/held_out.jsonl", "--max-new-tokens", 20, "--accelerator", "H100"]
     scored = json.loads(cli("eval", theirs, "--target", deep_folder, *prompts, "--json").out)
     assert scored["by_task"] == json.loads((run / "eval/eval.json").read_text())["by_task"]
     assert scored["trained_tokens"] is None
