@@ -2,10 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import count
 from pathlib import Path
 
-from drafthead.configs.loader import read_recipe
+from drafthead.configs.loader import read_recipe, with_flags
 from drafthead.configs.schema import EvalSettings, Recipe
 from drafthead.data.conversation import Conversation
 from drafthead.data.reader import EVALUATION_PROMPTS, SEED_PROMPTS, read_conversations
@@ -17,6 +16,7 @@ from drafthead.eval.evaluation import Options, compare
 from drafthead.eval.replies import ReplyStore
 from drafthead.eval.report import write_report
 from drafthead.eval.result import Evaluation
+from drafthead.eval.scorer import checked_depth
 from drafthead.eval.speedup import predict
 from drafthead.export.manifest import Measurement, Score
 from drafthead.files import write_json
@@ -32,6 +32,7 @@ class Contest:
     """Drafters by name, and the prompts that they are to share."""
 
     drafters: dict[str, TrainedDrafter]
+    runs: list[RunFolder]
     settings: EvalSettings
     prompts: list[Conversation]
     options: Options
@@ -40,26 +41,18 @@ class Contest:
     def of(
         drafters: dict[str, TrainedDrafter], settings: EvalSettings, options: Options, progress: Progress
     ) -> "Contest":
-        """Whatever `options` leave open comes from the settings, and from the first drafter's run."""
-        runs = [RunFolder.holding(Path(name)) for name in drafters]
         if len({drafter.record.adapter for drafter in drafters.values()}) > 1:
             raise InputError(
                 "These drafters run on targets with different adapters, which would not write the same text",
                 "Evaluate each on its own.",
             )
+        runs = [RunFolder.holding(Path(name)) for name in drafters]
         prompt_set, prompts = evaluation_prompts(settings, runs, progress)
-        options = replace(
-            options,
-            **settings.model_dump(include={"drafts", "max_new_tokens", "turns"}),
-            trees=() if options.tree else settings.trees,
-            tree_prompts=options.tree_prompts or validation_prompts(runs[0], wanted=options.tree is not None),
-            prompt_set=prompt_set,
-        )
-        return Contest(drafters, settings, prompts, options)
+        return Contest(drafters, runs, settings, prompts, replace(options, prompt_set=prompt_set))
 
     def hold(self, target: Target, output: Path | None, progress: Progress) -> dict[str, Evaluation]:
         """Replies are reused from `output` and from the drafters' runs, and kept in `output`."""
-        runs, settings = [RunFolder.holding(Path(name)) for name in self.drafters], self.settings
+        runs, settings = self.runs, self.settings
         store = ReplyStore.load([*(run.eval for run in runs), *([output] if output else [])])
         scored = compare(list(self.drafters.values()), target, self.prompts, self.options, store, progress)
         evaluations = {}
@@ -75,6 +68,31 @@ class Contest:
                     evaluations[name] = found.model_copy(update=more)
                     advance(1, "")
         return dict(ranks.gather(list(evaluations.items())))
+
+
+def options_for(
+    drafters: Mapping[str, TrainedDrafter],
+    settings: EvalSettings,
+    sampling: Mapping[str, object],
+    *,
+    depth: int | None = None,
+    tree: int | None = None,
+    tree_prompts: str | None = None,
+    decode: bool = False,
+) -> Options:
+    """Whatever the flags leave open comes from the settings, and from the first drafter and its run."""
+    checked_depth(list(drafters.values()), depth)  # before the target loads
+    name, first = next(iter(drafters.items()))
+    run = RunFolder.holding(Path(name))
+    return Options(
+        **settings.model_dump(include={"drafts", "max_new_tokens", "turns"}),
+        depth=depth,
+        generation=with_flags(first.record.generation, sampling),
+        tree=tree,
+        trees=() if tree else settings.trees,
+        tree_prompts=read_conversations(tree_prompts) if tree_prompts else validation_prompts(run, wanted=bool(tree)),
+        decode=decode,
+    )
 
 
 def recipe_of(folder: RunFolder) -> Recipe | None:
@@ -125,14 +143,13 @@ def save(evaluations: Mapping[str, Evaluation], folder: Path) -> None:
 
 def measurement(found: Evaluation) -> Measurement:
     """What an export takes from an evaluation."""
-    speed, trees = found.speedup, found.trees
-    pace, fastest = max(zip(speed.trees_per_token, count()), default=(0, None)) if speed else (0, None)
+    speed, (tree, pace) = found.speedup, found.fastest_tree or (None, 0)
     return Measurement(
         **found.model_dump(
             include={"prompts", "prompt_set", "max_new_tokens", "target", "dtype", "generation", "drafts"}
         ),
         chains=[Score(**chain.model_dump()) for chain in found.by_depth],
-        tree=None if fastest is None else Score(**trees[fastest].model_dump()),
+        tree=Score(**tree.model_dump()) if tree else None,
         tree_prediction=f"{pace:.2f}x" if pace else None,
         best_depth=speed and speed.best_depth,
         prediction=speed and f"{speed.per_token:.2f}x per token at concurrency {speed.concurrency} on {speed.where}",
