@@ -277,8 +277,9 @@ class TrainSettings(Section):
     """Train exactly this many steps, whatever `epochs` says."""
     batch_tokens: Count | None = None
     """Tokens per optimiser step, over all ranks. Default: 2,048 if small, else 32,768."""
-    micro_batch_tokens: Count = 4096
-    """About this many go through one device at once. Lower it to save memory; the result is the same."""
+    micro_batch_tokens: Count | None = None
+    """About this many go through one device at once. Lower it to save memory; the result is the same. A longer document
+    is trained in pieces, except by a draft model or jointly. Default: 1,024 on a CPU, else 4,096."""
     optimizer: Literal["adamw", "muon"] | None = None
     """See [Levers](methods.md#levers). Default: `muon` for the EAGLEs, else `adamw`."""
     learning_rate: Positive | None = None

@@ -87,7 +87,7 @@ def walk(leading_hits: Sequence[int]) -> Rounds:
 def replay(drafter: Drafter, batch: Batch) -> list[Rounds]:
     """The rounds of a greedy chain in each document, all of its replies together."""
     leading_hits = (rank_table(drafter, batch) == 0).cumprod(dim=1).sum(dim=1).tolist()
-    anchors = batch.anchors.tolist()
+    anchors = batch.anchor_rows
     documents = []
     for span in batch.spans:
         first, end = span.anchors.start, span.anchors.stop

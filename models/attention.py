@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
@@ -11,7 +12,7 @@ from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 from drafthead.models.cache import key_value_shape
 from drafthead.models.drafter import DrafterConfig
 from drafthead.models.tree_attention import within_window
-from drafthead.models.unrolled_attention import Context, KeysValues, attend
+from drafthead.models.unrolled_attention import Context, KeysValues, attend, for_each_head
 
 # The other kinds change their frequencies with the length of the input, so unroll and step would differ.
 STATIC_ROPE = ("default", "linear", "llama3", "yarn")
@@ -45,7 +46,7 @@ class Attention(nn.Module):
         super().__init__()
         layer, bias = config.llama(), "attention_bias" in config.switches
         self.head_size: int = layer.to_dict()["head_dim"]
-        self.window = config.window
+        self.heads, self.window = layer.num_attention_heads, config.window
         queries = layer.num_attention_heads * self.head_size
         keys = layer.to_dict()["num_key_value_heads"] * self.head_size
         self.q_proj = nn.Linear(input_size, queries, bias)
@@ -63,13 +64,14 @@ class Attention(nn.Module):
         return self._rotate(self.q_norm(self._heads(self.q_proj(inputs))), positions)
 
     def cached(self, inputs: Tensor, positions: Tensor, context: KeysValues, visible: Tensor) -> Tensor:
-        return self._merge(attend(self.queries(inputs, positions), *context, within_window(visible, self.window)))
+        keys, values = (for_each_head(states, self.heads) for states in context)
+        return self._merge(attend(self.queries(inputs, positions), keys, values, within_window(visible, self.window)))
 
     def unrolled(self, inputs: Tensor, positions: Tensor, context: Context, chain: Sequence[KeysValues]) -> Tensor:
         return self._merge(context.attend(self.queries(inputs, positions), chain, self.window))
 
     def _heads(self, projected: Tensor) -> Tensor:
-        return projected.unflatten(1, (-1, self.head_size))
+        return torch.unflatten(projected, 1, (-1, self.head_size))
 
     def _merge(self, heads: Tensor) -> Tensor:
         output: Tensor = self.o_proj(heads.flatten(1))
@@ -79,4 +81,4 @@ class Attention(nn.Module):
         cos, sin = (table.transpose(0, 1) for table in self.rotary(heads, positions[None]))
         half = self.head_size // 2
         sin[..., :half].neg_()
-        return (heads * cos).addcmul_(heads.roll(half, -1), sin)
+        return torch.mul(heads, cos).addcmul_(heads.roll(half, -1), sin)

@@ -11,9 +11,10 @@ it is fed `tokens[t+k]`, predicts `next_tokens[t+k]`, and is taught by the targe
 anchor 1 predicts x3 and x4 at depths 1 and 2, and anchor 2 predicts x4 at depth 1.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor
@@ -57,6 +58,7 @@ class Batch:
     valid: Tensor  # [anchors, depth]
     depth_rows: Tensor  # [anchors, depth]: the row of each depth, or the anchor's own where it is not valid
     spans: list[Span]
+    anchor_rows: list[int]  # `anchors` on the host, which can then cut the batch without waiting for the device
 
     @property
     def depth(self) -> int:
@@ -65,6 +67,31 @@ class Batch:
     @property
     def labels(self) -> Tensor:
         return self.next_tokens[self.depth_rows]
+
+    def pieces(self, most: int) -> list["Batch"]:
+        """Share the anchors evenly among batches of at most so many. Each has the rows that its own need."""
+        count = math.ceil(len(self.anchors) / most)
+        edges = [len(self.anchors) * i // count for i in range(count + 1)] if count > 1 else []
+        return [self._piece(slice(*pair)) for pair in pairwise(edges)] or [self]
+
+    def _piece(self, own: slice) -> "Batch":
+        spans = [span for span in self.spans if span.anchors.start < own.stop and own.start < span.anchors.stop]
+        rows = slice(spans[0].rows.start, min(spans[-1].rows.stop, self.anchor_rows[own.stop - 1] + self.depth + 1))
+        return Batch(
+            tokens=self.tokens[rows],
+            next_tokens=self.next_tokens[rows],
+            positions=self.positions[rows],
+            features=self.features[rows],
+            anchors=self.anchors[own] - rows.start,
+            valid=self.valid[own],
+            depth_rows=self.depth_rows[own] - rows.start,
+            spans=[Span(_within(span.rows, rows), _within(span.anchors, own)) for span in spans],
+            anchor_rows=[row - rows.start for row in self.anchor_rows[own]],
+        )
+
+
+def _within(part: slice, whole: slice) -> slice:
+    return slice(max(part.start, whole.start) - whole.start, min(part.stop, whole.stop) - whole.start)
 
 
 def pack(documents: Sequence[Document], features: Sequence[Features], depth: int, device: torch.device) -> Batch:
@@ -83,4 +110,5 @@ def pack(documents: Sequence[Document], features: Sequence[Features], depth: int
         valid=valid[anchors].to(device),
         depth_rows=(anchors[:, None] + torch.arange(1, depth + 1) * valid[anchors]).to(device),
         spans=[Span(slice(*row_starts[i : i + 2]), slice(*anchor_starts[i : i + 2])) for i in range(len(documents))],
+        anchor_rows=anchors.tolist(),
     )

@@ -3,14 +3,16 @@
 A fused causal kernel knows only the first part. So each document begins with a sink, one slot that stands for all of an
 anchor's own entries. In spare dimensions, the anchor's query gives the sink the score that those entries have together,
 and the sink's value reports the share of attention that it got; that share is then divided among them. This is exact,
-needs no mask and no kernel of its own, and keeps nothing that grows faster than the text.
+and needs no kernel of its own.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.nn.attention.bias import causal_lower_right
+from torch.nn.functional import pad, scaled_dot_product_attention
 
 from drafthead.models.batch import Batch
 
@@ -27,39 +29,49 @@ class Context:
     keys: Sequence[Tensor]
     values: Sequence[Tensor]
     anchors: Tensor  # their slots
+    cuts: list[int]  # two counts for each document: the slots that ask nothing, and the others
 
     @staticmethod
-    def of(rows: KeysValues, batch: Batch) -> "Context":
-        lengths = [span.rows.stop - span.rows.start + 1 for span in batch.spans]
+    def of(rows: KeysValues, batch: Batch, heads: int) -> "Context":
+        lengths, cuts = [span.rows.stop - span.rows.start + 1 for span in batch.spans], []
+        for span, length in zip(batch.spans, lengths, strict=True):
+            anchors = batch.anchor_rows[span.anchors]
+            prompt = anchors[0] - span.rows.start + 1 if anchors else 0
+            idle = prompt if 2 * prompt > length else 0  # leaving them out takes a mask on a CPU, which costs too
+            cuts += [idle, length - idle]
         slots = ((batch.positions == 0) + 1).cumsum(0) - 1
-        keys, values = (_behind_sinks(states, slots, sum(lengths)).split(lengths) for states in rows)
-        return Context(keys, values, slots[batch.anchors])
+        keys, values = (for_each_head(_behind_sinks(own, slots, sum(lengths)), heads).split(lengths) for own in rows)
+        return Context(keys, values, slots[batch.anchors], cuts)
 
     def attend(self, queries: Tensor, chain: Sequence[KeysValues], window: int | None) -> Tensor:
         """`queries` [anchors, heads, head size] also see their own entry of each step of the `chain`."""
-        size, lengths = queries.shape[-1], [len(keys) for keys in self.keys]
-        reach = window and window - len(chain)
+        scale, reach = queries.shape[-1] ** -0.5, window and window - len(chain)
         chain = chain[-window:] if window else chain
         widened, shares = _with_sink_score(queries, [keys for keys, _ in chain])
-        placed = widened.new_zeros(sum(lengths), *widened.shape[1:]).index_copy_(0, self.anchors, widened)
-        documents = zip(placed.split(lengths), self.keys, self.values, strict=True)
-        attended = torch.cat([_causal(*document, size**-0.5, reach) for document in documents])
-        return _share_out(attended.index_select(0, self.anchors), shares, [values for _, values in chain])
+        placed = widened.new_zeros(sum(self.cuts), *widened.shape[1:]).index_copy_(0, self.anchors, widened)
+        parts = list(placed.split(self.cuts))
+        for i, (keys, values) in enumerate(zip(self.keys, self.values, strict=True)):
+            asking = parts[2 * i + 1]
+            parts[2 * i + 1] = attend(asking, keys, values, _causal(len(asking), keys, reach), scale)
+        return _share_out(torch.cat(parts).index_select(0, self.anchors), shares, [values for _, values in chain])
+
+
+def for_each_head(states: Tensor, heads: int) -> Tensor:
+    """Of CUDA's fused kernels only one takes grouped heads, and not with a mask or in float32."""
+    return states.unsqueeze(2).expand(-1, -1, heads // states.shape[1], -1).flatten(1, 2)
 
 
 def attend(queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor | None, scale: float | None = None) -> Tensor:
-    """All are [n, heads, head size]. Without a mask it is causal."""
-    if visible is not None:  # CUDA's fused kernels take a mask or grouped heads, but not both
-        keys, values = (states.repeat_interleave(queries.shape[1] // keys.shape[1], 1) for states in (keys, values))
-    heads = (states.transpose(0, 1).unsqueeze(0) for states in (queries, keys, values))
-    options = {"is_causal": True, "enable_gqa": True} if visible is None else {"attn_mask": visible}
-    return nn.functional.scaled_dot_product_attention(*heads, scale=scale, **options).squeeze(0).transpose(0, 1)  # type: ignore[arg-type]
+    """All but the mask are [n, heads, head size]. Without one it is causal."""
+    queries, keys, values = (states.transpose(0, 1).unsqueeze(0) for states in (queries, keys, values))
+    output = scaled_dot_product_attention(queries, keys, values, visible, is_causal=visible is None, scale=scale)
+    return output.squeeze(0).transpose(0, 1)
 
 
 def _behind_sinks(states: Tensor, slots: Tensor, count: int) -> Tensor:
     sinks = states.new_zeros(count, states.shape[1], states.shape[2] + SPARE)
     sinks[..., -2:] = 1
-    return sinks.index_copy_(0, slots, nn.functional.pad(states, (0, SPARE)))
+    return sinks.index_copy_(0, slots, pad(states, (0, SPARE)))
 
 
 def _with_sink_score(queries: Tensor, own_keys: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
@@ -77,17 +89,19 @@ def _with_sink_score(queries: Tensor, own_keys: Sequence[Tensor]) -> tuple[Tenso
     return torch.cat([queries, spare], dim=-1), scores.softmax(-1)
 
 
-def _causal(queries: Tensor, keys: Tensor, values: Tensor, scale: float, reach: int | None) -> Tensor:
-    """Only a sliding window that is shorter than the document needs a mask."""
-    if reach is None or reach >= len(keys) - 1:
-        return attend(queries, keys, values, None, scale)
-    visible = keys.new_ones(len(keys), len(keys), dtype=torch.bool).tril_().triu_(1 - reach)
-    visible[:, 0] = True
-    return attend(queries, keys, values, visible, scale)
+def _causal(asking: int, keys: Tensor, reach: int | None) -> Tensor | None:
+    """What the last slots see. Unless a sliding window cuts into the document, CUDA's kernels need no mask for it."""
+    before, unlimited = len(keys) - asking, reach is None or reach >= len(keys) - 1
+    if unlimited and (keys.is_cuda or not before):
+        return causal_lower_right(asking, len(keys)) if before else None
+    visible = keys.new_ones(asking, len(keys), dtype=torch.bool).tril_(before)
+    if reach is not None:
+        visible.triu_(before + 1 - reach)[:, 0] = True
+    return visible
 
 
 def _share_out(attended: Tensor, shares: Tensor, own_values: Sequence[Tensor]) -> Tensor:
-    output, spare = attended.split([attended.shape[-1] - SPARE, SPARE], dim=-1)
+    output, spare = torch.split(attended, [attended.shape[-1] - SPARE, SPARE], dim=-1)
     weights = (shares * spare[..., -1:].clone()).to(output.dtype)  # a view would keep all of `attended`
     for weight, values in zip(weights.unbind(-1), own_values, strict=True):
         groups = values.shape[1], -1

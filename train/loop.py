@@ -17,7 +17,6 @@ from drafthead.models import ranks
 from drafthead.models.adapter import add_lora
 from drafthead.models.batch import Batch
 from drafthead.models.draft_model import DraftModel
-from drafthead.models.parts import compiled, recomputed, running
 from drafthead.models.trained import Drift
 from drafthead.progress import Progress
 from drafthead.stopping import Stopped, stopping_later
@@ -26,7 +25,7 @@ from drafthead.train.joint import JointSource
 from drafthead.train.loss import Objective
 from drafthead.train.noise import with_noise
 from drafthead.train.optimizer import Optimizer
-from drafthead.train.schedule import deal, learning_rate, plan_steps
+from drafthead.train.schedule import deal, learning_rate, micro_batch_tokens, plan_steps
 from drafthead.train.setup import new_drafter
 from drafthead.train.source import Source
 from drafthead.train.tracking import Tracking
@@ -45,7 +44,7 @@ class Trainer:
         self.unroll_depth = recipe.train.unroll_depth or self.depth
         self.data, self.checkpoints, self.tracking = data, checkpoints, tracking
         self.accelerator = tracking.accelerator
-        self.lengths = data.train.lengths
+        self.lengths, self.at_once = data.train.lengths, micro_batch_tokens(self.settings, self.accelerator.device)
         self.steps = plan_steps(self.lengths, self.settings)
         self.drafter, taught = new_drafter(recipe, plan, data.train)
         self._lora = self.settings.lora and add_lora(cast(DraftModel, self.drafter).lm, self.settings.lora)
@@ -54,16 +53,13 @@ class Trainer:
         optimizer = Optimizer(self.drafter, self.source.parameters(), self.settings)
         self.objective, self.optimizer = self.accelerator.prepare(objective, optimizer)
         self.weights, self.position = objective.trained_state(), Position()
-        self._fusable, self._held = objective.fusable(), ExitStack()
+        self._unwrapped, self._held = objective, ExitStack()
         self._meter = Meter(plan, objective, self.unroll_depth, live=not data.train.cached)
 
     def __enter__(self) -> Self:
         self._held.callback(self.accelerator.free_memory)  # it would keep the optimiser, and through it the target
         self._held.callback(self.source.release)
-        if self.settings.compile:
-            self._held.enter_context(running(self._fusable, compiled))
-        if self.settings.activation_checkpointing:
-            self._held.enter_context(running([*self.drafter.recomputable(), *self.source.recomputable()], recomputed))
+        self._held.enter_context(self._unwrapped.tuned())
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -117,7 +113,7 @@ class Trainer:
 
         A rank with nothing to do must still join the others: it runs a stand-in that counts for nothing.
         """
-        dealt = deal(documents, self.lengths, ranks.count(), self.settings.micro_batch_tokens)[ranks.index()]
+        dealt = deal(documents, self.lengths, ranks.count(), self.at_once)[ranks.index()]
         return [(own or [min(documents, key=self.lengths.__getitem__)], bool(own)) for own in dealt]
 
     def _train_step(self, documents: Sequence[int], batches: Iterator[Batch], rate: float) -> dict[str, float]:
@@ -130,13 +126,15 @@ class Trainer:
         # Ranks average their gradients, and these are shares of one sum.
         own_scales = (scales * accelerator.num_processes).to(accelerator.device)
         own, sums = self._own(documents), torch.zeros_like(own_scales)
-        for i, ((indices, counts), batch) in enumerate(zip(own, batches, strict=False)):
+        for i, ((indices, counts), batch) in enumerate(zip(own, batches, strict=False), 1):
             seeds = [(self.settings.seed, step, index) for index in indices]
             noisy = with_noise(batch, self.settings.feature_noise or 0, seeds)
-            with accelerator.no_sync(self.objective) if i < len(own) - 1 else nullcontext():
-                loss, batch_sums = self.objective(batch, own_scales * counts, noisy, step / len(self.steps))
-                accelerator.backward(loss)
-            sums += batch_sums * counts
+            pieces = list(zip(*map(self._unwrapped.pieces, (batch, noisy)), strict=True))
+            for j, (piece, noisy_piece) in enumerate(pieces, 1):
+                with nullcontext() if (i, j) == (len(own), len(pieces)) else accelerator.no_sync(self.objective):
+                    loss, piece_sums = self.objective(piece, own_scales * counts, noisy_piece, step / len(self.steps))
+                    accelerator.backward(loss)
+                sums += piece_sums * counts
         norm = accelerator.clip_grad_norm_(self.objective.parameters(), self.settings.clip)
         for group in self.optimizer.param_groups:
             group["lr"] = rate * group["relative_rate"]
@@ -153,7 +151,7 @@ class Trainer:
 
     def validation_rounds(self) -> list[Rounds]:
         """Of each validation document, on every rank."""
-        batches = self.source.validation(self.depth, self.settings.micro_batch_tokens)
+        batches = self.source.validation(self.depth, self.at_once)
         # Validation is too short to repay compiling for it.
         with torch.compiler.set_stance("force_eager") if self.settings.compile else nullcontext():
             return ranks.gather(found for batch in batches for found in replay(self.drafter, batch))

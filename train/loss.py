@@ -4,6 +4,8 @@ Logits are formed in chunks. Autograd would keep them all until the backward pas
 with the loss.
 """
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -13,9 +15,10 @@ from drafthead.configs.schema import TrainSettings
 from drafthead.models.batch import Batch
 from drafthead.models.device import training_precision
 from drafthead.models.drafter import Drafter
-from drafthead.models.parts import Part
+from drafthead.models.parts import compiled, recomputed, running
 from drafthead.models.teacher import Teacher
 from drafthead.train.criteria import CRITERIA, Lesson
+from drafthead.train.schedule import most_anchors
 from drafthead.train.source import Source
 
 CHUNK_LOGITS = {"cpu": 2**22, "cuda": 2**27}
@@ -35,7 +38,7 @@ class Objective(torch.nn.Module):
     ) -> None:
         """`vocabulary` holds the tokens that are taught, ascending."""
         super().__init__()
-        self.drafter, self.source, self.vocabulary = drafter, source, vocabulary
+        self.drafter, self.source, self.vocabulary, self.settings = drafter, source, vocabulary, settings
         self.criterion = CRITERIA[settings.loss or "soft"]
         self.whole_teacher = teacher
         self.teacher = teacher.restricted(vocabulary) if len(vocabulary) < len(teacher.weight) else teacher
@@ -54,8 +57,20 @@ class Objective(torch.nn.Module):
         frozen = {weight for weight in self.parameters() if not weight.requires_grad}
         return {name: tensor.detach() for name, tensor in state.items() if tensor not in frozen}
 
-    def fusable(self) -> list[Part]:
-        return [*self.drafter.fusable(), (self, "measure")]
+    @contextmanager
+    def tuned(self) -> Iterator[None]:
+        """While this lasts, its parts are compiled or recomputed. No result changes."""
+        with ExitStack() as held:
+            if self.settings.compile:
+                held.enter_context(running([*self.drafter.fusable(), (self, "measure")], compiled))
+            if self.settings.activation_checkpointing:
+                held.enter_context(running([*self.drafter.recomputable(), *self.source.recomputable()], recomputed))
+            yield
+
+    def pieces(self, batch: Batch) -> list[Batch]:
+        """What to run at once. Cutting a document saves nothing where a language model has to read all of it."""
+        whole = self.drafter.config.language_model or self.settings.joint
+        return [batch] if whole else batch.pieces(most_anchors(self.settings, self.vocabulary.device))
 
     def teach(self, final: Tensor, labels: Tensor) -> Lesson:
         """From these final states of the target."""
@@ -104,7 +119,9 @@ class _ChunkedLoss(torch.autograd.Function):
         """There is one head for all depths, or one for each."""
         vocabulary, dtype, levels = objective.vocabulary, objective.dtype, batch.depth // len(heads)
         # Neighbouring anchors predict one row at different depths. Lined up by that row, they share its lesson.
-        states, valid, rows = _shifted(states, 1).to(dtype), _shifted(batch.valid, 1), batch.depth_rows[:, 0]
+        states, valid = _by_row(states.to(dtype)), _by_row(batch.valid)
+        last = batch.depth_rows[-1] if len(batch.anchors) else batch.anchors.new_zeros(batch.depth)
+        rows = torch.cat([batch.depth_rows[:, 0], last[1:]])
         labels = torch.searchsorted(vocabulary, batch.next_tokens[rows]).clamp(max=len(vocabulary) - 1)
         # A token outside the draft vocabulary has no logit here, so its row teaches nothing.
         taught = valid & (vocabulary[labels] == batch.next_tokens[rows])[:, None]
@@ -125,7 +142,7 @@ class _ChunkedLoss(torch.autograd.Function):
                 if head_grad is not None:
                     _add_product(head_grad, logit_grads.flatten(0, 1).T, (states[own] * weights[own]).flatten(0, 1))
         sums = (losses * taught).sum(0)
-        ctx.grads = [_shifted(state_grads, -1), *head_grads]
+        ctx.grads = [_by_anchor(state_grads), *head_grads]
         ctx.mark_non_differentiable(sums)
         return (sums * depth_scales).sum(), sums
 
@@ -135,9 +152,18 @@ class _ChunkedLoss(torch.autograd.Function):
         return None, None, None, *(None if grad is None else grad.mul_(output_grads[0]) for grad in grads)
 
 
-def _shifted(by_anchor: Tensor, direction: int) -> Tensor:
-    """Move each depth along the anchors by its level. What wraps around, or enters another reply, is not valid."""
-    return torch.stack([own.roll(direction * level, 0) for level, own in enumerate(by_anchor.unbind(1))], dim=1)
+def _by_row(by_anchor: Tensor) -> Tensor:
+    """Move each depth along by its level, which takes depth - 1 more places. What enters another reply is not valid."""
+    anchors, depth, *rest = by_anchor.shape
+    by_row = by_anchor.new_zeros(anchors + depth - 1, depth, *rest)
+    for level in range(depth):
+        by_row[level : level + anchors, level] = by_anchor[:, level]
+    return by_row
+
+
+def _by_anchor(by_row: Tensor) -> Tensor:
+    places, depth = by_row.shape[:2]
+    return torch.stack([by_row[level : level + places - depth + 1, level] for level in range(depth)], dim=1)
 
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:

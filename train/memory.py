@@ -11,10 +11,11 @@ from drafthead.eval.costs import Size, model_size
 from drafthead.models.architecture import decoder_of
 from drafthead.models.cache import key_value_shape
 from drafthead.models.draft_model import DraftModel
-from drafthead.models.placement import MOST_OF_A_DEVICE, QUANTIZED_BYTES
+from drafthead.models.placement import QUANTIZED_BYTES, takes_all_devices
 from drafthead.models.target import CPU_CACHE_BYTES
 from drafthead.train.blueprint import Blueprint
 from drafthead.train.loss import chunk_rows
+from drafthead.train.schedule import micro_batch_tokens, most_anchors
 from drafthead.train.setup import SAMPLE_TOKENS
 
 # On a CPU, the imports take 0.37 GB, and a tokenizer and kernels the rest. On a GPU, a guess at CUDA's and NCCL's.
@@ -34,8 +35,8 @@ def needs_sharding(run: Blueprint) -> bool:
 
 def is_spread(run: Blueprint) -> bool:
     """Whether one rank writes and evaluates with all of a machine's devices."""
-    large = run.ends * run.value_bytes + _layer_weights(run) > MOST_OF_A_DEVICE * run.machine.memory
-    return bool(run.recipe.target.device_map) or (large and run.machine.device.type == "cuda")
+    weights = run.ends * run.value_bytes + _layer_weights(run)
+    return takes_all_devices(run.recipe.target, run.machine.device, run.machine.memory, lambda: weights)
 
 
 def data_memory(run: Blueprint) -> Parts:
@@ -69,11 +70,14 @@ def training_memory(run: Blueprint) -> Parts:
         shards = min(run.ranks, MACHINE) if roomy else run.ranks
     held = _held(run, shards if live else math.inf)
     weights, head = 4 * (run.own + run.adapter), run.taught * config.hidden_size
-    rows = max(work.longest, min(train.micro_batch_tokens, (train.batch_tokens or 0) / run.ranks, work.train.tokens))
-    share = work.train.supervised_tokens / work.train.tokens
+    at_once, share = micro_batch_tokens(train, run.machine.device), work.train.supervised_tokens / work.train.tokens
+    rows = max(work.longest, min(at_once, (train.batch_tokens or 0) / run.ranks, work.train.tokens))
+    cut = not (train.joint or config.language_model)
+    anchors = min(rows * share, most_anchors(train, run.machine.device) if cut else math.inf)
     heads = sum(weight.numel() for weight in set(map(run.drafter.head, range(run.depth))) if weight.requires_grad)
     whole = run.files.facts.vocab_size
     logits = whole if train.loss == "lk" or train.joint else run.taught
+    passing = live * (rows if run.fsdp else work.longest) * _pass_bytes(run)
     copies = LOGIT_COPIES if logits == whole else LOGIT_COPIES // 2
     parts = held | {
         "drafter": weights + 2 * run.own * run.autocast,
@@ -83,18 +87,18 @@ def training_memory(run: Blueprint) -> Parts:
         "gathered": 3 * _layer_weights(run) / size.layers * run.fsdp,  # one computes; the next is fetched and copied
         "teacher": (run.taught < whole) * run.taught * size.width * run.value_bytes + 4 * head * config.borrows_head,
         "features": rows * run.feature_bytes * (2 + bool(train.feature_noise) * 4 / run.value_bytes),
-        "activations": _activations(run, rows, share) + live * (rows if run.fsdp else work.longest) * _pass_bytes(run),
-        "logits": min(rows * share * run.depth, chunk_rows(run.machine.device, logits)) * logits * 4 * copies,
+        "activations": _activations(run, rows, anchors) + passing,
+        "logits": min(anchors * run.depth, chunk_rows(run.machine.device, logits)) * logits * 4 * copies,
     }
     sample = min(SAMPLE_TOKENS, work.train.tokens) * run.feature_bytes  # and three float32 copies at its anchors
     starting = held | {"drafter": weights + 8 * head, "features": sample * (1 + 3 * share * 4 / run.value_bytes)}
     return _peak(parts, starting, _loading(run, shards) if live else {})
 
 
-def _activations(run: Blueprint, rows: float, share: float) -> float:
-    """What autograd keeps of a micro-batch of these rows, this share of which are anchors."""
+def _activations(run: Blueprint, rows: float, anchors: float) -> float:
+    """What autograd keeps of a micro-batch."""
     train, drafter, config = run.recipe.train, run.drafter, run.drafter.config
-    value, width, anchors = 2 if run.autocast else 4, config.hidden_size, rows * share
+    value, width = 2 if run.autocast else 4, config.hidden_size
     # Each depth's state: listed, stacked, and with two copies of its gradient. Regression adds four more.
     kept = anchors * run.depth * width * 4 * (8 if train.regression_weight else 4)
     if train.joint:

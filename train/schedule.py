@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, count, islice
 
 import numpy as np
+import torch
 
 from drafthead.configs.schema import TrainSettings
 
@@ -36,6 +37,16 @@ def fill(order: Iterable[int], lengths: Sequence[int], budget: int) -> Iterator[
         used += lengths[index]
     if group:
         yield group
+
+
+def micro_batch_tokens(settings: TrainSettings, device: torch.device) -> int:
+    """A CPU is no faster with more, and a GPU is."""
+    return settings.micro_batch_tokens or (1024 if device.type == "cpu" else 4096)
+
+
+def most_anchors(settings: TrainSettings, device: torch.device) -> int:
+    """Of a long document at once. They are fewer than a micro-batch's tokens, as they read all that is before them."""
+    return math.ceil(0.75 * micro_batch_tokens(settings, device))
 
 
 def deal(step: Sequence[int], lengths: Sequence[int], ranks: int, micro_batch_tokens: int) -> list[list[list[int]]]:

@@ -79,7 +79,8 @@ class Meter:
         """Count a step on documents of these lengths, and return the metrics."""
         objective, tokens = self.objective, sum(lengths)
         text = Text(tokens, anchors, sum(length**2 for length in lengths) / tokens)
-        self.flops += drafter_flops(objective.drafter, self.depth, *objective.teacher.weight.shape, text)
+        taught, width = objective.teacher.weight.shape
+        self.flops += drafter_flops(objective.drafter, self.depth, taught, width, text)
         self.flops += target_flops(self.target, text, self.live, self.joint) if self.target else 0
         self.tokens, self.seconds = self.tokens + tokens, self.seconds + seconds
         speed = self.flops / self.seconds

@@ -1,7 +1,5 @@
 """drafthead's training step: the objective that its loop calls."""
 
-from contextlib import nullcontext
-
 import torch
 from transformers import AutoConfig
 from worker import serve
@@ -11,9 +9,9 @@ from drafthead.models.batch import Document, pack
 from drafthead.models.drafter import DrafterConfig
 from drafthead.models.eagle3 import Eagle3
 from drafthead.models.features import Features
-from drafthead.models.parts import compiled, running
 from drafthead.models.teacher import Teacher
 from drafthead.train.loss import Objective
+from drafthead.train.schedule import deal, micro_batch_tokens
 from drafthead.train.source import Source
 
 
@@ -27,19 +25,22 @@ def prepare(case, mode):
     drafter = new_drafter(AutoConfig.from_pretrained(case.target), case.depth, len(head), len(tensors["vocabulary"]))
     drafter.borrow(case.target_weight("model.embed_tokens"), head).vocabulary.copy_(tensors["vocabulary"])
     drafter.lm_head.requires_grad_("trained head" in mode).weight.data.copy_(head[drafter.vocabulary])
-    settings = TrainSettings(precision=str(case.dtype).removeprefix("torch."))
+    settings = TrainSettings(precision=str(case.dtype).removeprefix("torch."), compile="compiled" in mode)
     objective = Objective(drafter, Source(None), Teacher(head, None, 1, None), drafter.vocabulary, settings)
     documents = list(map(Document, tensors["tokens"].cpu(), tensors["supervised"].cpu()))
     features = [
         Features(final, dict(zip(drafter.config.taps, taps.chunk(len(drafter.config.taps), -1), strict=True)))[:-1]
         for final, taps in zip(tensors["final"], tensors["taps"], strict=True)
     ]
-    batch = pack(documents, features, case.depth, case.device)
-    scales = torch.ones(case.depth + 1, device=case.device) / len(batch.anchors)
+    lengths = list(map(len, documents))
+    [groups] = deal(range(len(documents)), lengths, 1, micro_batch_tokens(settings, case.device))
+    batches = [pack([documents[i] for i in own], [features[i] for i in own], case.depth, case.device) for own in groups]
+    scales = torch.ones(case.depth + 1, device=case.device) / sum(len(batch.anchors) for batch in batches)
 
     def step():
-        with running(objective.fusable(), compiled) if "compiled" in mode else nullcontext():
-            objective(batch, scales)[0].backward()
+        with objective.tuned():
+            for piece in (piece for batch in batches for piece in objective.pieces(batch)):
+                objective(piece, scales)[0].backward()
 
     return [weight for weight in drafter.parameters() if weight.requires_grad], step
 

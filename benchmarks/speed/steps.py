@@ -17,7 +17,7 @@ HERE = Path(__file__).parent
 TOKENS, LENGTH, DEPTH = 2048, 256, 3
 # The first of each is its default, as far as that runs on the device.
 MODES = {
-    "drafthead": ["packed", "packed, compiled", "packed, trained head"],
+    "drafthead": ["default", "compiled", "trained head"],
     "speculators": ["packed", "by document", "by document, compiled"],
     "specforge": [
         "batched, compiled",
@@ -120,8 +120,8 @@ class Steps(ExitStack):
         ]
 
     def growth(self):
-        """Of the step as drafthead runs it by default. One step each, as the longest take a minute on a CPU."""
-        rows, given, mode = [], self.given, "packed, trained head"
+        """Of drafthead's step. One step each, as the longest take a minute on a CPU."""
+        rows, given, mode = [], self.given, "default"
         self.ask("drafthead", mode, self.case()[0])
         for name, values in {"length": given.lengths, "vocabulary": given.vocabularies, "depth": given.depths}.items():
             first = None
@@ -135,6 +135,6 @@ class Steps(ExitStack):
                         "Step MiB": f"{found['bytes'] / 2**20:,.0f}",
                         "Against the first": f"{found['bytes'] / first['bytes']:.2f}x",
                         "Tokens/s": f"{tokens / found['seconds']:,.0f}",
-                        "Share of torch.mm": f"{flops[True] / found['seconds'] / peak:.0%}",
+                        "Share of torch.mm": f"{flops[False] / found['seconds'] / peak:.0%}",
                     }
         return rows

@@ -2,24 +2,22 @@
 
 import asyncio
 import json
-import ssl
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
-from functools import cache
 from time import perf_counter
 from typing import Any
 
 import openai
 
 from drafthead.configs.address import Address
+from drafthead.data.endpoint import new_client
 from drafthead.errors import first_line
 from drafthead.eval.bench import engine_metrics
 from drafthead.eval.bench.measurement import Reply, Workload
 
 TIMED_OUT = "timed out"
 LOOKUP_SECONDS = 5
-_certificates = cache(ssl.create_default_context)
 
 
 class _StreamError(Exception):
@@ -102,11 +100,7 @@ class Client:
 
 @asynccontextmanager
 async def connected(address: Address, timeout: float, on_error: Callable[[str, str], None]) -> AsyncIterator[Client]:
-    """Requests go to the address and nowhere else: not to a proxy, nor where a redirect points."""
-    http = openai.DefaultAsyncHttpxClient(trust_env=False, follow_redirects=False, verify=_certificates())
-    async with openai.AsyncOpenAI(
-        base_url=f"{address.root}/v1", api_key=address.key or "EMPTY", max_retries=0, timeout=None, http_client=http
-    ) as api:
+    async with new_client(address) as api:
         yield Client(api, address, timeout, on_error)
 
 

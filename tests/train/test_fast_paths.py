@@ -71,7 +71,7 @@ def test_fused_attention_equals_plain_attention_gradients_too(device, dtype, err
         return output, torch.cat([grad.flatten() for grad in grads]).double()
 
     with sdpa_kernel(FUSED):
-        found = run(lambda queries, rows, chain: Context.of(rows, batch).attend(queries, chain, window), dtype)
+        found = run(lambda queries, rows, chain: Context.of(rows, batch, 4).attend(queries, chain, window), dtype)
     expected = run(partial(plain_attention, batch=batch, window=window), torch.float64)
     for ours, plain in zip(found, expected, strict=True):
         assert (ours - plain).norm() < error * plain.norm()

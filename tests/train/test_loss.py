@@ -66,6 +66,20 @@ def test_chunked_loss_equals_plain_loss_gradients_too(target, drafter, method, k
     assert_close(gradients, torch.autograd.grad(3 * expected @ SCALES, weights), atol=2e-4, rtol=1e-3)
 
 
+@pytest.mark.parametrize("most", [1, 4, 13])
+def test_pieces_add_up_to_the_whole_gradients_too(target, drafter, most):
+    first, second, third = documents(target, 3)
+    two_turns = Document(torch.cat([first.tokens, second.tokens]), torch.cat([first.supervised, second.supervised]))
+    batch = batch_of(target, drafter, [third, Document.of_reply([5, 6], [7]), two_turns])
+    objective, pieces = objective_of(drafter, target), batch.pieces(most)
+    assert len(pieces) > 1 and max(len(piece.anchors) for piece in pieces) <= most
+    assert len(pieces[0].tokens) < len(batch.tokens)
+    whole, parts = objective(batch, SCALES), [objective(piece, SCALES) for piece in pieces]
+    assert_close(sum(sums for _, sums in parts), whole[1], atol=1e-4, rtol=1e-4)
+    losses = whole[0], sum(loss for loss, _ in parts)
+    assert_close(*(torch.autograd.grad(loss, list(drafter.parameters())) for loss in losses), atol=2e-4, rtol=1e-3)
+
+
 @pytest.mark.parametrize("method", ["eagle"], indirect=True)
 def test_noise_follows_each_rows_size_and_each_documents_seed(target, drafter):
     first, second = documents(target, 2)
