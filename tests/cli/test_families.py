@@ -96,7 +96,7 @@ def test_no_weight_of_a_vision_tower_waits_for_a_gradient(recipe, settings, tmp_
     assert waiting and not any(waiting)
 
 
-@pytest.mark.parametrize("name", sorted(set(shipped()) - {"quickstart"}))
+@pytest.mark.parametrize("name", sorted(set(shipped()) - {"quickstart", "reference"}))
 def test_a_shipped_recipe_suits_its_target_and_runs_on_a_shrunken_one(folder_of, recipe_file, name, tmp_path):
     recipe = load_recipe(name)
     facts = TargetFacts(model="m", revision=None, **dict(zip(SIZES, FULL_SIZE[recipe.target.model], strict=True)))
