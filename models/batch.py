@@ -68,7 +68,7 @@ class Batch:
     def labels(self) -> Tensor:
         return self.next_tokens[self.depth_rows]
 
-    def pieces(self, most: int) -> list["Batch"]:
+    def pieces(self, most: float) -> list["Batch"]:
         """Share the anchors evenly among batches of at most so many. Each has the rows that its own need."""
         count = math.ceil(len(self.anchors) / most)
         edges = [len(self.anchors) * i // count for i in range(count + 1)] if count > 1 else []

@@ -40,13 +40,15 @@ class Context:
             idle = prompt if 2 * prompt > length else 0  # leaving them out takes a mask on a CPU, which costs too
             cuts += [idle, length - idle]
         slots = ((batch.positions == 0) + 1).cumsum(0) - 1
-        keys, values = (for_each_head(_behind_sinks(own, slots, sum(lengths)), heads).split(lengths) for own in rows)
+        widened = (_behind_sinks(own.to(rows[1].dtype), slots, sum(lengths)) for own in rows)
+        keys, values = (for_each_head(own, heads).split(lengths) for own in widened)
         return Context(keys, values, slots[batch.anchors], cuts)
 
     def attend(self, queries: Tensor, chain: Sequence[KeysValues], window: int | None) -> Tensor:
         """`queries` [anchors, heads, head size] also see their own entry of each step of the `chain`."""
         scale, reach = queries.shape[-1] ** -0.5, window and window - len(chain)
         chain = chain[-window:] if window else chain
+        queries = queries.to(self.values[0].dtype)  # a norm may have undone autocast, which a causal bias bypasses
         widened, shares = _with_sink_score(queries, [keys for keys, _ in chain])
         placed = widened.new_zeros(sum(self.cuts), *widened.shape[1:]).index_copy_(0, self.anchors, widened)
         parts = list(placed.split(self.cuts))

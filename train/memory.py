@@ -73,7 +73,7 @@ def training_memory(run: Blueprint) -> Parts:
     at_once, share = micro_batch_tokens(train, run.machine.device), work.train.supervised_tokens / work.train.tokens
     rows = max(work.longest, min(at_once, (train.batch_tokens or 0) / run.ranks, work.train.tokens))
     cut = not (train.joint or config.language_model)
-    anchors = min(rows * share, most_anchors(train, run.machine.device) if cut else math.inf)
+    anchors = min(rows * share, most_anchors(train, run.machine.device, work.longest) if cut else math.inf)
     heads = sum(weight.numel() for weight in set(map(run.drafter.head, range(run.depth))) if weight.requires_grad)
     whole = run.files.facts.vocab_size
     logits = whole if train.loss == "lk" or train.joint else run.taught
@@ -81,8 +81,8 @@ def training_memory(run: Blueprint) -> Parts:
     copies = LOGIT_COPIES if logits == whole else LOGIT_COPIES // 2
     parts = held | {
         "drafter": weights + 2 * run.own * run.autocast,
-        # The loss forms a head's gradient beside that of earlier micro-batches. DDP keeps a copy of all.
-        "gradients": 4 * run.trained * min(run.ranks, 2) + (4 + 2 * run.autocast) * heads,
+        # Under autocast, each chunk's share of a head's gradient is formed apart. DDP keeps a copy of all.
+        "gradients": 4 * run.trained * min(run.ranks, 2) + 2 * run.autocast * heads,
         "optimizer": 4 * run.moments,
         "gathered": 3 * _layer_weights(run) / size.layers * run.fsdp,  # one computes; the next is fetched and copied
         "teacher": (run.taught < whole) * run.taught * size.width * run.value_bytes + 4 * head * config.borrows_head,

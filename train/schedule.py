@@ -44,9 +44,10 @@ def micro_batch_tokens(settings: TrainSettings, device: torch.device) -> int:
     return settings.micro_batch_tokens or (1024 if device.type == "cpu" else 4096)
 
 
-def most_anchors(settings: TrainSettings, device: torch.device) -> int:
-    """Of a long document at once. They are fewer than a micro-batch's tokens, as they read all that is before them."""
-    return math.ceil(0.75 * micro_batch_tokens(settings, device))
+def most_anchors(settings: TrainSettings, device: torch.device, longest: int) -> float:
+    """At once. Only a document that outgrows a micro-batch is cut, with room left for the rows before each piece."""
+    limit = micro_batch_tokens(settings, device)
+    return math.ceil(0.75 * limit) if longest > limit else math.inf
 
 
 def deal(step: Sequence[int], lengths: Sequence[int], ranks: int, micro_batch_tokens: int) -> list[list[list[int]]]:

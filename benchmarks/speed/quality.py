@@ -60,15 +60,16 @@ def train_peer(folder, rate):
     return output / "0"
 
 
-def train_ours(plan, output):
-    """Its time includes its initialisation, one validation and one checkpoint."""
+def train_ours(recipe, output):
+    """In a folder of its own, on the run's data. Its time includes its initialisation and one validation."""
     if not (output / "cost.json").exists():
-        started = time.process_time()
-        steps = train(plan, force=True, progress=TerminalProgress()).training.steps
-        seconds = time.process_time() - started
-        shutil.copytree(RunFolder(plan.recipe.output).drafter, output / "drafter", dirs_exist_ok=True)
-        write_json(output / "cost.json", {"steps": steps, "seconds": seconds})
-    return output / "drafter"
+        shutil.rmtree(output, ignore_errors=True)  # a resumed training would seem cheaper than it is
+        output.mkdir()
+        RunFolder(output).data.symlink_to(RunFolder(recipe.output).data.resolve())
+        plan, started = plan_data(recipe.changed(output=str(output))), time.process_time()
+        steps = train(plan, progress=TerminalProgress()).training.steps
+        write_json(output / "cost.json", {"steps": steps, "seconds": time.process_time() - started})
+    return RunFolder(output).drafter
 
 
 def cost(drafter):
@@ -95,13 +96,13 @@ def main():
     folder, model = Path(recipe.output, "quality", key).resolve(), recipe.target.model
     if not (folder / "case.json").exists():
         write_peer_case(plan, data.train, folder)
-    same_tokens = train_ours(plan, folder / "same-tokens")
+    same_tokens = train_ours(recipe, folder / "same-tokens")
     swept = [train_peer(folder, rate) for rate in given.rates]
     lengths = [own["acceptance_length"] for own in scored(swept, model, Path(recipe.output, "data/validation.jsonl"))]
     print_table([{"Rate": f"{a:g}", "Validation": f"{b:.3f}"} for a, b in zip(given.rates, lengths, strict=True)])
     peer = swept[lengths.index(max(lengths))]
     steps = int(cost(same_tokens)["steps"] * cost(peer)["seconds"] / cost(same_tokens)["seconds"])
-    longer = plan_data(recipe.changed(train=recipe.train.changed(max_steps=steps)))
+    longer = recipe.changed(train=recipe.train.changed(max_steps=steps))
     same_time = train_ours(longer, folder / f"steps-{steps}")
     drafters = {peer.parent.name: peer, "drafthead, same tokens": same_tokens, "drafthead, same time": same_time}
     found = scored(list(drafters.values()), model, given.prompts)

@@ -25,7 +25,8 @@ def prepare(case, mode):
     drafter.lm_head.weight.data = head[tensors["vocabulary"]].float()
     for frozen in (teacher, drafter.embed_tokens, drafter.lm_head):  # it trains the head by default, at more cost
         frozen.requires_grad_(False)
-    model = OnlineEagle3Model(drafter.to(case.device), case.depth, backend)
+    # Its trainer casts the weights, and uses no autocast.
+    model = OnlineEagle3Model(drafter.to(case.device, case.dtype), case.depth, backend)
     strategy = Eagle3TrainStrategy(model, target_head=teacher, compact_teacher="compact teacher" in mode)
     whole = {"input_ids": tensors["tokens"], "hidden_state": tensors["taps"], "target": tensors["final"]}
     whole |= {"loss_mask": tensors["supervised"].long(), "attention_mask": torch.ones_like(tensors["tokens"])}
@@ -38,9 +39,7 @@ def prepare(case, mode):
     def step():
         with torch.compiler.set_stance("default" if "compiled" in mode else "force_eager"):
             for batch in batches:
-                with case.autocast():
-                    found = strategy.forward_loss(batch)
-                (found.loss / len(batches)).backward()
+                (strategy.forward_loss(batch).loss / len(batches)).backward()
 
     return [weight for weight in drafter.parameters() if weight.requires_grad], step
 

@@ -33,7 +33,11 @@ def row_of(tokens, supervised, taps, before_norm, number=0):
 
 
 def joined(rows):
-    return {name: torch.cat([row[name] for row in rows])[None] for name in rows[0]}
+    """On a GPU, padded to whole blocks of its FlexAttention, as its collator would."""
+    whole = {name: torch.cat([row[name] for row in rows]) for name in rows[0]}
+    spare = -len(whole["input_ids"]) % 128 * whole["input_ids"].is_cuda
+    fill = {name: own.new_full((spare, *own.shape[1:]), -(name == "document_ids")) for name, own in whole.items()}
+    return {name: torch.cat([own, fill[name]])[None] for name, own in whole.items()}
 
 
 def prepare(case, mode):

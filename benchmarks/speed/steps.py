@@ -1,6 +1,7 @@
 """The training step: beside the peers', and as the work grows."""
 
 import json
+import math
 import statistics
 import subprocess
 import sys
@@ -15,9 +16,9 @@ from drafthead.train.utilization import Text, drafter_flops, matmul_flops
 
 HERE = Path(__file__).parent
 TOKENS, LENGTH, DEPTH = 2048, 256, 3
-# The first of each is its default, as far as that runs on the device.
+# A peer's first mode is its default, as far as that runs on the device. drafthead's is to train the head.
 MODES = {
-    "drafthead": ["default", "compiled", "trained head"],
+    "drafthead": ["frozen head", "frozen head, compiled", "trained head"],
     "speculators": ["packed", "by document", "by document, compiled"],
     "specforge": [
         "batched, compiled",
@@ -73,6 +74,11 @@ class Steps(ExitStack):
             sys.exit(f"The process of {trainer} ended in the mode `{mode}`: see above, or leave it out with --peers.")
         return json.loads(answer)
 
+    def again(self, trainer, mode, case, memory=False):
+        if "error" in (answer := self.ask(trainer, mode, case, memory)):
+            sys.exit(f"{trainer} failed in the mode `{mode}`: {answer['error']}. Try smaller sizes, or fewer --peers.")
+        return answer
+
     def compare(self):
         """Each mode's median, over rounds in which all take turns with `torch.mm`."""
         (case, tokens, flops), arms, peaks = self.case(), {}, []
@@ -80,11 +86,11 @@ class Steps(ExitStack):
             if "error" in (warm := self.ask(*arm, case)):
                 print(f"{arm[0]}, {arm[1]}, does not run here: {warm['error']}\n")
             else:
-                arms[arm] = self.ask(*arm, case, memory=True) | {"seconds": []}
+                arms[arm] = self.again(*arm, case, memory=True) | {"seconds": []}
         for _ in range(self.given.rounds):
             for arm, found in arms.items():
                 peaks.append(matmul_flops(self.given.device, getattr(torch, self.given.precision)))
-                found["seconds"].append(self.ask(*arm, case)["seconds"])
+                found["seconds"].append(self.again(*arm, case)["seconds"])
         peak, seconds = statistics.median(peaks), {arm: statistics.median(own["seconds"]) for arm, own in arms.items()}
         print(f"torch.mm: {peak / 1e9:,.0f} GFLOP/s. Useful work: {flops[False] / tokens / 1e6:,.0f} MFLOP a token.\n")
         return [
@@ -105,10 +111,11 @@ class Steps(ExitStack):
         case, found = self.case(self.given.long, tokens=self.given.long)[0], {}
         for trainer, modes in self.modes.items():
             for mode in (mode for mode in modes if trainer == "drafthead" or "by document" in mode):
-                if "compiled" in mode:  # the compiler's memory is not the step's
+                # The memory of a first import or of the compiler is not the step's.
+                if "compiled" in mode or trainer not in self.workers:
                     self.ask(trainer, mode, case)
                 found[trainer, mode] = self.ask(trainer, mode, case, memory=True)
-        own = found["drafthead", MODES["drafthead"][0]]["bytes"]
+        own = found["drafthead", MODES["drafthead"][0]].get("bytes", math.nan)
         return [
             {
                 "Trainer": trainer,
@@ -121,7 +128,7 @@ class Steps(ExitStack):
 
     def growth(self):
         """Of drafthead's step. One step each, as the longest take a minute on a CPU."""
-        rows, given, mode = [], self.given, "default"
+        rows, given, mode = [], self.given, "trained head"
         self.ask("drafthead", mode, self.case()[0])
         for name, values in {"length": given.lengths, "vocabulary": given.vocabularies, "depth": given.depths}.items():
             first = None
@@ -135,6 +142,6 @@ class Steps(ExitStack):
                         "Step MiB": f"{found['bytes'] / 2**20:,.0f}",
                         "Against the first": f"{found['bytes'] / first['bytes']:.2f}x",
                         "Tokens/s": f"{tokens / found['seconds']:,.0f}",
-                        "Share of torch.mm": f"{flops[False] / found['seconds'] / peak:.0%}",
+                        "Share of torch.mm": f"{flops[True] / found['seconds'] / peak:.0%}",
                     }
         return rows

@@ -10,7 +10,7 @@ import os
 import re
 import sys
 import time
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 
 import torch
@@ -31,7 +31,7 @@ class Case:
         return {name: tensor.to(self.device, copy=True) for name, tensor in stored.items()}
 
     def target_weight(self, name):
-        return load_file(Path(self.target, "model.safetensors"))[f"{name}.weight"].to(self.device, copy=True)
+        return _weight(self.target, name, self.device)
 
     def token_maps(self, vocab_size):
         """Both peers' `d2t` and `t2d`."""
@@ -40,6 +40,11 @@ class Case:
 
     def autocast(self):
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
+
+
+@lru_cache(maxsize=3)  # all modes share a target's three
+def _weight(target, name, device):
+    return load_file(Path(target, "model.safetensors"))[f"{name}.weight"].to(device, copy=True)
 
 
 def timed(work, device):
@@ -82,18 +87,26 @@ def serve(prepare):
                 torch.manual_seed(0)
                 steps[case.folder, mode] = prepare(case, mode)
             answer = _measure(*steps[case.folder, mode], case.device, request["memory"])
-        except (RuntimeError, NotImplementedError) as error:  # a mode that does not run here is a finding
-            answer = {"error": f"{type(error).__name__}: {str(error).strip().splitlines()[0]}"}
+        except Exception as error:  # a mode that does not run here is a finding
+            answer = {"error": f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"}
+        torch.cuda.empty_cache()
         print(json.dumps(answer), file=answers)
 
 
 def _measure(weights, step, device, memory):
+    if device.type == "cuda":  # its memory went back to the other workers, and taking it again is slow
+        step()
+        _drop_gradients(weights)
     risen = watch_memory(device) if memory else None
     answer = {"seconds": timed(step, device), "trained": sum(weight.numel() for weight in weights)}
     if risen:
         answer["bytes"] = risen() - sum(weight.grad.nbytes for weight in weights)
     if not all(weight.grad is not None and weight.grad.isfinite().all() and weight.grad.any() for weight in weights):
         raise RuntimeError("A trained weight got no usable gradient")
+    _drop_gradients(weights)
+    return answer
+
+
+def _drop_gradients(weights):
     for weight in weights:
         weight.grad = None
-    return answer

@@ -8,8 +8,6 @@ from functools import partial
 import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
 
 from drafthead.configs.schema import TrainSettings
@@ -49,9 +47,11 @@ def plain_attention(queries, context, chain, batch, window):
     return torch.stack(outputs)
 
 
-@pytest.mark.parametrize(("steps", "window"), [(0, None), (3, None), (2, 6), (3, 2), (2, 3)])
+@pytest.mark.parametrize(
+    ("steps", "window", "size"), [(0, None, 16), (3, None, 16), (2, None, 128), (2, 6, 16), (3, 2, 16), (2, 3, 16)]
+)
 @pytest.mark.parametrize(("dtype", "error"), [(torch.float32, 1e-5), (torch.bfloat16, 0.02)])
-def test_fused_attention_equals_plain_attention_gradients_too(device, dtype, error, steps, window):
+def test_fused_attention_equals_plain_attention_gradients_too(device, dtype, error, steps, window, size):
     masks = [[0, 0, 1, 1, 1, 0, 0, 1, 1, 1, 1], [0, 0, 0], [0, 1, 1, 1], [0, 0, 0, 0, 1, 1, 1]]
     texts = [Document(torch.zeros(len(mask), dtype=torch.long), torch.tensor(mask).bool()) for mask in masks]
     batch = pack(texts, [Features(torch.zeros(len(mask) - 1, 1), {}) for mask in masks], 1, device)
@@ -59,9 +59,10 @@ def test_fused_attention_equals_plain_attention_gradients_too(device, dtype, err
     shapes = [(len(batch.anchors), 4), *[(len(batch.tokens), 2)] * 2, *[(len(batch.anchors), 2)] * 2 * steps]
     # All scores lie near 40, where bfloat16 alone would misjudge the sink's by a quarter.
     given = [
-        (torch.randn(*shape, 16) / 3 + 3.2 * (i == 0 or i % 2)).to(device, dtype) for i, shape in enumerate(shapes)
+        (torch.randn(*shape, size) / 3 + 6.4 * size**-0.25 * (i == 0 or i % 2)).to(device, dtype)
+        for i, shape in enumerate(shapes)
     ]
-    pull = torch.randn(*shapes[0], 16, device=device)
+    pull = torch.randn(*shapes[0], size, device=device)
 
     def run(attention, dtype):
         queries, *pairs = inputs = [states.to(dtype).detach().requires_grad_() for states in given]
@@ -77,6 +78,14 @@ def test_fused_attention_equals_plain_attention_gradients_too(device, dtype, err
         assert (ours - plain).norm() < error * plain.norm()
 
 
+def test_attention_takes_the_float32_that_a_norm_makes_of_queries_and_keys(device):
+    text = Document.of_reply([0] * 6, [0] * 3)
+    batch = pack([text], [Features(torch.zeros(8, 1), {})], 1, device)
+    queries, keys, values = (torch.randn(rows, 2, 16, device=device).bfloat16() for rows in (2, 8, 8))
+    found = Context.of((keys.float(), values), batch, 2).attend(queries.float(), [], None)
+    assert torch.equal(found, Context.of((keys, values), batch, 2).attend(queries, [], None))
+
+
 def step_on(device, target, drafter, texts, **settings):
     """The objective on this device, and a function that gives its loss and all its gradients."""
     ends, config = target.ends(device), drafter.config
@@ -86,7 +95,7 @@ def step_on(device, target, drafter, texts, **settings):
     objective = Objective(drafter, Source(None), ends.teacher, drafter.vocabulary, TrainSettings(**settings))
 
     def step():
-        loss = objective(batch, scales)[0]
+        loss = sum(objective(piece, scales)[0] for piece in objective.pieces(batch))
         return loss, torch.cat([grad.flatten() for grad in torch.autograd.grad(loss, list(drafter.parameters()))])
 
     return step
@@ -116,22 +125,14 @@ def test_forward_and_backward_never_wait_for_the_device(device, target, drafter,
         strictness("default")
 
 
-class Largest(TorchDispatchMode):
-    values = 0
-
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        result = operator(*args, **(kwargs or {}))
-        self.values = max([self.values, *(own.numel() for own in tree_leaves(result) if torch.is_tensor(own))])
-        return result
-
-
 @pytest.mark.parametrize("method", ["eagle3"], indirect=True)
-def test_no_tensor_of_a_step_is_tokens_by_tokens(device, target, drafter):
-    text = Document.of_reply([5] * 200, [300] * 800)
-    step = step_on(device, target, drafter, [text], precision="bfloat16" if device.type == "cuda" else "float32")
-    with Largest() as largest:
+@pytest.mark.parametrize("prompt", [200, 600])
+def test_a_step_keeps_no_tensor_of_tokens_by_tokens(device, target, drafter, prompt):
+    text, kept = Document.of_reply([5] * prompt, [300] * (1000 - prompt)), []
+    step = step_on(device, target, drafter, [text], micro_batch_tokens=200)
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: kept.append(tensor.numel()) or tensor, lambda x: x):
         step()
-    assert len(text) * 48 < largest.values < len(text) * 200
+    assert len(text) * 48 < max(kept) < len(text) * 200
 
 
 def test_compiled_training_equals_plain_training_and_compiles_no_batch_anew(recipe, target, tmp_path, monkeypatch):

@@ -76,7 +76,7 @@ def test_a_kill_while_saving_resumes_from_the_checkpoint_before(train, tmp_path,
 
 def test_micro_batches_give_the_gradient_of_one_batch(train, variant, tmp_path):
     train(*variant, f"output={tmp_path / 'whole'}")
-    train(*variant, "train.micro_batch_tokens=45")
+    train(*variant, "train.micro_batch_tokens=20")  # the longer documents go in pieces
     assert_same_training(tmp_path / "run", tmp_path / "whole")
 
 
@@ -84,7 +84,7 @@ def test_two_ranks_equal_one(train, recipe_file, completed, tmp_path):
     """From a fresh folder, with more micro-batches in some steps than there are documents."""
     commands = []
     for name, variant in VARIANTS.items():
-        overrides = [*variant, "data.batch_size=7", "train.batch_tokens=70", "train.micro_batch_tokens=30"]
+        overrides = [*variant, "data.batch_size=7", "train.batch_tokens=70", "train.micro_batch_tokens=20"]
         train(*overrides, f"output={tmp_path / name / 'one'}")
         arguments = ["run", recipe_file, *completed(overrides), f"output={tmp_path / name / 'two'}", "--json"]
         commands.append((arguments, {}))
