@@ -142,7 +142,7 @@ class Trainer:
         self.optimizer.zero_grad()
         sums, norm = torch.cat([accelerator.reduce(sums, "sum"), norm.to(sums)[None]]).cpu().split(depth + 1)
         metrics = {"loss": float((sums * scales).sum()), "gradient_norm": float(norm), "learning_rate": rate}
-        if not all(map(math.isfinite, metrics.values())):
+        if not math.isfinite(metrics["loss"] + metrics["gradient_norm"]):
             raise _not_finite("The loss or its gradient is", step)
         metrics |= {f"loss/depth_{k}": value for k, value in enumerate((sums[:-1] / rows).tolist(), 1)}
         metrics |= {"loss/target": float(sums[-1] * scales[-1])} if self.settings.joint else {}
