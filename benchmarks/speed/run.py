@@ -45,7 +45,7 @@ def arguments():
     add("--vocabularies", nargs="*", type=int, default=[8192, 32000, 151936])
     add("--depths", nargs="*", type=int, default=[3, 5, 7])
     add("--prompts", type=int, choices=range(1, len(PROMPTS) + 1), metavar="N", default=64)
-    add("--new-tokens", type=int, default=256)
+    add("--new-tokens", type=int, default=512, help="the default of data.max_new_tokens")
     given = parser.parse_args()
     if given.device == "cuda" and not torch.cuda.is_available():
         parser.error("there is no CUDA device here: pass --device cpu")
