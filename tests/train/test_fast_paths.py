@@ -136,7 +136,7 @@ def test_a_step_keeps_no_tensor_of_tokens_by_tokens(device, target, drafter, pro
 
 
 def test_compiled_training_equals_plain_training_and_compiles_no_batch_anew(recipe, target, tmp_path, monkeypatch):
-    """Through the compiler's tracing and autograd. Generating its C++ would take minutes."""
+    """Through the compiler's tracing and autograd. Generating code is left out, as it needs a C++ compiler."""
     graphs, backend = [], torch._dynamo.lookup_backend("aot_eager")
     counting = partial(torch.compile, backend=lambda *given: graphs.append(1) or backend(*given))
     monkeypatch.setattr(torch, "compile", counting)
