@@ -68,11 +68,9 @@ class Objective(torch.nn.Module):
             yield
 
     def pieces(self, batch: Batch) -> list[Batch]:
-        """What to run at once. Cutting a document saves nothing where a language model has to read all of it."""
-        if self.drafter.config.language_model or self.settings.joint:
-            return [batch]
+        """What to run at once."""
         longest = max(span.rows.stop - span.rows.start for span in batch.spans)
-        return batch.pieces(most_anchors(self.settings, self.vocabulary.device, longest))
+        return batch.pieces(most_anchors(self.settings, self.drafter.config, self.vocabulary.device, longest))
 
     def teach(self, final: Tensor, labels: Tensor) -> Lesson:
         """From these final states of the target."""

@@ -22,7 +22,7 @@ from drafthead.train.setup import SAMPLE_TOKENS
 PROCESS_BYTES = {"cpu": 0.45e9, "cuda": 1.5e9}
 USABLE = 0.9  # of a device's memory, as its allocator needs slack
 MACHINE = 8  # devices
-LOGIT_COPIES = 6  # of a chunk, at most. The plain loss has the teacher's law, the draft's logits and their logarithm
+LOGIT_COPIES = 6  # of a chunk, at most. The plain loss needs half: it works on the draft's logits in place
 
 Parts = dict[str, float]
 
@@ -72,8 +72,7 @@ def training_memory(run: Blueprint) -> Parts:
     weights, head = 4 * (run.own + run.adapter), run.taught * config.hidden_size
     at_once, share = micro_batch_tokens(train, run.machine.device), work.train.supervised_tokens / work.train.tokens
     rows = max(work.longest, min(at_once, (train.batch_tokens or 0) / run.ranks, work.train.tokens))
-    cut = not (train.joint or config.language_model)
-    anchors = min(rows * share, most_anchors(train, run.machine.device, work.longest) if cut else math.inf)
+    anchors = min(rows * share, most_anchors(train, config, run.machine.device, work.longest))
     heads = sum(weight.numel() for weight in set(map(run.drafter.head, range(run.depth))) if weight.requires_grad)
     whole = run.files.facts.vocab_size
     logits = whole if train.loss == "lk" or train.joint else run.taught

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from drafthead.configs.schema import TrainSettings
+from drafthead.models.drafter import DrafterConfig
 
 FINAL_RATE = 0.05  # of the peak
 
@@ -44,10 +45,12 @@ def micro_batch_tokens(settings: TrainSettings, device: torch.device) -> int:
     return settings.micro_batch_tokens or (1024 if device.type == "cpu" else 4096)
 
 
-def most_anchors(settings: TrainSettings, device: torch.device, longest: int) -> float:
+def most_anchors(settings: TrainSettings, drafter: DrafterConfig, device: torch.device, longest: int) -> float:
     """At once. Only a document that outgrows a micro-batch is cut, with room left for the rows before each piece."""
     limit = micro_batch_tokens(settings, device)
-    return math.ceil(0.75 * limit) if longest > limit else math.inf
+    if longest <= limit or drafter.language_model or settings.joint:  # a language model has to read all of it anyway
+        return math.inf
+    return math.ceil(0.75 * limit)
 
 
 def deal(step: Sequence[int], lengths: Sequence[int], ranks: int, micro_batch_tokens: int) -> list[list[list[int]]]:
