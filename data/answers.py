@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Protocol
 
 import torch
@@ -9,7 +10,7 @@ import torch
 from drafthead.configs.schema import DataSettings
 from drafthead.data.chat import Chat
 from drafthead.data.conversation import Conversation, Message
-from drafthead.data.generation import Reply, Request
+from drafthead.data.generation import Reply, Request, Writer
 from drafthead.data.skipped import Skipped
 from drafthead.data.template import REFUSED, TemplateRefusal
 from drafthead.data.tools import has_result
@@ -33,10 +34,12 @@ class Dialogue:
     """A conversation while it is answered, turn by turn."""
 
     conversation: Conversation
+    measured: bool = False  # the writer answers even a turn that a tool's result follows
     documents: list[Document] = field(default_factory=list)
     features: list[Features | None] = field(default_factory=list)  # where writing has left them
     cut_replies: int = 0
     stopped: str | None = None  # why its later turns were left out
+    done: bool = False  # no turn is left to answer
 
     def add(self, prompt: list[int], reply: Reply) -> None:
         """Each reply follows exactly the ids that the target saw.
@@ -85,8 +88,8 @@ def answer(
     A turn that a tool's result answers stays in the history as logged, and is supervised so. If `measured`, the
     writer's own reply to that turn is supervised in its place.
     """
-    dialogues = [Dialogue(conversation) for conversation in conversations]
-    for i, _, request, reply in written_turns(dialogues, chat, writer, settings, advance, measured):
+    dialogues = [Dialogue(conversation, measured) for conversation in conversations]
+    for i, _, request, reply in written_turns(dialogues, chat, writer, settings, advance):
         dialogues[i].add(request.prompt, reply)
     return dialogues
 
@@ -97,18 +100,28 @@ def written_turns(
     writer: Author | None,
     settings: DataSettings,
     advance: Callable[[float], None],
-    measured: bool,
 ) -> Iterator[tuple[int, int, Request, Reply]]:
-    """Each reply of the writer, with its dialogue's index and its turn's number. A round is one batch."""
-    walks = [_walk(dialogue, chat, settings, advance, writer is not None, measured) for dialogue in dialogues]
-    asked = {i: turn for i, walk in enumerate(walks) if (turn := next(walk))}
-    while writer and asked:
-        replies = writer.write([request for _, request in asked.values()], advance)
-        answered, asked = asked, {}
-        for (i, (number, request)), reply in zip(answered.items(), replies, strict=True):
-            yield i, number, request, reply
-            if turn := walks[i].send(reply):
-                asked[i] = turn
+    """Yield each reply of the writer, with its dialogue's index, its turn's number and its request."""
+    walks = {i: _walk(dialogue, chat, settings, advance, writer is not None) for i, dialogue in enumerate(dialogues)}
+    asked = {i: turn for i, walk in walks.items() if (turn := next(walk))}
+    if writer is None:
+        return
+    waiting = {i: request for i, (_, request) in asked.items()}
+    stream = writer.stream if isinstance(writer, Writer) else partial(_in_rounds, writer)
+    for i, reply in stream(waiting, advance):
+        yield i, *asked.pop(i), reply
+        if turn := walks[i].send(reply):
+            asked[i], waiting[i] = turn, turn[1]
+        else:
+            del walks[i]  # it holds the reply, and so its features
+
+
+def _in_rounds(
+    author: Author, waiting: dict[int, Request], advance: Callable[[float], None]
+) -> Iterator[tuple[int, Reply]]:
+    """As `Writer.stream`, for an author that takes all waiting requests at once."""
+    while keys := sorted(waiting):
+        yield from zip(keys, author.write([waiting.pop(key) for key in keys], advance), strict=True)
 
 
 def unusable(dialogues: Sequence[Dialogue]) -> Skipped:
@@ -133,7 +146,6 @@ def _walk(
     settings: DataSettings,
     advance: Callable[[float], None],
     rewrite: bool,
-    measured: bool,
 ) -> Generator[tuple[int, Request] | None, Reply, None]:
     """Keep the answers that stay, and yield a request for each other, to be sent its reply. Last, yield nothing."""
     found, max_length, most = dialogue.conversation, settings.max_length, settings.max_new_tokens
@@ -150,7 +162,7 @@ def _walk(
         try:
             if not found.plain and sum(len(said.content) for said in messages[:index]) > LONGEST_TOKEN * max_length:
                 dialogue.stopped = TOO_LONG
-            elif rewrite and (measured or not logged):
+            elif rewrite and (dialogue.measured or not logged):
                 if found.plain and chat.is_base:
                     prompt = (chat.bos + chat.encode(messages[0].content))[: max(max_length - most, max_length // 2)]
                     request = Request(prompt, min(most, max_length - len(prompt)))
@@ -169,4 +181,5 @@ def _walk(
         if dialogue.stopped:
             break
     advance(len(indices) - written)
+    dialogue.done = True
     yield None

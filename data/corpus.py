@@ -1,8 +1,10 @@
 """Prepared documents with the source of their features: the cache on disk, or the live target."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
+import torch
 
 from drafthead.data.store import Shard
 from drafthead.models.batch import Batch, Document, pack
@@ -31,12 +33,22 @@ class Corpus:
         return shard.document(slice(start, start + self.lengths[index]))
 
     def batch(self, indices: Sequence[int], depth: int) -> Batch:
-        documents = [self[index] for index in indices]
+        """Return these documents on the device, with features that are known to be finite."""
+        batch = self.with_features(self.read(indices, depth).to(self.target.ends.device))
+        if not self.cached:
+            self.target.loaded().require_finite(batch.features, batch.tokens, batch.lengths)
+        return batch
+
+    def read(self, indices: Sequence[int], depth: int) -> Batch:
+        """Return all that the disk holds of these documents, on the host. Any thread may call it."""
+        features = [self._cached(index) for index in indices] if self.cached else None
+        return pack([self[index] for index in indices], features, depth, torch.device("cpu"))
+
+    def with_features(self, batch: Batch) -> Batch:
+        """Complete a batch that `read` gave and that is now on the device. Live features are not checked."""
         if self.cached:
-            features = [self._cached(index) for index in indices]
-        else:
-            features = self.target.loaded().features_of([document.tokens for document in documents], self.taps)
-        return pack(documents, features, depth, self.target.ends.device)
+            return batch
+        return replace(batch, features=self.target.loaded().extract(batch.tokens, batch.lengths, self.taps))
 
     def _cached(self, index: int) -> Features:
         shard, start, before = self._place(index)

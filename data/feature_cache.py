@@ -1,11 +1,15 @@
 """Whether to keep the target's hidden states on disk, and computing those that writing has not left there."""
 
 import shutil
+from collections.abc import Sequence
 
 from drafthead.data.plan import DataPlan
 from drafthead.data.store import DataFolder
 from drafthead.errors import InputError
 from drafthead.models import ranks
+from drafthead.models.batch import Document, fill
+from drafthead.models.features import Features
+from drafthead.models.target import Target, pass_tokens
 from drafthead.progress import Progress
 
 AUTO_SHARE = 0.5  # of the free disk
@@ -42,12 +46,19 @@ def cache_features(plan: DataPlan, folder: DataFolder, progress: Progress) -> bo
         with progress.task("Caching features", len(own)) as advance:
             target = plan.target.whole()
             for shard in own:
-                shard.write_features([target.features(doc.tokens, taps).to("cpu") for doc in shard.documents()])
+                shard.write_features(_on_host(target, shard.documents(), taps))
                 advance(1, "")
     if ranks.is_first():
         plan.target.save_ends()
     ranks.wait()
     return True
+
+
+def _on_host(target: Target, documents: Sequence[Document], taps: Sequence[int]) -> list[Features]:
+    """Return the documents' features in parts, so that the device holds those of one pass at a time."""
+    lengths = [len(document) - 1 for document in documents]
+    passes = fill(range(len(documents)), lengths, pass_tokens(target.device))
+    return [Features.cat(target.features_of([documents[i].tokens for i in own], taps)).to("cpu") for own in passes]
 
 
 def _bytes(plan: DataPlan, rows: int) -> int:

@@ -1,4 +1,4 @@
-"""The target writes replies in batches, and keeps the features that it computes on the way."""
+"""The target writes replies by continuous batching, and keeps the features that it computes on the way."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -8,14 +8,15 @@ from torch import Tensor
 
 from drafthead.configs.schema import GenerationSettings
 from drafthead.data.conversation import Message
-from drafthead.models.cache import KeyValueCache
+from drafthead.models.decoding import HEADROOM, DecodingBatch
 from drafthead.models.features import Features
 from drafthead.models.sampling import choose, draws
 from drafthead.models.target import Target
+from drafthead.models.transfer import upload
 
-PREFILL_TOKENS = 1024
-# Dropping finished rows copies the cache, so it waits until no more than this share still writes.
-COMPACT_AT = 0.85
+# Reading prompts takes passes of its own, so it waits until this share of the rows is free.
+REFILL_AT = 1 / 16
+NOT_FINITE = -1  # in the place of a token
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,23 @@ class Reply:
     features: Features | None  # of prompt and reply, but for the last token
 
 
+class _Running:
+    """A reply while it is written."""
+
+    def __init__(self, key: int, request: Request, seed: int) -> None:
+        self.key, self.request = key, request
+        self.tokens: list[int] = []
+        self.draws: list[float] = draws(request.prompt, request.max_new_tokens, seed).tolist()
+        self.states: Tensor | None = None  # [positions, final and taps, hidden], on the host
+
+    def keep(self, states: Tensor) -> None:
+        """Store the states of the newest positions that the target has read."""
+        if self.states is None:
+            self.states = states.new_empty(_slots(self.request) - 1, *states.shape[1:])
+        end = len(self.request.prompt) + len(self.tokens)
+        self.states[end - len(states) : end] = states
+
+
 @dataclass(frozen=True)
 class Writer:
     target: Target
@@ -44,101 +62,94 @@ class Writer:
     def write(self, requests: Sequence[Request], advance: Callable[[float], None] = lambda _: None) -> list[Reply]:
         """One reply for each request, in order. `advance` is told how many replies' worth is newly done."""
         order = sorted(range(len(requests)), key=lambda i: len(requests[i].prompt))
-        slots = [len(requests[i].prompt) + requests[i].max_new_tokens for i in order]
-        replies: dict[int, Reply] = {}
-        for group in _groups(slots, self.target.cache_slots(), self.batch_size):
-            batch = self._write_batch([requests[i] for i in order[group]], advance)
-            replies.update(zip(order[group], batch, strict=True))
+        waiting = {place: requests[i] for place, i in enumerate(order)}
+        replies = {order[place]: reply for place, reply in self.stream(waiting, advance)}
         return [replies[i] for i in range(len(requests))]
 
-    def _write_batch(self, requests: Sequence[Request], advance: Callable[[float], None]) -> list[Reply]:
-        target, steps = self.target, max(request.max_new_tokens for request in requests)
-        lengths = torch.tensor([len(request.prompt) for request in requests], device=target.device)
-        width = int(lengths.max())
-        cache = KeyValueCache(width + steps)
-        final, prompt_features = self._prefill([request.prompt for request in requests], cache)
-        visible = torch.arange(width + steps, device=target.device) >= (width - lengths)[:, None]
-        uniform = torch.stack([draws(request.prompt, steps, self.seed) for request in requests])
-        kept = self.taps is not None and prompt_features[0].map(
-            lambda state: state.new_empty(len(requests), steps, state.shape[-1])
-        )
-        written: list[list[int]] = [[] for _ in requests]
-        rows, writing = torch.arange(len(requests)), set(range(len(requests)))  # `rows` are in the cache
-        for step in range(steps):
-            tokens = choose(target.teacher.logits(final), self.settings, uniform[rows, step])
-            for row, token in zip(rows.tolist(), tokens.tolist(), strict=True):
-                if row in writing:
-                    written[row].append(token)
-                    if token in target.stop_tokens or step + 1 == requests[row].max_new_tokens:
-                        writing.remove(row)
-                        advance((steps - step) / steps)
-            advance(len(writing) / steps)
-            if not writing:
-                break
-            if len(writing) <= COMPACT_AT * len(rows):
-                alive = torch.tensor([i for i, row in enumerate(rows.tolist()) if row in writing])
-                cache.keep_rows(alive)
-                rows, tokens, lengths, visible = rows[alive], tokens[alive], lengths[alive], visible[alive]
-            # A finished row that waits to be dropped must not run past the model's last position.
-            positions = (lengths + step).clamp(max=target.max_positions - 1)[:, None]
-            features = target.run(tokens[:, None], self.taps or (), cache, positions, visible[:, : width + step + 1])
-            final = features.final[:, 0]
-            if kept:
-                for store, state in zip(kept.states(), features.states(), strict=True):
-                    store[rows, step] = state[:, 0].cpu()
-        return [
-            Reply(
-                reply,
-                finished=reply[-1] in target.stop_tokens,
-                features=target.finite(
-                    Features.cat([prompt_features[row], kept[row, : len(reply) - 1]]), requests[row].prompt
-                )
-                if kept
-                else None,
-            )
-            for row, reply in enumerate(written)
-        ]
+    def stream(self, waiting: dict[int, Request], advance: Callable[[float], None]) -> Iterator[tuple[int, Reply]]:
+        """Take requests out of `waiting`, lowest key first, and yield each key with its reply as soon as that ends.
 
-    def _prefill(self, prompts: Sequence[list[int]], cache: KeyValueCache) -> tuple[Tensor, list[Features]]:
-        """Fill `cache` so that all prompts end in one slot. Return their last states, and features to keep.
-
-        What all prompts begin with (the system prompt, mostly) is computed once, and the rest in groups
-        of like length, so that a long prompt does not pad the others.
+        A finished row's place goes to the next request. The caller may add more to `waiting` between replies.
         """
-        target, taps, width = self.target, self.taps or (), max(map(len, prompts))
-        shared = _shared_length(prompts) if len(prompts) > 1 else 0
-        shared_cache = KeyValueCache(shared)
-        opening = [target.run(torch.tensor([prompts[0][:shared]]), taps, shared_cache)[0]] if shared else []
-        last_states, features = [], []
-        for group in _groups([len(prompt) - shared for prompt in prompts], PREFILL_TOKENS, len(prompts)):
-            rests = [torch.tensor(prompt[shared:]) for prompt in prompts[group]]
-            padded = torch.nn.utils.rnn.pad_sequence(rests, batch_first=True)  # on the right: no mask needed
-            group_cache = KeyValueCache(shared + padded.shape[1])
-            group_cache.copy_rows(shared_cache, [(0, i, shared) for i in range(len(rests))], len(rests), shared)
-            output = target.run(padded, taps, group_cache)
-            moves = [(i, group.start + i, shared + len(rest)) for i, rest in enumerate(rests)]
-            cache.copy_rows(group_cache, moves, len(prompts), width)
-            for i, rest in enumerate(rests):
-                whole = target.finite(Features.cat([*opening, output[i, : len(rest)]]), prompts[group][i])
-                last_states.append(whole.final[-1].clone())
-                if self.taps is not None:
-                    features.append(whole.to("cpu"))
-        return torch.stack(last_states), features
+        batch = DecodingBatch(self.target, self.taps or ())
+        budget = self.target.cache_slots()
+        running: dict[int, _Running] = {}  # by their names in the batch
+        while waiting or running:
+            if keys := self._to_start(waiting, running, budget):
+                started = [_Running(key, waiting.pop(key), self.seed) for key in keys]
+                names, final = self._start(batch, started)
+                running |= dict(zip(names, started, strict=True))
+            else:
+                names, final = self._step(batch, running)
+            self._extend([running[name] for name in names], final, advance)
+            for name in names:
+                if self._has_ended(running[name]):
+                    batch.release(name)
+                    ended = running.pop(name)
+                    yield ended.key, self._reply(ended)
+
+    def _to_start(self, waiting: dict[int, Request], running: dict[int, _Running], budget: int) -> list[int]:
+        """Return the keys of the requests that there is room for, or none until enough rows are free."""
+        longest = max((_slots(reply.request) for reply in running.values()), default=0)
+        keys: list[int] = []
+        for key in sorted(waiting)[: self.batch_size - len(running)]:
+            longest = max(longest, _slots(waiting[key]))
+            rows = len(running) + len(keys) + 1
+            if rows > 1 and rows * (longest + HEADROOM) > budget:
+                break
+            keys.append(key)
+        return keys if len(keys) >= REFILL_AT * len(running) or len(keys) == len(waiting) else []
+
+    def _start(self, batch: DecodingBatch, started: Sequence[_Running]) -> tuple[list[int], Tensor]:
+        """Read the prompts. Return their names in the batch, and their last states."""
+        names, last_states = [], []
+        for reply, (name, features) in zip(started, batch.add([own.request.prompt for own in started]), strict=True):
+            names.append(name)
+            last_states.append(features.final[-1].clone())
+            if self.taps is not None:
+                reply.keep(_on_host(features))
+        return names, torch.stack(last_states)
+
+    def _step(self, batch: DecodingBatch, running: dict[int, _Running]) -> tuple[list[int], Tensor]:
+        """Read each reply's newest token. Return their names in the batch, and the new states."""
+        features = batch.step({name: reply.tokens[-1] for name, reply in running.items()})
+        if self.taps is not None:
+            for reply, states in zip(running.values(), _on_host(features).split(1), strict=True):
+                reply.keep(states)
+        return list(running), features.final
+
+    def _extend(self, replies: Sequence[_Running], final: Tensor, advance: Callable[[float], None]) -> None:
+        """Choose the next token of each reply. Reading those is the one wait for the device."""
+        uniform = upload(torch.tensor([reply.draws[len(reply.tokens)] for reply in replies]), final.device)
+        chosen = choose(self.target.teacher.logits(final), self.settings, uniform)
+        done = 0.0
+        for reply, token in zip(
+            replies, chosen.masked_fill(~final.isfinite().all(-1), NOT_FINITE).tolist(), strict=True
+        ):
+            if token == NOT_FINITE:
+                raise self.target.not_finite(reply.request.prompt)
+            reply.tokens.append(token)
+            spared = reply.request.max_new_tokens - len(reply.tokens) if self._has_ended(reply) else 0
+            done += (1 + spared) / reply.request.max_new_tokens
+        advance(done)
+
+    def _has_ended(self, reply: _Running) -> bool:
+        return reply.tokens[-1] in self.target.stop_tokens or len(reply.tokens) == reply.request.max_new_tokens
+
+    def _reply(self, ended: _Running) -> Reply:
+        prompt, features = ended.request.prompt, None
+        if ended.states is not None:
+            final, *taps = (own.clone() for own in ended.states[: len(prompt) + len(ended.tokens) - 1].unbind(1))
+            features = self.target.finite(
+                Features(final, dict(zip(sorted(self.taps or ()), taps, strict=True))), prompt
+            )
+        return Reply(ended.tokens, finished=ended.tokens[-1] in self.target.stop_tokens, features=features)
 
 
-def _groups(sizes: Sequence[int], budget: int, most: int) -> Iterator[slice]:
-    """Runs of at most `most` items that fit the budget when padded to their largest."""
-    start, largest = 0, 0
-    for i, size in enumerate(sizes):
-        largest = max(largest, size)
-        if i > start and (i - start == most or largest * (i - start + 1) > budget):
-            yield slice(start, i)
-            start, largest = i, size
-    if sizes:
-        yield slice(start, len(sizes))
+def _slots(request: Request) -> int:
+    return len(request.prompt) + request.max_new_tokens
 
 
-def _shared_length(prompts: Sequence[list[int]]) -> int:
-    """How many tokens all prompts begin with, leaving each at least one of its own."""
-    shortest, low, high = min(map(len, prompts)), min(prompts), max(prompts)
-    return next((i for i in range(shortest) if low[i] != high[i]), shortest - 1)
+def _on_host(features: Features) -> Tensor:
+    """Return [rows, final and taps, hidden], by one copy."""
+    return torch.stack(features.states(), dim=1).cpu()

@@ -1,14 +1,17 @@
 """Write the shards that are missing: with the target's replies, a server's, or the data's own."""
 
+import math
 from collections import Counter
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import closing
 from functools import partial
 from itertools import chain
 from typing import NamedTuple
 
-from drafthead.data.answers import Author, answer, is_fault
+import torch
+
+from drafthead.data.answers import Author, Dialogue, answer, is_fault, written_turns
 from drafthead.data.generation import Writer
 from drafthead.data.plan import DataPlan
 from drafthead.data.pool import Indices, Pool
@@ -29,21 +32,39 @@ class Job(NamedTuple):
 def write_shards(plan: DataPlan, pool: Pool, jobs: Sequence[Job], keep_features: bool, progress: Progress) -> None:
     """It stops as soon as it is sure that too many conversations cannot be used."""
     settings = plan.recipe.data
+    served = [job for job in jobs if settings.regenerate and settings.server and not job.measured]
+    written = [job for job in jobs if job.measured or (settings.regenerate and not settings.server)]
+    kept = [job for job in jobs if not (job.measured or settings.regenerate)]
     # All ranks look before any writes, and so agree on what is missing.
-    missing = [job for job in jobs if not job.shard.done]
+    served, kept = ([job for job in own if not job.shard.done] for own in (served, kept))
+    groups = [group for group in _groups(written, plan) if not all(job.shard.done for job in group)]
     ranks.wait()
-    served = [job for job in missing if settings.regenerate and settings.server and not job.measured]
-    own = ranks.share([job for job in missing if not served or job.measured])
     served = served if ranks.is_first() else []  # it only waits for the server, and one rank is enough for that
-    if total := sum(len(job.indices) for job in [*own, *served]):
+    own_kept, own_groups = ranks.share(kept), ranks.share(groups)
+    if total := sum(len(job.indices) for job in chain(served, own_kept, *own_groups)):
         with progress.task("Writing replies" if settings.regenerate else "Tokenizing", total) as advance:
             write = partial(_write, plan, pool, lambda done: advance(done, ""))
+            write_group = partial(_write_group, plan, pool, lambda done: advance(done, ""), keep_features)
             with closing(_write_by_server(plan, served, write, progress)) as by_server:
-                needs_writer = (settings.regenerate or job.measured for job in own)
-                writers = (_writer(plan, keep_features) if needed else None for needed in needs_writer)
-                _require_usable(chain(by_server, map(write, own, writers)), jobs, settings.max_unusable)
+                tokenized = (write(job, None) for job in own_kept)
+                by_target = chain.from_iterable(map(write_group, own_groups))
+                _require_usable(chain(by_server, tokenized, by_target), jobs, settings.max_unusable)
     ranks.wait()
     _require_usable(jobs, jobs, settings.max_unusable)
+
+
+def shards_per_group(device: torch.device) -> int:
+    """Return how many shards at most share one continuous batch.
+
+    The batch drains at the end of each group, which costs a GPU more than a CPU. A stop costs the group's work.
+    """
+    return 4 if device.type == "cpu" else 16
+
+
+def _groups(jobs: Sequence[Job], plan: DataPlan) -> list[Sequence[Job]]:
+    """Cut the jobs into even groups, of which every rank gets as many."""
+    count = ranks.count() * math.ceil(len(jobs) / ranks.count() / shards_per_group(plan.target.ends.device))
+    return [jobs[len(jobs) * i // count : len(jobs) * (i + 1) // count] for i in range(count)]
 
 
 def _require_usable(written: Iterable[Job], jobs: Sequence[Job], max_unusable: float) -> None:
@@ -61,15 +82,40 @@ def _require_usable(written: Iterable[Job], jobs: Sequence[Job], max_unusable: f
             )
 
 
-def _writer(plan: DataPlan, keep_features: bool) -> Writer:
+def _write_group(
+    plan: DataPlan, pool: Pool, advance: Callable[[float], None], keep_features: bool, jobs: Sequence[Job]
+) -> Iterator[Job]:
+    """Have the target answer several shards in one continuous batch, and store each as soon as it is whole.
+
+    Rounding depends on which rows share a step. So a group that was stopped is run again from its start, and its
+    missing shards get the very numbers of an uninterrupted run. Its finished shards stay as they are.
+    """
     settings, taps = plan.recipe.data, plan.drafter.taps if keep_features else None
-    return Writer(plan.target.whole(), plan.recipe.generation, settings.seed, settings.batch_size, taps)
+    writer = Writer(plan.target.whole(), plan.recipe.generation, settings.seed, settings.batch_size, taps)
+    unfinished = [(job, [Dialogue(found, job.measured) for found in pool.read(job.indices)]) for job in jobs]
+    dialogues = [dialogue for _, own in unfinished for dialogue in own]
+    each = len(dialogues) / sum(len(dialogue.conversation.answer_indices) for dialogue in dialogues)
+
+    def store_finished() -> Iterator[Job]:
+        for job, own in list(unfinished):
+            if all(dialogue.done for dialogue in own):
+                unfinished[:] = [other for other in unfinished if other[0] is not job]
+                if not job.shard.done:
+                    job.shard.write(own)
+                for dialogue in own:
+                    dialogue.features.clear()
+                yield job
+
+    for i, _, request, reply in written_turns(dialogues, plan.chat, writer, settings, lambda n: advance(n * each)):
+        dialogues[i].add(request.prompt, reply)
+        yield from store_finished()
+    yield from store_finished()
 
 
 def _write(plan: DataPlan, pool: Pool, advance: Callable[[float], None], job: Job, author: Author | None) -> Job:
     conversations, settings = pool.read(job.indices), plan.recipe.data
     each = len(conversations) / sum(len(found.answer_indices) for found in conversations)
-    dialogues = answer(conversations, plan.chat, author, settings, lambda n: advance(n * each), measured=job.measured)
+    dialogues = answer(conversations, plan.chat, author, settings, lambda n: advance(n * each))
     job.shard.write(dialogues)
     return job
 

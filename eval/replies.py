@@ -74,13 +74,13 @@ class Answers:
         """
         limits = DataSettings().changed(max_length=self.chat.max_positions, max_new_tokens=self.max_new_tokens)
         dialogues = [
-            Dialogue(replace(found, messages=found.messages[: found.answer_indices[:most][-1] + 1]))
+            Dialogue(replace(found, messages=found.messages[: found.answer_indices[:most][-1] + 1]), measured=True)
             for _, found in conversations
         ]
         size, answered = self.writer.batch_size, False
         for start in range(0, len(dialogues), size):  # bounds the features held at once
             batch = dialogues[start : start + size]
-            for i, number, request, reply in written_turns(batch, self.chat, self, limits, advance, measured=True):
+            for i, number, request, reply in written_turns(batch, self.chat, self, limits, advance):
                 (index, found), answered = conversations[start + i], True
                 style = found.style or style_of(self.chat.message(request, reply.tokens).content)
                 question = found.messages[found.answer_indices[number - 1] - 1].content

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
 
 from drafthead.configs.engines import TargetFacts
 from drafthead.errors import InputError
@@ -22,6 +22,7 @@ from drafthead.files import read_text, remove, write_json
 from drafthead.models.architecture import require_causal, require_decoder, require_rollback
 from drafthead.models.draft_model import DraftModel
 from drafthead.models.drafter import Drafter, DrafterConfig
+from drafthead.models.loading import from_config, from_pretrained
 from drafthead.models.repository import Repository
 from drafthead.models.target_files import TargetFiles, has_tokenizer, load_tokenizer, loading
 from drafthead.models.trained import CONFIG
@@ -41,15 +42,13 @@ class LanguageModelLayout(Layout):
     @cached_property
     def _loaded(self) -> tuple[PreTrainedModel, dict[str, Any]]:
         with loading(self.repository):
-            loaded: Any = AutoModelForCausalLM.from_pretrained(
+            return from_pretrained(
                 self.repository.name,
                 config=copy.deepcopy(self.stored_config),
                 dtype=torch.float32,
-                output_loading_info=True,
                 ignore_mismatched_sizes=True,
                 trust_remote_code=False,
             )
-        return loaded[0], loaded[1]
 
     def findings(self, weights: Weights) -> Iterator[Finding]:
         report = self._loaded[1]
@@ -74,7 +73,7 @@ def describe(artifact: Artifact, target: TargetFacts | None, keys: dict[str, Any
     stored = AutoConfig.for_model(**copy.deepcopy(keys))
     require_decoder(artifact.place, stored)
     with torch.device("meta"):
-        skeleton = AutoModelForCausalLM.from_config(copy.deepcopy(stored), trust_remote_code=False)
+        skeleton = from_config(copy.deepcopy(stored), trust_remote_code=False)
     require_rollback(artifact.place, skeleton)
     if getattr(head := skeleton.get_output_embeddings(), "bias", None) is not None:
         raise InputError(f"The head of {artifact.place} has a bias, which no draft model may", CHOOSE_A_SIBLING)

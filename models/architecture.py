@@ -41,8 +41,13 @@ def require_causal(name: str, model: PreTrainedModel) -> None:
 def probe_tokens(model: PreTrainedModel) -> Tensor:
     """[1, 16], spread over the vocabulary."""
     table = model.get_output_embeddings() or model.get_input_embeddings()  # a tied draft model keeps only one
-    device = "cpu" if model.device.type == "meta" else model.device  # offloaded: its hooks move the input
-    return torch.linspace(0, len(table.get_parameter("weight")) - 1, 16, device=device).long()[None]
+    return torch.linspace(0, len(table.get_parameter("weight")) - 1, 16, device=input_device(model)).long()[None]
+
+
+def input_device(model: PreTrainedModel) -> torch.device:
+    """Return where the model takes its tokens. A device map may have put the embedding anywhere."""
+    device = model.get_input_embeddings().get_parameter("weight").device
+    return torch.device("cpu") if device.type == "meta" else device  # offloaded: its hooks move the input
 
 
 def relative_error(found: Tensor, expected: Tensor, roundings: int = 4) -> float:

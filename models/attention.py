@@ -12,7 +12,7 @@ from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 from drafthead.models.cache import key_value_shape
 from drafthead.models.drafter import DrafterConfig
 from drafthead.models.tree_attention import within_window
-from drafthead.models.unrolled_attention import Context, KeysValues, attend, for_each_head
+from drafthead.models.unrolled_attention import Context, KeysValues, attend
 
 # The other kinds change their frequencies with the length of the input, so unroll and step would differ.
 STATIC_ROPE = ("default", "linear", "llama3", "yarn")
@@ -46,7 +46,7 @@ class Attention(nn.Module):
         super().__init__()
         layer, bias = config.llama(), "attention_bias" in config.switches
         self.head_size: int = layer.to_dict()["head_dim"]
-        self.heads, self.window = layer.num_attention_heads, config.window
+        self.window = config.window
         queries = layer.num_attention_heads * self.head_size
         keys = layer.to_dict()["num_key_value_heads"] * self.head_size
         self.q_proj = nn.Linear(input_size, queries, bias)
@@ -64,8 +64,7 @@ class Attention(nn.Module):
         return self._rotate(self.q_norm(self._heads(self.q_proj(inputs))), positions)
 
     def cached(self, inputs: Tensor, positions: Tensor, context: KeysValues, visible: Tensor) -> Tensor:
-        keys, values = (for_each_head(states, self.heads) for states in context)
-        return self._merge(attend(self.queries(inputs, positions), keys, values, within_window(visible, self.window)))
+        return self._merge(attend(self.queries(inputs, positions), *context, within_window(visible, self.window)))
 
     def unrolled(self, inputs: Tensor, positions: Tensor, context: Context, chain: Sequence[KeysValues]) -> Tensor:
         return self._merge(context.attend(self.queries(inputs, positions), chain, self.window))

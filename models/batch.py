@@ -12,14 +12,16 @@ anchor 1 predicts x3 and x4 at depths 1 and 2, and anchor 2 predicts x4 at depth
 """
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from drafthead.models.features import Features
+from drafthead.models.transfer import upload
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,20 @@ class Batch:
     def labels(self) -> Tensor:
         return self.next_tokens[self.depth_rows]
 
+    @property
+    def lengths(self) -> list[int]:
+        """The rows of each document."""
+        return [span.rows.stop - span.rows.start for span in self.spans]
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
+        """Return the batch with each of its tensors changed."""
+        changed: dict[str, Any] = {name: change(own) for name, own in vars(self).items() if isinstance(own, Tensor)}
+        return replace(self, features=self.features.map(change), **changed)
+
+    def to(self, device: torch.device) -> "Batch":
+        """Return the batch on this device, without waiting for a GPU."""
+        return self.map(lambda tensor: upload(tensor, device))
+
     def pieces(self, most: float) -> list["Batch"]:
         """Share the anchors evenly among batches of at most so many. Each has the rows that its own need."""
         count = math.ceil(len(self.anchors) / most)
@@ -94,21 +110,35 @@ def _within(part: slice, whole: slice) -> slice:
     return slice(max(part.start, whole.start) - whole.start, min(part.stop, whole.stop) - whole.start)
 
 
-def pack(documents: Sequence[Document], features: Sequence[Features], depth: int, device: torch.device) -> Batch:
-    """Join documents, each with the features of its rows (all its tokens but the last)."""
+def pack(documents: Sequence[Document], features: Sequence[Features] | None, depth: int, device: torch.device) -> Batch:
+    """Join documents, each with the features of its rows (all its tokens but the last). None leaves those empty."""
     valid_by_document = [document.valid(depth) for document in documents]
     row_starts = [0, *accumulate(len(valid) for valid in valid_by_document)]
     anchor_starts = [0, *accumulate(int(valid[:, 0].sum()) for valid in valid_by_document)]
     valid = torch.cat(valid_by_document)
     anchors = valid[:, 0].nonzero().squeeze(1)
     return Batch(
-        tokens=torch.cat([document.tokens[:-1] for document in documents]).to(device),
-        next_tokens=torch.cat([document.tokens[1:] for document in documents]).to(device),
-        positions=torch.cat([torch.arange(len(document) - 1) for document in documents]).to(device),
-        features=Features.cat(features).to(device),
-        anchors=anchors.to(device),
-        valid=valid[anchors].to(device),
-        depth_rows=(anchors[:, None] + torch.arange(1, depth + 1) * valid[anchors]).to(device),
+        tokens=torch.cat([document.tokens[:-1] for document in documents]),
+        next_tokens=torch.cat([document.tokens[1:] for document in documents]),
+        positions=torch.cat([torch.arange(len(document) - 1) for document in documents]),
+        features=Features(torch.empty(len(valid), 0), {}) if features is None else Features.cat(features),
+        anchors=anchors,
+        valid=valid[anchors],
+        depth_rows=anchors[:, None] + torch.arange(1, depth + 1) * valid[anchors],
         spans=[Span(slice(*row_starts[i : i + 2]), slice(*anchor_starts[i : i + 2])) for i in range(len(documents))],
         anchor_rows=anchors.tolist(),
-    )
+    ).to(device)
+
+
+def fill(order: Iterable[int], lengths: Sequence[int], budget: int) -> Iterator[list[int]]:
+    """Group documents up to a budget of tokens. None is ever split: a longer one goes alone."""
+    group: list[int] = []
+    used = 0
+    for index in order:
+        if group and used + lengths[index] > budget:
+            yield group
+            group, used = [], 0
+        group.append(index)
+        used += lengths[index]
+    if group:
+        yield group

@@ -8,8 +8,11 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers import Cache, DynamicLayer, PreTrainedConfig
+
+from drafthead.models.transfer import upload
 
 
 def key_value_shape(config: PreTrainedConfig) -> tuple[int, int]:
@@ -76,10 +79,23 @@ class KeyValueCache(Cache):
                 buffer[:, :, start : start + len(slots)] = buffer[:, :, slots]
         self.truncate(start + len(offsets))
 
-    def keep_rows(self, rows: Tensor) -> None:
+    def rearrange(self, kept: Sequence[int], rows: int, end: int, capacity: int) -> None:
+        """Move into `rows` rows of `capacity` slots. The `kept` rows come first, and their last slots end at `end`."""
+        self._new_layer = partial(_Layer, capacity)
         for layer in self.layers:
-            layer.buffers = [buffer[rows] for buffer in layer.buffers]
-            layer.use(layer.length)
+            old, slots = layer.buffers, min(end, layer.length)
+            index = upload(torch.tensor(kept, dtype=torch.long), old[0].device)
+            layer.buffers, layer.capacity = [], capacity
+            layer.reserve(old, rows, end)
+            for buffer, filled in zip(layer.buffers, old, strict=True):
+                buffer[: len(kept), :, end - slots : end] = filled[index, :, layer.length - slots : layer.length]
+            layer.use(end)
+
+    def repeat_row(self, source: "KeyValueCache", rows: int) -> None:
+        """Begin each of so many rows with the one row of `source`."""
+        for index, origin in enumerate(source.layers):
+            keys, values = (buffer[:, :, : origin.length].expand(rows, -1, -1, -1) for buffer in origin.buffers)
+            self.update(keys, values, index)
 
     def copy_rows(self, source: "KeyValueCache", moves: Sequence[tuple[int, int, int]], rows: int, end: int) -> None:
         """For each (from, to, n), copy the first n slots of a row of `source` so that they end at slot `end`."""

@@ -10,11 +10,24 @@ import torch
 from accelerate import PartialState
 from accelerate.utils import parse_flag_from_env
 
-from drafthead.errors import CheckError, first_line, is_out_of_memory
+from drafthead.errors import CheckError, InputError, first_line, is_out_of_memory
+
+# Each would take over the backward pass, and scale or accumulate the gradient by rules of its own.
+FOREIGN_TRAINERS = {
+    "ACCELERATE_USE_DEEPSPEED": "DeepSpeed",
+    "ACCELERATE_USE_MEGATRON_LM": "Megatron-LM",
+    "ACCELERATE_USE_PARALLELISM_CONFIG": "a parallelism config",
+}
 
 
 def process() -> PartialState:
     """This rank and its device. Without a launcher it is the only one."""
+    for variable, name in FOREIGN_TRAINERS.items():
+        if parse_flag_from_env(variable):
+            cure = "Launch with `--multi_gpu` and no such config. To shard the target, set train.fsdp=true."
+            raise InputError(f"The launcher asks for {name}, which drafthead does not train with", cure)
+    # cuDNN's attention makes a plan for each new length, and lengths change at every step.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     if "ACCELERATE_USE_FSDP" in os.environ:  # Accelerate would shard the drafter, and transformers load empty layers
         os.environ["DRAFTHEAD_FSDP"] = os.environ.pop("ACCELERATE_USE_FSDP")
     # Accelerate joins CPU ranks only when told that they are CPU ranks; else each would train alone.

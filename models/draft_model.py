@@ -4,7 +4,7 @@ import copy
 
 import torch
 from torch import Tensor
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
 from transformers.initialization import no_init_weights
 
 from drafthead.models.architecture import cache_keyword, decoder_of, layers_of
@@ -12,6 +12,7 @@ from drafthead.models.batch import Batch
 from drafthead.models.cache import KeyValueCache
 from drafthead.models.drafter import Drafter, DrafterConfig
 from drafthead.models.features import Features
+from drafthead.models.loading import from_config
 from drafthead.models.padded import final_states
 from drafthead.models.parts import Part
 from drafthead.models.teacher import logit_scale
@@ -24,7 +25,7 @@ class DraftModel(Drafter):
         if lm is None:
             with no_init_weights():
                 own = AutoConfig.for_model(**copy.deepcopy(config.language_model))
-                lm = AutoModelForCausalLM.from_config(own, dtype=torch.float32, trust_remote_code=False)
+                lm = from_config(own, dtype=torch.float32, trust_remote_code=False)
             lm.tie_weights()
         self.lm, self._cache_keyword = lm.eval(), cache_keyword(lm)
         lm.requires_grad_(False)  # text never reaches a vision tower

@@ -54,7 +54,7 @@ class EagleLayer(Drafter):
     def unroll(self, batch: Batch) -> Tensor:
         # Rows meet only through the first depth's keys and values, so all else runs on the anchors alone.
         inputs, residual = self._enter(batch.next_tokens, self.read(batch.features, batch.tokens))
-        context = Context.of(self.self_attn.keys_values(inputs, batch.positions), batch, self.self_attn.heads)
+        context = Context.of(self.self_attn.keys_values(inputs, batch.positions), batch)
         inputs, residual = (rows.index_select(0, batch.anchors) for rows in (inputs, residual))
         positions = batch.positions[batch.anchors]
         chain: list[KeysValues] = []

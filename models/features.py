@@ -2,9 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor
+
+from drafthead.models.transfer import upload
 
 
 @dataclass(frozen=True)
@@ -24,7 +27,15 @@ class Features:
         return [self.final, *self.taps.values()]
 
     def to(self, device: torch.device | str) -> "Features":
-        return self.map(lambda state: state.to(device))
+        return self.map(lambda state: upload(state, torch.device(device)))
+
+    def split(self, lengths: Sequence[int]) -> list["Features"]:
+        """Return views of consecutive runs of rows."""
+        return [self[start:stop] for start, stop in pairwise([0, *accumulate(lengths)])]
+
+    def finite_rows(self) -> Tensor:
+        """Return whether each row is finite in every state."""
+        return torch.stack([state.isfinite().all(-1) for state in self.states()]).all(0)
 
     @staticmethod
     def cat(parts: Sequence["Features"]) -> "Features":

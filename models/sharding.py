@@ -7,16 +7,17 @@ import os
 from collections.abc import Sequence
 from functools import cached_property
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 from drafthead.models import ranks
-from drafthead.models.architecture import probe_tokens, relative_error
+from drafthead.models.architecture import probe_tokens
 from drafthead.models.device import device_memory, process
+from drafthead.models.extraction import PACKED, PADDED, Batching, is_exact
 from drafthead.models.features import Features
 from drafthead.models.target import Target
+from drafthead.models.target_attention import may_replace_attention
 
 
 class ShardedTarget(Target):
@@ -30,28 +31,15 @@ class ShardedTarget(Target):
         whole = set(self._decoder.parameters()) - set(self._layers.parameters())
         fully_shard(self._decoder, mesh=mesh, ignored_params=whole)  # a root lets the next gather overlap the work
 
-    def features_of(self, documents: Sequence[Tensor], taps: Sequence[int]) -> list[Features]:
-        """In exactly one pass."""
-        texts = [tokens[:-1] for tokens in documents]
-        parts = self._packed(texts, taps) if self._keeps_documents_apart else self._padded(texts, taps)
-        return [self.finite(part, tokens.tolist()) for part, tokens in zip(parts, documents, strict=True)]
+    def extract(self, tokens: Tensor, lengths: Sequence[int], taps: Sequence[int]) -> Features:
+        """Return the features from exactly one pass."""
+        return self.batching.run(self.run, tokens, lengths, taps)
 
     @cached_property
-    def _keeps_documents_apart(self) -> bool:
-        """Most architectures mask by the positions that start anew, and the others would mix documents in silence."""
-        texts = probe_tokens(self.model)[0].chunk(2)
-        packed, padded = (run(texts, ())[1].final for run in (self._packed, self._padded))
-        return not relative_error(packed, padded)
-
-    def _packed(self, texts: Sequence[Tensor], taps: Sequence[int]) -> list[Features]:
-        positions = torch.cat([torch.arange(len(text)) for text in texts]).to(self.device)
-        features = self.run(torch.cat(list(texts))[None], taps, positions=positions[None])[0]
-        starts = (positions == 0).nonzero()[:, 0].tolist()
-        return [features[start : start + len(text)] for start, text in zip(starts, texts, strict=True)]
-
-    def _padded(self, texts: Sequence[Tensor], taps: Sequence[int]) -> list[Features]:
-        features = self.run(nn.utils.rnn.pad_sequence(list(texts), batch_first=True), taps)
-        return [features[i, : len(text)] for i, text in enumerate(texts)]
+    def batching(self) -> Batching:
+        """Packed if that is exact on every rank, and else padded."""
+        exact = may_replace_attention(self.model) and is_exact(PACKED, self.run, probe_tokens(self.model)[0])
+        return PACKED if all(ranks.gather([exact])) else PADDED
 
 
 def _mesh(size: int) -> DeviceMesh:

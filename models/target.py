@@ -2,12 +2,13 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from functools import partial
+from contextlib import nullcontext
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from drafthead.configs.schema import TargetSettings
 from drafthead.errors import CheckError, InputError
@@ -17,6 +18,7 @@ from drafthead.models.adapter import MARK, Adapter
 from drafthead.models.architecture import (
     cache_keyword,
     decoder_of,
+    input_device,
     layers_of,
     probe_tokens,
     relative_error,
@@ -27,13 +29,22 @@ from drafthead.models.architecture import (
 from drafthead.models.cache import KeyValueCache, values_per_token
 from drafthead.models.device import if_out_of_memory, process
 from drafthead.models.ends import TargetEnds
+from drafthead.models.extraction import ALONE, PACKED, PADDED, Batching, extract, is_exact
 from drafthead.models.features import Features
 from drafthead.models.identity import TargetIdentity
+from drafthead.models.loading import from_pretrained
 from drafthead.models.placement import is_spread, loading_options
+from drafthead.models.target_attention import Layout, may_replace_attention, replaced_attention
 from drafthead.models.target_files import TargetFiles, load_tokenizer, loading
 from drafthead.models.teacher import Teacher
+from drafthead.models.transfer import upload
 
 CPU_CACHE_BYTES = 2 * 2**30
+
+
+def pass_tokens(device: torch.device) -> int:
+    """Return how many tokens of several documents share a pass. A CPU is slower with more, as they leave its caches."""
+    return 1024 if device.type == "cpu" else 8192
 
 
 class Target(TargetEnds):
@@ -85,8 +96,19 @@ class Target(TargetEnds):
         cache: KeyValueCache | None = None,
         positions: Tensor | None = None,
         visible: Tensor | dict[str, Tensor] | None = None,
+        layout: Layout | None = None,
     ) -> Features:
-        """The features of `tokens` [rows, n]. `visible` [rows, cached + n] is false for padding, or a tree's mask."""
+        """Return the features of `tokens` [rows, n].
+
+        `visible` [rows, cached + n] is false for padding, or is a tree's mask. A `layout` takes a mask's place.
+        """
+        device = input_device(self.model)
+        inputs: dict[str, Any] = {self._cache_argument: cache, "attention_mask": visible}
+        inputs["input_ids"] = upload(tokens, device)
+        inputs["position_ids"] = None if positions is None else upload(positions, device)
+        if layout:
+            # With no mask at all, transformers would search the positions for packed texts, and wait for the answer.
+            inputs |= {"text_layout": layout, "attention_mask": torch.ones_like(inputs["input_ids"], dtype=torch.bool)}
         tapped: dict[int, Tensor] = {}
 
         def keep(layer: int, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -95,13 +117,8 @@ class Target(TargetEnds):
 
         hooks = [self._layers[i].register_forward_pre_hook(partial(keep, i), with_kwargs=True) for i in taps]
         try:
-            output = self._decoder(
-                input_ids=tokens.to(self.device),
-                position_ids=positions,
-                attention_mask=visible,
-                use_cache=cache is not None,
-                **{self._cache_argument: cache},
-            )
+            with replaced_attention(self.config) if layout else nullcontext():
+                output = self._decoder(**inputs, use_cache=cache is not None)
         finally:
             for hook in hooks:
                 hook.remove()
@@ -112,7 +129,24 @@ class Target(TargetEnds):
         return self.finite(self.run(tokens[None, :-1], taps)[0], tokens.tolist())
 
     def features_of(self, documents: Sequence[Tensor], taps: Sequence[int]) -> list[Features]:
-        return [self.features(tokens, taps) for tokens in documents]
+        """Return the features of each document's rows. They share passes wherever that is exact."""
+        tokens = upload(torch.cat([document[:-1] for document in documents]), self.device)
+        lengths = [len(document) - 1 for document in documents]
+        features = self.extract(tokens, lengths, taps)
+        self.require_finite(features, tokens, lengths)
+        return features.split(lengths)
+
+    def extract(self, tokens: Tensor, lengths: Sequence[int], taps: Sequence[int]) -> Features:
+        """Return the features of texts whose `tokens` lie end to end. It neither checks them nor waits for them."""
+        return extract(self.batching, self.run, tokens, lengths, taps, pass_tokens(self.device))
+
+    @cached_property
+    def batching(self) -> Batching:
+        """The fastest way to run several texts in which none changes another's features."""
+        if "longrope" in str(getattr(self.config, "rope_parameters", "")):  # its frequencies follow the longest text
+            return ALONE
+        ways = [PACKED, PADDED] if may_replace_attention(self.model) else [PADDED]
+        return next((way for way in ways if is_exact(way, self.run, probe_tokens(self.model)[0])), ALONE)
 
     def cache_slots(self) -> int:
         """How many tokens' keys and values a batch may hold."""
@@ -125,13 +159,24 @@ class Target(TargetEnds):
         return min(_free(device) // 2 * len(self._layers) // (per_token * own) for device, own in layers.items())
 
     def finite(self, features: Features, tokens: list[int]) -> Features:
-        if not all(state.isfinite().all() for state in features.states()):
-            raise CheckError(
-                f"The target's hidden states are not finite in {self.model.dtype} on the sample that begins "
-                f"{self.tokenizer.decode(tokens[:64])!r}",
-                "Set target.dtype=bfloat16 or float32.",
-            )
+        """Return the features of one text, if they are finite."""
+        if not features.finite_rows().all():
+            raise self.not_finite(tokens)
         return features
+
+    def require_finite(self, features: Features, tokens: Tensor, lengths: Sequence[int]) -> None:
+        """Check texts that lie end to end, with one wait for the device unless one fails."""
+        if not features.finite_rows().all():
+            for own, text in zip(features.split(lengths), tokens.split(list(lengths)), strict=True):
+                self.finite(own, text.tolist())
+
+    def not_finite(self, tokens: list[int]) -> CheckError:
+        """Return the error for a text whose features are not finite."""
+        return CheckError(
+            f"The target's hidden states are not finite in {self.model.dtype} on the sample that begins "
+            f"{self.tokenizer.decode(tokens[:64])!r}",
+            "Set target.dtype=bfloat16 or float32.",
+        )
 
     @torch.no_grad()
     def _check_teacher(self, probe: Tensor, final: Tensor) -> None:
@@ -169,8 +214,7 @@ def load_target(
     options |= {"revision": settings.revision, "trust_remote_code": files.repository.trusted}
     cure = "Set target.device_map=auto or target.quantization=4bit, or use more devices."
     with if_out_of_memory("loading the target", cure), loading(files.repository):
-        loaded: Any = AutoModelForCausalLM.from_pretrained(name, output_loading_info=True, **options)
-    model, report = loaded
+        model, report = from_pretrained(name, **options)
     if missing := sorted(report["missing_keys"]):  # transformers fills them with random values
         raise InputError(
             f"The target `{settings.model}` has no weights for {missing[0]} ({len(missing)} missing in all)",

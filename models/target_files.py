@@ -7,12 +7,13 @@ from pathlib import Path
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerBase
+from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerBase
 
 from drafthead.errors import DraftheadError, InputError, first_line, is_out_of_memory
 from drafthead.files import digest
 from drafthead.models.architecture import require_decoder, require_rollback
 from drafthead.models.identity import TargetIdentity, facts_of, sample
+from drafthead.models.loading import from_config
 from drafthead.models.repository import TRUST_VARIABLE, Repository
 from drafthead.models.weights import Weights
 
@@ -33,7 +34,7 @@ class TargetFiles:
             config = AutoConfig.from_pretrained(self.repository.name, revision=revision, **trust)
             require_decoder(model, config)
             with torch.device("meta"):
-                self.skeleton = AutoModelForCausalLM.from_config(config, **trust)
+                self.skeleton = from_config(config, **trust)
             require_rollback(model, self.skeleton)
             # The hub's cache names each snapshot's folder after its commit.
             commit = None if self.repository.is_local else Path(str(self.repository.find("config.json"))).parent.name

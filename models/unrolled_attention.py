@@ -15,6 +15,8 @@ from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 from drafthead.models.batch import Batch
+from drafthead.models.transfer import upload
+from drafthead.models.varlen import Sequences, flash_attention, has_flash
 
 SPARE = 8  # two are used, but CUDA's kernels want a multiple of eight
 UNSEEN = -1e4  # a score that draws no attention
@@ -26,47 +28,60 @@ KeysValues = tuple[Tensor, Tensor]  # each [n, key-value heads, head size]
 class Context:
     """The first depth's keys and values, which all depths read: for each document, a sink and then its rows."""
 
-    keys: Sequence[Tensor]
-    values: Sequence[Tensor]
-    anchors: Tensor  # their slots
-    cuts: list[int]  # two counts for each document: the slots that ask nothing, and the others
+    keys: Tensor
+    values: Tensor
+    slots: Sequences  # of each document
+    asking: Sequences  # the last of those, which get a query
+    anchors: Tensor  # their places among the queries
 
     @staticmethod
-    def of(rows: KeysValues, batch: Batch, heads: int) -> "Context":
-        lengths, cuts = [span.rows.stop - span.rows.start + 1 for span in batch.spans], []
+    def of(rows: KeysValues, batch: Batch) -> "Context":
+        lengths, asking, places = [length + 1 for length in batch.lengths], [], []
+        queries = 0
         for span, length in zip(batch.spans, lengths, strict=True):
             anchors = batch.anchor_rows[span.anchors]
             prompt = anchors[0] - span.rows.start + 1 if anchors else 0
             idle = prompt if 2 * prompt > length else 0  # leaving them out takes a mask on a CPU, which costs too
-            cuts += [idle, length - idle]
+            asking.append(length - idle)
+            queries += length - idle
+            places += [row - span.rows.stop + queries for row in anchors]
         slots = ((batch.positions == 0) + 1).cumsum(0) - 1
-        widened = (_behind_sinks(own.to(rows[1].dtype), slots, sum(lengths)) for own in rows)
-        keys, values = (for_each_head(own, heads).split(lengths) for own in widened)
-        return Context(keys, values, slots[batch.anchors], cuts)
+        keys, values = (_behind_sinks(own.to(rows[1].dtype), slots, sum(lengths)) for own in rows)
+        anchor_places = upload(torch.tensor(places, dtype=torch.long), keys.device)
+        return Context(keys, values, Sequences(lengths), Sequences(asking), anchor_places)
 
     def attend(self, queries: Tensor, chain: Sequence[KeysValues], window: int | None) -> Tensor:
         """`queries` [anchors, heads, head size] also see their own entry of each step of the `chain`."""
         scale, reach = queries.shape[-1] ** -0.5, window and window - len(chain)
         chain = chain[-window:] if window else chain
-        queries = queries.to(self.values[0].dtype)  # a norm may have undone autocast, which a causal bias bypasses
+        queries = queries.to(self.values.dtype)  # a norm may have undone autocast, which a causal bias bypasses
         widened, shares = _with_sink_score(queries, [keys for keys, _ in chain])
-        placed = widened.new_zeros(sum(self.cuts), *widened.shape[1:]).index_copy_(0, self.anchors, widened)
-        parts = list(placed.split(self.cuts))
-        for i, (keys, values) in enumerate(zip(self.keys, self.values, strict=True)):
-            asking = parts[2 * i + 1]
-            parts[2 * i + 1] = attend(asking, keys, values, _causal(len(asking), keys, reach), scale)
-        return _share_out(torch.cat(parts).index_select(0, self.anchors), shares, [values for _, values in chain])
+        placed = widened.new_zeros(sum(self.asking.lengths), *widened.shape[1:]).index_copy_(0, self.anchors, widened)
+        # The kernel's own window would hide the sink.
+        unlimited = reach is None or reach >= self.slots.longest - 1
+        if unlimited and has_flash(placed.device, placed.dtype, placed.shape[-1]):
+            attended, _ = flash_attention(placed, self.keys, self.values, self.asking, self.slots, scale)
+        else:
+            attended = self._attend_by_document(placed, reach, scale)
+        return _share_out(attended.index_select(0, self.anchors), shares, [values for _, values in chain])
 
-
-def for_each_head(states: Tensor, heads: int) -> Tensor:
-    """Of CUDA's fused kernels only one takes grouped heads, and not with a mask or in float32."""
-    return states.unsqueeze(2).expand(-1, -1, heads // states.shape[1], -1).flatten(1, 2)
+    def _attend_by_document(self, queries: Tensor, reach: int | None, scale: float) -> Tensor:
+        documents = [states.split(self.slots.lengths) for states in (self.keys, self.values)]
+        outputs = []
+        for asking, keys, values in zip(queries.split(self.asking.lengths), *documents, strict=True):
+            outputs.append(attend(asking, keys, values, _causal(len(asking), keys, reach), scale))
+        return torch.cat(outputs)
 
 
 def attend(queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor | None, scale: float | None = None) -> Tensor:
-    """All but the mask are [n, heads, head size]. Without one it is causal."""
+    """All but the mask are [n, heads, head size], and keys and values may have fewer heads. No mask means causal."""
+    grouped = queries.is_cpu  # CUDA's kernels take grouped heads only in half precision and without a mask
+    if not grouped:
+        keys, values = (states.repeat_interleave(queries.shape[1] // states.shape[1], 1) for states in (keys, values))
     queries, keys, values = (states.transpose(0, 1).unsqueeze(0) for states in (queries, keys, values))
-    output = scaled_dot_product_attention(queries, keys, values, visible, is_causal=visible is None, scale=scale)
+    output = scaled_dot_product_attention(
+        queries, keys, values, visible, is_causal=visible is None, scale=scale, enable_gqa=grouped
+    )
     return output.squeeze(0).transpose(0, 1)
 
 

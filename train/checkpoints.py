@@ -1,6 +1,7 @@
 """Checkpoints: the latest, to resume from, and the best by validation acceptance length."""
 
 from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
@@ -14,6 +15,7 @@ from drafthead.layout import TRAINING_RECORD
 from drafthead.models import ranks
 from drafthead.models.tensors import read_tensors, write_tensors
 from drafthead.models.trained import Drift
+from drafthead.models.transfer import snapshot
 
 
 class Position(BaseModel):
@@ -29,6 +31,8 @@ class Checkpoints:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._manifest = folder / TRAINING_RECORD
+        self._writer: ThreadPoolExecutor | None = None
+        self._writing: Future[None] | None = None
 
     def manifest(self) -> dict[str, Any]:
         """The `id` and `settings` of the training that these belong to; empty if none has begun."""
@@ -44,12 +48,37 @@ class Checkpoints:
     def save(
         self, position: Position, weights: Mapping[str, Tensor], optimizer: torch.optim.Optimizer, keep: int
     ) -> None:
-        """Only then are all but the best and the latest `keep` removed."""
+        """Copy the state to the host, and write it on another thread while training goes on."""
+        self.wait()  # so that the host holds one copy at most
         moments = {
             f"{index}.{name}": value
             for index, state in optimizer.state_dict()["state"].items()
             for name, value in state.items()
         }
+        self._writer = self._writer or ThreadPoolExecutor(1)
+        self._writing = self._writer.submit(
+            self._write, position.model_copy(), snapshot(weights), snapshot(moments), keep
+        )
+
+    def wait(self) -> None:
+        """Return once the latest checkpoint is on the disk, or raise the error that stopped its writing."""
+        writing, self._writing = self._writing, None
+        if writing:
+            writing.result()
+
+    def raise_if_failed(self) -> None:
+        """Raise the error of a write that has failed, without waiting for one that goes on."""
+        if self._writing and self._writing.done():
+            self.wait()
+
+    def close(self) -> None:
+        """Let a write that has begun end, whatever has stopped the training."""
+        if self._writer:
+            self._writer.shutdown()
+        self._writer = self._writing = None
+
+    def _write(self, position: Position, weights: dict[str, Tensor], moments: dict[str, Tensor], keep: int) -> None:
+        """All but the best and the latest `keep` are removed only once this one is whole."""
         with staged(self._path(position.step)) as partial:
             write_tensors(partial / "model.safetensors", weights)
             write_tensors(partial / "optimizer.safetensors", moments)

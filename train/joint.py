@@ -1,7 +1,8 @@
 """Joint training: a LoRA adapter lets the target's states serve the heads better. That changes the target."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -46,9 +47,8 @@ class JointSource(Source):
         self.adapter_weights = nn.ParameterDict(trained)
         self._compared: list[tuple[float, int, int]] = []  # KL, agreements and rows
 
-    def batch(self, indices: Sequence[int], depth: int) -> Batch:
-        with self.adapted.disable_adapter():
-            return super().batch(indices, depth)
+    def original_target(self) -> AbstractContextManager[object]:
+        return self.adapted.disable_adapter()
 
     def is_whole(self, done: float) -> bool:
         return done > (self.settings.heads_first or 0)
@@ -56,8 +56,8 @@ class JointSource(Source):
     def forward(self, batch: Batch, done: float) -> tuple[Batch, Tensor]:
         if not self.is_whole(done):
             # Distributed wrappers wait for a gradient of every weight, and a zero one moves nothing.
-            return batch, 0 * torch.stack([weight.sum() for weight in self.parameters()]).sum()
-        final = final_states(self.target.model, batch).to(batch.tokens.device)
+            return batch, 0 * torch.stack([weight.sum().to(batch.tokens.device) for weight in self.parameters()]).sum()
+        final = final_states(self.target.model, batch)
         ramp = math.sin(math.pi * done / 2) if self.settings.recipe == "self_distillation" else 1
         # The heads' weight scales only the gradient that reaches the adapter: they learn as they would on their own.
         read = final.detach() + (self.settings.head_weight or 0) * ramp * (final - final.detach())
@@ -89,7 +89,7 @@ class JointSource(Source):
         for prompt, reply in zip(prompts, writer.write(requests), strict=True):
             assert reply.features is not None
             batch = pack([document := Document.of_reply(prompt, reply.tokens)], [reply.features], depth, target.device)
-            with self.adapted.disable_adapter():
+            with self.original_target():
                 original = target.features(document.tokens, ()).final
             rows = torch.arange(len(prompt) - 1, len(original))
             for chunk in rows.split(chunk_rows(target.device, len(target.teacher.weight))):

@@ -7,6 +7,7 @@ from contextlib import ExitStack, closing, nullcontext
 from typing import Self, cast
 
 import torch
+from torch import Tensor
 
 from drafthead.data.plan import DataPlan
 from drafthead.data.prepare import PreparedData
@@ -18,6 +19,7 @@ from drafthead.models.adapter import add_lora
 from drafthead.models.batch import Batch
 from drafthead.models.draft_model import DraftModel
 from drafthead.models.trained import Drift
+from drafthead.models.transfer import upload
 from drafthead.progress import Progress
 from drafthead.stopping import Stopped, stopping_later
 from drafthead.train.checkpoints import Checkpoints, Position
@@ -25,6 +27,7 @@ from drafthead.train.joint import JointSource
 from drafthead.train.loss import Objective
 from drafthead.train.noise import with_noise
 from drafthead.train.optimizer import Optimizer
+from drafthead.train.prefetch import one_ahead
 from drafthead.train.schedule import deal, learning_rate, micro_batch_tokens, plan_steps
 from drafthead.train.setup import new_drafter
 from drafthead.train.source import Source
@@ -51,7 +54,8 @@ class Trainer:
         self.source = JointSource(data, recipe) if self.settings.joint else Source(data)
         objective = Objective(self.drafter, self.source, plan.target.ends.teacher, taught, self.settings)
         optimizer = Optimizer(self.drafter, self.source.parameters(), self.settings)
-        self.objective, self.optimizer = self.accelerator.prepare(objective, optimizer)
+        # Each weight stays where it is: under a device map, an adapter's lie beside their layers.
+        self.objective, self.optimizer = self.accelerator.prepare(objective, optimizer, device_placement=[False, False])
         self.weights, self.position = objective.trained_state(), Position()
         self._unwrapped, self._held = objective, ExitStack()
         self._meter = Meter(plan, objective, self.unroll_depth, live=not data.train.cached)
@@ -59,6 +63,7 @@ class Trainer:
     def __enter__(self) -> Self:
         self._held.callback(self.accelerator.free_memory)  # it would keep the optimiser, and through it the target
         self._held.callback(self.source.release)
+        self._held.callback(self.checkpoints.close)
         self._held.enter_context(self._unwrapped.tuned())
         return self
 
@@ -77,11 +82,14 @@ class Trainer:
         seen = sum(self.lengths[index] for step in self.steps[: position.step] for index in step)
         groups = (indices for step in self.steps[position.step :] for indices, _ in self._own(step))
         batches = self._held.enter_context(closing(self.source.batches(groups, self.unroll_depth)))
+        labels = self._held.enter_context(closing(one_ahead(self._count_labels, self.steps[position.step :])))
         acceptance = position.best_acceptance_length
         with progress.task("Training", total, position.step) as advance, stopping_later() as pending:
             for documents in self.steps[position.step :]:
                 position.step += 1
-                metrics = self._train_step(documents, batches, learning_rate(position.step, total, self.settings))
+                rate = learning_rate(position.step, total, self.settings)
+                metrics = self._train_step(documents, batches, next(labels), rate)
+                self.checkpoints.raise_if_failed()
                 seen += sum(self.lengths[index] for index in documents)
                 saving = position.step % self.settings.save_every == 0 or position.step == total
                 if saving:
@@ -92,6 +100,9 @@ class Trainer:
                 stop = max(ranks.gather([pending.number]))  # a signal may reach only one rank
                 if saving or stop:
                     self._save()
+                if stop or position.step == total:
+                    self.checkpoints.wait()
+                    ranks.wait()
                 if stop:
                     raise Stopped(stop, f"Step {position.step} of {total} is saved")
                 speed, shown = metrics["tokens_per_second"], f"{acceptance:.2f}" if acceptance else "-"
@@ -116,15 +127,21 @@ class Trainer:
         dealt = deal(documents, self.lengths, ranks.count(), self.at_once)[ranks.index()]
         return [(own or [min(documents, key=self.lengths.__getitem__)], bool(own)) for own in dealt]
 
-    def _train_step(self, documents: Sequence[int], batches: Iterator[Batch], rate: float) -> dict[str, float]:
+    def _count_labels(self, documents: Sequence[int]) -> Tensor:
+        """Return how many rows of a step have a label at each depth, and at least one."""
+        counts = [self.data.train[index].valid(self.unroll_depth).sum(0) for index in documents]
+        return torch.stack(counts).sum(0).clamp(min=1)
+
+    def _train_step(
+        self, documents: Sequence[int], batches: Iterator[Batch], rows: Tensor, rate: float
+    ) -> dict[str, float]:
         """The host reads from the device once, when all of the step's work has been handed over."""
         accelerator, depth, step, started = self.accelerator, self.unroll_depth, self.position.step, time.perf_counter()
         # Each depth is divided by its rows in the whole step, so how the step is cut up changes nothing.
-        rows = torch.stack([self.data.train[index].valid(depth).sum(0) for index in documents]).sum(0).clamp(min=1)
         weights = DEPTH_DECAY ** torch.arange(depth)
         scales = torch.cat([weights / weights.sum() / rows, 1 / rows[:1]])  # the last is for the source's own loss
         # Ranks average their gradients, and these are shares of one sum.
-        own_scales = (scales * accelerator.num_processes).to(accelerator.device)
+        own_scales = upload(scales * accelerator.num_processes, accelerator.device)
         own, sums = self._own(documents), torch.zeros_like(own_scales)
         for i, ((indices, counts), batch) in enumerate(zip(own, batches, strict=False), 1):
             seeds = [(self.settings.seed, step, index) for index in indices]
@@ -143,6 +160,7 @@ class Trainer:
         sums, norm = torch.cat([accelerator.reduce(sums, "sum"), norm.to(sums)[None]]).cpu().split(depth + 1)
         metrics = {"loss": float((sums * scales).sum()), "gradient_norm": float(norm), "learning_rate": rate}
         if not math.isfinite(metrics["loss"] + metrics["gradient_norm"]):
+            self.source.require_finite_features(documents)  # they reach the loss, so this one check covers them
             raise _not_finite("The loss or its gradient is", step)
         metrics |= {f"loss/depth_{k}": value for k, value in enumerate((sums[:-1] / rows).tolist(), 1)}
         metrics |= {"loss/target": float(sums[-1] * scales[-1])} if self.settings.joint else {}
@@ -178,7 +196,8 @@ class Trainer:
         return self.source.is_whole(step / len(self.steps)), drift is None or drift.within_limit, acceptance_length
 
     def _save(self) -> None:
-        if not all(weight.isfinite().all() for weight in self.weights.values()):  # the loss shows it a step later
+        finite = [weight.isfinite().all().to(self.accelerator.device) for weight in self.weights.values()]
+        if not torch.stack(finite).all():  # the loss shows it a step later
             raise _not_finite("The weights are", self.position.step)
         if ranks.is_first():
             self.checkpoints.save(self.position, self.weights, self.optimizer, self.settings.keep_checkpoints)

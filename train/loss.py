@@ -69,7 +69,7 @@ class Objective(torch.nn.Module):
 
     def pieces(self, batch: Batch) -> list[Batch]:
         """What to run at once."""
-        longest = max(span.rows.stop - span.rows.start for span in batch.spans)
+        longest = max(batch.lengths)
         return batch.pieces(most_anchors(self.settings, self.drafter.config, self.vocabulary.device, longest))
 
     def teach(self, final: Tensor, labels: Tensor) -> Lesson:
@@ -127,7 +127,7 @@ class _ChunkedLoss(torch.autograd.Function):
         taught = valid & (vocabulary[labels] == batch.next_tokens[rows])[:, None]
         weights = (taught * depth_scales)[..., None]
         losses, state_grads = (states.new_empty(shape, dtype=torch.float32) for shape in (valid.shape, states.shape))
-        head_grads = [_gradient_so_far(head) if head.requires_grad else None for head in heads]
+        head_grads = [torch.zeros_like(head) if head.requires_grad else None for head in heads]
         heads, size = tuple(head.to(dtype) for head in heads), max(1, objective.chunk_rows // levels)
         room = states.new_empty(min(size, len(rows)), levels, len(vocabulary))  # fresh pages cost a CPU a twentieth
         for chunk in (slice(start, start + size) for start in range(0, len(rows), size)):
@@ -150,12 +150,6 @@ class _ChunkedLoss(torch.autograd.Function):
     def backward(ctx: Any, *output_grads: Tensor) -> tuple[Tensor | None, ...]:
         grads = vars(ctx).pop("grads")  # autograd copies a gradient that something else still holds
         return None, None, None, *(None if grad is None else grad.mul_(output_grads[0]) for grad in grads)
-
-
-def _gradient_so_far(head: Tensor) -> Tensor:
-    """Taken over, so that the largest gradient is never held twice. A loss that adds to one must not be rescaled."""
-    so_far, head.grad = head.grad, None
-    return torch.zeros_like(head) if so_far is None else so_far
 
 
 def _by_row(by_anchor: Tensor) -> Tensor:

@@ -6,10 +6,10 @@ from dataclasses import replace
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from drafthead.data.generation import PREFILL_TOKENS
 from drafthead.eval.costs import Size, model_size
 from drafthead.models.architecture import decoder_of
 from drafthead.models.cache import key_value_shape
+from drafthead.models.decoding import HEADROOM, PREFILL_TOKENS
 from drafthead.models.draft_model import DraftModel
 from drafthead.models.placement import QUANTIZED_BYTES, takes_all_devices
 from drafthead.models.target import CPU_CACHE_BYTES

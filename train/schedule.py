@@ -5,13 +5,14 @@ or a random state. That is what makes a resumed or distributed run the same run.
 """
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from itertools import chain, count, islice
 
 import numpy as np
 import torch
 
 from drafthead.configs.schema import TrainSettings
+from drafthead.models.batch import fill
 from drafthead.models.drafter import DrafterConfig
 
 FINAL_RATE = 0.05  # of the peak
@@ -24,20 +25,6 @@ def plan_steps(lengths: Sequence[int], settings: TrainSettings) -> list[list[int
     orders = (np.random.default_rng([settings.seed, epoch]).permutation(len(lengths)).tolist() for epoch in epochs)
     steps = chain.from_iterable(fill(order, lengths, settings.batch_tokens) for order in orders)
     return list(islice(steps, settings.max_steps))
-
-
-def fill(order: Iterable[int], lengths: Sequence[int], budget: int) -> Iterator[list[int]]:
-    """Group documents up to a budget of tokens. None is ever split: a longer one goes alone."""
-    group: list[int] = []
-    used = 0
-    for index in order:
-        if group and used + lengths[index] > budget:
-            yield group
-            group, used = [], 0
-        group.append(index)
-        used += lengths[index]
-    if group:
-        yield group
 
 
 def micro_batch_tokens(settings: TrainSettings, device: torch.device) -> int:
@@ -57,13 +44,19 @@ def deal(step: Sequence[int], lengths: Sequence[int], ranks: int, micro_batch_to
     """Share a step's documents evenly, as [rank][micro-batch]. All ranks get as many, some perhaps empty."""
     per_rank = math.ceil(sum(lengths[index] for index in step) / (ranks * micro_batch_tokens))
     per_rank = min(per_rank, math.ceil(len(step) / ranks))
-    bins: list[list[int]] = [[] for _ in range(per_rank * ranks)]
-    loads = [0] * len(bins)
-    for index in sorted(step, key=lambda index: -lengths[index]):
+    bins = share_evenly(step, lengths, per_rank * ranks)
+    return [bins[rank::ranks] for rank in range(ranks)]
+
+
+def share_evenly(indices: Iterable[int], sizes: Sequence[int], count: int) -> list[list[int]]:
+    """Share the indices among so many bins: the largest first, and each to the bin that holds least."""
+    bins: list[list[int]] = [[] for _ in range(count)]
+    loads = [0] * count
+    for index in sorted(indices, key=lambda index: -sizes[index]):
         lightest = loads.index(min(loads))
         bins[lightest].append(index)
-        loads[lightest] += lengths[index]
-    return [bins[rank::ranks] for rank in range(ranks)]
+        loads[lightest] += sizes[index]
+    return bins
 
 
 def learning_rate(step: int, total: int, settings: TrainSettings) -> float:

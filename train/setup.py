@@ -8,10 +8,9 @@ from torch import Tensor
 from drafthead.configs.schema import Recipe
 from drafthead.data.corpus import Corpus
 from drafthead.data.plan import DataPlan
-from drafthead.models.batch import Document
+from drafthead.models.batch import Document, fill
 from drafthead.models.drafter import Drafter
 from drafthead.models.methods import build
-from drafthead.train.schedule import fill
 from drafthead.train.warm_start import continued
 
 SAMPLE_TOKENS = 8192

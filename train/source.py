@@ -1,6 +1,8 @@
 """Where the features that a drafter reads come from. Here that is the frozen target; `joint` trains it too."""
 
 from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, closing, nullcontext
+from functools import partial
 
 from torch import Tensor, nn
 
@@ -10,7 +12,7 @@ from drafthead.models.adapter import Adapter
 from drafthead.models.batch import Batch
 from drafthead.models.parts import Part
 from drafthead.models.trained import Drift
-from drafthead.train.prefetch import one_ahead
+from drafthead.train.prefetch import prefetched
 from drafthead.train.schedule import deal
 
 
@@ -21,15 +23,24 @@ class Source(nn.Module):
         super().__init__()
         self.data = data
 
-    def batch(self, indices: Sequence[int], depth: int) -> Batch:
-        """Training documents with the original target's features, which teach."""
-        return self.data.train.batch(indices, depth)
-
     def batches(self, groups: Iterable[Sequence[int]], depth: int) -> Generator[Batch, None, None]:
-        """Cached features are read ahead. Live ones need the device that trains."""
-        if self.data.train.cached:
-            return one_ahead(lambda indices: self.data.train.batch(indices, depth), groups)
-        return (self.batch(indices, depth) for indices in groups)
+        """Yield training documents with the original target's features, which teach. Live ones are not checked."""
+        corpus = self.data.train
+        with closing(prefetched(partial(corpus.read, depth=depth), groups, corpus.target.ends.device)) as batches:
+            for batch in batches:
+                with self.original_target():
+                    complete = corpus.with_features(batch)
+                yield complete
+
+    def require_finite_features(self, indices: Sequence[int]) -> None:
+        """Name a training document whose live features are not finite, if there is one. All ranks must call it."""
+        with self.original_target():
+            for index in indices:
+                self.data.train.batch([index], 1)
+
+    def original_target(self) -> AbstractContextManager[object]:
+        """Return a context in which the target computes what it did before training."""
+        return nullcontext()
 
     def forward(self, batch: Batch, done: float) -> tuple[Batch, Tensor]:
         """What the drafter reads when this share of the steps is done, and the source's own loss, as a sum."""

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from accelerate import Accelerator
+from accelerate.utils import GradientAccumulationPlugin
 
 from drafthead.configs.schema import Recipe
 from drafthead.errors import InputError, first_line
@@ -27,7 +28,9 @@ class Tracking:
         self.accelerator = Accelerator(
             cpu=process().device.type == "cpu",
             mixed_precision="no",  # the objective casts, by the recipe
-            gradient_accumulation_steps=1,  # the loop accumulates, by tokens
+            dynamo_backend="no",  # and compiles
+            # The loop accumulates, by tokens. A plain number would give way to the launcher's.
+            gradient_accumulation_plugin=GradientAccumulationPlugin(num_steps=1),
             log_with="wandb" if self._mode else None,
         )
 

@@ -3,14 +3,14 @@ import torch
 from torch.testing import assert_close
 
 from drafthead.configs.schema import GenerationSettings
-from drafthead.data import generation
 from drafthead.data.generation import Request, Writer
+from drafthead.models import decoding
 from support import twins
 
 
 @pytest.mark.parametrize("batch_size", [1, 5, 128])
 def test_batched_writing_equals_plain_greedy_and_keeps_the_live_features(target, monkeypatch, batch_size):
-    monkeypatch.setattr(generation, "PREFILL_TOKENS", 30)
+    monkeypatch.setattr(decoding, "PREFILL_TOKENS", 30)
     requests = [Request(prompt, 9 + i % 7) for i, prompt in enumerate(twins.encoded(target, 16, seed=3))]
     done = []
     replies = Writer(target, GenerationSettings(), batch_size=batch_size, taps=[1, 3]).write(requests, done.append)

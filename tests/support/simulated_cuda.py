@@ -319,7 +319,9 @@ def _varlen_backward(pull, query, key, value, output, logsumexp, *rest, scale=No
         at_scores = shares * (at_shares - (shares * at_shares).sum(-1, keepdim=True))
         at_scores *= scale or query.shape[-1] ** -0.5
         grads[0][queries] = torch.einsum("hqk,khd->qhd", at_scores, own_keys)
-        grads[1][keys] = torch.einsum("hqk,qhd->khd", at_scores, query[queries].float()).unflatten(1, (-1, group)).sum(2)
+        grads[1][keys] = (
+            torch.einsum("hqk,qhd->khd", at_scores, query[queries].float()).unflatten(1, (-1, group)).sum(2)
+        )
         grads[2][keys] = torch.einsum("hqk,qhd->khd", shares, own_pull).unflatten(1, (-1, group)).sum(2)
     return tuple(grad.to(query.dtype) for grad in grads)
 
@@ -388,7 +390,9 @@ def _announce_device():
     """Give C++ a device guard for CUDA, and the hooks that autograd asks. This depends on torch's binary layout."""
     guard = _Guard()
     torch._C._acc.register_python_privateuseone_device_guard(guard)
-    c10, core = (ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / name)) for name in ("libc10.so", "libtorch_cpu.so"))
+    c10, core = (
+        ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / name)) for name in ("libc10.so", "libtorch_cpu.so")
+    )
     guards = (ctypes.c_void_p * 21).in_dll(c10, "_ZN3c104impl26device_guard_impl_registryE")
     guards[1], guards[20] = guards[20], None  # from PrivateUse1's slot to CUDA's
     core._ZN2at6detail12getCUDAHooksEv.restype = ctypes.POINTER(ctypes.POINTER(ctypes.c_void_p))

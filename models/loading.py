@@ -1,0 +1,48 @@
+"""The only calls that make transformers build a model, so that none of them runs downloaded kernels unasked.
+
+On a GPU, transformers by default swaps layers for kernels from the Hub. A checkpoint's config or its quantisation may
+name more of them, which no argument turns off.
+"""
+
+from functools import cache
+from typing import Any
+
+from accelerate.utils import parse_flag_from_env
+from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+from transformers.integrations import hub_kernels
+
+from drafthead.errors import InputError
+
+KERNELS_VARIABLE = "USE_HUB_KERNELS"  # transformers' own switch, which it takes to be on unless it is set
+
+
+def from_pretrained(name: str, **options: Any) -> tuple[PreTrainedModel, dict[str, Any]]:
+    """Load a causal language model, and return it with transformers' report of missing and unused weights."""
+    _guard_hub_kernels()
+    loaded: Any = AutoModelForCausalLM.from_pretrained(name, output_loading_info=True, use_kernels=False, **options)
+    return loaded[0], loaded[1]
+
+
+def from_config(config: PreTrainedConfig, **options: Any) -> PreTrainedModel:
+    """Build a causal language model with new weights."""
+    _guard_hub_kernels()
+    model: PreTrainedModel = AutoModelForCausalLM.from_config(config, **options)
+    return model
+
+
+@cache
+def _guard_hub_kernels() -> None:
+    """Wrap the one function through which transformers fetches kernels. Some are fetched only at the first pass."""
+    fetch: Any = getattr(hub_kernels, "get_kernel_hub", None)  # absent without the `kernels` package
+
+    def fetch_if_asked(repository: str, **options: Any) -> Any:
+        if not parse_flag_from_env(KERNELS_VARIABLE):
+            raise InputError(
+                f"The model needs the kernel `{repository}` from the Hugging Face Hub, which is code that runs only "
+                "if you ask for it",
+                f"Set {KERNELS_VARIABLE}=1 to allow that, or use a copy of the model that is not quantised and names "
+                "no kernel in its config.",
+            )
+        return fetch(repository, **options)
+
+    vars(hub_kernels)["get_kernel_hub"] = fetch_if_asked
