@@ -5,13 +5,16 @@ BIN := $(VENV)/bin
 SOURCES := cli configs configs/recipes core data data/prompts eval eval/bench eval/pages export models train
 INSTALL := $(BIN)/python -m pip install --quiet --config-settings editable_mode=strict --editable
 
-.PHONY: quickstart test test-vllm test-nxdi test-peers bench lint docs install
+.PHONY: quickstart test test-gpu test-vllm test-nxdi test-peers bench lint docs install
 
 quickstart: install  # takes overrides: make quickstart ARGS="drafter.method=medusa output=runs/medusa"
 	@$(BIN)/drafthead run quickstart $(ARGS)
 
 test: $(VENV)/dev-tools  # tiny models gain nothing from threads, so each core gets a process
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n logical --maxprocesses 4 --dist worksteal $(ARGS)
+
+test-gpu: $(VENV)/dev-tools  # make test-gpu ARGS="--output gpu.json"
+	$(BIN)/python benchmarks/gpu/run.py $(ARGS)
 
 # The `vllm` on the path if there is one, else a CPU build in an environment of its own.
 VLLM ?= $(or $(shell command -v vllm),.venv-vllm/bin/vllm)

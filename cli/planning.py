@@ -21,13 +21,16 @@ def plan(
     ] = None,
     devices: Annotated[int, typer.Option(min=1, max=4096, help="How many of them.")] = 1,
     reply_tokens: Annotated[int | None, typer.Option(min=2, help="A reply's mean length. Default: its limit.")] = None,
+    disk_speed: Annotated[
+        float | None, typer.Option(min=0.001, help="The GB/s of the disk under `output`, for all ranks. Default: 1.")
+    ] = None,
     as_json: flags.AsJson = False,
 ) -> None:
     """Say what a run will need in memory, disk and time, from the target's config alone."""
     recipe, named = load_recipe(name, overrides or []), with_flags(EvalSettings(), {"accelerator": accelerator})
     from drafthead.train.estimate import estimate
 
-    found = estimate(recipe, named.accelerator, devices, reply_tokens)
+    found = estimate(recipe, named.accelerator, devices, reply_tokens, disk_speed and disk_speed * 1e9)
     if as_json:
         print_json(found)
     else:
@@ -58,10 +61,12 @@ def _lines(found: dict[str, Any]) -> Iterator[str]:
     yield "\nCompute"
     for name, stage in found["stages"].items():
         yield f"  {name}: {stage['flops']:.1e} FLOPs" + (f", {stage['hours']:,.2f} hours" if stage["hours"] else "")
-    share = found["utilization"]
-    yield (
-        f"  Hours assume {share:.0%} of peak bfloat16, unchecked on a GPU." if share else "  --accelerator adds hours."
-    )
+        yield from (f"    {cause:<14}{hours:>8,.2f}" for cause, hours in stage["hours_by_cause"].items())
+    if share := found["utilization"]:
+        yield f"  Hours assume {share:.0%} of peak bfloat16, unchecked on a GPU,"
+        yield f"  and a disk of {disk['speed'] / 1e9:g} GB/s (--disk-speed)."
+    else:
+        yield "  --accelerator adds hours."
     yield ""
     for engine, label in NAMES.items():
         yield found["engines"][engine]["reason"] or f"{label} can serve it."

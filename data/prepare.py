@@ -6,7 +6,7 @@ import numpy as np
 
 from drafthead.data.claim import claim_folder
 from drafthead.data.corpus import Corpus
-from drafthead.data.feature_cache import cache_features, has_room
+from drafthead.data.feature_cache import cache_features, keeps_written_features
 from drafthead.data.plan import DataPlan
 from drafthead.data.pool import Pool
 from drafthead.data.reader import read_conversations
@@ -64,7 +64,7 @@ def _prepare(plan: DataPlan, folder: DataFolder, progress: Progress) -> tuple[Co
             own = by_length[start : start + size]
             jobs.append(Job(folder.shard(part, number), own, measured=part == "validation"))
     most_rows = sum(int(pool.rows["tokens"][job.indices].sum()) for job in jobs)
-    write_shards(plan, pool, jobs, has_room(plan, folder, most_rows), progress)
+    write_shards(plan, pool, jobs, keeps_written_features(plan, folder, most_rows), progress)
     counts, checked = map(folder.counts, folder.PARTS)
     counts = Counts.of(skipped) + counts
     if not counts.samples:

@@ -22,6 +22,7 @@ from drafthead.models.ends import RECORD, TENSORS
 from drafthead.models.features import Features
 from drafthead.models.tensors import open_tensors, read_tensors, write_tensors
 
+SPEEDS = "speeds.json"
 _SHARD_FILE = re.compile(r"(train|validation)-\d{5,}\.(json|safetensors|features\.safetensors|replies\.jsonl)")
 
 
@@ -136,6 +137,7 @@ class DataFolder:
         self.held_out = root / "held_out.jsonl"
         self.validation = root / "validation.jsonl"
         self.written_prompts = root / "prompts.jsonl"
+        self.speeds = root / SPEEDS
 
     def settings(self) -> dict[str, Any] | None:
         """What the data here was made from, if there is any."""
@@ -153,7 +155,8 @@ class DataFolder:
     def files(self) -> list[Path]:
         """All that the data stage writes here beside the manifest. Any other file is the user's."""
         shards = [path for path in self.root.glob("*") if _SHARD_FILE.fullmatch(path.name)]
-        others = self.held_out, self.validation, self.written_prompts, self.root / RECORD, self.root / TENSORS
+        others = [self.held_out, self.validation, self.written_prompts]
+        others += [self.root / name for name in (RECORD, TENSORS, SPEEDS)]
         return sorted(path for path in (*shards, *others) if path.exists())
 
     def leftovers(self) -> list[Path]:
@@ -174,7 +177,7 @@ class DataFolder:
 
 
 def is_cache(path: Path) -> bool:
-    return path.name.endswith(("features.safetensors", TENSORS, RECORD))
+    return path.name.endswith(("features.safetensors", TENSORS, RECORD, SPEEDS))
 
 
 def write_prompts_file(path: Path, conversations: Sequence[Conversation]) -> None:

@@ -3,7 +3,8 @@
 from collections.abc import Collection
 
 from drafthead.configs.accelerators import ACCELERATORS, AcceleratorName
-from drafthead.eval.costs import SERVED_BYTES, TARGET, Pass, Size
+from drafthead.eval.costs import SERVED_BYTES, TARGET, Pass
+from drafthead.models.sizes import Size
 
 # Assumptions about a well-tuned engine. None has been fitted to a measurement.
 BANDWIDTH_SHARE, ARITHMETIC_SHARE = 0.8, 0.6

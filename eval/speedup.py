@@ -5,11 +5,12 @@ from typing import NamedTuple
 
 from drafthead.configs.accelerators import ACCELERATORS, AcceleratorName
 from drafthead.configs.schema import MAX_DEPTH
-from drafthead.eval.costs import SERVED_BYTES, TARGET, Costs, Pass, drafter_size, model_size
+from drafthead.eval.costs import SERVED_BYTES, TARGET, Costs, Pass
 from drafthead.eval.result import Evaluation, Load, Speedup
 from drafthead.eval.roofline import Roofline
 from drafthead.eval.timing import Timing
 from drafthead.models.drafter import Drafter
+from drafthead.models.sizes import drafter_size, model_size
 from drafthead.models.target import Target
 from drafthead.models.tree import Tree
 

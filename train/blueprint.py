@@ -13,7 +13,6 @@ from drafthead.configs.accelerators import Accelerator
 from drafthead.configs.engines import fit_engines
 from drafthead.configs.schema import Recipe
 from drafthead.errors import InputError
-from drafthead.eval.costs import Size, model_size
 from drafthead.export import published
 from drafthead.export.artifact import Artifact
 from drafthead.export.layout import reading_config
@@ -24,6 +23,7 @@ from drafthead.models.draft_model import DraftModel
 from drafthead.models.drafter import Drafter, DrafterConfig
 from drafthead.models.methods import build, configure
 from drafthead.models.repository import Repository
+from drafthead.models.sizes import Size, model_size
 from drafthead.models.target_files import TargetFiles
 from drafthead.models.trained import CONFIG
 from drafthead.train.optimizer import Optimizer
@@ -54,6 +54,7 @@ class Blueprint:
     adapter: int  # the weights that joint training adds to the target
     trained: int
     moments: int  # the optimiser's numbers
+    muon_shapes: list[torch.Size]  # of the matrices that Muon trains
     work: Workload
     machine: Machine
     note: str | None  # of a default that gave way to an engine, or of an engine's refusal
@@ -78,7 +79,7 @@ class Blueprint:
         changes |= {"draft_vocab_size": settings.vocab_size or 0} if settings.rebuild_vocabulary else {}
         with torch.device("meta"):
             drafter = build(start.model_copy(update=changes) if start else configure(settings, facts, layer))
-            drafter.borrow(target.get_input_embeddings().weight, target.get_output_embeddings().weight)
+            drafter.borrow(target.get_input_embeddings().weight, target.get_output_embeddings().get_parameter("weight"))
             if train.lora:
                 add_lora(cast(DraftModel, drafter).lm, train.lora)
             adapted = add_lora(copy.deepcopy(target), train.joint) if train.joint else nn.Identity()
@@ -87,7 +88,8 @@ class Blueprint:
         sizes = [(weight.numel(), 1 if group["muon"] else 2) for group in groups for weight in group["params"]]
         counts = sum(map(torch.numel, adapter)), sum(size for size, _ in sizes), sum(size * n for size, n in sizes)
         work = workload(recipe, files, reply_tokens)
-        return Blueprint(recipe, files, target, model_size(target), drafter, *counts, work, machine, note)
+        shapes = [weight.shape for group in groups if group["muon"] for weight in group["params"]]
+        return Blueprint(recipe, files, target, model_size(target), drafter, *counts, shapes, work, machine, note)
 
     @property
     def value_bytes(self) -> int:

@@ -12,26 +12,29 @@ import torch
 from drafthead.configs.accelerators import ACCELERATORS, AcceleratorName
 from drafthead.configs.engines import NAMES, Drafting, Serving
 from drafthead.configs.schema import Engine, Recipe
-from drafthead.data.feature_cache import AUTO_SHARE
-from drafthead.data.store import Counts
+from drafthead.data.cache_choice import AUTO_SHARE
+from drafthead.data.speeds import MATMUL_SHARE, Speeds
 from drafthead.errors import InputError
-from drafthead.eval.costs import drafter_size
-from drafthead.eval.roofline import BANDWIDTH_SHARE
 from drafthead.layout import RunFolder
+from drafthead.models.device import target_dtype
+from drafthead.models.flops import matmul_flops
+from drafthead.models.sizes import drafter_size
 from drafthead.models.target_files import TargetFiles
 from drafthead.train.blueprint import Blueprint, Machine
-from drafthead.train.memory import Parts, data_memory, is_spread, needs_sharding, training_memory, written_at_once
-from drafthead.train.utilization import Text, drafter_flops, pass_flops, target_flops
+from drafthead.train.duration import UTILIZATION, Duration, cache_case, data_duration, training_duration
+from drafthead.train.memory import Parts, data_memory, needs_sharding, training_memory
 
-# Assumptions about transformers' eager code. Neither has been measured on an accelerator.
-UTILIZATION = 0.35  # of its bfloat16 arithmetic
-LAYER_SECONDS = 7e-4  # to launch one layer's kernels, which bounds a decoding step
+DISK_SPEED = 1e9  # bytes a second, for all ranks together, unless it is given: that of a good network disk
 TOKEN_BYTES = 5  # an id and a mask
 COUNTS = (2, 4, 8, 16, 32, 64)  # of devices to suggest; a device map stays within one machine's eight
 
 
 def estimate(
-    recipe: Recipe, accelerator: AcceleratorName | None = None, devices: int = 1, reply_tokens: int | None = None
+    recipe: Recipe,
+    accelerator: AcceleratorName | None = None,
+    devices: int = 1,
+    reply_tokens: int | None = None,
+    disk_speed: float | None = None,
 ) -> dict[str, Any]:
     """The command's JSON. With no `accelerator` here or in the recipe, it is for this machine, and has no hours."""
     served = recipe.eval.accelerator
@@ -43,13 +46,15 @@ def estimate(
     recipe, size, work, notes = run.recipe, run.size, run.work, [run.note]
     if (asked := accelerator or served) and ACCELERATORS[asked].engine == "nxdi":
         notes.append(f"{asked} serves drafters, but drafthead cannot train on it. This plan is for {name}.")
-    free, features = _free_disk(run), recipe.data.features
-    again = run.steps > run.steps_per_epoch or (recipe.data.regenerate and not recipe.data.server)
-    small = sum(_cache(run).values()) <= AUTO_SHARE * free
-    run = replace(run, cached=features == "cached" or (features == "auto" and small and again))
+    free, speeds = _free_disk(run), _speeds(run, disk_speed or DISK_SPEED)
+    run = replace(run, cached=_is_cached(run, free, speeds))
     asked_for = bool(recipe.train.fsdp) and devices > 1 and run.may_shard
     run = replace(run, fsdp=needs_sharding(run) if recipe.train.fsdp is None else asked_for)
-    stages = {"data": _stage(run, data_memory, _data_work), "training": _stage(run, training_memory, _training_work)}
+    stages = {
+        "data": _stage(run, data_memory, data_duration(run, speeds)),
+        "training": _stage(run, training_memory, training_duration(run, speeds)),
+    }
+    notes.append(_server_advice(run, stages))
     return {
         "target": files.facts.model,
         "method": recipe.drafter.method,
@@ -66,20 +71,52 @@ def estimate(
         | {"longest": work.longest, "steps": run.steps, "basis": work.basis},
         "stages": stages,
         "utilization": UTILIZATION if chip else None,
-        "disk": _disk(run, free),
+        "disk": _disk(run, free) | {"speed": speeds.read},
         "engines": {engine: _engine(run, engine) for engine in NAMES},
         "notes": list(filter(None, notes)),
     }
 
 
-def _stage(
-    run: Blueprint, memory: Callable[[Blueprint], Parts], work: Callable[[Blueprint], tuple[float, float]]
-) -> dict[str, Any]:
-    parts, fits, (flops, waiting), chip = memory(run), _fits(run, memory), work(run), run.machine.chip
-    ranks = run.ranks if memory is training_memory else 1 if is_spread(run) else run.devices
-    hours = (flops / (UTILIZATION * chip.flops) + waiting) / ranks / 3600 if chip else None
-    cures = [] if fits else list(_cures(run, memory))
-    return {"bytes": sum(parts.values()), "parts": parts, "fits": fits, "cures": cures, "flops": flops, "hours": hours}
+def _speeds(run: Blueprint, disk_speed: float) -> Speeds:
+    """A plan writes nothing, so it cannot measure the disk as a run does."""
+    device, chip = run.machine.device, run.machine.chip
+    if chip:
+        flops = UTILIZATION * chip.flops
+    else:
+        flops = MATMUL_SHARE * matmul_flops(device, target_dtype(run.recipe.target.dtype, device))
+    return Speeds(flops=flops * (run.ranks if device.type == "cuda" else 1), write=disk_speed, read=disk_speed)
+
+
+def _is_cached(run: Blueprint, free: int, speeds: Speeds) -> bool:
+    if (features := run.recipe.data.features) != "auto":
+        return features == "cached"
+    case, has_room = cache_case(run), sum(_cache(run).values()) <= AUTO_SHARE * free
+    return has_room and (case.is_faster(speeds) if case.needs_speeds else case.saves_passes)
+
+
+def _stage(run: Blueprint, memory: Callable[[Blueprint], Parts], duration: Duration) -> dict[str, Any]:
+    parts, fits = memory(run), _fits(run, memory)
+    hours = {cause: seconds / 3600 for cause, seconds in duration.seconds.items() if seconds}
+    return {
+        "bytes": sum(parts.values()),
+        "parts": parts,
+        "fits": fits,
+        "cures": [] if fits else list(_cures(run, memory)),
+        "flops": duration.flops,
+        "hours": sum(hours.values()) if run.machine.chip else None,
+        "hours_by_cause": hours,
+    }
+
+
+def _server_advice(run: Blueprint, stages: dict[str, Any]) -> str | None:
+    """Recommend a server if the target's own writing would take most of the hours."""
+    writing, total = stages["data"]["hours_by_cause"].get("replies", 0), sum(s["hours"] or 0 for s in stages.values())
+    if run.recipe.data.server or not run.recipe.data.regenerate or writing <= total / 2:
+        return None
+    return (
+        f"Writing replies would take {writing:,.2f} of the {total:,.2f} hours. A serving engine writes them faster: "
+        "serve the target, for example with vLLM, and set data.server to its URL."
+    )
 
 
 def _fits(run: Blueprint, memory: Callable[[Blueprint], Parts]) -> bool:
@@ -116,31 +153,6 @@ def _cures(run: Blueprint, memory: Callable[[Blueprint], Parts]) -> Iterator[str
             if _fits(replace(other, recipe=other.recipe.changed(train=train)), memory):
                 yield " with ".join(filter(None, [name, "train.activation_checkpointing=true" * lean]))
                 break
-
-
-def _text(counts: Counts) -> Text:
-    return Text(counts.tokens, counts.supervised_tokens, counts.tokens / max(1, counts.samples))
-
-
-def _data_work(run: Blueprint) -> tuple[float, float]:
-    """Its FLOPs, and the seconds in which decoding waits for memory or for launches."""
-    data, work, size, chip = run.recipe.data, run.work, run.size, run.machine.chip
-    written = work.train + work.validation if data.regenerate and not data.server else work.validation
-    read = work.train + work.validation if run.cached else written
-    rows = written_at_once(run)
-    held = (size.body + size.experts + size.head + rows * work.longest / 2 * size.cached) * run.value_bytes
-    step = max(size.layers * LAYER_SECONDS, held / (BANDWIDTH_SHARE * chip.bandwidth)) if chip else 0
-    steps = math.ceil(written.samples / rows) * work.turns * data.max_new_tokens  # a batch waits for its longest reply
-    return pass_flops(size, _text(read)) + 2 * size.head * written.supervised_tokens, steps * step
-
-
-def _training_work(run: Blueprint) -> tuple[float, float]:
-    train, text = run.recipe.train, _text(run.work.train)
-    own = drafter_flops(run.drafter, run.depth, run.taught, run.size.width, text)
-    target = target_flops(run.size, text, not run.cached, bool(train.joint))
-    if train.activation_checkpointing:  # one more forward pass, which is about a third of the drafter's work
-        own, target = own * 4 / 3, target + bool(train.joint) * pass_flops(run.size, text)
-    return run.steps / run.steps_per_epoch * (own + target), 0
 
 
 def _cache(run: Blueprint) -> dict[str, int]:

@@ -6,13 +6,13 @@ from dataclasses import replace
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from drafthead.eval.costs import Size, model_size
 from drafthead.models.architecture import decoder_of
 from drafthead.models.cache import key_value_shape
 from drafthead.models.decoding import HEADROOM, PREFILL_TOKENS
 from drafthead.models.draft_model import DraftModel
-from drafthead.models.placement import QUANTIZED_BYTES, takes_all_devices
-from drafthead.models.target import CPU_CACHE_BYTES
+from drafthead.models.placement import QUANTIZED_BYTES, USABLE, layers_by_device, takes_all_devices
+from drafthead.models.sizes import Size, model_size
+from drafthead.models.target import CPU_CACHE_BYTES, pass_tokens
 from drafthead.train.blueprint import Blueprint
 from drafthead.train.loss import chunk_rows
 from drafthead.train.schedule import micro_batch_tokens, most_anchors
@@ -20,7 +20,6 @@ from drafthead.train.setup import SAMPLE_TOKENS
 
 # On a CPU, the imports take 0.37 GB, and a tokenizer and kernels the rest. On a GPU, a guess at CUDA's and NCCL's.
 PROCESS_BYTES = {"cpu": 0.45e9, "cuda": 1.5e9}
-USABLE = 0.9  # of a device's memory, as its allocator needs slack
 MACHINE = 8  # devices
 LOGIT_COPIES = 6  # of a chunk, at most. The plain loss needs half: it works on the draft's logits in place
 
@@ -35,8 +34,15 @@ def needs_sharding(run: Blueprint) -> bool:
 
 def is_spread(run: Blueprint) -> bool:
     """Whether one rank writes and evaluates with all of a machine's devices."""
-    weights = run.ends * run.value_bytes + _layer_weights(run)
-    return takes_all_devices(run.recipe.target, run.machine.device, run.machine.memory, lambda: weights)
+    machine, token_bytes = run.machine, run.size.cached * run.value_bytes
+    return takes_all_devices(
+        run.recipe.target, machine.device, machine.memory, run.devices, lambda: target_bytes(run), token_bytes
+    )
+
+
+def target_bytes(run: Blueprint) -> float:
+    """Return the size of the whole target once it is loaded."""
+    return run.ends * run.value_bytes + _layer_weights(run)
 
 
 def data_memory(run: Blueprint) -> Parts:
@@ -44,7 +50,7 @@ def data_memory(run: Blueprint) -> Parts:
     data, work, on_cpu = run.recipe.data, run.work, run.machine.device.type == "cpu"
     parts = _held(run, spread := _spread(run))
     rows, sampled = written_at_once(run), run.recipe.generation.temperature > 0
-    parts["key-value cache"] = rows * work.longest * run.size.cached * run.value_bytes / spread
+    parts["key-value cache"] = rows * _row_bytes(run) / spread
     prefill = max(PREFILL_TOKENS, work.longest)  # which has a cache of its own
     parts["activations"] = prefill * (run.size.cached * run.value_bytes + _pass_bytes(run))
     parts["logits"] = rows * run.files.facts.vocab_size * 4 * (LOGIT_COPIES if sampled else 1)
@@ -59,7 +65,12 @@ def written_at_once(run: Blueprint) -> int:
     unused = (run.machine.memory - sum(_held(run, _spread(run)).values())) * _spread(run)
     room = unused / 2 if run.machine.device.type == "cuda" else CPU_CACHE_BYTES
     waiting = work.train.samples if data.regenerate and not data.server else work.validation.samples
-    return max(1, min(data.batch_size, waiting, int(room / (work.longest * run.size.cached * run.value_bytes))))
+    return max(1, min(data.batch_size, waiting, int(room / _row_bytes(run))))
+
+
+def _row_bytes(run: Blueprint) -> int:
+    """Return the size of the keys and values of one reply that is being written."""
+    return (run.work.longest + HEADROOM) * run.size.cached * run.value_bytes
 
 
 def training_memory(run: Blueprint) -> Parts:
@@ -74,23 +85,27 @@ def training_memory(run: Blueprint) -> Parts:
     rows = max(work.longest, min(at_once, (train.batch_tokens or 0) / run.ranks, work.train.tokens))
     anchors = min(rows * share, most_anchors(train, config, run.machine.device, work.longest))
     heads = sum(weight.numel() for weight in set(map(run.drafter.head, range(run.depth))) if weight.requires_grad)
+    accumulates = (train.batch_tokens or 0) / run.ranks > at_once
     whole = run.files.facts.vocab_size
     logits = whole if train.loss == "lk" or train.joint else run.taught
-    passing = live * (rows if run.fsdp else work.longest) * _pass_bytes(run)
+    passed = rows if run.fsdp else max(work.longest, min(rows, pass_tokens(run.machine.device)))
     copies = LOGIT_COPIES if logits == whole else LOGIT_COPIES // 2
     parts = held | {
         "drafter": weights + 2 * run.own * run.autocast,
-        # Under autocast, each chunk's share of a head's gradient is formed apart. DDP keeps a copy of all.
-        "gradients": 4 * run.trained * min(run.ranks, 2) + 2 * run.autocast * heads,
+        # A micro-batch's share of a head's gradient is formed apart, and under autocast each chunk's too. DDP keeps
+        # a copy of all.
+        "gradients": 4 * run.trained * min(run.ranks, 2) + (4 * accumulates + 2 * run.autocast) * heads,
         "optimizer": 4 * run.moments,
         "gathered": 3 * _layer_weights(run) / size.layers * run.fsdp,  # one computes; the next is fetched and copied
         "teacher": (run.taught < whole) * run.taught * size.width * run.value_bytes + 4 * head * config.borrows_head,
         "features": rows * run.feature_bytes * (2 + bool(train.feature_noise) * 4 / run.value_bytes),
-        "activations": _activations(run, rows, anchors) + passing,
+        "activations": _activations(run, rows, anchors) + live * passed * _pass_bytes(run),
         "logits": min(anchors * run.depth, chunk_rows(run.machine.device, logits)) * logits * 4 * copies,
     }
     sample = min(SAMPLE_TOKENS, work.train.tokens) * run.feature_bytes  # and three float32 copies at its anchors
     starting = held | {"drafter": weights + 8 * head, "features": sample * (1 + 3 * share * 4 / run.value_bytes)}
+    # A checkpoint is written from a copy on the host, while training goes on.
+    parts["checkpoint"] = 4 * (run.trained + run.moments) * (run.machine.device.type == "cpu")
     return _peak(parts, starting, _loading(run, shards) if live else {})
 
 
@@ -157,8 +172,9 @@ def _layer_weights(run: Blueprint) -> float:
     return (run.size.stored - run.ends - packed) * run.value_bytes + packed * QUANTIZED_BYTES.get(str(kind), 0)
 
 
-def _spread(run: Blueprint) -> int:
-    return min(run.devices, MACHINE) if is_spread(run) else 1
+def _spread(run: Blueprint) -> float:
+    """Return how many times more layers the target has than the device that holds most."""
+    return run.size.layers / max(layers_by_device(run.size.layers, min(run.devices, MACHINE) if is_spread(run) else 1))
 
 
 def _held(run: Blueprint, shards: float) -> Parts:
@@ -168,7 +184,7 @@ def _held(run: Blueprint, shards: float) -> Parts:
     return {"process": process, "target": target, "drafter.init": 4 * run.own * start}
 
 
-def _loading(run: Blueprint, shards: int) -> Parts:
+def _loading(run: Blueprint, shards: float) -> Parts:
     """A CPU holds the mapped files beside the weights that it converts them to."""
     stored = getattr(run.files.config.dtype, "itemsize", 2)
     converted = run.machine.device.type == "cpu" and stored != run.value_bytes

@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
-from drafthead.configs.schema import Recipe
 from drafthead.data.plan import DataPlan
 from drafthead.errors import InputError
 from drafthead.models import ranks
 from drafthead.models.device import launched_for_fsdp
+from drafthead.models.placement import may_shard
 from drafthead.progress import Progress
 from drafthead.train.blueprint import Blueprint, Machine
 from drafthead.train.memory import needs_sharding
@@ -16,23 +16,19 @@ def arrange_target(plan: DataPlan, cached: bool, progress: Progress) -> None:
     require_placeable(plan, cached)
     if cached and not plan.recipe.train.joint:
         plan.target.release()
-    elif ranks.count() > 1 and _may_shard(plan.recipe) and _should_shard(plan):
+    elif ranks.count() > 1 and may_shard(plan.recipe) and _should_shard(plan):
         progress.note(f"Sharding the target's layers over {ranks.count()} ranks.")
         plan.target.shard()
 
 
 def require_placeable(plan: DataPlan, cached: bool) -> None:
     joint = plan.recipe.train.joint
-    if ranks.count() > 1 and plan.target.spread and not _may_shard(plan.recipe) and (joint or not cached):
+    if ranks.count() > 1 and plan.target.spread and not may_shard(plan.recipe) and (joint or not cached):
         raise InputError(
             "The target takes several devices, and with train.joint, target.quantization or train.fsdp=false "
             "the ranks cannot share it",
             "Start one process." if joint else "Start one process, or set data.features=cached.",
         )
-
-
-def _may_shard(recipe: Recipe) -> bool:
-    return not (recipe.train.joint or recipe.target.quantization or recipe.train.fsdp is False)
 
 
 def _should_shard(plan: DataPlan) -> bool:

@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor
 
 from drafthead.configs.schema import TargetSettings
 from drafthead.models import ranks
+from drafthead.models.extraction import PACKED
 from drafthead.models.keeper import TargetKeeper
 
 
@@ -27,7 +28,7 @@ def compare(folder):
     weights = list(target._layers.parameters())
     held = sum((own.to_local() if isinstance(own, DTensor) else own).numel() for own in weights)
     share = held / sum(own.numel() for own in weights)
-    return {"error": max(ranks.gather([error])), "share": share, "packed": target._keeps_documents_apart}
+    return {"error": max(ranks.gather([error])), "share": share, "packed": target.batching is PACKED}
 
 
 if __name__ == "__main__":

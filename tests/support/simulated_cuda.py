@@ -49,6 +49,7 @@ class Tally:
     operators: Counter = field(default_factory=Counter)  # launches by name
     waits: Counter = field(default_factory=Counter)  # by cause and calling line
     threads: set = field(default_factory=set)
+    devices: set = field(default_factory=set)  # that computed a matrix product
     flops: float = 0  # of matrix products
     overlapped_bytes: int = 0  # uploaded on a side stream
     largest_mask: int = 0  # the elements of an attention mask
@@ -195,6 +196,7 @@ def _count(operator, args, kwargs, device):
     if not operator.is_view and name not in NO_KERNEL:
         tally.operators[name] += 1
     if name in ("mm", "addmm", "addmm_", "bmm"):
+        tally.devices.add(str(device))
         tally.flops += 2 * args[-2].numel() * args[-1].shape[-1]
     if name in READING:
         _waited(name)

@@ -45,7 +45,12 @@ def test_a_sharded_target_trains_as_a_whole_one(train, recipe_file, completed, t
 def test_each_rank_holds_half_of_the_layers_and_waits_beyond_the_launchers_limit(tmp_path):
     """Bloom does not keep packed documents apart, so it takes the padded pass."""
     sliding = {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
-    kinds = {"llama": {}, "gemma2": sliding, "bloom": {"head_dim": ...}, "qwen3_moe": {"moe_intermediate_size": 16}}
+    kinds = {
+        "llama": {},
+        "gemma3_text": sliding,
+        "bloom": {"head_dim": ...},
+        "qwen3_moe": {"moe_intermediate_size": 16},
+    }
     folders = [tiny.save(tiny.random_model(kind, **sizes), tmp_path / kind) for kind, sizes in kinds.items()]
     found = json.loads(on_two_ranks("support.sharded", *folders).stdout)
     assert [own["packed"] for own in found] == [True, True, False, True]

@@ -14,19 +14,19 @@ from drafthead.configs.schema import TrainSettings
 from drafthead.errors import InputError
 from drafthead.models.batch import Document, pack
 from drafthead.models.features import Features
+from drafthead.models.flops import Text, drafter_flops
 from drafthead.models.parts import compiled
 from drafthead.models.unrolled_attention import Context
 from drafthead.train import job
 from drafthead.train.loss import Objective
 from drafthead.train.prefetch import one_ahead
 from drafthead.train.source import Source
-from drafthead.train.utilization import Text, drafter_flops
 from drafthead.train.warm_start import plan_run
-from support.runs import assert_same_training, metrics, python
+from support.cuda import NEEDS_GPU, ON_GPU, on_gpu
+from support.runs import assert_same_training, metrics
 from support.twins import batch_of, documents
 
-ON_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
-FUSED = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.CUDNN_ATTENTION]
+FUSED = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
 HEADS_ALONE = pytest.mark.parametrize("method", ["eagle3", "eagle", "medusa"], indirect=True)
 
 
@@ -72,7 +72,7 @@ def test_fused_attention_equals_plain_attention_gradients_too(device, dtype, err
         return output, torch.cat([grad.flatten() for grad in grads]).double()
 
     with sdpa_kernel(FUSED):
-        found = run(lambda queries, rows, chain: Context.of(rows, batch, 4).attend(queries, chain, window), dtype)
+        found = run(lambda queries, rows, chain: Context.of(rows, batch).attend(queries, chain, window), dtype)
     expected = run(partial(plain_attention, batch=batch, window=window), torch.float64)
     for ours, plain in zip(found, expected, strict=True):
         assert (ours - plain).norm() < error * plain.norm()
@@ -82,8 +82,8 @@ def test_attention_takes_the_float32_that_a_norm_makes_of_queries_and_keys(devic
     text = Document.of_reply([0] * 6, [0] * 3)
     batch = pack([text], [Features(torch.zeros(8, 1), {})], 1, device)
     queries, keys, values = (torch.randn(rows, 2, 16, device=device).bfloat16() for rows in (2, 8, 8))
-    found = Context.of((keys.float(), values), batch, 2).attend(queries.float(), [], None)
-    assert torch.equal(found, Context.of((keys, values), batch, 2).attend(queries, [], None))
+    found = Context.of((keys.float(), values), batch).attend(queries.float(), [], None)
+    assert torch.equal(found, Context.of((keys, values), batch).attend(queries, [], None))
 
 
 def step_on(device, target, drafter, texts, **settings):
@@ -155,11 +155,12 @@ def test_a_missing_compiler_is_explained(monkeypatch):
         compiled(lambda states: states + 1)(torch.ones(2))
 
 
-@pytest.mark.parametrize("compile", [pytest.param(flag, marks=ON_GPU) for flag in ("false", "true")])
-def test_a_run_on_a_gpu_learns_as_on_the_cpu(recipe, recipe_file, target, tmp_path, compile):
+@pytest.mark.gpu
+@NEEDS_GPU
+def test_a_compiled_run_on_a_gpu_learns_as_on_the_cpu(recipe, recipe_file, target, tmp_path):
     job.train(plan_run(recipe(), target))
-    overrides = f"output={tmp_path / 'gpu'}", "train.precision=auto", "target.dtype=float32", f"train.compile={compile}"
-    done = python("-m", "drafthead", "run", recipe_file, *overrides, "--json", ACCELERATE_USE_CPU="false")
+    overrides = f"output={tmp_path / 'gpu'}", "train.precision=auto", "target.dtype=float32", "train.compile=true"
+    done = on_gpu("drafthead", "run", recipe_file, *overrides, "--json")
     assert done.returncode == 0, done.stderr
     assert json.loads(done.stdout)["acceptance_length"] > 1
     losses = [[line["loss"] for line in metrics(tmp_path / name)] for name in ("gpu", "run")]

@@ -117,7 +117,7 @@ def test_the_targets_own_loss_and_its_gradient(recipe, target_folder, kind):
             expected += torch.nn.functional.cross_entropy(after, document.tokens[1:][replied], reduction="sum")
         else:
             expected += (before.softmax(-1) * (before.log_softmax(-1) - after.log_softmax(-1))).sum()
-    _, loss = source(source.batch([0, 1, 2], 3), 0.9)
+    _, loss = source(next(source.batches([[0, 1, 2]], 3)), 0.9)
     assert_close(loss, expected, atol=1e-4, rtol=1e-4)
     assert_close(
         *(torch.autograd.grad(one, list(source.parameters())) for one in (loss, expected)), atol=1e-3, rtol=1e-3

@@ -1,7 +1,9 @@
 import json
 import shutil
+from functools import partial
 from types import SimpleNamespace
 
+import psutil
 import pytest
 from safetensors.torch import load_file
 from transformers import AutoConfig
@@ -11,11 +13,14 @@ from drafthead.data.store import Counts, DataFolder
 from drafthead.train.estimate import estimate
 from support import tiny
 from support.runs import contents, last_weights
+from support.shapes import LLAMA_8B
 
 QWEN = {"model_type": "qwen3", "vocab_size": 151936, "head_dim": 128, "num_key_value_heads": 8}
 QWEN |= {"max_position_embeddings": 40960}
 QWEN_32B = QWEN | {"hidden_size": 5120, "intermediate_size": 25600, "num_hidden_layers": 64, "num_attention_heads": 64}
 QWEN_2B = QWEN | {"hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 28, "num_attention_heads": 16}
+QWEN_30B_A3B = QWEN | {"model_type": "qwen3_moe", "hidden_size": 2048, "num_hidden_layers": 48}
+QWEN_30B_A3B |= {"num_attention_heads": 32, "num_key_value_heads": 4, "moe_intermediate_size": 768, "num_experts": 128}
 GPT_OSS_20B = {"model_type": "gpt_oss", "num_hidden_layers": 24, "num_local_experts": 32}
 EAGLE3 = ["drafter.method=eagle3", "drafter.init=null", "export.engines=[vllm]"]
 JOINT = ("drafter.method=medusa", "train.joint.rank=4", "train.joint.max_kl=9", "train.joint.min_agreement=0")
@@ -99,7 +104,9 @@ def test_qwen3_32b_needs_more_than_one_card_and_fits_eight(large, overrides):
     assert round(one["parameters"]["target"] / 1e9, 1) == 32.8
     assert one["device"]["bytes"] == 80e9 and one["stages"]["data"]["fits"] and not one["stages"]["training"]["fits"]
     assert eight["fsdp"] and eight["stages"]["training"]["fits"]
-    assert eight["stages"]["training"]["hours"] == pytest.approx(one["stages"]["training"]["hours"] / 8)
+    alone, shared = (plan["stages"]["training"]["hours_by_cause"] for plan in (one, eight))
+    assert (shared["target"], shared["drafter"]) == pytest.approx((alone["target"] / 8, alone["drafter"] / 8))
+    assert alone["optimizer"] / 8 < shared["optimizer"] <= alone["optimizer"]  # every rank updates all weights
     assert not large(*overrides, "train.fsdp=false", devices=8)["stages"]["training"]["fits"]
     assert not large(*overrides, "data.features=cached", devices=8)["fsdp"]
 
@@ -140,6 +147,57 @@ def test_the_cache_is_weighed_against_the_free_disk(large, monkeypatch, room, ov
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=int(room * cache)))
     plan = large("data.features=auto", *overrides)
     assert (plan["features"], plan["disk"]["fits"]) == (features, fits)
+
+
+@pytest.fixture
+def llama_8b(tmp_path, monkeypatch):
+    """Plan 500,000 samples for Llama-3.1-8B on H100s, with a host of 1 TB and a disk that has room for anything."""
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=10**15))
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=10**12))
+    places = [f"target.model={config_only(tmp_path / 'target', model_type='llama', **LLAMA_8B)}", f"output={tmp_path}"]
+
+    def plan(*overrides, **options):
+        return estimate(load_recipe("llama-3.1-8b", [*places, "data.max_samples=500000", *overrides]), **options)
+
+    return partial(plan, reply_tokens=500)
+
+
+def total_hours(plan):
+    return sum(stage["hours"] for stage in plan["stages"].values())
+
+
+@pytest.mark.parametrize(
+    ("devices", "disk_speed", "features"), [(8, 1e9, "live"), (8, 50e9, "cached"), (1, 3e9, "cached"), (1, 2e8, "live")]
+)
+def test_auto_takes_the_way_with_fewer_hours(llama_8b, devices, disk_speed, features):
+    ways = "auto", "live", "cached"
+    plans = {way: llama_8b(f"data.features={way}", devices=devices, disk_speed=disk_speed) for way in ways}
+    assert plans["auto"]["features"] == features
+    assert total_hours(plans["auto"]) == min(map(total_hours, plans.values())) < max(map(total_hours, plans.values()))
+
+
+def test_cached_training_takes_as_long_as_a_slow_disk_does(llama_8b):
+    plan = llama_8b("data.features=cached", devices=8)
+    epochs, seconds = 4, plan["stages"]["training"]["hours"] * 3600
+    assert seconds == pytest.approx(epochs * plan["disk"]["parts"]["features"] / 1e9, rel=0.01)
+
+
+def test_a_server_is_recommended_when_writing_takes_most_of_the_hours(llama_8b):
+    def advises(*overrides):
+        return any("data.server" in note for note in llama_8b(*overrides, devices=8)["notes"])
+
+    assert advises("train.epochs=1")
+    assert not advises("train.epochs=40") and not advises("train.epochs=1", "data.server=http://127.0.0.1:1")
+
+
+def test_each_rank_writes_with_its_own_target_while_that_leaves_room_for_a_cache(large):
+    """Qwen3-30B-A3B and Qwen3-32B both fill over 70% of an H100, but a token of the first takes 96 KB, not 256."""
+
+    def gigabytes(target):
+        return large(*EAGLE3, target=target, devices=8)["stages"]["data"]["parts"]["target"] / 1e9
+
+    assert gigabytes(QWEN_30B_A3B) == pytest.approx(61, abs=0.2)
+    assert gigabytes(QWEN_32B) == pytest.approx(3.1 + 62.4 / 8, abs=0.2)
 
 
 def test_an_engine_that_cannot_serve_the_target_is_reported(large):

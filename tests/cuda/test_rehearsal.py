@@ -1,0 +1,42 @@
+"""`make test-gpu`, rehearsed on the simulated device with a tiny target."""
+
+import json
+import re
+
+from support import tiny
+from support.cuda import NEEDS_SIMULATION, simulated
+from support.runs import ROOT, python
+
+SCRIPT = ROOT / "benchmarks/gpu/run.py"
+
+
+@NEEDS_SIMULATION
+def test_the_gpu_tests_pass():
+    """Whole runs are left out: they have simulated twins, and compiling needs a real device."""
+    options = ["-m", "gpu", "-k", "not test_runs and not compiled_run", "-q", "-p", "no:cacheprovider"]
+    done = simulated("pytest", *options, "cuda", "train/test_fast_paths.py")
+    assert done.returncode == 0, done.stdout
+    assert re.search(r"^\d+ passed, \d+ deselected", done.stdout, re.MULTILINE), done.stdout
+
+
+@NEEDS_SIMULATION
+def test_the_measurements_fill_one_json_file(tmp_path):
+    tiny.random_model(head_dim=16).config.save_pretrained(tmp_path)
+    sizes = "--length 32 --batch-tokens 128 --steps 4 --prompts 6 --new-tokens 8 --batches 1 2 --depths 1 3"
+    options = ["--target", tmp_path / "config.json", "--output", tmp_path / "gpu.json", "--no-tests"]
+    done = simulated(SCRIPT, *options, *sizes.split())
+    assert done.returncode == 0, done.stderr
+    found = json.loads((tmp_path / "gpu.json").read_text())
+    assert found["data_sheet"] == "H100" and found["failed"] == []
+    for way in ("live", "cached"):
+        assert found[way]["features"] == way
+        assert all(found[way][key] > 0 for key in ("tokens_per_second", "share_of_peak", "peak_bytes", "planned_bytes"))
+    assert found["replies"]["replies"] == 6 and found["replies"]["fused"] and found["replies"]["replies_per_second"] > 0
+    passes = [(one["batch"], one["depth"]) for one in found["verification"]]
+    assert passes == [(batch, depth) for batch in (1, 2) for depth in (0, 1, 3)]
+    assert all(one["seconds"] > 0 and one["model_seconds"] > 0 for one in found["verification"])
+
+
+def test_without_a_gpu_it_says_so_and_writes_nothing(tmp_path):
+    done = python(SCRIPT, "--output", tmp_path / "gpu.json", CUDA_VISIBLE_DEVICES="")
+    assert done.returncode == 2 and "no CUDA device" in done.stderr and not list(tmp_path.iterdir())

@@ -1,0 +1,94 @@
+"""Whole runs on the CUDA code path, offline: on a simulated device, and on a real one where there is one."""
+
+import json
+
+import pytest
+from torch.testing import assert_close
+
+from drafthead.train import job
+from drafthead.train.warm_start import plan_run
+from support import tiny
+from support.cuda import NEEDS_SIMULATION, ON_GPU, commands, on_gpu, simulated
+from support.runs import VARIANTS, last_weights, metrics
+
+FLOAT32 = ["target.dtype=float32", "train.precision=float32"]
+SHORT = ["data.max_samples=12", "train.max_steps=5", "eval.trees=[]", "eval.max_new_tokens=8"]
+METHODS = VARIANTS | {"joint": [*VARIANTS["joint"], "train.joint.max_kl=9", "train.joint.min_agreement=0"]}
+PROMPT = tiny.prompts(1, seed=5)[0]
+SIMULATED_AND_REAL = pytest.mark.parametrize(
+    "launch", [pytest.param(simulated, marks=NEEDS_SIMULATION), pytest.param(on_gpu, marks=ON_GPU)]
+)
+
+
+@pytest.fixture
+def arguments(recipe_file, completed, tmp_path):
+    """Give the arguments of a short run into a folder of this name."""
+    return lambda name, *overrides: [recipe_file, *SHORT, *completed(overrides), f"output={tmp_path / name}"]
+
+
+@pytest.fixture
+def losses_on_cpu(recipe, tmp_path):
+    def train(*overrides):
+        job.train(plan_run(recipe(*SHORT, *overrides)))
+        return losses(tmp_path / "run")
+
+    return train
+
+
+def losses(output):
+    return [line["loss"] for line in metrics(output)]
+
+
+@SIMULATED_AND_REAL
+@pytest.mark.parametrize("name", METHODS)
+def test_every_method_resumes_exports_decodes_and_has_the_cpus_losses(
+    launch, name, arguments, losses_on_cpu, cli, tmp_path
+):
+    overrides = [*METHODS[name], *FLOAT32]
+    run, decoding = ["run", *arguments("cuda", *overrides)], ["generate", tmp_path / "cuda", PROMPT]
+    _, resumed, decoded = commands(launch, ["kill=5", *run], run, decoding)
+    assert "Resuming after step 3" in resumed.err and (tmp_path / "cuda/export/vllm/config.json").exists()
+    assert losses(tmp_path / "cuda") == pytest.approx(
+        losses_on_cpu(*overrides), rel=1e-5 if launch is simulated else 1e-2
+    )
+    assert decoded.out == cli(*decoding).out != ""
+
+
+@SIMULATED_AND_REAL
+def test_the_defaults_use_fused_kernels_and_learn_as_float32_does(
+    launch, arguments, losses_on_cpu, model_folder, tmp_path
+):
+    """The default is bfloat16, in which heads of 16 suit the kernel."""
+    target = f"target.model={model_folder('wide heads', lambda: tiny.learnt_model(head_dim=16))}"
+    ways = {way: arguments(way, target, "train.precision=auto", f"data.features={way}") for way in ("live", "cached")}
+    sampled = ["generate", tmp_path / "live", PROMPT, "--temperature", 1, "--tree", 4]
+    live, cached, decoded = commands(
+        launch, ["run", *ways["live"], "eval.accelerator=null"], ["train", *ways["cached"]], sampled
+    )
+    expected = losses_on_cpu(target)
+    assert losses(tmp_path / "live") == pytest.approx(expected, rel=0.1) and decoded.out
+    assert losses(tmp_path / "cached") == pytest.approx(expected, rel=0.1)
+    if launch is simulated:
+        assert live.flash > 0 and cached.overlapped_bytes > 5 * live.overlapped_bytes > 0
+        assert live.threads == cached.threads == ["MainThread"]
+
+
+@NEEDS_SIMULATION
+def test_a_killed_run_resumes_exactly(arguments, tmp_path):
+    calm, killed = (["train", *arguments(name, "train.precision=auto")] for name in ("calm", "killed"))
+    commands(simulated, calm, ["kill=5", *killed], killed)
+    assert_close(last_weights(tmp_path / "killed"), last_weights(tmp_path / "calm"), atol=0, rtol=0)
+
+
+@NEEDS_SIMULATION
+@pytest.mark.parametrize(
+    ("name", "device_map"),
+    [("joint", "auto"), ("joint", json.dumps({"": 1})), ("eagle3", "auto")],
+    ids=["joint", "joint on the second", "eagle3"],
+)
+def test_a_target_on_two_devices_has_the_cpus_losses(name, device_map, arguments, losses_on_cpu, tmp_path):
+    overrides = [*METHODS[name], *FLOAT32, "data.features=live"]
+    run = ["run", *arguments("cuda", *overrides, f"target.device_map={device_map}")]
+    _, resumed = commands(simulated, ["kill=5", *run], run, devices=2)
+    assert resumed.devices == ["cuda:0", "cuda:1"] and (tmp_path / "cuda/export/vllm/config.json").exists()
+    assert losses(tmp_path / "cuda") == pytest.approx(losses_on_cpu(*overrides), rel=1e-5)
