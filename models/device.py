@@ -31,7 +31,10 @@ def process() -> PartialState:
     if "ACCELERATE_USE_FSDP" in os.environ:  # Accelerate would shard the drafter, and transformers load empty layers
         os.environ["DRAFTHEAD_FSDP"] = os.environ.pop("ACCELERATE_USE_FSDP")
     # Accelerate joins CPU ranks only when told that they are CPU ranks; else each would train alone.
-    return PartialState(cpu=parse_flag_from_env("ACCELERATE_USE_CPU") or not torch.accelerator.is_available())
+    state = PartialState(cpu=parse_flag_from_env("ACCELERATE_USE_CPU") or not torch.accelerator.is_available())
+    if state.device.type == "mps":  # transformers loads weights on several threads, and Metal aborts when two call it
+        os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"
+    return state
 
 
 def launched_for_fsdp() -> bool:

@@ -86,7 +86,9 @@ class Target(TargetEnds):
 
     def adapted(self, adapter: Adapter) -> "Target":
         """With no second copy of the weights, so this one is spent."""
-        return Target(self.model, self.tokenizer, self.identity.model, self.identity.revision, adapter)
+        adapted = Target(self.model, self.tokenizer, self.identity.model, self.identity.revision, adapter)
+        adapted.move(self.device)
+        return adapted
 
     @torch.no_grad()
     def run(
@@ -223,6 +225,8 @@ def load_target(
     template = tokenizer.chat_template  # the recipe's comes before the adapter's
     target = kind(model, tokenizer, name, revision, adapter)
     target.tokenizer.chat_template = template
+    if not on_cpu:  # a device map may have put the whole model elsewhere
+        target.move(process().device)
     return target
 
 

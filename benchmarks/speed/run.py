@@ -44,7 +44,7 @@ def arguments():
     add("--lengths", nargs="*", type=int, default=[512, 1024, 2048, 4096, 8192, 16384])
     add("--vocabularies", nargs="*", type=int, default=[8192, 32000, 151936])
     add("--depths", nargs="*", type=int, default=[3, 5, 7])
-    add("--prompts", type=int, choices=range(1, len(PROMPTS) + 1), metavar="N", default=64)
+    add("--prompts", type=int, choices=range(2, 2 * len(PROMPTS) + 1), metavar="N", default=256)
     add("--new-tokens", type=int, default=512, help="the default of data.max_new_tokens")
     given = parser.parse_args()
     if given.device == "cuda" and not torch.cuda.is_available():

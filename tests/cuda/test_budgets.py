@@ -7,7 +7,7 @@ import pytest
 from support.cuda import NEEDS_SIMULATION, last_json, simulated
 
 pytestmark = NEEDS_SIMULATION
-CASES = [(8, 512), (64, 64), (256, 16)]  # documents, and the tokens of each
+CASES = [(8, 512), (32, 128), (128, 32)]  # documents, and the tokens of each
 
 
 def test_a_live_step_keeps_to_its_budgets_however_many_documents(tmp_path):

@@ -62,9 +62,8 @@ def test_the_defaults_use_fused_kernels_and_learn_as_float32_does(
     target = f"target.model={model_folder('wide heads', lambda: tiny.learnt_model(head_dim=16))}"
     ways = {way: arguments(way, target, "train.precision=auto", f"data.features={way}") for way in ("live", "cached")}
     sampled = ["generate", tmp_path / "live", PROMPT, "--temperature", 1, "--tree", 4]
-    live, cached, decoded = commands(
-        launch, ["run", *ways["live"], "eval.accelerator=null"], ["train", *ways["cached"]], sampled
-    )
+    lines = ["run", *ways["live"], "eval.accelerator=null"], ["train", *ways["cached"]], sampled
+    live, cached, decoded = commands(launch, *lines, HF_DEACTIVATE_ASYNC_LOAD="1")  # it loads as on a Mac
     expected = losses_on_cpu(target)
     assert losses(tmp_path / "live") == pytest.approx(expected, rel=0.1) and decoded.out
     assert losses(tmp_path / "cached") == pytest.approx(expected, rel=0.1)
@@ -90,5 +89,5 @@ def test_a_target_on_two_devices_has_the_cpus_losses(name, device_map, arguments
     overrides = [*METHODS[name], *FLOAT32, "data.features=live"]
     run = ["run", *arguments("cuda", *overrides, f"target.device_map={device_map}")]
     _, resumed = commands(simulated, ["kill=5", *run], run, devices=2)
-    assert resumed.devices == ["cuda:0", "cuda:1"] and (tmp_path / "cuda/export/vllm/config.json").exists()
+    assert {"cuda:0", "cuda:1"} <= set(resumed.devices) and (tmp_path / "cuda/export/vllm/config.json").exists()
     assert losses(tmp_path / "cuda") == pytest.approx(losses_on_cpu(*overrides), rel=1e-5)

@@ -18,7 +18,8 @@ MORE_FAMILIES = {
     "qwen3_moe": {"moe_intermediate_size": 16, "num_experts": 2, **EXPERTS},
     "bloom": {"head_dim": ...},
 }
-NOT_PACKED = {"gemma2", "llama4_text", "bloom"}  # they cap scores, attend in chunks, and bias by distance
+# These cap their scores, attend in chunks, bias by distance, and cut their own masks.
+NOT_PACKED = {"gemma2", "llama4_text", "bloom", "gemma4_text"}
 ON_A_GPU = {"llama": {"head_dim": 16}, "mistral": {"head_dim": 16, "sliding_window": 5}}
 ON_A_GPU["gpt_oss"] = MORE_FAMILIES["gpt_oss"] | {"experts_implementation": "batched_mm"}
 CASES = [("cpu", torch.float32, family, sizes) for family, sizes in (FAMILIES | MORE_FAMILIES).items()]

@@ -10,6 +10,7 @@ from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
 
 from drafthead.cli import pipeline
+from drafthead.data import cache_choice, speeds
 from drafthead.data.plan import plan_data
 from drafthead.data.prepare import prepare_data
 from drafthead.data.store import Shard
@@ -76,6 +77,39 @@ def test_auto_caches_only_what_would_be_computed_again(prepare, answered):
     assert [prepare(*answered, *passes).train.cached for passes in once] == [False, False]
     assert prepare(*answered, "train.epochs=2").train.cached
     assert prepare(*answered, "train.epochs=1").train.cached  # it is there by now
+
+
+@pytest.fixture
+def disk(monkeypatch):
+    """Treat the tiny cache as one too large for the host's memory, and give a function that sets the disk's speeds."""
+    monkeypatch.setattr(cache_choice, "SMALL_CACHE", 0)
+    monkeypatch.setattr(cache_choice, "PAGE_CACHE_SHARE", 0)
+    monkeypatch.setattr(speeds, "matmul_flops", lambda *_: 1e11)
+    return lambda write, read: monkeypatch.setattr(speeds, "disk_speeds", lambda _: (write, read))
+
+
+@pytest.mark.parametrize(("write", "read", "cached"), [(1e10, 1e10, True), (1e10, 1e6, False), (1e6, 1e10, False)])
+def test_auto_minds_the_speed_of_the_disk(prepare, disk, tmp_path, write, read, cached):
+    disk(write, read)
+    assert prepare().train.cached == cached == bool(list(tmp_path.glob("run/data/*.features.safetensors")))
+
+
+def test_a_cache_that_fits_the_hosts_memory_is_not_read_from_the_disk(prepare, disk, monkeypatch):
+    disk(1e10, 1e6)
+    monkeypatch.setattr(cache_choice, "PAGE_CACHE_SHARE", 0.5)
+    assert prepare().train.cached
+
+
+def test_a_resumed_run_decides_as_the_first_did_and_cached_overrules_it(prepare, disk):
+    disk(1e6, 1e6)
+    assert not prepare().train.cached
+    disk(1e10, 1e10)
+    assert not prepare().train.cached and prepare("data.features=cached").train.cached
+
+
+def test_measuring_the_disk_leaves_nothing_on_it(tmp_path, monkeypatch):
+    monkeypatch.setattr(speeds, "PROBE_BYTES", 2**20)
+    assert min(speeds.disk_speeds(tmp_path)) > 0 and not list(tmp_path.iterdir())
 
 
 def test_an_unfinished_cache_is_completed(prepare, answered, tmp_path, monkeypatch):

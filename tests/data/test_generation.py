@@ -37,3 +37,32 @@ def test_the_models_own_generation_config_is_ignored(target, monkeypatch):
         monkeypatch.setattr(target.model.generation_config, key, value)
     (reply,) = Writer(target, GenerationSettings()).write([Request(prompt, 16)])
     assert reply.tokens == twins.greedy(target, prompt, 16)
+
+
+@pytest.fixture
+def rows(monkeypatch):
+    """The rows in use at each step of decoding."""
+    counts, step = [], decoding.DecodingBatch.step
+
+    def counted_step(batch, tokens):
+        counts.append(len(tokens))
+        return step(batch, tokens)
+
+    monkeypatch.setattr(decoding, "_needs_mask", lambda _: False)  # its probe takes steps too
+    monkeypatch.setattr(decoding.DecodingBatch, "step", counted_step)
+    return counts
+
+
+def test_a_finished_rows_place_goes_to_the_next_prompt(target, rows):
+    requests = [Request(prompt, 2 + i % 11) for i, prompt in enumerate(twins.encoded(target, 60, seed=3))]
+    replies = Writer(target, GenerationSettings(), batch_size=4).write(requests)
+    assert sum(rows) == sum(len(reply.tokens) - 1 for reply in replies)
+    assert set(rows[:-12]) == {4}  # only the last replies leave it less than full
+
+
+def test_a_small_cache_takes_fewer_rows_and_changes_no_reply(target, rows, monkeypatch):
+    requests = [Request(prompt, 12) for prompt in twins.encoded(target, 9, seed=3)]
+    monkeypatch.setattr(type(target), "cache_slots", lambda _: 3 * (decoding.HEADROOM + 26))
+    replies = Writer(target, GenerationSettings()).write(requests)
+    assert [reply.tokens for reply in replies] == [twins.greedy(target, own.prompt, 12) for own in requests]
+    assert max(rows) == 3

@@ -36,7 +36,7 @@ INDEXING = {aten.index.Tensor, aten.index_put_.default, aten.index_put.default, 
 READING = {"_local_scalar_dense", "nonzero", "equal", "_unique2", "masked_select", "bincount"}
 NO_KERNEL = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "_unsafe_view", "record_stream"}
 
-machine = SimpleNamespace(devices=1, values=CPU, allocated=0, peak=0)
+machine = SimpleNamespace(devices=1, values=CPU, allocated=0, peak=0, sync_debug_mode="default")
 _thread = threading.local()  # the current device and stream belong to a thread
 _storages, _pinned = weakref.WeakSet(), weakref.WeakSet()
 _unfinished = weakref.WeakKeyDictionary()  # what a side stream has written, with the event that follows it
@@ -77,7 +77,10 @@ def _waited(cause):
     frame = sys._getframe()
     while frame.f_back and "drafthead." not in frame.f_globals.get("__name__", ""):
         frame = frame.f_back
-    tally.waits[f"{cause} at {frame.f_globals.get('__name__')}:{frame.f_lineno}"] += 1
+    wait = f"{cause} at {frame.f_globals.get('__name__')}:{frame.f_lineno}"
+    if machine.sync_debug_mode == "error":
+        raise RuntimeError(f"The host waits for the device: {wait}")
+    tally.waits[wait] += 1
 
 
 def _each(change, value):
@@ -434,6 +437,7 @@ def _answer_for_torch_cuda():
     torch.cuda.memory_allocated = torch.cuda.memory_reserved = lambda *_: machine.allocated
     torch.cuda.max_memory_allocated = lambda *_: machine.peak
     torch.cuda.reset_peak_memory_stats = lambda *_: setattr(machine, "peak", machine.allocated)
+    torch.cuda.set_sync_debug_mode = lambda mode: setattr(machine, "sync_debug_mode", mode)
     torch.cuda.synchronize = lambda *_: _waited("synchronize")
     torch.cuda.current_device = torch.accelerator.current_device_index = _current_device
     torch.cuda.set_device = lambda device: setattr(_thread, "device", getattr(device, "index", device) or 0)
