@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import linear
 from transformers import PreTrainedConfig
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
+from drafthead.models.batch import Batch
 from drafthead.models.cache import key_value_shape
 from drafthead.models.drafter import DrafterConfig
 from drafthead.models.tree_attention import within_window
@@ -41,6 +43,24 @@ def layer_like(target: PreTrainedConfig) -> dict[str, Any]:
     }
 
 
+class TokenShares(NamedTuple):
+    """The part of each projection that comes from the tokens, with its bias."""
+
+    queries: Tensor | None = None
+    keys: Tensor | None = None
+    values: Tensor | None = None
+
+
+NO_SHARES = TokenShares()
+
+
+def _project(projection: nn.Linear, inputs: Tensor, share: Tensor | None) -> Tensor:
+    """With a `share`, the inputs are only the last part of what the projection reads."""
+    if share is None:
+        return linear(inputs, projection.weight, projection.bias)
+    return torch.addmm(share, inputs, projection.weight[:, -inputs.shape[1] :].T)
+
+
 class Attention(nn.Module):
     def __init__(self, config: DrafterConfig, input_size: int) -> None:
         super().__init__()
@@ -57,17 +77,37 @@ class Attention(nn.Module):
         self.q_norm, self.k_norm = (norm(self.head_size, layer.rms_norm_eps) for _ in range(2))
         self.rotary = LlamaRotaryEmbedding(layer)
 
-    def keys_values(self, inputs: Tensor, positions: Tensor) -> KeysValues:
-        return self._rotate(self.k_norm(self._heads(self.k_proj(inputs))), positions), self._heads(self.v_proj(inputs))
+    def token_shares(self, embedded: Tensor | None, batch: Batch) -> list[TokenShares]:
+        """Return what the tokens add to the projections: of all rows' keys and values, and then of each depth.
 
-    def queries(self, inputs: Tensor, positions: Tensor) -> Tensor:
-        return self._rotate(self.q_norm(self._heads(self.q_proj(inputs))), positions)
+        `embedded` [rows, width] is the first part of each row's input, or None if no part depends on the token alone.
+        An anchor's later depths are fed the tokens of the anchors that follow it, so each is projected only once.
+        """
+        if embedded is None:
+            return [NO_SHARES] * (batch.depth + 1)
+        width, count = embedded.shape[1], len(batch.anchors)
+        # Where a depth runs on into another reply's anchors, it is not valid.
+        fed = torch.cat([batch.anchors, batch.depth_rows[-1:, :-1].flatten()])
+        keys, values = (linear(embedded, own.weight[:, :width], own.bias) for own in (self.k_proj, self.v_proj))
+        queries = linear(embedded.index_select(0, fed), self.q_proj.weight[:, :width], self.q_proj.bias)
+        shares = queries, keys.index_select(0, fed), values.index_select(0, fed)
+        by_depth = [TokenShares(*(own[level : level + count] for own in shares)) for level in range(batch.depth)]
+        return [TokenShares(None, keys, values), *by_depth]
+
+    def keys_values(self, inputs: Tensor, positions: Tensor, shares: TokenShares = NO_SHARES) -> KeysValues:
+        keys, values = _project(self.k_proj, inputs, shares.keys), _project(self.v_proj, inputs, shares.values)
+        return self._rotate(self.k_norm(self._heads(keys)), positions), self._heads(values)
+
+    def queries(self, inputs: Tensor, positions: Tensor, share: Tensor | None = None) -> Tensor:
+        return self._rotate(self.q_norm(self._heads(_project(self.q_proj, inputs, share))), positions)
 
     def cached(self, inputs: Tensor, positions: Tensor, context: KeysValues, visible: Tensor) -> Tensor:
         return self._merge(attend(self.queries(inputs, positions), *context, within_window(visible, self.window)))
 
-    def unrolled(self, inputs: Tensor, positions: Tensor, context: Context, chain: Sequence[KeysValues]) -> Tensor:
-        return self._merge(context.attend(self.queries(inputs, positions), chain, self.window))
+    def unrolled(
+        self, inputs: Tensor, positions: Tensor, share: Tensor | None, context: Context, chain: Sequence[KeysValues]
+    ) -> Tensor:
+        return self._merge(context.attend(self.queries(inputs, positions, share), chain, self.window))
 
     def _heads(self, projected: Tensor) -> Tensor:
         return torch.unflatten(projected, 1, (-1, self.head_size))

@@ -108,6 +108,10 @@ class Drafter(nn.Module, ABC):
         """How many weights `read` multiplies by."""
         return 0
 
+    def shared_weights(self) -> int:
+        """Return how many weights `unroll` multiplies an anchor by only once, for all depths."""
+        return 0
+
     def require_trees(self) -> None:
         """Refuse if `step` can follow only a chain."""
 

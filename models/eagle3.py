@@ -41,9 +41,9 @@ class Eagle3(EagleLayer):
         carried = self._fuse(parts)
         wire_induction_heads(
             self.self_attn,
-            vocabulary=self._embed(self.vocabulary),
+            vocabulary=self._token_input(self.vocabulary),
             head=head,
-            tokens=self._embed(sample.tokens[sample.anchors]),
+            tokens=self._token_input(sample.tokens[sample.anchors]),
             states=self.hidden_norm(carried),
             state_length=float(carried.norm(dim=1).mean()),
         )
@@ -53,6 +53,10 @@ class Eagle3(EagleLayer):
 
     def entry_weights(self) -> int:
         return self.fc.weight.numel()
+
+    def shared_weights(self) -> int:
+        attention = self.self_attn
+        return sum(own.weight.numel() for own in (attention.q_proj, attention.k_proj, attention.v_proj)) // 2
 
     def read(self, features: Features, tokens: Tensor) -> Tensor:
         return self._fuse(self._taps(features))
@@ -69,12 +73,12 @@ class Eagle3(EagleLayer):
     def _enter(self, tokens: Tensor, carried: Tensor) -> tuple[Tensor, Tensor]:
         normed = self.hidden_norm(carried)
         residual = normed if "norm_before_residual" in self.config.switches else carried
-        return torch.cat([self._embed(tokens), normed], dim=-1), residual
+        return normed, residual
 
     def _leave(self, output: Tensor) -> tuple[Tensor, Tensor]:
         state = self.norm(output)
         return state, state if "norm_output" in self.config.switches else output
 
-    def _embed(self, tokens: Tensor) -> Tensor:
+    def _token_input(self, tokens: Tensor) -> Tensor:
         normed: Tensor = self.input_layernorm(self.embedding[tokens].float())
         return normed

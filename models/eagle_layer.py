@@ -54,24 +54,27 @@ class EagleLayer(Drafter):
     def unroll(self, batch: Batch) -> Tensor:
         # Rows meet only through the first depth's keys and values, so all else runs on the anchors alone.
         inputs, residual = self._enter(batch.next_tokens, self.read(batch.features, batch.tokens))
-        context = Context.of(self.self_attn.keys_values(inputs, batch.positions), batch)
+        row_shares, *shares = self.self_attn.token_shares(self._token_input(batch.next_tokens), batch)
+        context = Context.of(self.self_attn.keys_values(inputs, batch.positions, row_shares), batch)
         inputs, residual = (rows.index_select(0, batch.anchors) for rows in (inputs, residual))
         positions = batch.positions[batch.anchors]
         chain: list[KeysValues] = []
         states = []
         for level in range(batch.depth):
-            attended = self.self_attn.unrolled(inputs, positions + level, context, tuple(chain))
+            attended = self.self_attn.unrolled(inputs, positions + level, shares[level].queries, context, tuple(chain))
             state, carried = self._leave(self._feed_forward(residual + attended))
             states.append(state)
             if level + 1 < batch.depth:
                 inputs, residual = self._enter(batch.tokens[batch.depth_rows[:, level + 1]], carried)
-                chain.append(self.self_attn.keys_values(inputs, positions + level + 1))
+                chain.append(self.self_attn.keys_values(inputs, positions + level + 1, shares[level + 1]))
         return torch.stack(states, dim=1)
 
     def step(
         self, level: int, tokens: Tensor, carried: Tensor, positions: Tensor, visible: Tensor, cache: KeyValueCache
     ) -> tuple[Tensor, Tensor]:
         inputs, residual = self._enter(tokens, carried)
+        if (embedded := self._token_input(tokens)) is not None:
+            inputs = torch.cat([embedded, inputs], dim=-1)
         keys, values = (states.transpose(0, 1)[None] for states in self.self_attn.keys_values(inputs, positions))
         keys, values = (states[0].transpose(0, 1) for states in cache.update(keys, values, layer_idx=0))
         attended = self.self_attn.cached(inputs, positions, (keys, values), visible)
@@ -83,7 +86,11 @@ class EagleLayer(Drafter):
 
     @abstractmethod
     def _enter(self, tokens: Tensor, carried: Tensor) -> tuple[Tensor, Tensor]:
-        """What attention reads, and the residual to which its result is added."""
+        """What attention reads behind `_token_input`, and the residual to which its result is added."""
+
+    def _token_input(self, tokens: Tensor) -> Tensor | None:
+        """Return the first part of what attention reads, if that depends on the token alone."""
+        return None
 
     @abstractmethod
     def _leave(self, output: Tensor) -> tuple[Tensor, Tensor]:

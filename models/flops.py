@@ -40,6 +40,7 @@ def drafter_flops(drafter: Drafter, depth: int, taught: int, teacher_width: int,
     body = 4 if (is_model and not head.requires_grad) or not size.cached else 6
     attention = 6 * size.width * size.layers * text.length * bool(size.cached)
     layers = (body * (size.body - entry) + attention) * (text.rows if is_model else text.anchors * depth)
+    layers -= body * drafter.shared_weights() * text.anchors * (depth - 1)
     logits = taught * (depth * (4 + 2 * head.requires_grad) * size.width + 2 * teacher_width)
     return 4 * entry * text.rows + layers + logits * text.anchors
 
