@@ -85,14 +85,17 @@ class Attention(nn.Module):
         """
         if embedded is None:
             return [NO_SHARES] * (batch.depth + 1)
-        width, count = embedded.shape[1], len(batch.anchors)
-        # Where a depth runs on into another reply's anchors, it is not valid.
-        fed = torch.cat([batch.anchors, batch.depth_rows[-1:, :-1].flatten()])
+        width = embedded.shape[1]
         keys, values = (linear(embedded, own.weight[:, :width], own.bias) for own in (self.k_proj, self.v_proj))
+        fed = torch.cat([batch.anchors, batch.depth_rows[-1:, :-1].flatten()])  # the last anchor's depths go beyond
         queries = linear(embedded.index_select(0, fed), self.q_proj.weight[:, :width], self.q_proj.bias)
-        shares = queries, keys.index_select(0, fed), values.index_select(0, fed)
-        by_depth = [TokenShares(*(own[level : level + count] for own in shares)) for level in range(batch.depth)]
-        return [TokenShares(None, keys, values), *by_depth]
+        shares = [TokenShares(None, keys, values), TokenShares(queries[: len(batch.anchors)])]
+        places = torch.arange(len(batch.anchors), device=fed.device)
+        for level in range(1, batch.depth):
+            ahead = level * batch.valid[:, level]  # a depth that is not valid stays at its anchor, in its document
+            own_keys, own_values = (own.index_select(0, batch.anchors + ahead) for own in (keys, values))
+            shares.append(TokenShares(queries.index_select(0, places + ahead), own_keys, own_values))
+        return shares
 
     def keys_values(self, inputs: Tensor, positions: Tensor, shares: TokenShares = NO_SHARES) -> KeysValues:
         keys, values = _project(self.k_proj, inputs, shares.keys), _project(self.v_proj, inputs, shares.values)

@@ -79,7 +79,7 @@ class Blueprint:
         changes |= {"draft_vocab_size": settings.vocab_size or 0} if settings.rebuild_vocabulary else {}
         with torch.device("meta"):
             drafter = build(start.model_copy(update=changes) if start else configure(settings, facts, layer))
-            drafter.borrow(target.get_input_embeddings().weight, target.get_output_embeddings().get_parameter("weight"))
+            drafter.borrow(target.get_input_embeddings().get_parameter("weight"), target.get_output_embeddings().weight)
             if train.lora:
                 add_lora(cast(DraftModel, drafter).lm, train.lora)
             adapted = add_lora(copy.deepcopy(target), train.joint) if train.joint else nn.Identity()
