@@ -124,7 +124,8 @@ class TargetSettings(Section):
     """Run the model's [own Python files](commands.md#remote-code-and-secrets)."""
     device_map: Literal["auto"] | dict[str, int | Literal["cpu", "disk"]] | None = None
     """`auto` [spreads the target](clusters.md#a-target-that-does-not-fit) over a machine's devices. Or a map from
-    module to GPU number, `cpu` or `disk`. Default: `auto` if the weights fill over 70% of a GPU."""
+    module to GPU number, `cpu` or `disk`. Default: `auto` if the weights fill over 70% of a GPU, unless several ranks
+    each have room to write replies."""
     quantization: Literal["4bit", "8bit"] | None = None
     """By bitsandbytes, which you install."""
 
@@ -202,7 +203,8 @@ class DataSettings(Section):
     batch_size: Count = 128
     """Conversations written at once, and stored in one shard."""
     features: Literal["auto", "live", "cached"] = "auto"
-    """`cached` [stores](data.md#features) the target's hidden states; `live` recomputes them in every epoch."""
+    """`cached` [stores](data.md#features) the target's hidden states; `live` recomputes them in every epoch;
+    `auto` takes the faster way."""
     seed: Natural = 0
     """For the split, the target's own prompts and sampled replies."""
 

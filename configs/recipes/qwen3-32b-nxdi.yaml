@@ -1,5 +1,5 @@
 # Qwen3-1.7B distilled as the draft model of Qwen3-32B, on NxDI. The two do not fit one device of 80 GB:
-# on several the target is sharded, unless the disk has room to cache its features.
+# on several the target is sharded, unless caching its features is faster.
 # It has not been run at full size, only on a shrunken model of this architecture.
 target:
   model: Qwen/Qwen3-32B
