@@ -87,8 +87,9 @@ class DecodingBatch:
         """Move the texts to the first rows of a cache with this many, and with no more slots than they need."""
         self._end = max([longest_new, *self._lengths.values()])
         self._rows, self._capacity = rows, self._end + HEADROOM
-        self._cache.rearrange(list(self._row_of.values()), rows, self._end, self._capacity)
-        self._row_of = {name: row for row, name in enumerate(self._row_of)}
+        names = sorted(self._row_of, key=lambda name: -self._lengths[name])  # neighbours are attended to together
+        self._cache.rearrange([self._row_of[name] for name in names], rows, self._end, self._capacity)
+        self._row_of = {name: row for row, name in enumerate(names)}
 
 
 def _needs_mask(target: Target) -> bool:

@@ -1,7 +1,7 @@
 """The target's attention for texts of different lengths, without padding and without a mask across texts.
 
 It takes the place of the model's own for one pass, through transformers' attention interface. A layout says where
-each text lies. It computes with one fused kernel where the device has one, and else text by text.
+each text lies. It computes with one fused kernel where the device has one, and else in parts.
 """
 
 from collections.abc import Iterator, Sequence
@@ -18,6 +18,7 @@ from drafthead.models.tree_attention import FULL, SLIDING
 from drafthead.models.varlen import Sequences, flash_attention, has_flash
 
 NAME = "drafthead"
+BLOCK_ROWS = 8  # of a decoding step on a CPU. Fewer leave its threads idle, and more read more padding
 
 
 class Scoring(NamedTuple):
@@ -48,8 +49,8 @@ class PackedTexts:
             )
             return _less_sinks(output, logsumexp, scoring.sinks)[None]
         parts = (states.split(self.sequences.lengths, dim=2) for states in (queries, keys, values))
-        outputs = [_attend_alone(*text, scoring=scoring).transpose(1, 2) for text in zip(*parts, strict=True)]
-        return torch.cat(outputs, dim=1)
+        outputs = [_attend_alone(query, key, value, scoring) for query, key, value in zip(*parts, strict=True)]
+        return torch.cat([output.transpose(1, 2) for output in outputs], dim=1)
 
 
 class CachedTexts:
@@ -58,18 +59,35 @@ class CachedTexts:
     def __init__(self, lengths: Sequence[int]) -> None:
         """The lengths count the new token."""
         self.lengths = lengths
-        self._sequences = cache(self._place)  # most layers share one answer
+        self._sequences, self._paddings = cache(self._place), cache(self._block_paddings)  # layers share the answers
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
         if _suits_flash(queries, keys, values):
             return self._attend_at_once(queries, keys, values, scoring)
         if not queries.is_cpu:
-            raise NotImplementedError("Row by row suits a CPU, but would cost another device a launch for each")
+            raise NotImplementedError("Blocks suit a CPU, but would cost another device too many launches")
+        return self._attend_in_blocks(queries, keys, values, scoring)
+
+    def _attend_in_blocks(self, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
+        """Each block of rows reads only as far back as its longest text. Reading the cache is most of the cost."""
+        rows, heads, _, size = queries.shape
+        # A group's heads go as rows of one product, so that their keys are read once.
+        grouped = queries.reshape(rows, keys.shape[1], -1, size)
+        parts = (states.split(BLOCK_ROWS) for states in (grouped, keys, values))
         outputs = []
-        rows = zip(self._seen(scoring.window), queries.split(1), keys.split(1), values.split(1), strict=True)
-        for seen, query, own_keys, own_values in rows:
-            outputs.append(_attend_alone(query, own_keys[:, :, -seen:], own_values[:, :, -seen:], scoring=scoring))
-        return torch.cat(outputs).transpose(1, 2)
+        for padding, asking, own_keys, own_values in zip(self._paddings(scoring.window), *parts, strict=True):
+            seen = slice(-padding.shape[-1], None)
+            scores = torch.add(padding, asking @ own_keys[:, :, seen].mT, alpha=scoring.scale)
+            output = (scores.softmax(-1).to(values.dtype) @ own_values[:, :, seen]).flatten(1, 2)
+            if scoring.sinks is not None:
+                output = _less_sinks(output, scores.logsumexp(-1).view(-1, heads), scoring.sinks)
+            outputs.append(output)
+        return torch.cat(outputs)[:, None]
+
+    def _block_paddings(self, window: int | None) -> list[Tensor]:
+        """Return for each block [rows, 1, 1, its longest text], which is -inf before a row's text, and else 0."""
+        blocks = torch.tensor(self._seen(window)).view(-1, 1, 1, 1).split(BLOCK_ROWS)
+        return [torch.where(torch.arange(int(own.max()), 0, -1) > own, -torch.inf, 0.0) for own in blocks]
 
     def _attend_at_once(self, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
         """The cache is read where it lies: each key head of each row is a sequence, asked by its group of heads."""
@@ -155,24 +173,19 @@ def _less_sinks(output: Tensor, logsumexp: Tensor, sinks: Tensor | None) -> Tens
     return output * torch.sigmoid(logsumexp - sinks).to(output.dtype)[..., None]
 
 
-def _attend_alone(queries: Tensor, keys: Tensor, values: Tensor, *, scoring: Scoring) -> Tensor:
-    """Attend within one text of [1, heads, tokens, head size]. There is a query for every key, or only for the last."""
-    _, heads, asking, size = queries.shape
-    key_heads, length = keys.shape[1:3]
-    if asking == 1 and scoring.sinks is None:  # a group's heads go as rows, so that their keys are read once
-        output = scaled_dot_product_attention(
-            queries.reshape(1, key_heads, -1, size), keys, values, scale=scoring.scale
-        )
-        return output.reshape(1, heads, 1, -1)
+def _attend_alone(queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
+    """Attend within one text of [1, heads, tokens, head size]."""
+    heads, key_heads, length = queries.shape[1], keys.shape[1], keys.shape[2]
     if not queries.is_cpu:  # CUDA's kernels take grouped heads only in half precision and without a mask
         keys, values = (states.repeat_interleave(heads // key_heads, dim=1) for states in (keys, values))
     mask = None
     if scoring.sinks is not None or length > (scoring.window or length):
-        distance = torch.arange(-asking, 0, device=keys.device)[:, None] - torch.arange(-length, 0, device=keys.device)
+        places = torch.arange(length, device=keys.device)
+        distance = places[:, None] - places
         hidden = (distance < 0) | (distance >= (scoring.window or length))
-        mask = queries.new_zeros(1, 1, asking, length).masked_fill_(hidden, -torch.inf)
+        mask = queries.new_zeros(1, 1, length, length).masked_fill_(hidden, -torch.inf)
         if scoring.sinks is not None:  # one more key, of zeros, whose score is in the mask
-            sinks = scoring.sinks.to(mask.dtype).view(1, heads, 1, 1).expand(-1, -1, asking, -1)
+            sinks = scoring.sinks.to(mask.dtype).view(1, heads, 1, 1).expand(-1, -1, length, -1)
             mask = torch.cat([mask.expand(-1, heads, -1, -1), sinks], dim=-1)
             keys, values = pad(keys, (0, 0, 0, 1)), pad(values, (0, 0, 0, 1))
     return scaled_dot_product_attention(
