@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass
 
-import psutil
-
 from drafthead.data.speeds import Speeds
 
 AUTO_SHARE = 0.5  # of the free disk
@@ -38,7 +36,7 @@ class CacheCase:
 
     def reading_seconds(self, speeds: Speeds) -> float:
         """Return how long training would read the cache. That goes on beside the steps."""
-        in_memory = self.rows * self.row_bytes <= PAGE_CACHE_SHARE * psutil.virtual_memory().total
+        in_memory = self.rows * self.row_bytes <= PAGE_CACHE_SHARE * speeds.host_memory
         return 0 if in_memory else self.trained * self.row_bytes / speeds.read
 
     def writing_seconds(self, speeds: Speeds) -> float:

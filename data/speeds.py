@@ -5,6 +5,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import psutil
 import torch
 from pydantic import BaseModel
 
@@ -15,15 +16,17 @@ from drafthead.models.device import process
 from drafthead.models.flops import matmul_flops
 
 PROBE_BYTES = 2**27  # for each rank
+CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 MATMUL_SHARE = 0.5  # of `torch.mm`'s speed, which whole passes are taken to reach
 
 
 class Speeds(BaseModel, frozen=True):
-    """Each is for a second of all ranks together."""
+    """Each rate is for a second of all ranks together."""
 
     flops: float
     write: float  # bytes
     read: float
+    host_memory: float  # of the machine that has least. Files that it holds are read without the disk
 
 
 def measured_speeds(folder: DataFolder, dtype: torch.dtype) -> Speeds:
@@ -36,11 +39,17 @@ def measured_speeds(folder: DataFolder, dtype: torch.dtype) -> Speeds:
         return Speeds.model_validate(stored)
     flops = MATMUL_SHARE * rank_count * min(ranks.gather([matmul_flops(device, dtype)]))
     write, read = disk_speeds(folder.root)
-    speeds = Speeds(flops=flops, write=write, read=read)
+    speeds = Speeds(flops=flops, write=write, read=read, host_memory=min(ranks.gather([host_memory()])))
     if ranks.is_first():
         write_versioned(folder.speeds, {"hardware": hardware, **speeds.model_dump()})
     ranks.wait()
     return speeds
+
+
+def host_memory() -> int:
+    """Return this machine's memory, or its container's limit, which bounds the files that are kept in memory too."""
+    limit = CONTAINER_LIMIT.read_text().strip() if CONTAINER_LIMIT.exists() else "max"
+    return int(psutil.virtual_memory().total if limit == "max" else limit)
 
 
 def disk_speeds(folder: Path) -> tuple[float, float]:

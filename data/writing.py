@@ -37,7 +37,7 @@ def write_shards(plan: DataPlan, pool: Pool, jobs: Sequence[Job], keep_features:
     kept = [job for job in jobs if not (job.measured or settings.regenerate)]
     # All ranks look before any writes, and so agree on what is missing.
     served, kept = ([job for job in own if not job.shard.done] for own in (served, kept))
-    groups = [group for group in _groups(written, plan) if not all(job.shard.done for job in group)]
+    groups = _unfinished_groups(written, plan.target.ends.device)
     ranks.wait()
     served = served if ranks.is_first() else []  # it only waits for the server, and one rank is enough for that
     own_kept, own_groups = ranks.share(kept), ranks.share(groups)
@@ -56,15 +56,22 @@ def write_shards(plan: DataPlan, pool: Pool, jobs: Sequence[Job], keep_features:
 def shards_per_group(device: torch.device) -> int:
     """Return how many shards at most share one continuous batch.
 
-    The batch drains at the end of each group, which costs a GPU more than a CPU. A stop costs the group's work.
+    The batch drains at the end of each group, which costs a GPU more than a CPU. On a CPU, a stop costs a group.
     """
-    return 4 if device.type == "cpu" else 16
+    return 2 if device.type == "cpu" else 16
 
 
-def _groups(jobs: Sequence[Job], plan: DataPlan) -> list[Sequence[Job]]:
-    """Cut the jobs into even groups, of which every rank gets as many."""
-    count = ranks.count() * math.ceil(len(jobs) / ranks.count() / shards_per_group(plan.target.ends.device))
-    return [jobs[len(jobs) * i // count : len(jobs) * (i + 1) // count] for i in range(count)]
+def _unfinished_groups(jobs: Sequence[Job], device: torch.device) -> list[Sequence[Job]]:
+    """Cut the jobs into even groups, of which every rank gets as many, and return those that have work left.
+
+    Rounding depends on which rows share a step. So a CPU runs a stopped group again from its start, which gives the
+    very numbers of an uninterrupted run. A GPU cannot repeat its rounding anyway, and runs only what is missing.
+    """
+    if device.type != "cpu":
+        jobs = [job for job in jobs if not job.shard.done]
+    count = ranks.count() * math.ceil(len(jobs) / ranks.count() / shards_per_group(device))
+    groups = (jobs[len(jobs) * i // count : len(jobs) * (i + 1) // count] for i in range(count))
+    return [group for group in groups if not all(job.shard.done for job in group)]
 
 
 def _require_usable(written: Iterable[Job], jobs: Sequence[Job], max_unusable: float) -> None:
@@ -87,8 +94,7 @@ def _write_group(
 ) -> Iterator[Job]:
     """Have the target answer several shards in one continuous batch, and store each as soon as it is whole.
 
-    Rounding depends on which rows share a step. So a group that was stopped is run again from its start, and its
-    missing shards get the very numbers of an uninterrupted run. Its finished shards stay as they are.
+    A shard that was stored before stays as it is.
     """
     settings, taps = plan.recipe.data, plan.drafter.taps if keep_features else None
     writer = Writer(plan.target.whole(), plan.recipe.generation, settings.seed, settings.batch_size, taps)

@@ -5,19 +5,16 @@ Every pass gathers every layer from all ranks, so all must make the same number 
 
 import os
 from collections.abc import Sequence
-from functools import cached_property
 
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 from drafthead.models import ranks
-from drafthead.models.architecture import probe_tokens
 from drafthead.models.device import device_memory, process
-from drafthead.models.extraction import PACKED, PADDED, Batching, is_exact
+from drafthead.models.extraction import PACKED, Batching
 from drafthead.models.features import Features
-from drafthead.models.target import Target
-from drafthead.models.target_attention import may_replace_attention
+from drafthead.models.target import Target, pass_tokens
 
 
 class ShardedTarget(Target):
@@ -32,14 +29,16 @@ class ShardedTarget(Target):
         fully_shard(self._decoder, mesh=mesh, ignored_params=whole)  # a root lets the next gather overlap the work
 
     def extract(self, tokens: Tensor, lengths: Sequence[int], taps: Sequence[int]) -> Features:
-        """Return the features from exactly one pass."""
-        return self.batching.run(self.run, tokens, lengths, taps)
+        """Return the features from as many passes as every other rank makes. Packed texts take exactly one."""
+        if self.batching is PACKED:
+            return PACKED.run(self.run, tokens, lengths, taps)
+        passes = len(self.batching.group(lengths, pass_tokens(self.device)))
+        for _ in range(max(ranks.gather([passes])) - passes):
+            self.run(tokens[None, :1])
+        return super().extract(tokens, lengths, taps)
 
-    @cached_property
-    def batching(self) -> Batching:
-        """Packed if that is exact on every rank, and else padded."""
-        exact = may_replace_attention(self.model) and is_exact(PACKED, self.run, probe_tokens(self.model)[0])
-        return PACKED if all(ranks.gather([exact])) else PADDED
+    def _is_exact(self, batching: Batching) -> bool:
+        return all(ranks.gather([super()._is_exact(batching)]))
 
 
 def _mesh(size: int) -> DeviceMesh:

@@ -148,7 +148,10 @@ class Target(TargetEnds):
         if "longrope" in str(getattr(self.config, "rope_parameters", "")):  # its frequencies follow the longest text
             return ALONE
         ways = [PACKED, PADDED] if may_replace_attention(self.model) else [PADDED]
-        return next((way for way in ways if is_exact(way, self.run, probe_tokens(self.model)[0])), ALONE)
+        return next((way for way in ways if self._is_exact(way)), ALONE)
+
+    def _is_exact(self, batching: Batching) -> bool:
+        return is_exact(batching, self.run, probe_tokens(self.model)[0])
 
     def cache_slots(self) -> int:
         """How many tokens' keys and values a batch may hold."""

@@ -13,7 +13,7 @@ from drafthead.configs.accelerators import ACCELERATORS, AcceleratorName
 from drafthead.configs.engines import NAMES, Drafting, Serving
 from drafthead.configs.schema import Engine, Recipe
 from drafthead.data.cache_choice import AUTO_SHARE
-from drafthead.data.speeds import MATMUL_SHARE, Speeds
+from drafthead.data.speeds import MATMUL_SHARE, Speeds, host_memory
 from drafthead.errors import InputError
 from drafthead.layout import RunFolder
 from drafthead.models.device import target_dtype
@@ -84,7 +84,8 @@ def _speeds(run: Blueprint, disk_speed: float) -> Speeds:
         flops = UTILIZATION * chip.flops
     else:
         flops = MATMUL_SHARE * matmul_flops(device, target_dtype(run.recipe.target.dtype, device))
-    return Speeds(flops=flops * (run.ranks if device.type == "cuda" else 1), write=disk_speed, read=disk_speed)
+    flops *= run.ranks if device.type == "cuda" else 1  # ranks on a CPU share it
+    return Speeds(flops=flops, write=disk_speed, read=disk_speed, host_memory=host_memory())
 
 
 def _is_cached(run: Blueprint, free: int, speeds: Speeds) -> bool:

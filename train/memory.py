@@ -6,6 +6,7 @@ from dataclasses import replace
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from drafthead.data.writing import shards_per_group
 from drafthead.models.architecture import decoder_of
 from drafthead.models.cache import key_value_shape
 from drafthead.models.decoding import HEADROOM, PREFILL_TOKENS
@@ -54,8 +55,10 @@ def data_memory(run: Blueprint) -> Parts:
     prefill = max(PREFILL_TOKENS, work.longest)  # which has a cache of its own
     parts["activations"] = prefill * (run.size.cached * run.value_bytes + _pass_bytes(run))
     parts["logits"] = rows * run.files.facts.vocab_size * 4 * (LOGIT_COPIES if sampled else 1)
-    if run.cached and on_cpu:  # a shard's, and their joined copy
-        parts["features"] = 2 * min(data.batch_size / work.train.samples, 1) * work.train.tokens * run.feature_bytes
+    if run.cached and on_cpu:  # a group's, and the joined copy of one shard's
+        shards = shards_per_group(run.machine.device), 1
+        shares = sum(min(count * data.batch_size / work.train.samples, 1) for count in shards)
+        parts["features"] = shares * work.train.tokens * run.feature_bytes
     return _peak(parts, _loading(run, spread))
 
 

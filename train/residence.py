@@ -6,6 +6,7 @@ from drafthead.data.plan import DataPlan
 from drafthead.errors import InputError
 from drafthead.models import ranks
 from drafthead.models.device import launched_for_fsdp
+from drafthead.models.extraction import PACKED
 from drafthead.models.placement import may_shard
 from drafthead.progress import Progress
 from drafthead.train.blueprint import Blueprint, Machine
@@ -19,6 +20,8 @@ def arrange_target(plan: DataPlan, cached: bool, progress: Progress) -> None:
     elif ranks.count() > 1 and may_shard(plan.recipe) and _should_shard(plan):
         progress.note(f"Sharding the target's layers over {ranks.count()} ranks.")
         plan.target.shard()
+    if not cached and plan.target.ends.device.type == "cuda" and plan.target.loaded().batching is not PACKED:
+        progress.note("This target cannot take documents packed, so live features need several passes, and are slower.")
 
 
 def require_placeable(plan: DataPlan, cached: bool) -> None:

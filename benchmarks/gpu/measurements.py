@@ -17,6 +17,7 @@ from drafthead.eval.roofline import Roofline
 from drafthead.eval.timing import Timing
 from drafthead.layout import RunFolder
 from drafthead.models.decoding import DecodingBatch
+from drafthead.models.extraction import PACKED
 from drafthead.models.methods import build, configure
 from drafthead.models.sizes import drafter_size, model_size
 from drafthead.train import job
@@ -53,6 +54,7 @@ def training(folder, features, given):
     planned_tokens = planned["tokens"]["steps"] * tokens / (len(lines) - len(lines) // 2)
     return {
         "features": "cached" if cached else "live",
+        "packed": None if cached else plan.target.loaded().batching is PACKED,
         "tokens_per_second": tokens / seconds,
         "planned_tokens_per_second": stage["hours"] and planned_tokens / stage["hours"] / 3600,
         "share_of_peak": given.data_sheet and flops / seconds / ACCELERATORS[given.data_sheet].flops,

@@ -27,7 +27,7 @@ def test_the_measurements_fill_one_json_file(tmp_path):
     done = simulated(SCRIPT, *options, *sizes.split())
     assert done.returncode == 0, done.stderr
     found = json.loads((tmp_path / "gpu.json").read_text())
-    assert found["data_sheet"] == "H100" and found["failed"] == []
+    assert found["data_sheet"] == "H100" and found["failed"] == [] and found["live"]["packed"]
     for way in ("live", "cached"):
         assert found[way]["features"] == way
         assert all(found[way][key] > 0 for key in ("tokens_per_second", "share_of_peak", "peak_bytes", "planned_bytes"))

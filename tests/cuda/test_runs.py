@@ -91,3 +91,13 @@ def test_a_target_on_two_devices_has_the_cpus_losses(name, device_map, arguments
     _, resumed = commands(simulated, ["kill=5", *run], run, devices=2)
     assert {"cuda:0", "cuda:1"} <= set(resumed.devices) and (tmp_path / "cuda/export/vllm/config.json").exists()
     assert losses(tmp_path / "cuda") == pytest.approx(losses_on_cpu(*overrides), rel=1e-5)
+
+
+@NEEDS_SIMULATION
+def test_a_stopped_data_stage_writes_only_the_missing_shards(arguments, tmp_path):
+    data = ["data", *arguments("run", *FLOAT32, "data.batch_size=2", "data.features=live")]
+    (whole,) = commands(simulated, data)
+    tokens = (missing := tmp_path / "run/data/train-00003.json").with_suffix(".safetensors").read_bytes()
+    missing.unlink()
+    (resumed,) = commands(simulated, data)
+    assert missing.with_suffix(".safetensors").read_bytes() == tokens and resumed.launches < whole.launches / 3

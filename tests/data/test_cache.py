@@ -107,6 +107,14 @@ def test_a_resumed_run_decides_as_the_first_did_and_cached_overrules_it(prepare,
     assert not prepare().train.cached and prepare("data.features=cached").train.cached
 
 
+def test_a_containers_limit_is_the_hosts_memory(tmp_path, monkeypatch):
+    monkeypatch.setattr(speeds, "CONTAINER_LIMIT", limit := tmp_path / "memory.max")
+    whole = speeds.host_memory()
+    for text, expected in [("max\n", whole), ("4096\n", 4096)]:
+        limit.write_text(text)
+        assert speeds.host_memory() == expected
+
+
 def test_measuring_the_disk_leaves_nothing_on_it(tmp_path, monkeypatch):
     monkeypatch.setattr(speeds, "PROBE_BYTES", 2**20)
     assert min(speeds.disk_speeds(tmp_path)) > 0 and not list(tmp_path.iterdir())

@@ -24,7 +24,9 @@ def run(arguments):
     if not tally:
         return said
     counts = {"flash": tally.operators["_flash_attention_forward"], "overlapped_bytes": tally.overlapped_bytes}
-    return said | counts | {"threads": sorted(tally.threads), "devices": sorted(tally.devices)}
+    return (
+        said | counts | {"launches": tally.launches, "threads": sorted(tally.threads), "devices": sorted(tally.devices)}
+    )
 
 
 if __name__ == "__main__":

@@ -19,16 +19,18 @@ from drafthead.models.keeper import TargetKeeper
 def compare(folder):
     keeper = TargetKeeper(TargetSettings(model=folder), Path(folder))
     torch.manual_seed(ranks.index())
-    documents = [torch.randint(300, (length,)) for length in [(9, 3, 14), (5,)][ranks.index()]]
+    documents = [torch.randint(300, (length,)) for length in [(9, 3, 14, 40, 13), (5,)][ranks.index()]]
     whole = keeper.whole().features_of(documents, [1, 3])
     keeper.shard()
     target = keeper.loaded()
+    packed, passed = target.batching is PACKED, []
+    target._layers[0].register_forward_pre_hook(lambda _, inputs: passed.append(inputs[0].shape[:2].numel()))
     pairs = zip(target.features_of(documents, [1, 3]), whole, strict=True)
     error = max(float((a - b).abs().max()) for x, y in pairs for a, b in zip(x.states(), y.states(), strict=True))
     weights = list(target._layers.parameters())
     held = sum((own.to_local() if isinstance(own, DTensor) else own).numel() for own in weights)
     share = held / sum(own.numel() for own in weights)
-    return {"error": max(ranks.gather([error])), "share": share, "packed": target.batching is PACKED}
+    return {"error": max(ranks.gather([error])), "share": share, "packed": packed, "rows": sum(passed)}
 
 
 if __name__ == "__main__":

@@ -39,6 +39,7 @@ NO_KERNEL = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_str
 machine = SimpleNamespace(devices=1, values=CPU, allocated=0, peak=0, sync_debug_mode="default")
 _thread = threading.local()  # the current device and stream belong to a thread
 _storages, _pinned = weakref.WeakSet(), weakref.WeakSet()
+_downloads = []
 _unfinished = weakref.WeakKeyDictionary()  # what a side stream has written, with the event that follows it
 
 
@@ -169,7 +170,7 @@ def _dispatch(operator, *args, **kwargs):
     with torch._C._DisableAutocast():
         result = _compute(operator, inner_args, inner_kwargs, device)
     if device.type != "cuda":
-        return result
+        return _late(result) if kwargs.get("non_blocking") else result
     result = _each(lambda held: CudaTensor(held, device), result)
     if stream:
         _each(stream.wrote, result)
@@ -178,6 +179,19 @@ def _dispatch(operator, *args, **kwargs):
     if operator.is_view or operator._schema.is_mutable:
         return return_and_correct_aliasing(operator, args, kwargs, result)
     return result
+
+
+def _late(result):
+    """Return a download that was not waited for. It holds zeros until the device is synchronised."""
+    _downloads.append((late := torch.zeros_like(result), result))
+    return late
+
+
+def _synchronize(*_):
+    _waited("synchronize")
+    while _downloads:
+        late, values = _downloads.pop()
+        late.copy_(values)
 
 
 def _result_device(operator, args, kwargs, tensors):
@@ -236,7 +250,7 @@ def _compute(operator, args, kwargs, device):
 
 
 def _sdpa(query, key, value, mask=None, dropout=0.0, causal=False, *, scale=None, enable_gqa=False):
-    """Where no fused kernel fits, torch would fall back to its quadratic one in silence. This raises instead."""
+    """It refuses types and strides that no fused kernel takes, and records the size of a mask."""
     assert not torch.backends.cuda.cudnn_sdp_enabled(), "cuDNN's attention makes a plan for each new length"
     assert query.dtype == key.dtype == value.dtype, (query.dtype, key.dtype, value.dtype)
     assert all(states.ndim == 4 and states.stride(-1) == 1 for states in (query, key, value))
@@ -438,7 +452,7 @@ def _answer_for_torch_cuda():
     torch.cuda.max_memory_allocated = lambda *_: machine.peak
     torch.cuda.reset_peak_memory_stats = lambda *_: setattr(machine, "peak", machine.allocated)
     torch.cuda.set_sync_debug_mode = lambda mode: setattr(machine, "sync_debug_mode", mode)
-    torch.cuda.synchronize = lambda *_: _waited("synchronize")
+    torch.cuda.synchronize = _synchronize
     torch.cuda.current_device = torch.accelerator.current_device_index = _current_device
     torch.cuda.set_device = lambda device: setattr(_thread, "device", getattr(device, "index", device) or 0)
     torch.cuda.Stream, torch.cuda.stream = Stream, _on_stream

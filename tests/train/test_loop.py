@@ -179,6 +179,7 @@ def test_a_bfloat16_target_leaves_weights_and_moments_in_float32(recipe, variant
 def test_overfitted_on_one_sample_the_export_decodes_it_almost_perfectly(train, target, method, tmp_path):
     source = tiny.write_jsonl(tmp_path / "one.jsonl", tiny.prompts(1, seed=3))
     overrides = ["train.max_steps=80", "train.learning_rate=0.01", "train.save_every=80", "data.max_new_tokens=13"]
+    # With its noise and so few steps, EAGLE-1 would end where rounding decides a draft.
     overrides += ["train.unroll_depth=3", "train.feature_noise=0", "train.max_steps=160"] * (method == "eagle")
     export_drafter(train(f"drafter.method={method}", f"data.sources=[{source}]", *overrides), "vllm", tmp_path / "out")
     found = evaluate(open_drafter(tmp_path / "out"), target, read_conversations(source), max_new_tokens=13, decode=True)

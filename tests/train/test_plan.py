@@ -3,7 +3,6 @@ import shutil
 from functools import partial
 from types import SimpleNamespace
 
-import psutil
 import pytest
 from safetensors.torch import load_file
 from transformers import AutoConfig
@@ -153,7 +152,7 @@ def test_the_cache_is_weighed_against_the_free_disk(large, monkeypatch, room, ov
 def llama_8b(tmp_path, monkeypatch):
     """Plan 500,000 samples for Llama-3.1-8B on H100s, with a host of 1 TB and a disk that has room for anything."""
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=10**15))
-    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=10**12))
+    monkeypatch.setattr("drafthead.train.estimate.host_memory", lambda: 10**12)
     places = [f"target.model={config_only(tmp_path / 'target', model_type='llama', **LLAMA_8B)}", f"output={tmp_path}"]
 
     def plan(*overrides, **options):
