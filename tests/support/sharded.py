@@ -41,3 +41,4 @@ if __name__ == "__main__":
     ranks.wait()
     if ranks.is_first():
         print(json.dumps(found))
+    torch.distributed.destroy_process_group()  # or its threads may abort the process as it ends
