@@ -1,6 +1,7 @@
 """Whole runs on the CUDA code path, offline: on a simulated device, and on a real one where there is one."""
 
 import json
+import random
 
 import pytest
 from torch.testing import assert_close
@@ -58,15 +59,25 @@ def test_every_method_resumes_exports_decodes_and_has_the_cpus_losses(
 def test_the_defaults_use_fused_kernels_and_learn_as_float32_does(
     launch, arguments, losses_on_cpu, model_folder, tmp_path
 ):
-    """The default is bfloat16, in which heads of 16 suit the kernel."""
+    """The default is bfloat16, in which heads of 16 suit the kernel.
+
+    A target may word a reply differently in bfloat16, so the comparison with float32 is on answers that are given.
+    """
     target = f"target.model={model_folder('wide heads', lambda: tiny.learnt_model(head_dim=16))}"
-    ways = {way: arguments(way, target, "train.precision=auto", f"data.features={way}") for way in ("live", "cached")}
-    sampled = ["generate", tmp_path / "live", PROMPT, "--temperature", 1, "--tree", 4]
-    lines = ["run", *ways["live"], "eval.accelerator=null"], ["train", *ways["cached"]], sampled
-    live, cached, decoded = commands(launch, *lines, HF_DEACTIVATE_ASYNC_LOAD="1")  # it loads as on a Mac
-    expected = losses_on_cpu(target)
-    assert losses(tmp_path / "live") == pytest.approx(expected, rel=0.1) and decoded.out
-    assert losses(tmp_path / "cached") == pytest.approx(expected, rel=0.1)
+    records = [{"prompt": text, "completion": tiny.reply(text, random.Random(0))} for text in tiny.prompts(40, seed=2)]
+    answers = [f"data.sources={tiny.write_jsonl(tmp_path / 'answers.jsonl', records)}", "data.regenerate=false"]
+    defaults = [target, "train.precision=auto"]
+    live, cached, _, decoded = commands(
+        launch,
+        ["run", *arguments("live", *defaults, "data.features=live", "eval.accelerator=null")],
+        ["train", *arguments("cached", *defaults, "data.features=cached")],
+        ["train", *arguments("given", *defaults, "data.features=live", *answers)],
+        ["generate", tmp_path / "live", PROMPT, "--temperature", 1, "--tree", 4],
+        HF_DEACTIVATE_ASYNC_LOAD="1",  # it loads as on a Mac
+    )
+    assert losses(tmp_path / "given") == pytest.approx(losses_on_cpu(target, *answers), rel=0.03)
+    assert losses(tmp_path / "cached") == pytest.approx(losses(tmp_path / "live"), rel=0.03)
+    assert decoded.out
     if launch is simulated:
         assert live.flash > 0 and cached.overlapped_bytes > 5 * live.overlapped_bytes > 0
         assert live.threads == cached.threads == ["MainThread"]
