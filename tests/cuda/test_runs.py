@@ -1,7 +1,6 @@
 """Whole runs on the CUDA code path, offline: on a simulated device, and on a real one where there is one."""
 
 import json
-import random
 
 import pytest
 from torch.testing import assert_close
@@ -64,8 +63,8 @@ def test_the_defaults_use_fused_kernels_and_learn_as_float32_does(
     A target may word a reply differently in bfloat16, so the comparison with float32 is on answers that are given.
     """
     target = f"target.model={model_folder('wide heads', lambda: tiny.learnt_model(head_dim=16))}"
-    records = [{"prompt": text, "completion": tiny.reply(text, random.Random(0))} for text in tiny.prompts(40, seed=2)]
-    answers = [f"data.sources={tiny.write_jsonl(tmp_path / 'answers.jsonl', records)}", "data.regenerate=false"]
+    source = tiny.write_jsonl(tmp_path / "answers.jsonl", tiny.answered_prompts(40, seed=2))
+    answers = [f"data.sources={source}", "data.regenerate=false"]
     defaults = [target, "train.precision=auto"]
     live, cached, _, decoded = commands(
         launch,

@@ -36,6 +36,11 @@ def reply(question, rng):
     return "".join(f" {word}" for word in words[1:])
 
 
+def answered_prompts(count, seed):
+    """Give records of a prompt and its answer, for training with `data.regenerate=false`."""
+    return [{"prompt": text, "completion": reply(text, random.Random(0))} for text in prompts(count, seed)]
+
+
 def write_jsonl(path, records):
     path.write_text("".join(json.dumps(record) + "\n" for record in records))
     return path

@@ -1,7 +1,6 @@
 """Joint Medusa, and a user's own adapter. Both change the model that is served."""
 
 import json
-import random
 import shlex
 import shutil
 
@@ -125,8 +124,8 @@ def test_the_targets_own_loss_and_its_gradient(recipe, target_folder, kind):
 
 
 def test_two_stages_train_the_heads_first_on_the_datas_answers_and_leave_the_target_as_found(recipe, target, tmp_path):
-    answered = [{"prompt": text, "completion": tiny.reply(text, random.Random(0))} for text in tiny.prompts(40, 5)]
-    source, before = tiny.write_jsonl(tmp_path / "answers.jsonl", answered), logits(target.model)
+    source = tiny.write_jsonl(tmp_path / "answers.jsonl", tiny.answered_prompts(40, seed=5))
+    before = logits(target.model)
     overrides = [f"data.sources={source}", "data.regenerate=false", "train.joint={rank: 4}", "train.max_steps=8"]
     drafter = job.train(plan_data(recipe(MEDUSA, *overrides, "train.joint.max_kl=1e-9"), target))
     assert drafter.training.best_step > 4 and not drafter.drift.within_limit  # the first stage has no drift
