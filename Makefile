@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 # The install links each file, and a folder's time changes when one is added to it.
-SOURCES := cli configs configs/recipes core data data/prompts eval eval/bench eval/pages export models train
+SOURCES := $(shell find cli configs core data eval export models train -type d -not -name __pycache__)
 INSTALL := $(BIN)/python -m pip install --quiet --config-settings editable_mode=strict --editable
 
 .PHONY: quickstart test test-gpu test-vllm test-nxdi test-peers bench lint docs install

@@ -16,13 +16,13 @@ from pathlib import Path
 
 from drafthead.cli.terminal import TerminalProgress
 from drafthead.configs.loader import load_recipe
-from drafthead.data.plan import plan_data
+from drafthead.data.context import plan_data
 from drafthead.data.prepare import prepare_data
-from drafthead.eval.acceptance import length_of, paired_gain
+from drafthead.eval.acceptance.statistics import length_of, paired_gain
 from drafthead.files import digest, write_json
 from drafthead.train.checkpoints import Checkpoints
-from drafthead.train.loop import Trainer
 from drafthead.train.tracking import Tracking
+from drafthead.train.trainer import Trainer
 
 # Spelt out, so that the table does not move with the defaults that it chose.
 PLAIN = "drafter.method=eagle3 drafter.norms=[] train.optimizer=adamw train.loss=soft train.teacher_temperature=0.5"

@@ -14,22 +14,22 @@ from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
-from drafthead.cli.evaluating import validation_prompts
+from drafthead.cli.evaluate import validation_prompts
 from drafthead.configs.schema import GenerationSettings
-from drafthead.data.chat import Chat
+from drafthead.data.chat.tokenization import Chat
 from drafthead.data.reader import EVALUATION_PROMPTS, read_conversations
-from drafthead.eval.acceptance import length_of, paired_gain
-from drafthead.eval.breakdown import by_prompt
-from drafthead.eval.decoder import decode
+from drafthead.eval.acceptance.breakdown import by_prompt
+from drafthead.eval.acceptance.rank_tables import walk_chain, walk_tree
+from drafthead.eval.acceptance.statistics import length_of, paired_gain
+from drafthead.eval.decoding import decode
 from drafthead.eval.evaluation import Options, compare
-from drafthead.eval.replies import ReplyStore, request_for
+from drafthead.eval.references import ReplyStore, request_for
 from drafthead.eval.scorer import Scorer
 from drafthead.eval.speedup import predict
-from drafthead.eval.tables import walk_chain, walk_tree
 from drafthead.export.opening import open_drafter
-from drafthead.layout import RunFolder
-from drafthead.models.tree import Tree
+from drafthead.models.decoding.tree import Tree
 from drafthead.progress import SILENT
+from drafthead.run_dir import RunFolder
 
 GREEDY = GenerationSettings()
 

@@ -70,11 +70,11 @@ def many_conversations(folder, source, sizes, overrides):
 def many_turns(sizes, overrides):
     # Imported here, as a command's peak memory starts from that of the process that starts it.
     from drafthead.configs.loader import load_recipe
-    from drafthead.data.answers import answer
-    from drafthead.data.chat import Chat
-    from drafthead.data.conversation import Conversation, Message
-    from drafthead.data.generation import Reply
-    from drafthead.models.target import load_target
+    from drafthead.data.chat.conversation import Conversation, Message
+    from drafthead.data.chat.tokenization import Chat
+    from drafthead.data.regenerate.local import Reply
+    from drafthead.data.regenerate.turns import answer
+    from drafthead.models.target.model import load_target
 
     recipe = load_recipe("quickstart", overrides)
     chat = Chat(load_target(recipe.target), recipe.generation)

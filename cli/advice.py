@@ -6,12 +6,12 @@ from collections.abc import Mapping
 
 from drafthead.configs.engines import Serving
 from drafthead.configs.schema import ExportSettings
-from drafthead.eval import lookup
+from drafthead.eval.acceptance import ngram as lookup
+from drafthead.eval.report.verdict import better_depth, fastest_of, lookup_is_better
 from drafthead.eval.result import Evaluation, Speedup
-from drafthead.eval.verdict import better_depth, fastest_of, lookup_is_better
-from drafthead.export.launch import unspeculated
-from drafthead.export.vllm_launch import serve_arguments
-from drafthead.models.trained import TrainedDrafter
+from drafthead.export.deploy.launch import unspeculated
+from drafthead.export.engines.vllm.launch import serve_arguments
+from drafthead.models.drafters.checkpoint import TrainedDrafter
 
 
 def instead(evaluation: Evaluation, speed: Speedup, baseline_command: str | None) -> list[str]:

@@ -5,19 +5,19 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from drafthead.cli.evaluating import evaluation_prompts, settings_of
+from drafthead.cli.evaluate import evaluation_prompts, settings_of
 from drafthead.configs.engines import NAMES
 from drafthead.configs.schema import Engine, EvalSettings, GenerationSettings
 from drafthead.errors import InputError
-from drafthead.eval.acceptance import Acceptance
+from drafthead.eval.acceptance.statistics import Acceptance
 from drafthead.eval.evaluation import Options, compare
 from drafthead.export.artifact import Artifact
 from drafthead.export.check import CHANGED, Version, check_files, check_target_weights
 from drafthead.export.findings import Finding, error, warning
 from drafthead.export.opening import open_artifact, trained_folder
-from drafthead.layout import RunFolder
-from drafthead.models.target_files import TargetFiles
+from drafthead.models.target.files import TargetFiles
 from drafthead.progress import SILENT, Progress
+from drafthead.run_dir import RunFolder
 
 PROBE_PROMPTS, PROBE_TOKENS, PROBE_DEPTH = 8, 64, 3
 # Always guessing the commonest token gives about 1.05. Published drafters give 2 and more.

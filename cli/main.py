@@ -10,18 +10,18 @@ import typer
 
 from drafthead import __version__
 from drafthead.cli import flags
-from drafthead.cli.benching import bench
-from drafthead.cli.failures import explained
-from drafthead.cli.planning import plan
+from drafthead.cli.bench import bench
+from drafthead.cli.errors import explained
+from drafthead.cli.plan import plan
 from drafthead.cli.terminal import TerminalProgress, console, plain, print_json
 from drafthead.configs.accelerators import ACCELERATORS
 from drafthead.configs.loader import load_recipe, override_export, with_flags
 from drafthead.configs.schema import MAX_DEPTH, EvalSettings, ExportSettings, GenerationSettings
 from drafthead.errors import CheckError, InputError
 from drafthead.files import user_path
-from drafthead.layout import RunFolder
 from drafthead.lock import locked
-from drafthead.stopping import Stopped, stopping_at_once
+from drafthead.run_dir import RunFolder
+from drafthead.signals import Stopped, stopping_at_once
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -139,8 +139,9 @@ def evaluate(
         )
     if len(set(paths)) < len(paths):
         raise InputError("A drafter is named twice", "Name each once.")
-    from drafthead.cli import advice, evaluating, summaries
-    from drafthead.eval.page import require_room
+    from drafthead.cli import advice, summaries
+    from drafthead.cli import evaluate as evaluating
+    from drafthead.eval.report.render import require_room
     from drafthead.export.opening import doubts, open_drafter
 
     if output:
@@ -155,7 +156,7 @@ def evaluate(
     options = evaluating.options_for(
         drafters, settings, sampling, depth=depth, tree=tree, tree_prompts=tree_prompts, decode=decode
     )
-    contest = evaluating.Contest.of(drafters, settings, evaluating.export_settings_of(paths[0]), options)
+    contest = evaluating.EvalJob.of(drafters, settings, evaluating.export_settings_of(paths[0]), options)
     evaluations = contest.hold(first.load_target(target), output, progress)
     if as_json:
         print_json(evaluating.as_json(evaluations))
@@ -184,9 +185,9 @@ def generate(
 ) -> None:
     """Answer a prompt by speculative decoding, with accepted drafts coloured."""
     with_flags(GenerationSettings(), sampling := flags.given(temperature=temperature, top_k=top_k, top_p=top_p))
-    from drafthead.cli.evaluating import options_for, settings_of
-    from drafthead.cli.streaming import stream_reply
-    from drafthead.eval.replies import ReplyStore
+    from drafthead.cli.evaluate import options_for, settings_of
+    from drafthead.cli.generate import stream_reply
+    from drafthead.eval.references import ReplyStore
     from drafthead.eval.scorer import Scorer
     from drafthead.export.opening import doubts, open_drafter
 
@@ -218,7 +219,8 @@ def export(
 ) -> None:
     """Write a drafter in an engine's format, and prove that it reads back the same."""
     override_export(ExportSettings(), overrides or [])  # a bad one is refused before torch loads
-    from drafthead.cli import conversion, summaries
+    from drafthead.cli import export as conversion
+    from drafthead.cli import summaries
 
     result = conversion.convert(path, engine, output, overrides or [], target, evaluation, target_embedding)
     if as_json:

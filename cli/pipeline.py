@@ -5,20 +5,20 @@ from functools import partial
 
 import torch
 
-from drafthead.cli.evaluating import Contest, options_for, save
+from drafthead.cli.evaluate import EvalJob, options_for, save
 from drafthead.configs.schema import Engine, Recipe
-from drafthead.data.plan import DataPlan
-from drafthead.eval.page import REPORT, require_room
+from drafthead.data.context import RunContext
+from drafthead.eval.report.render import REPORT, require_room
 from drafthead.eval.result import Evaluation
 from drafthead.export.exporter import Export, export_drafter, kept_export
-from drafthead.export.measured import measurement
+from drafthead.export.provenance.measured import measurement
 from drafthead.files import digest
-from drafthead.layout import RunFolder
 from drafthead.lock import locked
 from drafthead.models import ranks
 from drafthead.models.device import free_memory, if_out_of_memory
-from drafthead.models.trained import TrainedDrafter
+from drafthead.models.drafters.checkpoint import TrainedDrafter
 from drafthead.progress import SILENT, Progress
+from drafthead.run_dir import RunFolder
 from drafthead.train.job import train
 from drafthead.train.tracking import Tracking
 from drafthead.train.warm_start import plan_run
@@ -61,11 +61,11 @@ def _run(recipe: Recipe, force: bool, progress: Progress) -> RunResult:
     return replace(result, exports=ranks.by_first(lambda: list(map(export, engines))))
 
 
-def _evaluate(plan: DataPlan, drafter: TrainedDrafter, tracking: Tracking, progress: Progress) -> Evaluation:
+def _evaluate(plan: RunContext, drafter: TrainedDrafter, tracking: Tracking, progress: Progress) -> Evaluation:
     settings, folder, name = plan.recipe.eval, RunFolder(plan.recipe.output), plan.recipe.output
     drafters = {name: drafter}
     export = plan.recipe.export
-    contest = Contest.of(drafters, settings, export, options_for(drafters, settings, sampling={}))
+    contest = EvalJob.of(drafters, settings, export, options_for(drafters, settings, sampling={}))
     engines = [(engine.tensor_parallel, engine.depth) for engine in (export.vllm, export.nxdi)]
     served = export.engines[:1], engines, export.nxdi.generation
     prompts = [prompt.as_prompt_record() for prompt in contest.prompts]

@@ -14,16 +14,16 @@ from drafthead.cli.checking import Report
 from drafthead.cli.pipeline import RunResult
 from drafthead.cli.terminal import console, plain
 from drafthead.configs.engines import NAMES
-from drafthead.data.author import AUTHOR
 from drafthead.data.prepare import PreparedData
-from drafthead.data.store import DataFolder
-from drafthead.eval.acceptance import Acceptance
-from drafthead.eval.page import REPORT, Verdict
+from drafthead.data.regenerate.author import AUTHOR
+from drafthead.data.shards import DataFolder
+from drafthead.eval.acceptance.statistics import Acceptance
+from drafthead.eval.report.render import REPORT, Verdict
+from drafthead.eval.report.verdict import ranking, verdict
 from drafthead.eval.result import Evaluation
-from drafthead.eval.verdict import ranking, verdict
 from drafthead.export.exporter import Export
-from drafthead.layout import RunFolder
-from drafthead.models.trained import TrainedDrafter
+from drafthead.models.drafters.checkpoint import TrainedDrafter
+from drafthead.run_dir import RunFolder
 
 ACCEPTED = "green"
 TONES = {"good": "green", "unsure": "yellow", "bad": "red"}

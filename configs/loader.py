@@ -18,7 +18,7 @@ from drafthead.configs.engines import fit_engines
 from drafthead.configs.schema import SIZED_KEYS, ExportSettings, Recipe, TargetSettings
 from drafthead.errors import InputError
 from drafthead.files import read_text, read_versioned, user_path, write_text
-from drafthead.layout import TRAINING_RECORD, RunFolder
+from drafthead.run_dir import TRAINING_RECORD, RunFolder
 
 SHIPPED = Path(__file__).parent / "recipes"
 COMMAND_LINE = "command line"

@@ -20,7 +20,7 @@ from pydantic import (
 )
 
 from drafthead.configs.accelerators import Hardware, as_listed
-from drafthead.configs.address import key_variable, root_of
+from drafthead.configs.server_url import key_variable, root_of
 from drafthead.errors import InputError
 
 

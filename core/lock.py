@@ -8,7 +8,7 @@ from itertools import takewhile
 from filelock import FileLock, Timeout
 
 from drafthead.errors import InputError
-from drafthead.layout import RunFolder
+from drafthead.run_dir import RunFolder
 
 
 @contextmanager

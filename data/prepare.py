@@ -5,21 +5,21 @@ from itertools import compress
 
 import numpy as np
 
-from drafthead.data.claim import claim_folder
-from drafthead.data.corpus import Corpus
-from drafthead.data.feature_cache import cache_features, keeps_written_features
-from drafthead.data.history import History
-from drafthead.data.lengths import Losses
-from drafthead.data.plan import DataPlan, inherited_file
-from drafthead.data.pool import Pool
+from drafthead.data.context import RunContext, inherited_file
+from drafthead.data.dataset import PreparedDataset
+from drafthead.data.hidden_states.cache import cache_features, keeps_written_features
+from drafthead.data.output_dir import claim_folder
 from drafthead.data.reader import read_conversations
-from drafthead.data.repeats import Texts
-from drafthead.data.selection import seen_in
-from drafthead.data.self_prompts import write_prompts
+from drafthead.data.regenerate.jobs import Job, write_shards
+from drafthead.data.regenerate.magpie import write_prompts
+from drafthead.data.shards import Counts, DataFolder, write_prompts_file
 from drafthead.data.skipped import Skipped
-from drafthead.data.split import Split, measured_count
-from drafthead.data.store import Counts, DataFolder, write_prompts_file
-from drafthead.data.writing import Job, write_shards
+from drafthead.data.splits.duplicates import Texts
+from drafthead.data.splits.history import History
+from drafthead.data.splits.lengths import Losses
+from drafthead.data.splits.pool import Pool
+from drafthead.data.splits.selection import seen_in
+from drafthead.data.splits.splitter import Split, measured_count
 from drafthead.errors import InputError
 from drafthead.files import digest, write_versioned
 from drafthead.lock import locked
@@ -33,25 +33,27 @@ LESS_MEMORY = "Lower data.batch_size, or set data.features=live, target.device_m
 
 @dataclass(frozen=True)
 class PreparedData:
-    train: Corpus
-    validation: Corpus
+    train: PreparedDataset
+    validation: PreparedDataset
     counts: Counts  # of the training set
     history: History  # of a drafter that has been trained on it
 
 
-def prepare_data(plan: DataPlan, force: bool = False, progress: Progress = SILENT) -> PreparedData:
+def prepare_data(plan: RunContext, force: bool = False, progress: Progress = SILENT) -> PreparedData:
     with locked(plan.recipe.output), if_out_of_memory("preparing the data", LESS_MEMORY):
         folder = claim_folder(plan, force, progress)
         _require_shared(folder, folder.settings())
         if plan.note:
             progress.note(plan.note)
         counts, history, cached = plan.target.on_holders(lambda: _prepare(plan, folder, progress))
-    train, validation = (Corpus(folder.shards(part), plan.target, plan.drafter.taps, cached) for part in folder.PARTS)
+    train, validation = (
+        PreparedDataset(folder.shards(part), plan.target, plan.drafter.taps, cached) for part in folder.PARTS
+    )
     _require_shared(folder, [train.lengths, validation.lengths])
     return PreparedData(train, validation, counts, history)
 
 
-def _prepare(plan: DataPlan, folder: DataFolder, progress: Progress) -> tuple[Counts, History, bool]:
+def _prepare(plan: RunContext, folder: DataFolder, progress: Progress) -> tuple[Counts, History, bool]:
     settings, selection, ancestors = plan.recipe.data, plan.selection, plan.selection.ancestors
     if plan.start and not ancestors.is_empty and ranks.is_first():
         write_versioned(inherited_file(plan.start, folder), ancestors.as_json())
@@ -90,7 +92,7 @@ def _prepare(plan: DataPlan, folder: DataFolder, progress: Progress) -> tuple[Co
     return counts, history, cache_features(plan, folder, progress)
 
 
-def _explain_split(plan: DataPlan, parts: Split, progress: Progress) -> None:
+def _explain_split(plan: RunContext, parts: Split, progress: Progress) -> None:
     """Say why a measured set is missing, or cannot be trusted."""
     settings, selection, init = plan.recipe.data, plan.selection, plan.recipe.drafter.init
     missing = ["validation"] * (settings.validation_samples != 0 and not len(parts.validation))
@@ -109,7 +111,7 @@ def _require_shared(folder: DataFolder, seen: object) -> None:
         raise InputError(f"The ranks see different files in {folder.root}", "Put `output` on a disk that all share.")
 
 
-def _own_prompts(plan: DataPlan, folder: DataFolder, progress: Progress) -> Pool:
+def _own_prompts(plan: RunContext, folder: DataFolder, progress: Progress) -> Pool:
     settings, selection, ancestors = plan.recipe.data, plan.selection, plan.selection.ancestors
     if ranks.is_first() and not folder.written_prompts.exists():
         samples, seeds = settings.max_samples or SELF_WRITTEN_SAMPLES, selection.pool.read(selection.usable)

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from drafthead.configs.loader import is_saved_recipe
-from drafthead.data.store import DataFolder, is_cache
+from drafthead.data.shards import DataFolder, is_cache
 from drafthead.files import digest
-from drafthead.layout import RunFolder
+from drafthead.run_dir import RunFolder
 
 
 def set_training_aside(run: RunFolder) -> None:

@@ -5,10 +5,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from drafthead.models.cache import KeyValueCache
-from drafthead.models.drafter import Drafter
+from drafthead.models.decoding.kv_cache import KVCache
+from drafthead.models.decoding.tree import Tree
+from drafthead.models.drafters.base import Drafter
 from drafthead.models.features import Features
-from drafthead.models.tree import Tree
 
 Guess = Callable[[Tensor, int], Tensor]  # from logits [rows, draft vocabulary], this many draft ids for each row
 
@@ -24,7 +24,7 @@ def likeliest(logits: Tensor, count: int) -> Tensor:
 
 @torch.no_grad()
 def propose(
-    drafter: Drafter, text: list[int], features: Features, tree: Tree, cache: KeyValueCache, guess: Guess = likeliest
+    drafter: Drafter, text: list[int], features: Features, tree: Tree, cache: KVCache, guess: Guess = likeliest
 ) -> list[int]:
     """The token of each path behind `text`. `features` are of the rows that the target has verified since last time."""
     device, known = features.final.device, len(text) - 1

@@ -6,21 +6,21 @@ from typing import NamedTuple
 
 from drafthead.configs.engines import Serving
 from drafthead.configs.schema import ExportSettings, GenerationSettings
-from drafthead.data.conversation import Conversation
-from drafthead.data.history import trained_on
+from drafthead.data.chat.conversation import Conversation
+from drafthead.data.splits.history import trained_on
 from drafthead.errors import InputError
-from drafthead.eval.acceptance import paired_gain, summarize
-from drafthead.eval.breakdown import Walked, breakdown, by_prompt, samples
-from drafthead.eval.lookup import lookup_rounds
-from drafthead.eval.loops import is_looping, is_numbered_loop
-from drafthead.eval.replay import Rounds
-from drafthead.eval.replies import ReplyStore
+from drafthead.eval.acceptance.breakdown import Walked, breakdown, by_prompt, samples
+from drafthead.eval.acceptance.loops import is_looping, is_numbered_loop
+from drafthead.eval.acceptance.ngram import lookup_rounds
+from drafthead.eval.acceptance.rank_tables import Table, walk_chain, walk_tree
+from drafthead.eval.acceptance.replay import Rounds
+from drafthead.eval.acceptance.statistics import paired_gain, summarize
+from drafthead.eval.references import ReplyStore
 from drafthead.eval.result import ChainScore, Evaluation, LookupScore, Scores, TreeScore
 from drafthead.eval.scorer import Options, Scorer
-from drafthead.eval.tables import Table, walk_chain, walk_tree
-from drafthead.models.target import Target
-from drafthead.models.trained import TrainedDrafter
-from drafthead.models.tree import Tree
+from drafthead.models.decoding.tree import Tree
+from drafthead.models.drafters.checkpoint import TrainedDrafter
+from drafthead.models.target.model import Target
 from drafthead.progress import SILENT, Progress
 
 __all__ = ["Options", "compare", "evaluate"]

@@ -7,9 +7,9 @@ from pydantic import BaseModel, Field, ValidationError
 
 from drafthead.configs.schema import Drafts, Engine, GenerationSettings, Method
 from drafthead.errors import InputError
-from drafthead.eval.acceptance import Acceptance, Gain
+from drafthead.eval.acceptance.statistics import Acceptance, Gain
 from drafthead.files import read_versioned
-from drafthead.models.trained import Drift
+from drafthead.models.drafters.checkpoint import Drift
 
 FORMAT_VERSION = 1
 FILE_NAME = "eval.json"

@@ -6,21 +6,21 @@ from dataclasses import dataclass, replace
 from drafthead.configs.defaults import evaluation_length
 from drafthead.configs.engines import MODES
 from drafthead.configs.schema import MAX_DEPTH, Drafts, GenerationSettings
-from drafthead.data.conversation import Conversation
-from drafthead.data.lengths import thinks
-from drafthead.data.repeats import repeats
+from drafthead.data.chat.conversation import Conversation
+from drafthead.data.splits.duplicates import repeats
+from drafthead.data.splits.lengths import thinks
 from drafthead.errors import InputError
-from drafthead.eval import decoder
-from drafthead.eval.breakdown import Walked
-from drafthead.eval.replies import Answers, ReplyStore, Turn
-from drafthead.eval.tables import Table, tabulate
-from drafthead.eval.tree_search import best_packed_tree, best_tree, count_paths
+from drafthead.eval import decoding as decoder
+from drafthead.eval.acceptance.breakdown import Walked
+from drafthead.eval.acceptance.rank_tables import Table, tabulate
+from drafthead.eval.acceptance.tree_search import best_packed_tree, best_tree, count_paths
+from drafthead.eval.references import Answers, ReplyStore, Turn
 from drafthead.models import ranks
-from drafthead.models.drafter import Drafter
+from drafthead.models.decoding.tree import Tree
+from drafthead.models.drafters.base import Drafter
+from drafthead.models.drafters.checkpoint import TrainedDrafter
 from drafthead.models.features import Features
-from drafthead.models.target import Target
-from drafthead.models.trained import TrainedDrafter
-from drafthead.models.tree import Tree
+from drafthead.models.target.model import Target
 from drafthead.progress import Progress
 
 FURTHER_DEPTHS = 2  # scored beyond the trained one, unless a depth is given

@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 
 from drafthead.configs.schema import GenerationSettings
-from drafthead.data.generation import Request
+from drafthead.data.regenerate.local import Request
 from drafthead.eval.drafting import likeliest
-from drafthead.models.sampling import choose, draft_law, draws, law, pick
-from drafthead.models.tree import Tree
+from drafthead.models.decoding.sampling import choose, draft_law, draws, law, pick
+from drafthead.models.decoding.tree import Tree
 
 DRAFT_STREAM, TEST_STREAM = 1, 2  # of `draws`
 

@@ -10,9 +10,9 @@ from transformers import CONFIG_MAPPING
 from drafthead.configs.schema import Method
 from drafthead.errors import InputError
 from drafthead.export.manifest import Manifest
-from drafthead.models.repository import Repository
-from drafthead.models.trained import CONFIG
-from drafthead.models.weights import MODEL_FILES, Weights
+from drafthead.models.drafters.checkpoint import CONFIG
+from drafthead.models.files.hub import Repository
+from drafthead.models.files.weights import MODEL_FILES, Weights
 
 NXDI_HEADS = "medusa_heads.pt"
 # Heads come first, as they may lie beside their target's weights.

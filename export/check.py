@@ -11,18 +11,20 @@ import torch
 from drafthead.configs.engines import NAMES, Serving, TargetFacts
 from drafthead.configs.schema import Engine, ExportSettings
 from drafthead.errors import InputError, listed
-from drafthead.export import formats, merged_target, published
+from drafthead.export import merge_lora as merged_target
 from drafthead.export.artifact import Artifact
+from drafthead.export.deploy.launch import MERGED
+from drafthead.export.engines import registry as formats
 from drafthead.export.findings import Finding, error, warning
-from drafthead.export.language_model import first_difference
-from drafthead.export.launch import MERGED
-from drafthead.export.layout import RESTORE, Layout, LayoutError, reading_config
-from drafthead.export.llama_config import TAPS, rope_of
-from drafthead.models.attention import layer_like
-from drafthead.models.drafter import DrafterConfig
-from drafthead.models.identity import akin, sample
-from drafthead.models.target_files import TargetFiles
-from drafthead.models.trained import CONFIG
+from drafthead.export.importers import registry as published
+from drafthead.export.state_dict.adapter import RESTORE, StateDictAdapter, StateDictError, reading_config
+from drafthead.export.state_dict.causal_lm import first_difference
+from drafthead.export.state_dict.eagle import TAPS, rope_of
+from drafthead.models.drafters.attention import layer_like
+from drafthead.models.drafters.base import DrafterConfig
+from drafthead.models.drafters.checkpoint import CONFIG
+from drafthead.models.target.files import TargetFiles
+from drafthead.models.target.fingerprint import akin, sample
 
 Version = tuple[int, ...]
 CHANGED = "changed"
@@ -86,7 +88,7 @@ def _layout_findings(
         meant.append(described.config)
         found += described.doubts
         serving = replace(serving, shape=meant[0].shape)
-    except LayoutError as problem:
+    except StateDictError as problem:
         found.append(error("config", problem.cause, problem.cure))
     if refusal := serving.obstacle(trained=True):
         found.append(error("engine", refusal.cause, refusal.cure))
@@ -97,7 +99,7 @@ def _layout_findings(
         found += layout.findings(artifact.weights)
         with reading_config():
             found += engine.findings(artifact, layout, serving, version)
-    except LayoutError as problem:
+    except StateDictError as problem:
         return [*found, error("config", problem.cause, problem.cure)]
     for config in meant:
         found += _misreadings(config, layout.config, serving)
@@ -197,7 +199,7 @@ def _size_findings(config: DrafterConfig, target: TargetFacts, positions_raised:
         )
 
 
-def _target_findings(artifact: Artifact, layout: Layout, target: TargetFiles) -> Iterator[Finding]:
+def _target_findings(artifact: Artifact, layout: StateDictAdapter, target: TargetFiles) -> Iterator[Finding]:
     given, own_target = target.identity(), "Serve it with its own target."
     if artifact.manifest:
         try:

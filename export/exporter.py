@@ -8,24 +8,27 @@ from pathlib import Path
 from drafthead.configs.engines import Serving
 from drafthead.configs.schema import Engine, ExportSettings
 from drafthead.errors import CheckError, InputError, listed
-from drafthead.export import formats, kubernetes, merged_target, ownership, served_target
+from drafthead.export import merge_lora as merged_target
 from drafthead.export.artifact import Artifact
-from drafthead.export.card import card
 from drafthead.export.check import check_files
+from drafthead.export.deploy import kubernetes
+from drafthead.export.deploy.launch import CHAT_TEMPLATE, MERGED, Launch, Places
+from drafthead.export.deploy.model_card import card
+from drafthead.export.engines import registry as formats
+from drafthead.export.engines.drafting import choose_drafting, drafting_cautions
 from drafthead.export.findings import Finding
-from drafthead.export.launch import CHAT_TEMPLATE, MERGED, Launch, Places
-from drafthead.export.local_paths import public_place, remove_paths_from_configs, without_paths
 from drafthead.export.manifest import MANIFEST, Manifest, Measurement
 from drafthead.export.opening import doubts, load_export
-from drafthead.export.ownership import CARD
-from drafthead.export.proof import require_same_proposals
-from drafthead.export.served import choose_drafting, drafting_cautions
-from drafthead.export.stored import given_measurement, stored_measurement, stored_settings
+from drafthead.export.provenance import ownership, served_target
+from drafthead.export.provenance.local_paths import public_place, remove_paths_from_configs, without_paths
+from drafthead.export.provenance.ownership import CARD
+from drafthead.export.provenance.stored import given_measurement, stored_measurement, stored_settings
+from drafthead.export.roundtrip import require_same_proposals
 from drafthead.files import staged, user_path, write_text
-from drafthead.models.adapter import FOLDER as ADAPTER
-from drafthead.models.identity import sample
-from drafthead.models.target_files import TargetFiles
-from drafthead.models.trained import TrainedDrafter
+from drafthead.models.drafters.checkpoint import TrainedDrafter
+from drafthead.models.target.files import TargetFiles
+from drafthead.models.target.fingerprint import sample
+from drafthead.models.target.lora import FOLDER as ADAPTER
 
 SERVE_MERGED = (
     f"It drafts for the target with an adapter merged in, which is in `{MERGED}`. `{ADAPTER}` holds that alone."

@@ -7,9 +7,9 @@ from pydantic import BaseModel
 from drafthead.configs.engines import Drafting
 from drafthead.configs.schema import Depth, Drafts, Engine, ExportSettings, GenerationSettings
 from drafthead.files import write_json
-from drafthead.models.drafter import DrafterConfig
-from drafthead.models.repository import Repository
-from drafthead.models.trained import FORMAT_VERSION, Record, read_model
+from drafthead.models.drafters.base import DrafterConfig
+from drafthead.models.drafters.checkpoint import FORMAT_VERSION, Record, read_model
+from drafthead.models.files.hub import Repository
 
 MANIFEST = "drafthead.json"
 

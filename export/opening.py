@@ -6,18 +6,21 @@ from pathlib import Path
 
 from drafthead.configs.engines import Serving, TargetFacts
 from drafthead.errors import InputError
-from drafthead.export import formats, language_model, published, served_target
 from drafthead.export.artifact import Artifact
 from drafthead.export.check import EMBEDDING, embedding_findings, value_findings
-from drafthead.export.layout import OUR_LIMIT, Layout, LayoutError
+from drafthead.export.engines import registry as formats
+from drafthead.export.importers import registry as published
 from drafthead.export.manifest import MANIFEST
+from drafthead.export.provenance import served_target
+from drafthead.export.state_dict import causal_lm as language_model
+from drafthead.export.state_dict.adapter import OUR_LIMIT, StateDictAdapter, StateDictError
 from drafthead.files import user_path
-from drafthead.layout import RunFolder
-from drafthead.models.adapter import fetch_adapter
-from drafthead.models.drafter import Drafter
-from drafthead.models.repository import Repository
-from drafthead.models.target_files import TargetFiles
-from drafthead.models.trained import CONFIG, WEIGHTS, Record, TrainedDrafter
+from drafthead.models.drafters.base import Drafter
+from drafthead.models.drafters.checkpoint import CONFIG, WEIGHTS, Record, TrainedDrafter
+from drafthead.models.files.hub import Repository
+from drafthead.models.target.files import TargetFiles
+from drafthead.models.target.lora import fetch_adapter
+from drafthead.run_dir import RunFolder
 
 
 def open_drafter(
@@ -51,7 +54,7 @@ def open_artifact(
         if artifact.manifest:
             return load_export(artifact, target_embedding)
         return _import(artifact, target, revision, target_embedding)
-    except LayoutError as error:
+    except StateDictError as error:
         raise InputError(f"{artifact.place} cannot be read. {error.cause}", error.cure) from None
 
 
@@ -111,7 +114,7 @@ def _folder(artifact: Artifact, file: str) -> Path:
     return Path(str(artifact.repository.find(file))).parent
 
 
-def _without_embedding(layout: Layout) -> Layout:
+def _without_embedding(layout: StateDictAdapter) -> StateDictAdapter:
     if "own_embedding" not in layout.config.switches:
         return layout
     switches = tuple(switch for switch in layout.config.switches if switch != "own_embedding")
@@ -119,7 +122,7 @@ def _without_embedding(layout: Layout) -> Layout:
     return replace(layout, config=config, ignored=f"{layout.ignored}|.*{EMBEDDING}")
 
 
-def _require_sound_values(artifact: Artifact, layout: Layout, target: TargetFiles) -> None:
+def _require_sound_values(artifact: Artifact, layout: StateDictAdapter, target: TargetFiles) -> None:
     """Refuse the tensors that `check` would."""
     names = artifact.weights if layout.config.language_model else layout.shapes()
     findings = list(value_findings(artifact, names))
@@ -129,7 +132,7 @@ def _require_sound_values(artifact: Artifact, layout: Layout, target: TargetFile
         raise InputError(f"{artifact.place} cannot be used. {findings[0].problem}", findings[0].cure)
 
 
-def _load(layout: Layout, artifact: Artifact, target: TargetFacts) -> Drafter:
+def _load(layout: StateDictAdapter, artifact: Artifact, target: TargetFacts) -> Drafter:
     config = layout.config
     width = config.hidden_size if config.language_model else target.hidden_size
     if (config.hidden_size, config.vocab_size) != (width, target.vocab_size):

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from drafthead.models.architecture import decoder_of, input_device
 from drafthead.models.batch import Batch
+from drafthead.models.causal_lm import decoder_of, input_device
 
 SHORTEST_SHARE = 0.75  # of the longest document of a pass
 

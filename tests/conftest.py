@@ -29,8 +29,8 @@ from drafthead.cli.pipeline import run
 from drafthead.configs.loader import load_recipe
 from drafthead.configs.schema import TargetSettings
 from drafthead.export.opening import open_drafter
-from drafthead.models.methods import METHODS
-from drafthead.models.target import load_target
+from drafthead.models.drafters.registry import METHODS
+from drafthead.models.target.model import load_target
 from support import tiny
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)

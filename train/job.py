@@ -6,25 +6,25 @@ from typing import Any
 
 from drafthead.configs.loader import save_recipe
 from drafthead.configs.schema import DRIFT_LIMITS
-from drafthead.data.claim import must_replace, trained_with
-from drafthead.data.plan import DataPlan
+from drafthead.data.context import RunContext
+from drafthead.data.output_dir import must_replace, trained_with
 from drafthead.data.prepare import PreparedData, prepare_data
+from drafthead.data.reader.paths import source_name
 from drafthead.data.replaced import set_training_aside
-from drafthead.data.selection import dotted
-from drafthead.data.sources import source_name
-from drafthead.data.store import Settings
-from drafthead.layout import RunFolder
+from drafthead.data.shards import Settings
+from drafthead.data.splits.selection import dotted
 from drafthead.lock import locked
 from drafthead.models import ranks
 from drafthead.models.device import if_out_of_memory
-from drafthead.models.repository import Repository
-from drafthead.models.trained import Record, TrainedDrafter, Training, finished_settings
+from drafthead.models.drafters.checkpoint import Record, TrainedDrafter, Training, finished_settings
+from drafthead.models.files.hub import Repository
 from drafthead.progress import SILENT, Progress
+from drafthead.run_dir import RunFolder
 from drafthead.train.checkpoints import Checkpoints
-from drafthead.train.loop import Trainer
-from drafthead.train.residence import arrange_target, require_placeable
-from drafthead.train.setup import check_coverage
+from drafthead.train.initialize import check_coverage
+from drafthead.train.parallelize import arrange_target, require_placeable
 from drafthead.train.tracking import Tracking
+from drafthead.train.trainer import Trainer
 
 # These change how the work is done or watched, so they may differ when a run resumes.
 ADJUSTABLE: dict[str, Any] = dict.fromkeys(["micro_batch_tokens", "precision", "compile", "fsdp"], True)
@@ -37,7 +37,7 @@ LESS_MEMORY = (
 
 
 def train(
-    plan: DataPlan, force: bool = False, progress: Progress = SILENT, tracking: Tracking | None = None
+    plan: RunContext, force: bool = False, progress: Progress = SILENT, tracking: Tracking | None = None
 ) -> TrainedDrafter:
     """Train into the recipe's output folder. `force` allows replacing what other settings trained there."""
     run, settings = RunFolder(plan.recipe.output), _settings(plan)
@@ -71,7 +71,7 @@ def train(
     return TrainedDrafter.load(run.drafter)
 
 
-def _settings(plan: DataPlan) -> Settings:
+def _settings(plan: RunContext) -> Settings:
     recipe = plan.recipe.with_method_defaults()
     return {
         **plan.settings,
@@ -82,7 +82,7 @@ def _settings(plan: DataPlan) -> Settings:
 
 
 def _fit(
-    plan: DataPlan, data: PreparedData, checkpoints: Checkpoints, tracking: Tracking, progress: Progress
+    plan: RunContext, data: PreparedData, checkpoints: Checkpoints, tracking: Tracking, progress: Progress
 ) -> TrainedDrafter:
     with if_out_of_memory("placing the target", "Use more ranks, or set data.features=cached."):
         arrange_target(plan, data.train.cached, progress)
@@ -116,7 +116,7 @@ def _fit(
     return TrainedDrafter(trainer.drafter, record, adapter)
 
 
-def _up_to_date(record: Record, plan: DataPlan) -> Record:
+def _up_to_date(record: Record, plan: RunContext) -> Record:
     """The target may have moved, and the drift is judged by the recipe's present limits."""
     record = record.model_copy(update={"target": plan.target.ends.identity})
     training, joint = record.training, plan.recipe.train.joint

@@ -10,19 +10,19 @@ import torch
 from torch import Tensor, nn
 
 from drafthead.configs.schema import DRIFT_LIMITS, Recipe
-from drafthead.data.generation import Request, Writer
 from drafthead.data.prepare import PreparedData
+from drafthead.data.regenerate.local import LocalGenerator, Request
 from drafthead.errors import InputError
 from drafthead.models import ranks
-from drafthead.models.adapter import Adapter, add_lora
-from drafthead.models.architecture import layers_of
 from drafthead.models.batch import Batch, Document, pack
+from drafthead.models.causal_lm import layers_of
+from drafthead.models.drafters.checkpoint import Drift
 from drafthead.models.features import Features
 from drafthead.models.padded import final_states
 from drafthead.models.parts import Part
-from drafthead.models.trained import Drift
+from drafthead.models.target.lora import Adapter, add_lora
+from drafthead.train.dataloader import Source
 from drafthead.train.loss import chunk_rows
-from drafthead.train.source import Source
 
 if TYPE_CHECKING:
     from peft import PeftModel
@@ -82,7 +82,7 @@ class JointSource(Source):
     def validation(self, depth: int, batch_tokens: int) -> Iterator[Batch]:
         """The adapted target answers each first turn anew: on the original's text, a replay would not be exact."""
         target, data, self._compared = self.target, self.recipe.data, []
-        writer = Writer(target, self.recipe.generation, data.seed, data.batch_size, taps=())
+        writer = LocalGenerator(target, self.recipe.generation, data.seed, data.batch_size, taps=())
         stored = (self.data.validation[index] for index in ranks.share(range(len(self.data.validation))))
         prompts = [document.tokens[: document.supervised.int().argmax()].tolist() for document in stored]
         requests = [Request(prompt, min(data.max_new_tokens, data.max_length - len(prompt))) for prompt in prompts]

@@ -14,12 +14,12 @@ from torch import Tensor
 from drafthead.configs.schema import TrainSettings
 from drafthead.models.batch import Batch
 from drafthead.models.device import training_precision
-from drafthead.models.drafter import Drafter
+from drafthead.models.drafters.base import Drafter
 from drafthead.models.parts import compiled, recomputed, running
-from drafthead.models.teacher import Teacher
-from drafthead.train.criteria import CRITERIA, Lesson
-from drafthead.train.schedule import most_anchors
-from drafthead.train.source import Source
+from drafthead.models.target.teacher import Teacher
+from drafthead.train.criteria import CRITERIA, TeacherTargets
+from drafthead.train.dataloader import Source
+from drafthead.train.sampler import most_anchors
 
 CHUNK_LOGITS = {"cpu": 2**22, "cuda": 2**27}
 FEWEST_ROWS = 96  # below this, a chunk's time goes on reading the head and adding to its gradient
@@ -72,7 +72,7 @@ class Objective(torch.nn.Module):
         longest = max(batch.lengths)
         return batch.pieces(most_anchors(self.settings, self.drafter.config, self.vocabulary.device, longest))
 
-    def teach(self, final: Tensor, labels: Tensor) -> Lesson:
+    def teach(self, final: Tensor, labels: Tensor) -> TeacherTargets:
         """From these final states of the target."""
         final = final[:, None]
         law = mass = final[..., :0]
@@ -82,9 +82,9 @@ class Objective(torch.nn.Module):
             law, mass = taught.softmax(-1), (taught.logsumexp(-1) - logits.logsumexp(-1)).exp()[..., None]
         elif self.criterion.needs_law:
             law = self.teacher.logits(final).div_(self.temperature).softmax(-1)
-        return Lesson(labels[:, None, None], law, mass)
+        return TeacherTargets(labels[:, None, None], law, mass)
 
-    def measure(self, logits: Tensor, lesson: Lesson) -> tuple[Tensor, Tensor]:
+    def measure(self, logits: Tensor, lesson: TeacherTargets) -> tuple[Tensor, Tensor]:
         """The loss of each of `logits` [rows, depths, taught], and its gradient there. It overwrites them."""
         wide = logits.float()
         losses, gradients = self.criterion.measure(torch.log_softmax(wide, -1, out=wide), lesson)

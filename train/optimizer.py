@@ -9,8 +9,8 @@ from torch import Tensor, distributed, nn
 from drafthead.configs.schema import TrainSettings
 from drafthead.models import ranks
 from drafthead.models.device import training_precision
-from drafthead.models.drafter import Drafter
-from drafthead.train.schedule import share_evenly
+from drafthead.models.drafters.base import Drafter
+from drafthead.train.sampler import share_evenly
 
 MUON_RATE = 3.0  # times AdamW's
 MOMENTUM = 0.95

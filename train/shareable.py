@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from drafthead.configs.schema import Recipe
-from drafthead.data.sources import source_name
-from drafthead.export.launch import is_switch
-from drafthead.export.local_paths import public_name, without_paths
+from drafthead.data.reader.paths import source_name
+from drafthead.export.deploy.launch import is_switch
+from drafthead.export.provenance.local_paths import public_name, without_paths
 from drafthead.files import user_path
 
 WITHHELD = "[withheld]"

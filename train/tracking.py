@@ -14,14 +14,14 @@ from accelerate.utils import GradientAccumulationPlugin
 
 from drafthead.configs.schema import Recipe
 from drafthead.errors import InputError, first_line
-from drafthead.eval.acceptance import Acceptance
+from drafthead.eval.acceptance.statistics import Acceptance
 from drafthead.eval.result import Evaluation, Range
-from drafthead.export.local_paths import without_paths
+from drafthead.export.provenance.local_paths import without_paths
 from drafthead.files import read_text, write_text
-from drafthead.layout import RunFolder
-from drafthead.models import adapter
 from drafthead.models.device import process
-from drafthead.models.trained import CONFIG, WEIGHTS
+from drafthead.models.drafters.checkpoint import CONFIG, WEIGHTS
+from drafthead.models.target import lora as adapter
+from drafthead.run_dir import RunFolder
 from drafthead.train.shareable import shareable_config, shareable_recipe, task_labels
 
 # Left to itself, W&B collects the console, the command line, paths, the host's and user's names, git's state and code.

@@ -7,23 +7,23 @@ from torch import Tensor
 
 from drafthead.configs.defaults import resolved
 from drafthead.configs.schema import Recipe
-from drafthead.data.plan import DataPlan, as_given, plan_data
+from drafthead.data.context import RunContext, as_given, plan_data
 from drafthead.errors import InputError
 from drafthead.export.opening import open_drafter
-from drafthead.export.vocabulary import TRAINED_HEAD
+from drafthead.export.state_dict.vocabulary import TRAINED_HEAD
 from drafthead.files import user_path
-from drafthead.models.adapter import FOLDER as ADAPTER
-from drafthead.models.adapter import MARK
-from drafthead.models.drafter import Drafter, DrafterConfig, Switch
-from drafthead.models.ends import TargetEnds
-from drafthead.models.identity import akin, sample
-from drafthead.models.induction import fit
-from drafthead.models.methods import build
-from drafthead.models.repository import Repository
-from drafthead.models.target import Target
+from drafthead.models.drafters.base import Drafter, DrafterConfig, Switch
+from drafthead.models.drafters.induction_init import fit
+from drafthead.models.drafters.registry import build
+from drafthead.models.files.hub import Repository
+from drafthead.models.target.embed_head import TargetEmbedHead
+from drafthead.models.target.fingerprint import akin, sample
+from drafthead.models.target.lora import FOLDER as ADAPTER
+from drafthead.models.target.lora import MARK
+from drafthead.models.target.model import Target
 
 
-def plan_run(recipe: Recipe, target: Target | None = None) -> DataPlan:
+def plan_run(recipe: Recipe, target: Target | None = None) -> RunContext:
     """Read and check all that a run starts from: the drafter to continue, the sources and the target."""
     if not (place := recipe.drafter.init):
         return plan_data(recipe, target)
@@ -84,7 +84,7 @@ def following(recipe: Recipe, start: Drafter, is_plain_language_model: bool = Fa
     return recipe if is_plain_language_model else recipe.with_value("drafter.depth", depth)  # that one has no depth
 
 
-def continued(start: Drafter, depth: int, vocabulary: Tensor | None, target: TargetEnds) -> Drafter:
+def continued(start: Drafter, depth: int, vocabulary: Tensor | None, target: TargetEmbedHead) -> Drafter:
     """A copy of `start` for this depth and, if one is given, this vocabulary."""
     if "own_embedding" in start.config.switches and akin(
         sample(start.get_buffer("own_embedding")), sample(target.embedding)

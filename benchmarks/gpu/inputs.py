@@ -7,7 +7,7 @@ import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoConfig, PreTrainedTokenizerFast
 
-from drafthead.models.loading import from_config
+from drafthead.models.files.loading import from_config
 
 SUPERVISED = 0.7
 STOP, UNKNOWN = "<end>", "?"

@@ -10,18 +10,18 @@ import torch
 from drafthead.configs.accelerators import ACCELERATORS
 from drafthead.configs.loader import load_recipe
 from drafthead.configs.schema import DrafterSettings, GenerationSettings
-from drafthead.data.generation import Request, Writer
 from drafthead.data.prepare import prepare_data
-from drafthead.eval.costs import TARGET, Pass
-from drafthead.eval.roofline import Roofline
-from drafthead.eval.timing import Timing
-from drafthead.layout import RunFolder
-from drafthead.models.decoding import DecodingBatch
-from drafthead.models.extraction import PACKED
-from drafthead.models.methods import build, configure
-from drafthead.models.sizes import drafter_size, model_size
+from drafthead.data.regenerate.local import LocalGenerator, Request
+from drafthead.eval.speedup.cost_model import TARGET, Pass
+from drafthead.eval.speedup.roofline import Roofline
+from drafthead.eval.speedup.timing import Timing
+from drafthead.models.costs.sizes import drafter_size, model_size
+from drafthead.models.decoding.batch import DecodingBatch
+from drafthead.models.drafters.registry import build, configure
+from drafthead.models.target.batching import PACKED
+from drafthead.run_dir import RunFolder
 from drafthead.train import job
-from drafthead.train.estimate import estimate
+from drafthead.train.plan.estimate import estimate
 from drafthead.train.warm_start import plan_run
 
 
@@ -76,7 +76,7 @@ def replies(target, given):
         Request(rng.choices(range(2, len(target.embedding)), k=rng.randint(16, 128)), rng.randint(2, given.new_tokens))
         for _ in range(given.prompts)
     ]
-    writer = Writer(target, GenerationSettings())
+    writer = LocalGenerator(target, GenerationSettings())
     writer.write([Request(requests[0].prompt, 4)])  # a warm-up
     started = time.perf_counter()
     written = writer.write(requests)
@@ -93,7 +93,7 @@ def replies(target, given):
 def verification(target, given):
     """Time the target's pass over a chain of drafts, beside the speed-up model's figure. Depth 0 is a plain step."""
     drafter = build(configure(DrafterSettings(), target.identity, target.layer_config))
-    drafter.borrow(target.embedding, target.teacher.weight)
+    drafter.tie_to_target(target.embedding, target.teacher.weight)
     timing, sizes = Timing(target, drafter, GenerationSettings(), given.length), model_size(target.model)
     model = given.data_sheet and Roofline(given.data_sheet, sizes, drafter_size(drafter, "vllm"), given.length)
     rows = []

@@ -27,7 +27,7 @@ from drafthead.configs.accelerators import ACCELERATORS
 from drafthead.configs.schema import TargetSettings
 from drafthead.files import write_json
 from drafthead.models.device import free_memory
-from drafthead.models.target import load_target
+from drafthead.models.target.model import load_target
 
 HERE = Path(__file__).resolve().parent
 

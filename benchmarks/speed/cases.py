@@ -11,11 +11,11 @@ from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from drafthead.configs.schema import TargetSettings
-from drafthead.models.architecture import decoder_of
 from drafthead.models.batch import Document
-from drafthead.models.eagle3 import Eagle3
-from drafthead.models.target import Target, load_target
-from drafthead.train.setup import draft_vocabulary
+from drafthead.models.causal_lm import decoder_of
+from drafthead.models.drafters.eagle3 import Eagle3
+from drafthead.models.target.model import Target, load_target
+from drafthead.train.initialize import draft_vocabulary
 
 SUPERVISED = 0.7
 PROMPTS = [json.loads(line)["prompt"] for line in (files("drafthead.data") / "prompts/seeds.jsonl").open()]

@@ -9,8 +9,8 @@ from cases import PROMPTS, taps_of, texts
 from worker import timed
 
 from drafthead.configs.schema import GenerationSettings
-from drafthead.data.generation import Request, Writer
-from drafthead.models.architecture import decoder_of
+from drafthead.data.regenerate.local import LocalGenerator, Request
+from drafthead.models.causal_lm import decoder_of
 
 BATCH = 128  # the default of data.batch_size
 BRIEF = " Answer in one or two sentences."
@@ -30,7 +30,7 @@ def regeneration(target, given):
     stops, replies = sorted(target.stop_tokens), {}
 
     def ours(limit):
-        writer = Writer(target, GenerationSettings(), batch_size=BATCH, taps=taps_of(target))
+        writer = LocalGenerator(target, GenerationSettings(), batch_size=BATCH, taps=taps_of(target))
         replies["drafthead"] = [reply.tokens for reply in writer.write([Request(own, limit) for own in prompts])]
 
     def generate(batch, limit):

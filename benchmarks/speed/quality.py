@@ -23,15 +23,15 @@ from tables import print_table
 
 from drafthead.cli.terminal import TerminalProgress
 from drafthead.configs.loader import load_recipe
-from drafthead.data.plan import plan_data
+from drafthead.data.context import plan_data
 from drafthead.data.prepare import prepare_data
-from drafthead.eval.acceptance import Gain
+from drafthead.eval.acceptance.statistics import Gain
 from drafthead.files import digest, write_json
-from drafthead.layout import RunFolder
 from drafthead.models.device import training_precision
+from drafthead.run_dir import RunFolder
+from drafthead.train.initialize import draft_vocabulary
 from drafthead.train.job import train
-from drafthead.train.schedule import plan_steps
-from drafthead.train.setup import draft_vocabulary
+from drafthead.train.sampler import plan_steps
 
 # One validation, at the end: the peer's time holds none.
 OVERRIDES = ["drafter.method=eagle3", "data.features=cached", "train.save_every=1000000", "tracking.wandb=off"]

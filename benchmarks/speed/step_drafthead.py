@@ -6,13 +6,13 @@ from worker import serve
 
 from drafthead.configs.schema import TrainSettings
 from drafthead.models.batch import Document, pack
-from drafthead.models.drafter import DrafterConfig
-from drafthead.models.eagle3 import Eagle3
+from drafthead.models.drafters.base import DrafterConfig
+from drafthead.models.drafters.eagle3 import Eagle3
 from drafthead.models.features import Features
-from drafthead.models.teacher import Teacher
+from drafthead.models.target.teacher import Teacher
+from drafthead.train.dataloader import Source
 from drafthead.train.loss import Objective
-from drafthead.train.schedule import deal, micro_batch_tokens
-from drafthead.train.source import Source
+from drafthead.train.sampler import deal, micro_batch_tokens
 
 
 def new_drafter(target, depth, vocab_size, draft_vocab_size):
@@ -23,7 +23,7 @@ def new_drafter(target, depth, vocab_size, draft_vocab_size):
 def prepare(case, mode):
     tensors, head = case.tensors, case.target_weight("lm_head")
     drafter = new_drafter(AutoConfig.from_pretrained(case.target), case.depth, len(head), len(tensors["vocabulary"]))
-    drafter.borrow(case.target_weight("model.embed_tokens"), head).vocabulary.copy_(tensors["vocabulary"])
+    drafter.tie_to_target(case.target_weight("model.embed_tokens"), head).vocabulary.copy_(tensors["vocabulary"])
     drafter.lm_head.requires_grad_("trained head" in mode).weight.data.copy_(head[drafter.vocabulary])
     settings = TrainSettings(precision=str(case.dtype).removeprefix("torch."), compile="compiled" in mode)
     objective = Objective(drafter, Source(None), Teacher(head, None, 1, None), drafter.vocabulary, settings)

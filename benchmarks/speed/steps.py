@@ -12,7 +12,7 @@ import torch
 from cases import features_of, texts, write_case, write_target
 from step_drafthead import new_drafter
 
-from drafthead.models.flops import Text, drafter_flops, matmul_flops
+from drafthead.models.costs.flops import Text, drafter_flops, matmul_flops
 
 HERE = Path(__file__).parent
 TOKENS, LENGTH, DEPTH = 2048, 256, 3

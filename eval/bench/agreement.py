@@ -7,8 +7,8 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from statistics import fmean
 
-from drafthead.eval.bench.figures import Values
 from drafthead.eval.bench.measurement import Reply
+from drafthead.eval.bench.metrics import Values
 
 # Lengths are in bytes of UTF-8, of which a token has about four in most scripts.
 OPENING = 16  # past the first token, which the target writes before any draft

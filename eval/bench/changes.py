@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
 
-from drafthead.eval.bench import noise
+from drafthead.eval.bench import stats as noise
 from drafthead.eval.bench.agreement import Reference
-from drafthead.eval.bench.figures import AGREEMENT, FIGURES, LEAST_SAMPLES, OPENINGS, SHARES, Values, of_load
 from drafthead.eval.bench.lag import blurred, lag_of
 from drafthead.eval.bench.measurement import SIDES, Repeat, Reply
+from drafthead.eval.bench.metrics import AGREEMENT, FIGURES, LEAST_SAMPLES, OPENINGS, SHARES, Values, of_load
 
 Loaded = Mapping[str, Sequence[Repeat]]  # each side's repeats at one load
 ANY_SAMPLES = dict.fromkeys(LEAST_SAMPLES, 1)  # a repeat's own p95 only gauges the noise of the pooled one

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Literal
 
 from drafthead.eval.bench.changes import Pair, Pairs
-from drafthead.eval.bench.figures import FIGURES
 from drafthead.eval.bench.guardrails import ALWAYS, Margins
 from drafthead.eval.bench.measurement import SIDES
+from drafthead.eval.bench.metrics import FIGURES
 
 Status = Literal["held", "inconclusive", "tripped", "unmeasured"]
 Outcome = Literal["go", "inconclusive", "no-go"]

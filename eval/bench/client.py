@@ -10,10 +10,10 @@ from typing import Any
 
 import openai
 
-from drafthead.configs.address import Address
-from drafthead.data.endpoint import new_client
+from drafthead.configs.server_url import Address
+from drafthead.data.regenerate.openai_client import new_client
 from drafthead.errors import first_line
-from drafthead.eval.bench import engine_metrics
+from drafthead.eval.bench import prometheus as engine_metrics
 from drafthead.eval.bench.measurement import Reply, Workload
 
 TIMED_OUT = "timed out"

@@ -7,9 +7,9 @@ from statistics import median
 
 from drafthead.eval.bench.changes import Loaded, Pair, Pairs, changes_at, paired
 from drafthead.eval.bench.checks import Check, Outcome, checks_of, failing_sides, outcome_of
-from drafthead.eval.bench.figures import SHARES, of_replies
 from drafthead.eval.bench.guardrails import ALWAYS, DEFAULT, Margins
 from drafthead.eval.bench.measurement import SIDES, Measurement, require_same
+from drafthead.eval.bench.metrics import SHARES, of_replies
 
 ALWAYS_TESTED = ("tpot_p50", "tokens_per_second", "different_replies")  # for a difference, even without a guardrail
 NEGLIGIBLE = 0.02  # a smaller change in a time or a rate is no difference, however steady

@@ -7,7 +7,7 @@ from pathlib import Path
 import yaml
 
 from drafthead.errors import InputError
-from drafthead.eval.bench.figures import FIGURES
+from drafthead.eval.bench.metrics import FIGURES
 from drafthead.files import read_text
 
 Margins = dict[str, float]

@@ -7,9 +7,9 @@ More repeats do not average that out, so it widens the intervals instead.
 from collections.abc import Iterable, Sequence
 from statistics import fmean
 
-from drafthead.eval.bench.figures import TIMES, Values
 from drafthead.eval.bench.measurement import Repeat
-from drafthead.eval.bench.noise import Interval
+from drafthead.eval.bench.metrics import TIMES, Values
+from drafthead.eval.bench.stats import Interval
 
 LATE = 0.005  # seconds; an idle client's timer is late by about one millisecond
 LATE_READINGS = 2  # a time lies between two readings of the clock

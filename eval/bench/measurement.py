@@ -9,8 +9,8 @@ from typing import Annotated, Self
 from pydantic import Field, JsonValue, ValidationError, model_validator
 
 from drafthead.configs.schema import Amount, Count, GenerationSettings, Natural, Positive, Section
-from drafthead.data.conversation import Conversation
-from drafthead.data.tools import has_result, with_ids
+from drafthead.data.chat.conversation import Conversation
+from drafthead.data.chat.tool_calls import has_result, with_ids
 from drafthead.errors import InputError
 from drafthead.files import read_versioned, write_text
 

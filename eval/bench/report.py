@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from drafthead.eval.bench.comparison import Comparison
-from drafthead.eval.bench.figures import FIGURES
 from drafthead.eval.bench.measurement import FORMAT_VERSION, SIDES
-from drafthead.eval.bench.noise import RISK
+from drafthead.eval.bench.metrics import FIGURES
+from drafthead.eval.bench.stats import RISK
 from drafthead.eval.bench.verdict import change, errors_of, value, verdict_of
-from drafthead.eval.page import REPORT, Series, plot, render
+from drafthead.eval.report.render import REPORT, Series, plot, render
 from drafthead.files import write_json, write_text
 
 # With a divisor that keeps an axis's numbers short.

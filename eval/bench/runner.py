@@ -7,11 +7,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 
-from drafthead.configs.address import Address, key_variable
+from drafthead.configs.server_url import Address, key_variable
 from drafthead.errors import InputError
 from drafthead.eval.bench.client import TIMED_OUT, Client, connected
-from drafthead.eval.bench.engine_metrics import Reading, use_between
 from drafthead.eval.bench.measurement import Measurement, Repeat, Reply, Workload
+from drafthead.eval.bench.prometheus import Reading, use_between
 from drafthead.eval.bench.stopping import Sides, StoppingRule
 from drafthead.progress import SILENT, Advance, Progress
 

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from drafthead.eval.bench.changes import Pair
 from drafthead.eval.bench.checks import Check
 from drafthead.eval.bench.comparison import Comparison
-from drafthead.eval.bench.figures import AGREEMENT, FIGURES, OPENINGS, SHARES
 from drafthead.eval.bench.lag import lag_of
 from drafthead.eval.bench.measurement import Measurement
-from drafthead.eval.page import Tone, Verdict
+from drafthead.eval.bench.metrics import AGREEMENT, FIGURES, OPENINGS, SHARES
+from drafthead.eval.report.render import Tone, Verdict
 
 OTHER_LENGTH = 0.1
 LARGEST_SHOWN = 100  # of changes; an interval that noise leaves open can reach into the millions

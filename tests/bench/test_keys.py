@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from drafthead.configs.schema import ServerSettings
-from drafthead.data.endpoint import Endpoint
+from drafthead.data.regenerate.openai_client import Endpoint
 from drafthead.errors import InputError
 from support import mock_server
 from support.mock_server import MockServer

@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 
 from drafthead.errors import InputError
-from drafthead.eval.bench import engine_metrics, noise
+from drafthead.eval.bench import prometheus as engine_metrics
+from drafthead.eval.bench import stats as noise
 from drafthead.eval.bench.comparison import compare
-from drafthead.eval.bench.figures import of_load, of_replies
 from drafthead.eval.bench.measurement import Measurement, Prompt, Repeat, Reply, Workload
+from drafthead.eval.bench.metrics import of_load, of_replies
 from drafthead.eval.bench.report import as_json
 from drafthead.eval.bench.verdict import verdict_of
 

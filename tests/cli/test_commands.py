@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from drafthead.cli import evaluating
+from drafthead.cli import evaluate as evaluating
 from drafthead.configs.loader import load_recipe
 from support import tiny, twins
 from support.runs import contents

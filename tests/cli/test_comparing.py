@@ -5,7 +5,7 @@ from itertools import permutations
 
 import pytest
 
-from drafthead.data.generation import Writer
+from drafthead.data.regenerate.local import LocalGenerator
 from support import tiny
 from support.mock_server import MockServer
 from support.runs import contents, edit_json, on_two_ranks
@@ -16,13 +16,13 @@ one_method = pytest.mark.parametrize("method", ["eagle3"], indirect=True)
 @pytest.fixture
 def written(monkeypatch):
     """The prompts that the target is made to answer."""
-    write, prompts = Writer.write, []
+    write, prompts = LocalGenerator.write, []
 
     def counted(writer, requests, *more):
         prompts.extend(tuple(request.prompt) for request in requests)
         return write(writer, requests, *more)
 
-    monkeypatch.setattr(Writer, "write", counted)
+    monkeypatch.setattr(LocalGenerator, "write", counted)
     return prompts
 
 

@@ -10,10 +10,10 @@ from drafthead.cli.pipeline import run
 from drafthead.configs.engines import TargetFacts, fit_engines
 from drafthead.configs.loader import load_recipe, shipped
 from drafthead.configs.schema import GenerationSettings
-from drafthead.data.conversation import Conversation
+from drafthead.data.chat.conversation import Conversation
 from drafthead.data.reader import read_conversations
-from drafthead.eval import report
 from drafthead.eval.evaluation import Options, compare
+from drafthead.eval.report import html as report
 from drafthead.export.opening import open_drafter
 from drafthead.train.optimizer import Optimizer
 from support import tiny

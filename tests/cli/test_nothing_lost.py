@@ -5,8 +5,8 @@ import shutil
 
 import pytest
 
-from drafthead.cli.evaluating import Contest
-from drafthead.data.store import Shard
+from drafthead.cli.evaluate import EvalJob
+from drafthead.data.shards import Shard
 from support import tiny
 from support.mock_server import MockServer
 from support.runs import contents, dying_at
@@ -90,7 +90,7 @@ def test_eval_refuses_a_folder_with_someone_elses_file_before_any_work(cli, whol
     drafter = whole_run("drafter.method=eagle3")
     run.mkdir()
     (run / name).write_text(text)
-    monkeypatch.setattr(Contest, "hold", lambda *_: pytest.fail("It began to evaluate."))
+    monkeypatch.setattr(EvalJob, "hold", lambda *_: pytest.fail("It began to evaluate."))
     result = cli("eval", drafter, "--output", run)
     assert result.code == 2 and f"{name} was not written by drafthead" in result.err
     assert contents(run) == {run / name: text.encode()}

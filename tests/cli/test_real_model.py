@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from drafthead.eval import timing
+from drafthead.eval.speedup import timing
 from support.runs import metrics
 
 pytestmark = pytest.mark.real_model

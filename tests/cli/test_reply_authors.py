@@ -8,15 +8,16 @@ from functools import cache
 import pytest
 
 from drafthead.configs.schema import GenerationSettings, TargetSettings
-from drafthead.data import endpoint, served_model
-from drafthead.data.dialect import Dialect
-from drafthead.data.generation import Request, Writer
-from drafthead.data.server import Listed
-from drafthead.data.store import DataFolder
+from drafthead.data.regenerate import openai_client as endpoint
+from drafthead.data.regenerate import served_model
+from drafthead.data.regenerate.completions import Dialect
+from drafthead.data.regenerate.local import LocalGenerator, Request
+from drafthead.data.regenerate.server import Listed
+from drafthead.data.shards import DataFolder
 from drafthead.errors import InputError
 from drafthead.files import write_versioned
-from drafthead.layout import TRAINING_RECORD
-from drafthead.models.target import load_target
+from drafthead.models.target.model import load_target
+from drafthead.run_dir import TRAINING_RECORD
 from support import tiny
 from support.mock_writer import MockWriter, usual_reply
 
@@ -27,7 +28,7 @@ def reply_of():
 
     @cache
     def reply_function(folder, dtype="float32"):
-        writer = Writer(load_target(TargetSettings(model=str(folder), dtype=dtype)), GenerationSettings())
+        writer = LocalGenerator(load_target(TargetSettings(model=str(folder), dtype=dtype)), GenerationSettings())
         written = cache(lambda prompt: writer.write([Request(list(prompt), 48)])[0].tokens)
         lock = threading.Lock()
 

@@ -4,9 +4,9 @@ import json
 import re
 from collections import Counter
 
-from drafthead.data import endpoint
-from drafthead.data.store import DataFolder
-from drafthead.models import keeper
+from drafthead.data.regenerate import openai_client as endpoint
+from drafthead.data.shards import DataFolder
+from drafthead.models.target import manager as manager
 from support import tiny
 from support.mock_writer import MockWriter, usual_reply
 from support.runs import contents, python
@@ -69,6 +69,6 @@ def test_refused_prompts_are_counted_and_asked_again_once_they_stop_the_run(cli,
 
 def test_a_server_that_cannot_be_used_is_named_before_the_target_loads(cli, recipe_file, tmp_path, monkeypatch):
     monkeypatch.setattr(endpoint, "FIRST_PAUSE", 0.001)
-    monkeypatch.setattr(keeper, "load_target", None)
+    monkeypatch.setattr(manager, "load_target", None)
     with MockWriter(tiny.tokenizer(), models={"target": None}, status=401) as closed:
         assert "denies access" in cli("data", recipe_file, f"output={tmp_path}", f"data.server={closed.url}").err

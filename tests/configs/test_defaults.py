@@ -8,11 +8,11 @@ import yaml
 from transformers import AutoConfig
 
 from drafthead.configs.loader import SAVED_HEADER, load_recipe, save_recipe
-from drafthead.data import arrow_records
 from drafthead.data.prepare import prepare_data
-from drafthead.data.store import Shard
+from drafthead.data.reader import arrow_records
+from drafthead.data.shards import Shard
 from drafthead.errors import InputError
-from drafthead.train.estimate import estimate
+from drafthead.train.plan.estimate import estimate
 from drafthead.train.warm_start import plan_run
 from support import tiny
 from support.shapes import LLAMA_8B
@@ -184,7 +184,7 @@ def test_long_prompts_are_trained_on_by_default(minimal, long_folder):
 
 
 def test_a_rare_long_prompt_is_kept_without_being_sampled(minimal, long_folder, monkeypatch):
-    monkeypatch.setattr("drafthead.data.lengths.SAMPLED", 2)
+    monkeypatch.setattr("drafthead.data.splits.lengths.SAMPLED", 2)
     keys = ["data.held_out_samples=0", "data.validation_samples=0"]
     assert planned(minimal(long_folder, prompts_of(3000, 1, short=60)), *keys)["data"]["max_length"] == 4096
 
@@ -220,7 +220,7 @@ def test_the_default_length_holds_every_turn_with_its_reply(minimal, long_folder
 
 
 def test_allowing_more_losses_does_not_change_the_data(minimal, wide_folder, monkeypatch):
-    monkeypatch.setattr("drafthead.data.lengths.MOST_FOR_OUTLIERS", 1)
+    monkeypatch.setattr("drafthead.data.splits.lengths.MOST_FOR_OUTLIERS", 1)
     path = minimal(wide_folder, prompts_of(7000, 1, short=120))
     keys = ["data.held_out_samples=0", "data.validation_samples=0"]
     strict, lenient = (plan_run(load_recipe(path, [*keys, f"data.max_unusable={share}"])) for share in (0, 1))
@@ -234,7 +234,7 @@ def test_plan_reads_no_more_of_a_stream_than_the_run_needs(minimal, long_folder,
             yield {"prompt": f"Question {number}"}
 
     monkeypatch.setattr(arrow_records, "hub_rows", rows)
-    monkeypatch.setattr("drafthead.train.workload.READ_BEYOND", 50)
+    monkeypatch.setattr("drafthead.train.plan.workload.READ_BEYOND", 50)
     keys = ["data.sources=[{path: owner/endless, streaming: true}]", "data.max_samples=30"]
     tokens = estimate(load_recipe(minimal(long_folder), keys), "H100")["tokens"]
     assert tokens["samples"] == 30 and "the first 80 of each source" in tokens["basis"]
@@ -291,7 +291,7 @@ def test_plan_does_not_count_prepared_data_whose_source_has_grown(minimal, long_
 
 
 def test_losses_that_the_sample_missed_stop_the_run_too(minimal, long_folder, monkeypatch):
-    monkeypatch.setattr("drafthead.data.lengths.SAMPLED", 0)
+    monkeypatch.setattr("drafthead.data.splits.lengths.SAMPLED", 0)
     recipe = load_recipe(minimal(long_folder, prompts_of(300, 8)), ["data.max_length=200", "data.max_new_tokens=2"])
     plan = plan_run(recipe)
     with pytest.raises(InputError, match="too long"):

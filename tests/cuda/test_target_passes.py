@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from drafthead.models.decoding import Continued, DecodingBatch
+from drafthead.models.decoding.batch import Continued, DecodingBatch
 from drafthead.models.device import process
-from drafthead.models.extraction import PACKED, PADDED
-from drafthead.models.target import Target
+from drafthead.models.target.batching import PACKED, PADDED
+from drafthead.models.target.model import Target
 from support import tiny
 from support.cuda import ON_GPU
 from support.families import FAMILIES

@@ -2,16 +2,16 @@ import json
 
 import pytest
 
-from drafthead.configs.address import address_of
 from drafthead.configs.schema import DataSettings, GenerationSettings
-from drafthead.data.answers import answer, is_fault, unusable
-from drafthead.data.chat import Chat
-from drafthead.data.conversation import Conversation, Message, ToolCall
-from drafthead.data.generation import Reply, Writer
+from drafthead.configs.server_url import address_of
+from drafthead.data.chat.conversation import Conversation, Message, ToolCall
+from drafthead.data.chat.tokenization import Chat
+from drafthead.data.regenerate.local import LocalGenerator, Reply
+from drafthead.data.regenerate.turns import answer, is_fault, unusable
 from drafthead.errors import InputError
 from drafthead.eval.bench.measurement import Prompt, Workload
 from drafthead.eval.bench.runner import measure
-from drafthead.eval.replies import Answers, ReplyStore
+from drafthead.eval.references import Answers, ReplyStore
 from support import mock_server, tiny, twins
 
 TWO_TURNS = [("system", "S"), ("user", " ban den ?"), ("assistant", " fin"), ("user", " gon ?"), ("assistant", " kun")]
@@ -58,7 +58,7 @@ def test_a_model_without_a_template_continues_plain_text(target, monkeypatch):
 
 
 def test_the_second_answer_follows_the_new_first_one_and_a_cut_reply_gets_no_end_token(target):
-    dialogue = answered(target, TWO_TURNS, Writer(target, GenerationSettings()), max_new_tokens=2)
+    dialogue = answered(target, TWO_TURNS, LocalGenerator(target, GenerationSettings()), max_new_tokens=2)
     encode, decode = target.tokenizer.encode, target.tokenizer.decode
     opening = "<|system|>S<|end|>\n<|user|> ban den ?<|end|>\n<|assistant|>"
     first, middle = decode(twins.greedy(target, encode(opening), 2)), "<|end|>\n<|user|> gon ?<|end|>\n<|assistant|>"

@@ -10,12 +10,13 @@ from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
 
 from drafthead.cli import pipeline
-from drafthead.data import cache_choice, speeds
-from drafthead.data.plan import plan_data
+from drafthead.data.context import plan_data
+from drafthead.data.hidden_states import cache_choice, speeds
 from drafthead.data.prepare import prepare_data
-from drafthead.data.store import Shard
+from drafthead.data.shards import Shard
 from drafthead.errors import InputError
-from drafthead.train import job, loop
+from drafthead.train import job
+from drafthead.train import trainer as loop
 from drafthead.train.warm_start import plan_run
 from support import tiny
 from support.runs import assert_same_training, edit_json

@@ -3,7 +3,7 @@ import weakref
 import pytest
 import torch
 
-from drafthead.models.tensors import is_intact, read_tensors, write_cache_in_parts
+from drafthead.models.files.tensors import is_intact, read_tensors, write_cache_in_parts
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])

@@ -3,9 +3,9 @@ import torch
 from torch.testing import assert_close
 
 from drafthead.configs.schema import GenerationSettings
-from drafthead.data import generation
-from drafthead.data.generation import Request, Writer
-from drafthead.models import decoding
+from drafthead.data.regenerate import local as generation
+from drafthead.data.regenerate.local import LocalGenerator, Request
+from drafthead.models.decoding import batch as decoding
 from support import twins
 
 
@@ -14,7 +14,9 @@ def test_batched_writing_equals_plain_greedy_and_keeps_the_live_features(target,
     monkeypatch.setattr(decoding, "PREFILL_TOKENS", 30)
     requests = [Request(prompt, 9 + i % 7) for i, prompt in enumerate(twins.encoded(target, 16, seed=3))]
     done = []
-    replies = Writer(target, GenerationSettings(), batch_size=batch_size, taps=[1, 3]).write(requests, done.append)
+    replies = LocalGenerator(target, GenerationSettings(), batch_size=batch_size, taps=[1, 3]).write(
+        requests, done.append
+    )
     assert {reply.finished for reply in replies} == {True, False}
     assert sum(done) == pytest.approx(len(requests))
     for request, reply in zip(requests, replies, strict=True):
@@ -27,7 +29,10 @@ def test_a_sampled_reply_depends_on_the_seed_and_not_on_the_batch(target):
     requests = [Request(prompt, 12) for prompt in twins.encoded(target, 8, seed=3)]
 
     def written(**options):
-        return [reply.tokens for reply in Writer(target, GenerationSettings(temperature=1), **options).write(requests)]
+        return [
+            reply.tokens
+            for reply in LocalGenerator(target, GenerationSettings(temperature=1), **options).write(requests)
+        ]
 
     assert written() == written(batch_size=3) != written(seed=1)
 
@@ -36,7 +41,7 @@ def test_the_models_own_generation_config_is_ignored(target, monkeypatch):
     (prompt,) = twins.encoded(target, 1, seed=3)
     for key, value in {"repetition_penalty": 5.0, "do_sample": True, "temperature": 9.0}.items():
         monkeypatch.setattr(target.model.generation_config, key, value)
-    (reply,) = Writer(target, GenerationSettings()).write([Request(prompt, 16)])
+    (reply,) = LocalGenerator(target, GenerationSettings()).write([Request(prompt, 16)])
     assert reply.tokens == twins.greedy(target, prompt, 16)
 
 
@@ -56,7 +61,7 @@ def rows(monkeypatch):
 
 def test_a_finished_rows_place_goes_to_the_next_prompt(target, rows):
     requests = [Request(prompt, 2 + i % 11) for i, prompt in enumerate(twins.encoded(target, 60, seed=3))]
-    replies = Writer(target, GenerationSettings(), batch_size=4).write(requests)
+    replies = LocalGenerator(target, GenerationSettings(), batch_size=4).write(requests)
     assert sum(rows) == sum(len(reply.tokens) - 1 for reply in replies)
     assert set(rows[:-12]) == {4}  # only the last replies leave it less than full
 
@@ -64,7 +69,7 @@ def test_a_finished_rows_place_goes_to_the_next_prompt(target, rows):
 def test_a_small_cache_takes_fewer_rows_and_changes_no_reply(target, rows, monkeypatch):
     requests = [Request(prompt, 12) for prompt in twins.encoded(target, 9, seed=3)]
     monkeypatch.setattr(type(target), "cache_slots", lambda _: 3 * (decoding.HEADROOM + 26))
-    replies = Writer(target, GenerationSettings()).write(requests)
+    replies = LocalGenerator(target, GenerationSettings()).write(requests)
     assert [reply.tokens for reply in replies] == [twins.greedy(target, own.prompt, 12) for own in requests]
     assert max(rows) == 3
 
@@ -77,7 +82,7 @@ def test_a_later_turn_goes_on_from_the_cache_of_the_one_before(target, monkeypat
     waiting = {key: Request(questions.pop(), 5 + key) for key in range(3)}
     asked, turns, read = dict(waiting), [], []
     hook = target.model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: read.append(ids[0].numel()))
-    writer = Writer(target, GenerationSettings(), batch_size=batch_size, taps=[1, 3])
+    writer = LocalGenerator(target, GenerationSettings(), batch_size=batch_size, taps=[1, 3])
     with hook:
         for key, reply in writer.stream(waiting, lambda _: None):
             turns.append((asked[key], reply))

@@ -2,10 +2,10 @@ from collections import Counter
 
 import pytest
 
-from drafthead.data.plan import plan_data
+from drafthead.data.context import plan_data
 from drafthead.data.prepare import prepare_data
 from drafthead.data.reader import SEED_PROMPTS, read_conversations
-from drafthead.data.store import Shard
+from drafthead.data.shards import Shard
 from drafthead.errors import InputError
 from support import tiny
 

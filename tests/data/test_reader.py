@@ -14,9 +14,9 @@ from drafthead.data.reader import (
     read_conversations,
     stream_conversations,
 )
+from drafthead.data.reader.paths import source_files, source_name
+from drafthead.data.reader.unusable import MAX_RECORD
 from drafthead.data.skipped import Skipped
-from drafthead.data.sources import source_files, source_name
-from drafthead.data.unusable import MAX_RECORD
 from drafthead.errors import InputError
 from support.runs import python
 from support.tiny import write_jsonl
@@ -184,8 +184,8 @@ ENDLESS = [
 @pytest.mark.parametrize(("name", "start", "filler"), ENDLESS, ids=lambda value: repr(value)[:12])
 @pytest.mark.parametrize("max_unusable", [0.05, 1])
 def test_endless_rows_of_no_use_are_refused_before_the_end(tmp_path, monkeypatch, name, start, filler, max_unusable):
-    monkeypatch.setattr("drafthead.data.unusable.MAX_GAP_ROWS", 2000)
-    monkeypatch.setattr("drafthead.data.unusable.MAX_GAP_CHARACTERS", 500_000)
+    monkeypatch.setattr("drafthead.data.reader.unusable.MAX_GAP_ROWS", 2000)
+    monkeypatch.setattr("drafthead.data.reader.unusable.MAX_GAP_CHARACTERS", 500_000)
     # A reader that goes on to the end meets bytes that are no gzip, and says that instead.
     (tmp_path / f"{name}.gz").write_bytes(gzip.compress(start + filler * (10**6 // len(filler))) + b"the end")
     with pytest.raises(InputError, match=r"Nothing can be used in over (2,000 rows|500,000 characters) .*f\."):

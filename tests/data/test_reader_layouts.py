@@ -5,11 +5,11 @@ import pytest
 
 from drafthead.configs.loader import load_recipe
 from drafthead.configs.schema import SourceSettings
-from drafthead.data.conversation import Message, ToolCall
-from drafthead.data.layouts import to_conversation
+from drafthead.data.chat.conversation import Message, ToolCall
 from drafthead.data.reader import read_conversations, stream_conversations
+from drafthead.data.reader.schemas import to_conversation
+from drafthead.data.reader.unusable import Unusable
 from drafthead.data.skipped import Skipped
-from drafthead.data.unusable import Unusable
 from drafthead.errors import InputError
 from support.tiny import write_jsonl
 

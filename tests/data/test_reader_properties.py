@@ -10,12 +10,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from drafthead.data import json_records, lines
-from drafthead.data.columns import COLUMNS, guess_columns
-from drafthead.data.conversation import STYLES, Conversation, Message, ToolCall
-from drafthead.data.layouts import LAYOUT_KEYS, to_conversation
-from drafthead.data.reader import read_conversations
-from drafthead.data.unusable import CURES, Unusable
+from drafthead.data.chat.conversation import STYLES, Conversation, Message, ToolCall
+from drafthead.data.reader import json_records, lines, read_conversations
+from drafthead.data.reader.columns import COLUMNS, guess_columns
+from drafthead.data.reader.schemas import LAYOUT_KEYS, to_conversation
+from drafthead.data.reader.unusable import CURES, Unusable
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=30)
 letters = st.sampled_from("ab1 ,;|\t\n\"'\\[]{}#/é中😀\u2028")

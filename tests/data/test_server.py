@@ -14,11 +14,11 @@ from transformers import PreTrainedTokenizerFast
 
 from drafthead.configs.loader import load_recipe
 from drafthead.configs.schema import GenerationSettings, ServerSettings
-from drafthead.data import endpoint
-from drafthead.data.conversation import Message
-from drafthead.data.generation import Reply, Request
-from drafthead.data.journal import Journal
-from drafthead.data.server import Server
+from drafthead.data.chat.conversation import Message
+from drafthead.data.regenerate import openai_client as endpoint
+from drafthead.data.regenerate.journal import Journal
+from drafthead.data.regenerate.local import Reply, Request
+from drafthead.data.regenerate.server import Server
 from drafthead.errors import DraftheadError, InputError
 from support import tiny
 from support.mock_writer import MockWriter, usual_reply
@@ -323,7 +323,7 @@ def test_leaving_the_block_cancels_the_calls_and_frees_the_writers(mock, tmp_pat
 VICTIM = """
 import json, pathlib, sys, types
 from transformers import PreTrainedTokenizerFast
-from drafthead.data.server import GenerationSettings, Request, Server, ServerSettings
+from drafthead.data.regenerate.server import GenerationSettings, Request, Server, ServerSettings
 url, folder, requests = sys.argv[1], pathlib.Path(sys.argv[2]), json.loads(sys.argv[3])
 chat = types.SimpleNamespace(tokenizer=PreTrainedTokenizerFast.from_pretrained(folder), stop_tokens={0}, arguments={})
 chat.is_base, chat.end_of_turn = False, 0

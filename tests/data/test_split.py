@@ -15,11 +15,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from drafthead.configs.schema import DataSettings
-from drafthead.data.conversation import Conversation
-from drafthead.data.plan import plan_data
-from drafthead.data.pool import Pool
+from drafthead.data.chat.conversation import Conversation
+from drafthead.data.context import plan_data
 from drafthead.data.prepare import prepare_data
 from drafthead.data.reader import read_conversations
+from drafthead.data.splits.pool import Pool
 from drafthead.files import digest
 from support import tiny
 

@@ -12,10 +12,10 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, 
 from transformers import PreTrainedTokenizerFast
 
 from drafthead.configs.schema import DataSettings, GenerationSettings
-from drafthead.data.answers import answer, is_fault, unusable
-from drafthead.data.chat import Chat
-from drafthead.data.conversation import Conversation, Message, ToolCall
-from drafthead.data.generation import Reply
+from drafthead.data.chat.conversation import Conversation, Message, ToolCall
+from drafthead.data.chat.tokenization import Chat
+from drafthead.data.regenerate.local import Reply
+from drafthead.data.regenerate.turns import answer, is_fault, unusable
 from drafthead.errors import InputError
 
 SPECIAL = ["<s>", "<end>", "<user>", "<assistant>", "<system>", "<tool>", "<eos>", "<done>", "<part>"]
@@ -362,7 +362,7 @@ def test_every_prompt_of_a_long_conversation_is_that_of_the_whole_history(templa
 def test_given_answers_of_a_long_conversation_are_those_of_rendering_it_whole(template, monkeypatch):
     chat, messages = chat_of(template), long_chat(40, (0, 2, 11))
     through_window = marked(chat, messages, tools=TOOLS, max_length=900)
-    monkeypatch.setattr("drafthead.data.transcript.MOST_SHOWN", 10**6)
+    monkeypatch.setattr("drafthead.data.chat.transcript.MOST_SHOWN", 10**6)
     assert through_window == marked(chat, messages, tools=TOOLS, max_length=900)
 
 

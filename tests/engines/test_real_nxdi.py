@@ -13,14 +13,14 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 from drafthead.configs.schema import ExportSettings
+from drafthead.eval.acceptance.replay import replay
 from drafthead.eval.drafting import propose
-from drafthead.eval.replay import replay
 from drafthead.export.exporter import export_drafter
-from drafthead.export.measured import read_measurement
 from drafthead.export.opening import open_drafter
+from drafthead.export.provenance.measured import read_measurement
 from drafthead.models.batch import Document
-from drafthead.models.cache import KeyValueCache
-from drafthead.models.tree import Tree
+from drafthead.models.decoding.kv_cache import KVCache
+from drafthead.models.decoding.tree import Tree
 from support import tiny, twins
 from support.runs import ROOT, edit_json
 
@@ -111,9 +111,7 @@ def test_an_eagle_tree(whole_run, llama3, tmp_path):
     assert report["text"][: len(reply)] == reply
     # Only the first round: later ones read a cache that NxDI has filled from other nodes' features.
     text = torch.tensor(prompt + reply[:1])
-    assert report["drafts"][0] == propose(
-        drafter.network, text.tolist(), target.features(text, ()), tree, KeyValueCache()
-    )
+    assert report["drafts"][0] == propose(drafter.network, text.tolist(), target.features(text, ()), tree, KVCache())
     assert any(report["accepted"])
 
 

@@ -18,9 +18,9 @@ import yaml
 from drafthead.cli.pipeline import run
 from drafthead.configs.loader import load_recipe
 from drafthead.configs.schema import GenerationSettings
-from drafthead.data.chat import Chat
+from drafthead.data.chat.tokenization import Chat
 from drafthead.data.reader import EVALUATION_PROMPTS, read_conversations
-from drafthead.models.eagle3 import Eagle3
+from drafthead.models.drafters.eagle3 import Eagle3
 from support import tiny, twins
 from support.runs import ROOT, free_port
 

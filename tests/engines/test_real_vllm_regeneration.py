@@ -8,16 +8,16 @@ from engines import test_real_vllm as real
 
 from drafthead.configs.loader import load_recipe
 from drafthead.configs.schema import DataSettings, GenerationSettings, ServerSettings, TargetSettings
-from drafthead.data import dialect
-from drafthead.data.answers import answer
-from drafthead.data.chat import Chat
-from drafthead.data.conversation import Conversation, Message
-from drafthead.data.generation import Request, Writer
+from drafthead.data.chat.conversation import Conversation, Message
+from drafthead.data.chat.tokenization import Chat
 from drafthead.data.reader import EVALUATION_PROMPTS, read_conversations
-from drafthead.data.served_model import identify, immediate_stop
-from drafthead.data.server import Server
+from drafthead.data.regenerate import completions as dialect
+from drafthead.data.regenerate.local import LocalGenerator, Request
+from drafthead.data.regenerate.served_model import identify, immediate_stop
+from drafthead.data.regenerate.server import Server
+from drafthead.data.regenerate.turns import answer
 from drafthead.errors import InputError
-from drafthead.models.target import load_target
+from drafthead.models.target.model import load_target
 from support import tiny, twins
 from support.runs import edit_json
 
@@ -44,7 +44,7 @@ def compare(url, target, questions, max_new_tokens, journal):
     turns = [[(Message("user", text), Message("assistant", "")) for text in texts] for texts in questions]
     conversations = [Conversation(sum(pairs, ())) for pairs in turns]
     with Server(ServerSettings(url=url), GREEDY, 0, chat, partial(immediate_stop, target)) as server:
-        ours, theirs = Recorded(Writer(target, GREEDY)), Recorded(server.writer(journal))
+        ours, theirs = Recorded(LocalGenerator(target, GREEDY)), Recorded(server.writer(journal))
         for writer in (ours, theirs):
             answer(conversations, chat, writer, settings, lambda _: None)
     finished = sum(reply.finished for reply in ours.replies)
@@ -91,7 +91,7 @@ def test_the_fallbacks_give_the_same_replies(served, route, left_out, tmp_path, 
     monkeypatch.setattr(dialect.Dialect, "agreed_with", agreed)
     asked = zip(twins.encoded(served[1], 12, seed=3), tiny.prompts(12, seed=3), strict=True)
     requests = [Request(prompt, 12, (Message("user", text),)) for prompt, text in asked]
-    assert written(served, tmp_path / "journal", requests) == Writer(served[1], GREEDY).write(requests)
+    assert written(served, tmp_path / "journal", requests) == LocalGenerator(served[1], GREEDY).write(requests)
     assert identified(*served).is_target
 
 

@@ -5,12 +5,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from drafthead.configs.schema import GenerationSettings
-from drafthead.data.chat import Chat
-from drafthead.data.conversation import Message
-from drafthead.data.generation import Request
-from drafthead.eval.breakdown import Walked, breakdown
-from drafthead.eval.lookup import lookup_rounds
-from drafthead.eval.replies import Turn, style_of
+from drafthead.data.chat.conversation import Message
+from drafthead.data.chat.tokenization import Chat
+from drafthead.data.regenerate.local import Request
+from drafthead.eval.acceptance.breakdown import Walked, breakdown
+from drafthead.eval.acceptance.ngram import lookup_rounds
+from drafthead.eval.references import Turn, style_of
 from support import tiny, twins
 
 one_method = pytest.mark.parametrize("method", ["eagle3"], indirect=True)

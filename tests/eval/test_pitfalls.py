@@ -7,11 +7,11 @@ import pytest
 from transformers import AutoModelForCausalLM
 
 from drafthead.cli.summaries import show_evaluation
-from drafthead.data.conversation import Conversation, Message
-from drafthead.data.generation import Writer
-from drafthead.eval import replies
+from drafthead.data.chat.conversation import Conversation, Message
+from drafthead.data.regenerate.local import LocalGenerator
+from drafthead.eval import references as replies
 from drafthead.eval.evaluation import evaluate
-from drafthead.eval.report import write_report
+from drafthead.eval.report.html import write_report
 from drafthead.eval.result import Evaluation
 from drafthead.files import read_text
 from support import tiny
@@ -22,7 +22,7 @@ PROMPTS = [Conversation.of_prompt(text) for text in tiny.prompts(7, seed=35)]
 
 def test_totals_do_not_depend_on_the_batch_size(trained, target, monkeypatch):
     together = evaluate(trained, target, PROMPTS, max_new_tokens=20)
-    monkeypatch.setattr(replies, "Writer", partial(Writer, batch_size=2))
+    monkeypatch.setattr(replies, "LocalGenerator", partial(LocalGenerator, batch_size=2))
     assert evaluate(trained, target, PROMPTS, max_new_tokens=20) == together
 
 

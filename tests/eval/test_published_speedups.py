@@ -6,9 +6,8 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 
-from drafthead.eval import roofline
-from drafthead.eval.speedup import Model
-from drafthead.models.sizes import Size
+from drafthead.eval.speedup import Model, roofline
+from drafthead.models.costs.sizes import Size
 
 LLAMA_8B = Size(layers=32, width=4096, body=6.98e9, head=0.525e9, cached=65536, stored=8.03e9)
 EAGLE_3 = Size(layers=1, width=4096, body=0.294e9, head=32000 * 4096, cached=2048, stored=0.425e9)

@@ -4,12 +4,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from drafthead.configs.schema import GenerationSettings
-from drafthead.data.generation import Request, Writer
-from drafthead.eval.acceptance import summarize
-from drafthead.eval.decoder import decode
-from drafthead.eval.replay import NEVER, rank_table, replay, walk
+from drafthead.data.regenerate.local import LocalGenerator, Request
+from drafthead.eval.acceptance.replay import NEVER, rank_table, replay, walk
+from drafthead.eval.acceptance.statistics import summarize
+from drafthead.eval.decoding import decode
 from drafthead.models.batch import Document
-from drafthead.models.tree import Tree
+from drafthead.models.decoding.tree import Tree
 from support import twins
 
 GREEDY = GenerationSettings()
@@ -19,7 +19,7 @@ GREEDY = GenerationSettings()
 @pytest.mark.parametrize("depth", [1, 3])
 def test_replay_equals_decoding_round_for_round(target, drafter, depth, settings):
     requests = [Request(prompt, 14 + i % 5) for i, prompt in enumerate(twins.encoded(target, 40, seed=11))]
-    replies = Writer(target, settings).write(requests)
+    replies = LocalGenerator(target, settings).write(requests)
     documents = [Document.of_reply(ask.prompt, reply.tokens) for ask, reply in zip(requests, replies, strict=True)]
     replayed = replay(drafter, twins.batch_of(target, drafter, documents, depth))
     decoded = [list(decode(target, drafter, request, Tree.chain(depth), settings))[1:] for request in requests]

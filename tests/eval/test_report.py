@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from drafthead.eval.curve import read_curve
+from drafthead.eval.report.training_curve import read_curve
 from support import tiny, twins
 from support.browser import MARKUP, needs_browser, opened
 

@@ -8,14 +8,14 @@ import pytest
 import torch
 
 from drafthead.configs.schema import GenerationSettings
-from drafthead.data.conversation import Conversation
-from drafthead.data.generation import Request
-from drafthead.eval.decoder import decode
+from drafthead.data.chat.conversation import Conversation
+from drafthead.data.regenerate.local import Request
+from drafthead.eval.acceptance.replay import sampled_hits
+from drafthead.eval.decoding import decode
 from drafthead.eval.evaluation import Options, compare
-from drafthead.eval.replay import sampled_hits
 from drafthead.eval.verification import Matching, Rejection
-from drafthead.models.sampling import law
-from drafthead.models.tree import Tree
+from drafthead.models.decoding.sampling import law
+from drafthead.models.decoding.tree import Tree
 from support import tiny, twins
 
 TEXTS, LENGTH = 3000, 3

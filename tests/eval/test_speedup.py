@@ -9,13 +9,14 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from drafthead.cli import advice
 from drafthead.configs.schema import ExportSettings
-from drafthead.eval import speedup, timing
-from drafthead.eval.acceptance import Gain
-from drafthead.eval.costs import TARGET, Pass
+from drafthead.eval import speedup
+from drafthead.eval.acceptance.statistics import Gain
+from drafthead.eval.report.verdict import ranking, verdict
 from drafthead.eval.result import Evaluation
-from drafthead.eval.roofline import Roofline
-from drafthead.eval.verdict import ranking, verdict
-from drafthead.models.sizes import Size, drafter_size, model_size
+from drafthead.eval.speedup import timing
+from drafthead.eval.speedup.cost_model import TARGET, Pass
+from drafthead.eval.speedup.roofline import Roofline
+from drafthead.models.costs.sizes import Size, drafter_size, model_size
 
 one_method = pytest.mark.parametrize("method", ["eagle3"], indirect=True)
 LLAMA_8B = Size(layers=32, width=4096, body=6.98e9, head=0.525e9, cached=65536, stored=8.03e9)

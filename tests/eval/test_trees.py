@@ -7,14 +7,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from drafthead.configs.schema import GenerationSettings, TargetSettings
-from drafthead.data.generation import Request, Writer
+from drafthead.data.regenerate.local import LocalGenerator, Request
 from drafthead.errors import InputError
-from drafthead.eval.decoder import decode, require_decodable
-from drafthead.eval.replay import NEVER, rank_table, walk
-from drafthead.eval.tree_search import best_packed_tree, best_tree, count_paths
+from drafthead.eval.acceptance.replay import NEVER, rank_table, walk
+from drafthead.eval.acceptance.tree_search import best_packed_tree, best_tree, count_paths
+from drafthead.eval.decoding import decode, require_decodable
 from drafthead.models.batch import Document
-from drafthead.models.target import load_target
-from drafthead.models.tree import Tree
+from drafthead.models.decoding.tree import Tree
+from drafthead.models.target.model import load_target
 from support import tiny, twins
 
 # With a gap in the ranks, a leaf before a parent, and a deep branch off the chain.
@@ -27,7 +27,7 @@ def test_tree_replay_equals_tree_decoding_and_the_text_is_the_targets(target, dr
     requests = [Request(prompt, 14 + i % 5) for i, prompt in enumerate(twins.encoded(target, 24, seed=11))]
     taken = set()
     require_decodable(target, drafter, TREE)
-    for request, reply in zip(requests, Writer(target, settings).write(requests), strict=True):
+    for request, reply in zip(requests, LocalGenerator(target, settings).write(requests), strict=True):
         batch = twins.batch_of(target, drafter, [Document.of_reply(request.prompt, reply.tokens)])
         ranks = rank_table(drafter, batch).tolist()
         first, *rounds = decode(target, drafter, request, TREE, settings)

@@ -10,16 +10,17 @@ import yaml
 from drafthead.cli import advice, summaries
 from drafthead.cli.pipeline import run
 from drafthead.configs.schema import ExportSettings
-from drafthead.data.conversation import Conversation
-from drafthead.eval import speedup, timing
+from drafthead.data.chat.conversation import Conversation
+from drafthead.eval import speedup
+from drafthead.eval.acceptance.loops import is_looping, is_numbered_loop
 from drafthead.eval.evaluation import Options, compare, evaluate
-from drafthead.eval.loops import is_looping, is_numbered_loop
-from drafthead.eval.replies import ReplyStore
+from drafthead.eval.references import ReplyStore
+from drafthead.eval.report.verdict import verdict
 from drafthead.eval.result import Evaluation
 from drafthead.eval.scorer import Scorer
-from drafthead.eval.verdict import verdict
+from drafthead.eval.speedup import timing
 from drafthead.export.opening import open_drafter
-from drafthead.models.sizes import drafter_size
+from drafthead.models.costs.sizes import drafter_size
 from drafthead.progress import SILENT
 from support import tiny
 from support.runs import training_prompts

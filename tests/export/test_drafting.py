@@ -7,7 +7,7 @@ import pytest
 
 from drafthead.configs.loader import load_recipe
 from drafthead.errors import InputError
-from drafthead.models.tree import Tree
+from drafthead.models.decoding.tree import Tree
 from support import tiny
 
 UNFIXED = ["export.vllm.depth=null", "export.nxdi.depth=null"]

@@ -13,7 +13,7 @@ from drafthead.configs.schema import ExportSettings, TargetSettings
 from drafthead.errors import InputError
 from drafthead.export.exporter import export_drafter
 from drafthead.export.opening import open_drafter
-from drafthead.models.target import load_target
+from drafthead.models.target.model import load_target
 from support import tiny
 from support.runs import edit_json
 

@@ -14,7 +14,7 @@ from huggingface_hub import ModelCard
 from drafthead.configs.schema import ExportSettings
 from drafthead.export.exporter import export_drafter
 from drafthead.export.opening import open_drafter
-from drafthead.models.trained import TrainedDrafter
+from drafthead.models.drafters.checkpoint import TrainedDrafter
 
 SERVED = [("eagle3", "vllm", 2), ("eagle", "vllm", 2), ("medusa", "vllm", 2)]
 SERVED += [("eagle", "nxdi", 1), ("eagle3", "nxdi", 2), ("eagle3", "nxdi", 3)]

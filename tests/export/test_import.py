@@ -9,7 +9,7 @@ from torch.testing import assert_close
 from drafthead.errors import InputError
 from drafthead.export.exporter import export_drafter
 from drafthead.export.opening import open_drafter
-from drafthead.models import repository
+from drafthead.models.files import hub as repository
 from support import contracts, foreign, tiny, twins
 from support.runs import edit_json
 

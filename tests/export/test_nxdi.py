@@ -9,10 +9,10 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from drafthead.configs.schema import MAX_DEPTH, ExportSettings
+from drafthead.export.engines.nxdi.trees import default_tree, tree_problem
 from drafthead.export.exporter import export_drafter
-from drafthead.export.neuron_trees import default_tree, tree_problem
 from drafthead.export.opening import open_drafter
-from drafthead.models.target_files import TargetFiles
+from drafthead.models.target.files import TargetFiles
 from support import contracts, tiny, twins
 
 

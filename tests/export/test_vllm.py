@@ -6,13 +6,13 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from drafthead.data.plan import plan_data
+from drafthead.data.context import plan_data
 from drafthead.errors import CheckError, InputError
-from drafthead.export import vllm
+from drafthead.export.engines.vllm import checkpoint as vllm
 from drafthead.export.exporter import export_drafter
 from drafthead.export.opening import open_drafter
-from drafthead.export.proof import require_same_proposals
-from drafthead.models.methods import build
+from drafthead.export.roundtrip import require_same_proposals
+from drafthead.models.drafters.registry import build
 from drafthead.train.job import train
 from support import contracts, tiny, twins
 from support.runs import contents
@@ -42,7 +42,7 @@ def test_so_does_one_with_the_full_vocabulary(recipe, target, method, tmp_path):
     export_drafter(trained, "vllm", tmp_path / "out")
     assert "d2t" not in load_file(tmp_path / "out/model.safetensors")
     twins.assert_engine_agrees(
-        contracts.vllm, tmp_path / "out", target, trained.network.borrow(target.embedding, target.teacher.weight)
+        contracts.vllm, tmp_path / "out", target, trained.network.tie_to_target(target.embedding, target.teacher.weight)
     )
 
 

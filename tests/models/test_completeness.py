@@ -12,9 +12,9 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from drafthead.configs.schema import TargetSettings
 from drafthead.errors import InputError
 from drafthead.export.opening import open_drafter
-from drafthead.models.keeper import TargetKeeper
-from drafthead.models.target import load_target
-from drafthead.models.target_files import TargetFiles
+from drafthead.models.target.files import TargetFiles
+from drafthead.models.target.manager import TargetManager
+from drafthead.models.target.model import load_target
 from support import tiny
 
 TOKENS = torch.arange(5, 25)
@@ -193,7 +193,7 @@ def test_a_stored_head_is_lent_even_if_the_config_ties_it(folder):
 def test_a_run_that_needs_only_saved_ends_checks_the_files_too(folder, tmp_path):
     quantize(folder)
     with pytest.raises(InputError, match="weight_scale"):
-        TargetKeeper(TargetSettings(model=str(folder)), tmp_path)
+        TargetManager(TargetSettings(model=str(folder)), tmp_path)
 
 
 def test_a_draft_model_may_hold_a_draft_head_but_no_unused_scale(plain, folder):

@@ -5,7 +5,7 @@ import torch
 from torch.testing import assert_close
 
 from drafthead.models.batch import Document, pack
-from drafthead.models.methods import build
+from drafthead.models.drafters.registry import build
 from support.twins import batch_of, documents, stepped_states
 
 
@@ -67,7 +67,7 @@ def test_nothing_of_the_target_is_trained_or_saved(target, drafter):
 )
 @torch.no_grad()
 def test_unroll_equals_step_with_what_imported_drafters_have(target, drafter, changes):
-    drafter = build(drafter.config.model_copy(update=changes)).borrow(target.embedding, target.teacher.weight)
+    drafter = build(drafter.config.model_copy(update=changes)).tie_to_target(target.embedding, target.teacher.weight)
     document = Document.of_reply(range(20, 25), range(30, 42))
     batch = batch_of(target, drafter, [document])
     for anchor, unrolled in zip(batch.anchors[:8].tolist(), drafter.unroll(batch), strict=False):

@@ -12,8 +12,9 @@ from transformers.integrations import hub_kernels
 
 from drafthead.configs.schema import TargetSettings
 from drafthead.errors import InputError
-from drafthead.models import device, loading
-from drafthead.models.placement import even_map, takes_all_devices
+from drafthead.models import device
+from drafthead.models.files import loading
+from drafthead.models.target.device_map import even_map, takes_all_devices
 from support.shapes import LLAMA_70B
 
 H100 = 80e9

@@ -1,17 +1,17 @@
 import torch
 
 from drafthead.configs.schema import DrafterSettings
-from drafthead.eval.replay import rank_table
+from drafthead.eval.acceptance.replay import rank_table
 from drafthead.models.batch import Document
-from drafthead.models.methods import build, configure
-from drafthead.models.target import Target
+from drafthead.models.drafters.registry import build, configure
+from drafthead.models.target.model import Target
 from support import tiny
 from support.twins import batch_of
 
 
 def test_an_untrained_eagle3_continues_a_repeated_text_and_not_a_new_one():
     target = Target(tiny.random_model(hidden_size=128, head_dim=64, tie_word_embeddings=True), tiny.tokenizer(), "tiny")
-    drafter = build(configure(DrafterSettings(), target.identity, target.layer_config)).borrow(
+    drafter = build(configure(DrafterSettings(), target.identity, target.layer_config)).tie_to_target(
         target.embedding, target.teacher.weight
     )
     texts = [torch.randperm(384)[:24].tolist() for _ in range(60)]

@@ -7,12 +7,12 @@ import torch
 from torch.testing import assert_close
 
 from drafthead.configs.schema import GenerationSettings, TargetSettings
-from drafthead.data.generation import Request, Writer
+from drafthead.data.regenerate.local import LocalGenerator, Request
 from drafthead.export.opening import open_drafter
-from drafthead.models.decoding import DecodingBatch
-from drafthead.models.extraction import PACKED
-from drafthead.models.keeper import TargetKeeper
-from drafthead.models.target import Target, load_target
+from drafthead.models.decoding.batch import DecodingBatch
+from drafthead.models.target.batching import PACKED
+from drafthead.models.target.manager import TargetManager
+from drafthead.models.target.model import Target, load_target
 from support import tiny, twins
 from support.families import FAMILIES
 
@@ -71,7 +71,7 @@ def test_replies_under_longrope_are_those_that_are_served():
     """One stays short, one passes the original length as it is written, and one begins beyond it."""
     prompts = [TEXT[:length].tolist() for length in (3, 12, 30)]
     served = with_rotation(long_rope(), LONG, USUAL_SCALE)
-    replies = Writer(wrap(long_rope()), GenerationSettings()).write([Request(prompt, 8) for prompt in prompts])
+    replies = LocalGenerator(wrap(long_rope()), GenerationSettings()).write([Request(prompt, 8) for prompt in prompts])
     for prompt, reply in zip(prompts, replies, strict=True):
         logits = served(torch.tensor([prompt + reply.tokens])).logits[0, len(prompt) - 1 : -1]
         assert reply.tokens == logits.argmax(-1).tolist()
@@ -88,13 +88,13 @@ def test_a_draft_model_with_longrope_rotates_as_a_target_does(tmp_path):
 
 def test_what_was_made_with_the_short_factors_is_told_apart(tmp_path):
     settings = TargetSettings(model=str(tiny.save(long_rope(), tmp_path / "model")))
-    keeper, identity = TargetKeeper(settings, tmp_path), load_target(settings).identity
-    assert identity.long_rope and keeper.files.identity().long_rope and identity.compare(identity) is None
+    manager, identity = TargetManager(settings, tmp_path), load_target(settings).identity
+    assert identity.long_rope and manager.files.identity().long_rope and identity.compare(identity) is None
     assert "short factors" in identity.model_copy(update={"long_rope": False}).compare(identity)
-    keeper.ends.save(tmp_path, "an earlier key")
-    assert keeper.distrusts_cache()
-    keeper.save_ends()
-    assert not keeper.distrusts_cache()
+    manager.ends.save(tmp_path, "an earlier key")
+    assert manager.distrusts_cache()
+    manager.save_ends()
+    assert not manager.distrusts_cache()
 
 
 def test_dynamic_scaling_does_not_follow_a_longer_text():
@@ -114,5 +114,5 @@ def test_llama_4s_temperature_follows_the_position_and_not_the_padding():
         alone = torch.stack([final(target.model, TEXT[: length + step + 1])[-1] for length in lengths])
         assert_close(found.final, alone, atol=1e-4, rtol=1e-4)
     prompts = [TEXT[:length].tolist() for length in lengths]
-    replies = Writer(target, GenerationSettings()).write([Request(prompt, 6) for prompt in prompts])
+    replies = LocalGenerator(target, GenerationSettings()).write([Request(prompt, 6) for prompt in prompts])
     assert [reply.tokens for reply in replies] == [twins.greedy(target, prompt, 6) for prompt in prompts]

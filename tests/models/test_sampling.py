@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from drafthead.configs.schema import GenerationSettings
-from drafthead.models.sampling import choose
+from drafthead.models.decoding.sampling import choose
 
 
 @pytest.mark.parametrize(

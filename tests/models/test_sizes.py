@@ -5,11 +5,11 @@ import torch
 from transformers import AutoConfig, DynamicCache
 
 from drafthead.configs.schema import TargetSettings
-from drafthead.models.architecture import cache_keyword
-from drafthead.models.cache import KeyValueCache
-from drafthead.models.loading import from_config
-from drafthead.models.sizes import model_size
-from drafthead.models.target import CPU_CACHE_BYTES, Target, load_target
+from drafthead.models.causal_lm import cache_keyword
+from drafthead.models.costs.sizes import model_size
+from drafthead.models.decoding.kv_cache import KVCache
+from drafthead.models.files.loading import from_config
+from drafthead.models.target.model import CPU_CACHE_BYTES, Target, load_target
 from support import tiny
 from support.families import FAMILIES, NO_GROUPS
 
@@ -33,7 +33,7 @@ def test_deepseek_v3_caches_one_latent_and_one_rotary_key_in_each_layer():
 
 @pytest.mark.parametrize("family", LAYOUTS)
 def test_the_size_of_the_cache_is_what_a_pass_allocates(family):
-    target, cache = Target(tiny.random_model(family, **LAYOUTS[family]), tiny.tokenizer(), "tiny"), KeyValueCache(10)
+    target, cache = Target(tiny.random_model(family, **LAYOUTS[family]), tiny.tokenizer(), "tiny"), KVCache(10)
     target.run(torch.arange(10)[None], cache=cache)
     allocated = sum(buffer.numel() for layer in cache.layers for buffer in layer.buffers) // 10
     assert model_size(target.model).cached == allocated

@@ -4,14 +4,14 @@ from torch.testing import assert_close
 from transformers import AutoConfig
 
 from drafthead.configs.schema import DrafterSettings, GenerationSettings, TargetSettings
-from drafthead.data.generation import Request, Writer
+from drafthead.data.regenerate.local import LocalGenerator, Request
 from drafthead.errors import CheckError, InputError
-from drafthead.eval.decoder import decode, require_decodable
-from drafthead.models.cache import KeyValueCache
-from drafthead.models.methods import build, configure
-from drafthead.models.target import Target, load_target
-from drafthead.models.tree import Tree
-from drafthead.models.tree_attention import tree_inputs
+from drafthead.eval.decoding import decode, require_decodable
+from drafthead.models.decoding.kv_cache import KVCache
+from drafthead.models.decoding.tree import Tree
+from drafthead.models.decoding.tree_attention import tree_inputs
+from drafthead.models.drafters.registry import build, configure
+from drafthead.models.target.model import Target, load_target
 from support import tiny, twins
 from support.families import FAMILIES, NO_GROUPS
 
@@ -32,8 +32,8 @@ def test_any_family_gives_its_own_states_logits_and_text(family):
 
     requests = [Request(prompt, 8) for prompt in twins.encoded(target, 3, seed=1)]
     plain = [twins.greedy(target, request.prompt, 8) for request in requests]
-    assert [reply.tokens for reply in Writer(target, GenerationSettings()).write(requests)] == plain
-    drafter = build(configure(DrafterSettings(), target.identity, target.layer_config)).borrow(
+    assert [reply.tokens for reply in LocalGenerator(target, GenerationSettings()).write(requests)] == plain
+    drafter = build(configure(DrafterSettings(), target.identity, target.layer_config)).tie_to_target(
         target.embedding, target.teacher.weight
     )
     drafter.initialize(target.teacher.weight, twins.batch_of(target, drafter, twins.documents(target, 2)))
@@ -41,7 +41,7 @@ def test_any_family_gives_its_own_states_logits_and_text(family):
     rounds = decode(target, drafter, requests[0], Tree.chain(3), GenerationSettings())
     assert [token for emitted in rounds for token in emitted] == plain[0]
 
-    tree, cache = Tree.of([[0], [1], [0, 0], [1, 0], [1, 0, 0]]), KeyValueCache()
+    tree, cache = Tree.of([[0], [1], [0, 0], [1, 0], [1, 0, 0]]), KVCache()
     if family == "llama4_text":  # its attention is chunked
         with pytest.raises(InputError, match="cannot follow a tree"):
             require_decodable(target, drafter, tree)

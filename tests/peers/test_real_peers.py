@@ -14,7 +14,7 @@ from torch.testing import assert_close
 from drafthead.configs.schema import TargetSettings
 from drafthead.export.exporter import export_drafter
 from drafthead.export.opening import open_drafter
-from drafthead.models.target import load_target
+from drafthead.models.target.model import load_target
 from support import twins
 from support.runs import ROOT
 

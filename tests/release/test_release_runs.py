@@ -9,9 +9,9 @@ import yaml
 from safetensors.torch import load_file
 
 from drafthead.configs.loader import load_recipe
-from drafthead.data.store import Shard
+from drafthead.data.shards import Shard
 from drafthead.export.opening import open_drafter
-from drafthead.train.loop import Trainer
+from drafthead.train.trainer import Trainer
 from drafthead.train.warm_start import plan_run
 from support import tiny
 from support.runs import contents, metrics, unpack_release_runs

@@ -14,14 +14,14 @@ import torch
 from transformers import AutoConfig
 
 from drafthead.configs.loader import load_recipe
-from drafthead.data.plan import plan_data
+from drafthead.data.context import plan_data
 from drafthead.models.device import free_memory, process
-from drafthead.models.eagle3 import Eagle3
-from drafthead.models.loading import from_config
-from drafthead.models.target import Target
+from drafthead.models.drafters.eagle3 import Eagle3
+from drafthead.models.files.loading import from_config
+from drafthead.models.target.model import Target
 from drafthead.train import job
-from drafthead.train.estimate import estimate
-from drafthead.train.loop import Trainer
+from drafthead.train.plan.estimate import estimate
+from drafthead.train.trainer import Trainer
 from support import simulated_cuda, tiny
 from support.shapes import LLAMA_8B
 

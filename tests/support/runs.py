@@ -13,9 +13,9 @@ from types import SimpleNamespace
 import pytest
 from safetensors.torch import load_file
 
-from drafthead.data.store import DataFolder
-from drafthead.models.methods import METHODS
-from drafthead.train.loop import Trainer
+from drafthead.data.shards import DataFolder
+from drafthead.models.drafters.registry import METHODS
+from drafthead.train.trainer import Trainer
 
 ROOT = Path(__file__).resolve().parents[2]
 VARIANTS = {method: [f"drafter.method={method}"] for method in METHODS}

@@ -12,17 +12,17 @@ from torch.distributed.tensor import DTensor
 
 from drafthead.configs.schema import TargetSettings
 from drafthead.models import ranks
-from drafthead.models.extraction import PACKED
-from drafthead.models.keeper import TargetKeeper
+from drafthead.models.target.batching import PACKED
+from drafthead.models.target.manager import TargetManager
 
 
 def compare(folder):
-    keeper = TargetKeeper(TargetSettings(model=folder), Path(folder))
+    manager = TargetManager(TargetSettings(model=folder), Path(folder))
     torch.manual_seed(ranks.index())
     documents = [torch.randint(300, (length,)) for length in [(9, 3, 14, 40, 13), (5,)][ranks.index()]]
-    whole = keeper.whole().features_of(documents, [1, 3])
-    keeper.shard()
-    target = keeper.loaded()
+    whole = manager.whole().features_of(documents, [1, 3])
+    manager.shard()
+    target = manager.loaded()
     packed, passed = target.batching is PACKED, []
     target._layers[0].register_forward_pre_hook(lambda _, inputs: passed.append(inputs[0].shape[:2].numel()))
     pairs = zip(target.features_of(documents, [1, 3]), whole, strict=True)

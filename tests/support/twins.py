@@ -4,8 +4,8 @@ import torch
 
 from drafthead.eval.drafting import propose
 from drafthead.models.batch import Document, pack
-from drafthead.models.cache import KeyValueCache
-from drafthead.models.tree import Tree
+from drafthead.models.decoding.kv_cache import KVCache
+from drafthead.models.decoding.tree import Tree
 from support import tiny
 
 
@@ -44,7 +44,7 @@ def batch_of(target, drafter, documents, depth=3):
 
 def stepped_states(drafter, tokens, features, anchor, depth):
     """The states of one anchor, from a fresh cache that is fed one token at a time."""
-    cache, states = KeyValueCache(), []
+    cache, states = KVCache(), []
     for position in range(anchor + depth):
         level = max(0, position - anchor)
         if level == 0:
@@ -65,7 +65,7 @@ def assert_engine_agrees(engine, folder, target, drafter):
             text = document.tokens[: end + 1]
             hidden = [state[0] for state in target.model(text[None, :-1], output_hidden_states=True).hidden_states]
             features = target.features(text, drafter.config.taps)
-            ours = propose(drafter, text.tolist(), features, Tree.chain(3), KeyValueCache())
+            ours = propose(drafter, text.tolist(), features, Tree.chain(3), KVCache())
             assert engine(folder, target.model, text.tolist(), hidden, 3) == ours
             chains.add(tuple(ours))
     assert len(chains) > 5

@@ -6,9 +6,9 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from drafthead.data.plan import plan_data
+from drafthead.data.context import plan_data
 from drafthead.errors import InputError
-from drafthead.models.architecture import layers_of
+from drafthead.models.causal_lm import layers_of
 from drafthead.train import job
 from drafthead.train.warm_start import plan_run
 from support import tiny

@@ -13,14 +13,14 @@ from torch.utils.flop_counter import FlopCounterMode
 from drafthead.configs.schema import TrainSettings
 from drafthead.errors import InputError
 from drafthead.models.batch import Document, pack
+from drafthead.models.costs.flops import Text, drafter_flops
+from drafthead.models.drafters.ttt_attention import Context
 from drafthead.models.features import Features
-from drafthead.models.flops import Text, drafter_flops
 from drafthead.models.parts import compiled
-from drafthead.models.unrolled_attention import Context
 from drafthead.train import job
+from drafthead.train.dataloader import Source
 from drafthead.train.loss import Objective
 from drafthead.train.prefetch import one_ahead
-from drafthead.train.source import Source
 from drafthead.train.warm_start import plan_run
 from support.cuda import NEEDS_GPU, ON_GPU, on_gpu
 from support.runs import assert_same_training, metrics
@@ -89,7 +89,7 @@ def test_attention_takes_the_float32_that_a_norm_makes_of_queries_and_keys(devic
 def step_on(device, target, drafter, texts, **settings):
     """The objective on this device, and a function that gives its loss and all its gradients."""
     ends, config = target.ends(device), drafter.config
-    drafter = copy.deepcopy(drafter).borrow(ends.embedding, ends.teacher.weight)
+    drafter = copy.deepcopy(drafter).tie_to_target(ends.embedding, ends.teacher.weight)
     features = [target.features(text.tokens, config.taps) for text in texts]
     batch, scales = pack(texts, features, 3, device), torch.tensor([0.5, 0.3, 0.2, 0], device=device)
     objective = Objective(drafter, Source(None), ends.teacher, drafter.vocabulary, TrainSettings(**settings))

@@ -4,14 +4,15 @@ import shutil
 
 import pytest
 
-from drafthead.data import history
-from drafthead.data.conversation import Conversation, Message
+from drafthead.data.chat.conversation import Conversation, Message
 from drafthead.data.prepare import prepare_data
 from drafthead.data.reader import read_conversations
-from drafthead.data.store import DataFolder, Shard
+from drafthead.data.shards import DataFolder, Shard
+from drafthead.data.splits import history
 from drafthead.errors import CheckError, InputError
 from drafthead.export.opening import open_drafter
-from drafthead.train import job, setup
+from drafthead.train import initialize as setup
+from drafthead.train import job
 from drafthead.train.warm_start import plan_run
 from support import tiny
 from support.runs import contents, training_prompts, unpack_release_runs

@@ -12,13 +12,13 @@ from torch.testing import assert_close
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from drafthead.configs.schema import TargetSettings
-from drafthead.data.plan import plan_data
+from drafthead.data.context import plan_data
 from drafthead.data.prepare import prepare_data
 from drafthead.errors import CheckError, InputError
-from drafthead.export import language_model
 from drafthead.export.exporter import export_drafter
 from drafthead.export.opening import open_drafter
-from drafthead.models.target import load_target
+from drafthead.export.state_dict import causal_lm as language_model
+from drafthead.models.target.model import load_target
 from drafthead.train import job
 from drafthead.train.joint import JointSource
 from support import contracts, tiny, twins

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from drafthead.configs.schema import TrainSettings
-from drafthead.data.plan import plan_data
+from drafthead.data.context import plan_data
 from drafthead.errors import InputError
 from drafthead.export.opening import open_drafter
 from drafthead.train.optimizer import MUON_RATE, Optimizer

@@ -11,7 +11,8 @@ from drafthead.errors import CheckError, InputError
 from drafthead.eval.evaluation import evaluate
 from drafthead.export.exporter import export_drafter
 from drafthead.export.opening import open_drafter
-from drafthead.train import checkpoints, job, loop
+from drafthead.train import checkpoints, job
+from drafthead.train import trainer as loop
 from drafthead.train.warm_start import plan_run
 from support import tiny
 from support.runs import (

@@ -4,9 +4,9 @@ from torch.testing import assert_close
 
 from drafthead.configs.schema import TrainSettings
 from drafthead.models.batch import Document
+from drafthead.train.dataloader import Source
 from drafthead.train.loss import Objective
 from drafthead.train.noise import with_noise
-from drafthead.train.source import Source
 from support.twins import batch_of, documents
 
 SCALES = torch.tensor([0.5, 0.3, 0.2, 0])  # of each depth, and of the source's own loss

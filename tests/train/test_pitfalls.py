@@ -10,11 +10,12 @@ from torch.utils._pytree import tree_leaves
 
 from drafthead.configs.schema import DrafterSettings, TrainSettings
 from drafthead.models.batch import Document
-from drafthead.models.methods import build, configure
-from drafthead.models.target import Target
-from drafthead.train import job, loop
+from drafthead.models.drafters.registry import build, configure
+from drafthead.models.target.model import Target
+from drafthead.train import job
+from drafthead.train import trainer as loop
+from drafthead.train.dataloader import Source
 from drafthead.train.loss import Objective
-from drafthead.train.source import Source
 from drafthead.train.warm_start import plan_run
 from support import tiny, twins
 from support.runs import dying_at
@@ -42,7 +43,7 @@ def test_peak_memory_does_not_follow_tokens_times_vocabulary(kind):
         drafter = build(
             configure(DrafterSettings(method=kind, vocab_size=vocabulary), target.identity, target.layer_config)
         )
-        drafter.borrow(target.embedding, target.teacher.weight)
+        drafter.tie_to_target(target.embedding, target.teacher.weight)
         settings = TrainSettings(precision="float32")
         objective = Objective(drafter, Source(None), target.teacher, drafter.vocabulary, settings)
         with PeakMemory() as memory:

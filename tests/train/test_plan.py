@@ -8,8 +8,8 @@ from safetensors.torch import load_file
 from transformers import AutoConfig
 
 from drafthead.configs.loader import load_recipe
-from drafthead.data.store import Counts, DataFolder
-from drafthead.train.estimate import estimate
+from drafthead.data.shards import Counts, DataFolder
+from drafthead.train.plan.estimate import estimate
 from support import tiny
 from support.runs import contents, last_weights
 from support.shapes import LLAMA_8B
@@ -152,7 +152,7 @@ def test_the_cache_is_weighed_against_the_free_disk(large, monkeypatch, room, ov
 def llama_8b(tmp_path, monkeypatch):
     """Plan 500,000 samples for Llama-3.1-8B on H100s, with a host of 1 TB and a disk that has room for anything."""
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=10**15))
-    monkeypatch.setattr("drafthead.train.estimate.host_memory", lambda: 10**12)
+    monkeypatch.setattr("drafthead.train.plan.estimate.host_memory", lambda: 10**12)
     places = [f"target.model={config_only(tmp_path / 'target', model_type='llama', **LLAMA_8B)}", f"output={tmp_path}"]
 
     def plan(*overrides, **options):

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from drafthead.configs.schema import TrainSettings
-from drafthead.train.schedule import deal, learning_rate, plan_steps
+from drafthead.train.sampler import deal, learning_rate, plan_steps
 
 lengths = st.lists(st.integers(3, 60), min_size=1, max_size=30)
 

@@ -13,10 +13,10 @@ import torch
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
-from drafthead.data.store import Shard
+from drafthead.data.shards import Shard
 from drafthead.lock import locked
-from drafthead.models.target import Target
-from drafthead.train import loop
+from drafthead.models.target.model import Target
+from drafthead.train import trainer as loop
 from support.runs import ROOT, at_step, contents, dying_at, last_weights, launcher, metrics, python
 
 

@@ -16,7 +16,7 @@ STANDSTILL = ["train.max_steps=1", "train.learning_rate=1e-12"]
 def train(recipe, target):
     def from_(start, *overrides):
         loaded = recipe(f"drafter.init={start}", *overrides)
-        return job.train(plan_run(loaded, target)).network.borrow(target.embedding, target.teacher.weight)
+        return job.train(plan_run(loaded, target)).network.tie_to_target(target.embedding, target.teacher.weight)
 
     return from_
 

@@ -1,0 +1,1 @@
+"""Conversations, and their token ids under a chat template."""

@@ -1,0 +1,1 @@
+"""Have the target write the replies, here or on a server."""

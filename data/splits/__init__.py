@@ -1,0 +1,1 @@
+"""Choose the prompts for training, validation and evaluation."""

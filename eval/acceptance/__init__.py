@@ -1,0 +1,1 @@
+"""The acceptance length, replayed on text that the target wrote."""

@@ -1,0 +1,1 @@
+"""What serves an export: its command, model card and Kubernetes manifests."""

@@ -1,0 +1,1 @@
+"""The engine contract, and one package for each engine."""

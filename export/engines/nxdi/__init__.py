@@ -1,0 +1,1 @@
+"""Exports for AWS NxD Inference."""

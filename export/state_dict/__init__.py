@@ -1,0 +1,1 @@
+"""The names and shapes under which other formats store a drafter's tensors."""

@@ -1,0 +1,1 @@
+"""The sizes and the arithmetic of targets and drafters."""

@@ -1,0 +1,1 @@
+"""The drafter contract, and one file for each method."""

@@ -1,0 +1,130 @@
+"""A checkpoint in any of the usual files, whose tensors are read one at a time."""
+
+import pickle
+import zipfile
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from drafthead.errors import InputError, first_line
+from drafthead.files import digest, unreadable
+from drafthead.models.files.hub import Repository
+from drafthead.models.files.tensors import open_tensors, read_tensors
+from drafthead.models.target.fingerprint import sample
+
+MODEL_FILES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
+BYTE_TYPES = ("F8", "I8", "U8")  # as the headers of safetensors begin their names
+# Copies in other layouts, which are published beside transformers' own: Mistral's, an adapter's, other precisions.
+OTHER_LAYOUTS = ("consolidated", "adapter_model", "model.fp16", "model.bf16", "model.fp32")
+
+
+class _Entry(NamedTuple):
+    shape: tuple[int, ...]
+    is_8_bit: bool
+
+
+class Weights(Mapping[str, Tensor]):
+    def __init__(self, repository: Repository, files: Sequence[str] = MODEL_FILES) -> None:
+        """The first of `files` that exists; empty if none does."""
+        self._repository, self._unpickled = repository, cache(_unpickle)
+        # Once for each file, not for each tensor: on the hub, finding a file is a request.
+        self._find, self._header = cache(repository.find), cache(self._read_header)
+        self.file = next((file for file in files if self._find(file)), "")
+        self._shards: dict[str, str] = {}
+        if self.file.endswith(".json"):
+            shards = repository.json_object(self.file).get("weight_map")
+            if not isinstance(shards, dict) or not all(isinstance(file, str) for file in shards.values()):
+                raise unreadable(Path(repository.name, self.file), "it has no weight_map")
+            self._shards = shards
+        elif self.file:
+            self._shards = dict.fromkeys(self._header(self.file), self.file)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._shards)
+
+    def __len__(self) -> int:
+        return len(self._shards)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._shards
+
+    def __getitem__(self, name: str) -> Tensor:
+        self.shape(name)
+        path = self._path(self._shards[name])
+        if not self._shards[name].endswith(".safetensors"):
+            return self._unpickled(path)[name]
+        with open_tensors(path, unreadable) as file:
+            tensor: Tensor = file.get_tensor(name)
+        return tensor
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        """From the file's header."""
+        return self._entry(name).shape
+
+    def is_8_bit(self, name: str) -> bool:
+        return self._entry(name).is_8_bit
+
+    def passed_over(self) -> dict[str, list[str]]:
+        """Return the tensors of each file in a local folder that vLLM would read and transformers would not.
+
+        vLLM reads the files of the index, or without one all that it finds. transformers prefers the single file.
+        """
+        if self.file != MODEL_FILES[0] or not self._repository.is_local:
+            return {}
+        files = {path.name for path in Path(self._repository.name).glob("[!.]*.safetensors")} - {self.file}
+        if self._find(MODEL_FILES[1]):
+            files &= set(Weights(self._repository, MODEL_FILES[1:2])._shards.values())
+        return {file: list(self._header(file)) for file in sorted(files) if not file.startswith(OTHER_LAYOUTS)}
+
+    def size_in_bytes(self) -> int:
+        return sum(self._path(shard).stat().st_size for shard in set(self._shards.values()))
+
+    def fingerprint(self) -> str:
+        """Of a few values of every tensor, so that little is read."""
+        samples: dict[str, list[float]] = {}
+        for path in map(self._path, set(self._shards.values())):
+            tensors = read_tensors(path) if path.suffix == ".safetensors" else self._unpickled(path)
+            samples |= {name: sample(tensor, 16) for name, tensor in tensors.items() if tensor.numel()}
+        return digest(samples)
+
+    def _entry(self, name: str) -> _Entry:
+        header = self._header(self._shards[name])
+        if name not in header:
+            raise unreadable(self._path(self._shards[name]), f"its index lists {name}, which it lacks")
+        return header[name]
+
+    def _read_header(self, shard: str) -> dict[str, _Entry]:
+        path = self._path(shard)
+        if not shard.endswith(".safetensors"):
+            return {name: _Entry(tuple(own.shape), own.itemsize == 1) for name, own in self._unpickled(path).items()}
+        with open_tensors(path, unreadable) as file:
+            parts = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
+            return {
+                name: _Entry(tuple(own.get_shape()), own.get_dtype().startswith(BYTE_TYPES))
+                for name, own in parts.items()
+            }
+
+    def _path(self, shard: str) -> Path:
+        if path := self._find(shard):
+            return path
+        raise unreadable(Path(self._repository.name, self.file), f"its shard {shard} is missing")
+
+
+def _unpickle(path: Path) -> dict[str, Tensor]:
+    try:
+        stored = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    except pickle.UnpicklingError:
+        raise InputError(
+            f"{path} is damaged, or holds objects other than tensors, whose loading could run code",
+            "Copy it again, or have its author save the tensors alone.",
+        ) from None
+    except Exception as error:  # a cut file fails in the zip reader or anywhere in the unpickler
+        raise unreadable(path, first_line(error).partition(". ")[0]) from None
+    tensors = stored.get("draft_state_dict", stored) if isinstance(stored, dict) else {}  # SpecForge nests them
+    if not isinstance(tensors, dict) or not any(isinstance(value, Tensor) for value in tensors.values()):
+        raise unreadable(path, "it holds no named tensors")
+    return {str(name): value.detach() for name, value in tensors.items() if isinstance(value, Tensor)}

@@ -1,0 +1,1 @@
+"""`drafthead plan`: the memory, disk and time that a run will need."""
