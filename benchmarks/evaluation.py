@@ -15,7 +15,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from drafthead.cli.evaluate import validation_prompts
-from drafthead.configs.schema import GenerationSettings
+from drafthead.configs.sections.target import GenerationSettings
 from drafthead.data.chat.tokenization import Chat
 from drafthead.data.reader import EVALUATION_PROMPTS, read_conversations
 from drafthead.eval.acceptance.breakdown import by_prompt

@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Mapping
 
 from drafthead.configs.engines import Serving
-from drafthead.configs.schema import ExportSettings
+from drafthead.configs.sections.export import ExportSettings
 from drafthead.eval.acceptance import ngram as lookup
 from drafthead.eval.report.verdict import better_depth, fastest_of, lookup_is_better
 from drafthead.eval.result import Evaluation, Speedup

@@ -11,7 +11,7 @@ from rich.table import Table
 from drafthead.cli import flags
 from drafthead.cli.terminal import TerminalProgress, console, plain, print_json
 from drafthead.configs.loader import read_recipe, shipped
-from drafthead.configs.schema import GenerationSettings
+from drafthead.configs.sections.target import GenerationSettings
 from drafthead.errors import InputError
 from drafthead.files import user_path
 from drafthead.run_dir import RunFolder

@@ -7,7 +7,9 @@ from pydantic import BaseModel
 
 from drafthead.cli.evaluate import evaluation_prompts, settings_of
 from drafthead.configs.engines import NAMES
-from drafthead.configs.schema import Engine, EvalSettings, GenerationSettings
+from drafthead.configs.sections.eval import EvalSettings
+from drafthead.configs.sections.export import Engine
+from drafthead.configs.sections.target import GenerationSettings
 from drafthead.errors import InputError
 from drafthead.eval.acceptance.statistics import Acceptance
 from drafthead.eval.evaluation import Options, compare

@@ -5,7 +5,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from drafthead.configs.loader import read_recipe, with_flags
-from drafthead.configs.schema import EvalSettings, ExportSettings, Recipe
+from drafthead.configs.schema import Recipe
+from drafthead.configs.sections.eval import EvalSettings
+from drafthead.configs.sections.export import ExportSettings
 from drafthead.data.chat.conversation import Conversation
 from drafthead.data.reader import EVALUATION_PROMPTS, SEED_PROMPTS, read_conversations
 from drafthead.data.shards import DataFolder

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from drafthead.configs.loader import override_export
-from drafthead.configs.schema import Engine
+from drafthead.configs.sections.export import Engine
 from drafthead.export.exporter import Export, export_drafter
 from drafthead.export.opening import open_drafter
 from drafthead.export.provenance.stored import stored_settings

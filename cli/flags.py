@@ -5,7 +5,9 @@ from typing import Annotated
 import typer
 
 from drafthead.configs.loader import shipped
-from drafthead.configs.schema import MAX_DEPTH, MAX_NODES, Drafts, Engine
+from drafthead.configs.sections.base import MAX_DEPTH, MAX_NODES
+from drafthead.configs.sections.eval import Drafts
+from drafthead.configs.sections.export import Engine
 
 RecipeName = Annotated[str, typer.Argument(metavar="RECIPE", help=f"A YAML file, or one of: {', '.join(shipped())}.")]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[key=value]...", help="As in train.epochs=2.")]

@@ -16,7 +16,10 @@ from drafthead.cli.plan import plan
 from drafthead.cli.terminal import TerminalProgress, console, plain, print_json
 from drafthead.configs.accelerators import ACCELERATORS
 from drafthead.configs.loader import load_recipe, override_export, with_flags
-from drafthead.configs.schema import MAX_DEPTH, EvalSettings, ExportSettings, GenerationSettings
+from drafthead.configs.sections.base import MAX_DEPTH
+from drafthead.configs.sections.eval import EvalSettings
+from drafthead.configs.sections.export import ExportSettings
+from drafthead.configs.sections.target import GenerationSettings
 from drafthead.errors import CheckError, InputError
 from drafthead.files import user_path
 from drafthead.lock import locked

@@ -6,7 +6,8 @@ from functools import partial
 import torch
 
 from drafthead.cli.evaluate import EvalJob, options_for, save
-from drafthead.configs.schema import Engine, Recipe
+from drafthead.configs.schema import Recipe
+from drafthead.configs.sections.export import Engine
 from drafthead.data.context import RunContext
 from drafthead.eval.report.render import REPORT, require_room
 from drafthead.eval.result import Evaluation

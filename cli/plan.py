@@ -10,7 +10,7 @@ from drafthead.cli.terminal import console, plain, print_json
 from drafthead.configs.accelerators import ACCELERATORS
 from drafthead.configs.engines import NAMES
 from drafthead.configs.loader import load_recipe, with_flags
-from drafthead.configs.schema import EvalSettings
+from drafthead.configs.sections.eval import EvalSettings
 
 
 def plan(

@@ -1,7 +1,8 @@
 """The defaults that follow the target's size. They are what the shipped recipes choose."""
 
 from drafthead.configs.engines import TargetFacts
-from drafthead.configs.schema import METHOD_KEYS, SIZED_KEYS, SMALL_WIDTH, Recipe
+from drafthead.configs.methods import METHOD_KEYS
+from drafthead.configs.schema import SIZED_KEYS, SMALL_WIDTH, Recipe
 
 # The keys that a run fills in. A saved recipe marks which of them were defaults.
 FILLED_KEYS = (

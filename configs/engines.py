@@ -6,7 +6,9 @@ from typing import Any, NamedTuple, get_args
 
 from pydantic import BaseModel
 
-from drafthead.configs.schema import Engine, ExportSettings, Generation, Method, Recipe
+from drafthead.configs.methods import Method
+from drafthead.configs.schema import Recipe
+from drafthead.configs.sections.export import Engine, ExportSettings, Generation
 from drafthead.errors import InputError
 
 NAMES: dict[Engine, str] = {"vllm": "vLLM", "nxdi": "NxDI"}

@@ -15,7 +15,9 @@ from pydantic_core import ErrorDetails
 
 from drafthead.configs.defaults import FILLED_KEYS
 from drafthead.configs.engines import fit_engines
-from drafthead.configs.schema import SIZED_KEYS, ExportSettings, Recipe, TargetSettings
+from drafthead.configs.schema import SIZED_KEYS, Recipe
+from drafthead.configs.sections.export import ExportSettings
+from drafthead.configs.sections.target import TargetSettings
 from drafthead.errors import InputError
 from drafthead.files import read_text, read_versioned, user_path, write_text
 from drafthead.run_dir import TRAINING_RECORD, RunFolder

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from drafthead.configs.loader import is_saved_recipe, save_recipe
-from drafthead.configs.schema import SourceSettings
+from drafthead.configs.sections.data import SourceSettings
 from drafthead.damage import MANIFEST_COPY
 from drafthead.data.context import RunContext
 from drafthead.data.hidden_states.cache_check import drop_damaged_cache

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import torch
 
-from drafthead.configs.schema import GenerationSettings
+from drafthead.configs.sections.target import GenerationSettings
 from drafthead.data.regenerate.local import Request
 from drafthead.eval.drafting import propose
 from drafthead.eval.verification import Matching, Rejection

@@ -5,7 +5,8 @@ from itertools import compress
 from typing import NamedTuple
 
 from drafthead.configs.engines import Serving
-from drafthead.configs.schema import ExportSettings, GenerationSettings
+from drafthead.configs.sections.export import ExportSettings
+from drafthead.configs.sections.target import GenerationSettings
 from drafthead.data.chat.conversation import Conversation
 from drafthead.data.splits.history import trained_on
 from drafthead.errors import InputError

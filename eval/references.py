@@ -8,7 +8,9 @@ from pathlib import Path
 import torch
 from pydantic import BaseModel, ValidationError
 
-from drafthead.configs.schema import DataSettings, GenerationSettings, Natural
+from drafthead.configs.sections.base import Natural
+from drafthead.configs.sections.data import DataSettings
+from drafthead.configs.sections.target import GenerationSettings
 from drafthead.data.chat.conversation import OPEN_ENDED, STRUCTURED, Conversation, Message
 from drafthead.data.chat.tokenization import Chat
 from drafthead.data.regenerate.local import LocalGenerator, Reply, Request

@@ -5,7 +5,10 @@ from typing import Literal, NamedTuple
 
 from pydantic import BaseModel, Field, ValidationError
 
-from drafthead.configs.schema import Drafts, Engine, GenerationSettings, Method
+from drafthead.configs.methods import Method
+from drafthead.configs.sections.eval import Drafts
+from drafthead.configs.sections.export import Engine
+from drafthead.configs.sections.target import GenerationSettings
 from drafthead.errors import InputError
 from drafthead.eval.acceptance.statistics import Acceptance, Gain
 from drafthead.files import read_versioned

@@ -5,7 +5,9 @@ from dataclasses import dataclass, replace
 
 from drafthead.configs.defaults import evaluation_length
 from drafthead.configs.engines import MODES
-from drafthead.configs.schema import MAX_DEPTH, Drafts, GenerationSettings
+from drafthead.configs.sections.base import MAX_DEPTH
+from drafthead.configs.sections.eval import Drafts
+from drafthead.configs.sections.target import GenerationSettings
 from drafthead.data.chat.conversation import Conversation
 from drafthead.data.splits.duplicates import repeats
 from drafthead.data.splits.lengths import thinks

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from drafthead.configs.schema import GenerationSettings
+from drafthead.configs.sections.target import GenerationSettings
 from drafthead.data.regenerate.local import Request
 from drafthead.eval.drafting import likeliest
 from drafthead.models.decoding.sampling import choose, draft_law, draws, law, pick

@@ -7,7 +7,7 @@ from typing import Any
 
 from transformers import CONFIG_MAPPING
 
-from drafthead.configs.schema import Method
+from drafthead.configs.methods import Method
 from drafthead.errors import InputError
 from drafthead.export.manifest import Manifest
 from drafthead.models.drafters.checkpoint import CONFIG

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from drafthead.configs.engines import NAMES, Serving, TargetFacts
-from drafthead.configs.schema import Engine, ExportSettings
+from drafthead.configs.sections.export import Engine, ExportSettings
 from drafthead.errors import InputError, listed
 from drafthead.export import merge_lora as merged_target
 from drafthead.export.artifact import Artifact

@@ -6,7 +6,7 @@ from functools import cache
 from pathlib import Path
 
 from drafthead.configs.engines import Serving
-from drafthead.configs.schema import Engine, ExportSettings
+from drafthead.configs.sections.export import Engine, ExportSettings
 from drafthead.errors import CheckError, InputError, listed
 from drafthead.export import merge_lora as merged_target
 from drafthead.export.artifact import Artifact

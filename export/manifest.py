@@ -5,7 +5,10 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from drafthead.configs.engines import Drafting
-from drafthead.configs.schema import Depth, Drafts, Engine, ExportSettings, GenerationSettings
+from drafthead.configs.sections.base import Depth
+from drafthead.configs.sections.eval import Drafts
+from drafthead.configs.sections.export import Engine, ExportSettings
+from drafthead.configs.sections.target import GenerationSettings
 from drafthead.files import write_json
 from drafthead.models.drafters.base import DrafterConfig
 from drafthead.models.drafters.checkpoint import FORMAT_VERSION, Record, read_model

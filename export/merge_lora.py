@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from drafthead.configs.schema import TargetSettings
+from drafthead.configs.sections.target import TargetSettings
 from drafthead.errors import CheckError, InputError
 from drafthead.export.deploy.launch import MERGED
 from drafthead.export.state_dict import causal_lm as language_model

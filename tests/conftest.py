@@ -27,7 +27,7 @@ from hypothesis import settings
 from drafthead.cli.main import main
 from drafthead.cli.pipeline import run
 from drafthead.configs.loader import load_recipe
-from drafthead.configs.schema import TargetSettings
+from drafthead.configs.sections.target import TargetSettings
 from drafthead.export.opening import open_drafter
 from drafthead.models.drafters.registry import METHODS
 from drafthead.models.target.model import load_target

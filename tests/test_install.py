@@ -35,7 +35,8 @@ def test_without_a_gpu_only_the_cpu_build_is_asked_for(tmp_path, mirror_has_cpu_
 @pytest.mark.parametrize(("system", "gpu"), [("Linux", True), ("Darwin", False)])
 def test_a_gpu_or_a_mac_gets_the_default_build(tmp_path, system, gpu):
     (call,) = pip_calls(tmp_path, system, gpu, True)
-    assert "torch==" in call and "cpu" not in call
+    assert "torch==" in call
+    assert "cpu" not in call
 
 
 # An editable install of the checkout is on the path too, and must lend nothing.

@@ -104,4 +104,6 @@ def test_only_a_stopped_run_is_requeued_and_only_once_it_has_saved(tmp_path, end
 
 def test_the_slurm_script_asks_for_a_recipe(tmp_path):
     done = submitted(tmp_path, "exit 0")
-    assert done.returncode and "Name a recipe" in done.stderr and not (tmp_path / "arguments").exists()
+    assert done.returncode
+    assert "Name a recipe" in done.stderr
+    assert not (tmp_path / "arguments").exists()

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from drafthead.configs.loader import save_recipe
-from drafthead.configs.schema import DRIFT_LIMITS
+from drafthead.configs.sections.train import DRIFT_LIMITS
 from drafthead.data.context import RunContext
 from drafthead.data.output_dir import must_replace, trained_with
 from drafthead.data.prepare import PreparedData, prepare_data

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, nn
 
-from drafthead.configs.schema import DRIFT_LIMITS, Recipe
+from drafthead.configs.schema import Recipe
+from drafthead.configs.sections.train import DRIFT_LIMITS
 from drafthead.data.prepare import PreparedData
 from drafthead.data.regenerate.local import LocalGenerator, Request
 from drafthead.errors import InputError

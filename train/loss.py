@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from drafthead.configs.schema import TrainSettings
+from drafthead.configs.sections.train import TrainSettings
 from drafthead.models.batch import Batch
 from drafthead.models.device import training_precision
 from drafthead.models.drafters.base import Drafter

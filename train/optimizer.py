@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, distributed, nn
 
-from drafthead.configs.schema import TrainSettings
+from drafthead.configs.sections.train import TrainSettings
 from drafthead.models import ranks
 from drafthead.models.device import training_precision
 from drafthead.models.drafters.base import Drafter

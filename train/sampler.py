@@ -11,7 +11,7 @@ from itertools import chain, count, islice
 import numpy as np
 import torch
 
-from drafthead.configs.schema import TrainSettings
+from drafthead.configs.sections.train import TrainSettings
 from drafthead.models.batch import fill
 from drafthead.models.drafters.base import DrafterConfig
 

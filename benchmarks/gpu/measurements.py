@@ -9,7 +9,8 @@ import torch
 
 from drafthead.configs.accelerators import ACCELERATORS
 from drafthead.configs.loader import load_recipe
-from drafthead.configs.schema import DrafterSettings, GenerationSettings
+from drafthead.configs.sections.drafter import DrafterSettings
+from drafthead.configs.sections.target import GenerationSettings
 from drafthead.data.prepare import prepare_data
 from drafthead.data.regenerate.local import LocalGenerator, Request
 from drafthead.eval.speedup.cost_model import TARGET, Pass

@@ -24,7 +24,7 @@ import transformers
 from inputs import write_conversations, write_target
 
 from drafthead.configs.accelerators import ACCELERATORS
-from drafthead.configs.schema import TargetSettings
+from drafthead.configs.sections.target import TargetSettings
 from drafthead.files import write_json
 from drafthead.models.device import free_memory
 from drafthead.models.target.model import load_target

@@ -8,7 +8,7 @@ import torch
 from cases import PROMPTS, taps_of, texts
 from worker import timed
 
-from drafthead.configs.schema import GenerationSettings
+from drafthead.configs.sections.target import GenerationSettings
 from drafthead.data.regenerate.local import LocalGenerator, Request
 from drafthead.models.causal_lm import decoder_of
 

@@ -4,7 +4,7 @@ import torch
 from transformers import AutoConfig
 from worker import serve
 
-from drafthead.configs.schema import TrainSettings
+from drafthead.configs.sections.train import TrainSettings
 from drafthead.models.batch import Document, pack
 from drafthead.models.drafters.base import DrafterConfig
 from drafthead.models.drafters.eagle3 import Eagle3

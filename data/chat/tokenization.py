@@ -7,7 +7,7 @@ from datetime import datetime
 from functools import lru_cache
 from itertools import chain
 
-from drafthead.configs.schema import GenerationSettings
+from drafthead.configs.sections.target import GenerationSettings
 from drafthead.data.chat.conversation import Message
 from drafthead.data.chat.long_text import first_tokens
 from drafthead.data.chat.stop_tokens import Ending

@@ -5,7 +5,8 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-from drafthead.configs.schema import SourceSettings, without_secret
+from drafthead.configs.sections.base import without_secret
+from drafthead.configs.sections.data import SourceSettings
 from drafthead.data.chat.conversation import Conversation
 from drafthead.data.reader.columns import Columns, as_override, guess_columns
 from drafthead.data.reader.files import placed_rows, read_records

@@ -8,7 +8,7 @@ from typing import IO, Any
 import pyarrow as pa  # type: ignore[import-untyped]
 import pyarrow.parquet as pq  # type: ignore[import-untyped]
 
-from drafthead.configs.schema import SourceSettings
+from drafthead.configs.sections.data import SourceSettings
 from drafthead.data.reader.paths import chosen_split
 from drafthead.errors import InputError, first_line
 from drafthead.files import unreadable

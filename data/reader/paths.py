@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 
 from drafthead.configs.loader import is_saved_recipe
-from drafthead.configs.schema import SourceSettings
+from drafthead.configs.sections.data import SourceSettings
 from drafthead.errors import InputError
 from drafthead.files import read_text, unreadable, user_path
 

@@ -5,7 +5,8 @@ from contextlib import suppress
 from itertools import islice
 
 from drafthead.configs.loader import is_saved_recipe, read_recipe
-from drafthead.configs.schema import Recipe, ServerSettings
+from drafthead.configs.schema import Recipe
+from drafthead.configs.sections.data import ServerSettings
 from drafthead.data.chat.tokenization import Chat
 from drafthead.data.regenerate.journal import TARGET
 from drafthead.data.regenerate.served_model import identify, missed_share, most_missed

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from drafthead.configs.schema import GenerationSettings
+from drafthead.configs.sections.target import GenerationSettings
 from drafthead.data.regenerate.local import LocalGenerator, Reply, Request
 from drafthead.files import FORMAT_VERSION, digest
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from drafthead.configs.schema import GenerationSettings
+from drafthead.configs.sections.target import GenerationSettings
 from drafthead.data.chat.conversation import Message
 from drafthead.models.decoding.batch import HEADROOM, Continued, DecodingBatch
 from drafthead.models.decoding.sampling import choose, draws

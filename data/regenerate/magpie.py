@@ -7,7 +7,8 @@ import random
 import re
 from collections.abc import Sequence
 
-from drafthead.configs.schema import DataSettings, GenerationSettings
+from drafthead.configs.sections.data import DataSettings
+from drafthead.configs.sections.target import GenerationSettings
 from drafthead.data.chat.conversation import Conversation
 from drafthead.data.chat.tokenization import Chat
 from drafthead.data.regenerate.local import LocalGenerator, Request

@@ -12,7 +12,7 @@ from email.utils import parsedate_to_datetime
 from functools import cache
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from drafthead.configs.schema import ServerSettings
+from drafthead.configs.sections.data import ServerSettings
 from drafthead.configs.server_url import Address, address_of, key_variable
 from drafthead.errors import InputError, first_line
 

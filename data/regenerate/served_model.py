@@ -7,7 +7,9 @@ from pathlib import PurePosixPath
 
 import torch
 
-from drafthead.configs.schema import Recipe, ServerSettings, TargetSettings
+from drafthead.configs.schema import Recipe
+from drafthead.configs.sections.data import ServerSettings
+from drafthead.configs.sections.target import TargetSettings
 from drafthead.data.chat.conversation import Message
 from drafthead.data.chat.tokenization import Chat
 from drafthead.data.regenerate.journal import TARGET

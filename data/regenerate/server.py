@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-from drafthead.configs.schema import GenerationSettings, ServerSettings
+from drafthead.configs.sections.data import ServerSettings
+from drafthead.configs.sections.target import GenerationSettings
 from drafthead.data.chat.tokenization import Chat
 from drafthead.data.regenerate.completions import CHAT, EMPTY, NO_ROUTE, Choice, Dialect
 from drafthead.data.regenerate.journal import Journal, reply_keys

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from drafthead.configs.schema import DataSettings
+from drafthead.configs.sections.data import DataSettings
 from drafthead.data.chat.conversation import Conversation
 from drafthead.data.chat.long_text import all_tokens, first_tokens
 from drafthead.data.chat.template import REFUSED, TemplateRefusal

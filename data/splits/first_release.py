@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from drafthead.configs.engines import TargetFacts
-from drafthead.configs.schema import SIZED_KEYS, DataSettings, Recipe
+from drafthead.configs.schema import SIZED_KEYS, Recipe
+from drafthead.configs.sections.data import DataSettings
 from drafthead.data.chat.conversation import Conversation
 from drafthead.data.skipped import Skipped
 from drafthead.data.splits.duplicates import PROMPT_CHARACTERS, Mask, firsts

@@ -10,7 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
-from drafthead.configs.schema import DataSettings, GenerationSettings, Recipe
+from drafthead.configs.schema import Recipe
+from drafthead.configs.sections.data import DataSettings
+from drafthead.configs.sections.target import GenerationSettings
 from drafthead.data.chat.conversation import Conversation, Message
 from drafthead.data.chat.long_text import first_tokens
 from drafthead.data.chat.template import CLOSE, OPEN

@@ -14,7 +14,7 @@ from typing import IO
 import numpy as np
 from numpy.typing import NDArray
 
-from drafthead.configs.schema import DataSettings, SourceSettings
+from drafthead.configs.sections.data import DataSettings, SourceSettings
 from drafthead.data.chat.conversation import Conversation, Message
 from drafthead.data.chat.tool_calls import has_result
 from drafthead.data.reader import SEED_PROMPTS, stream_conversations

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from drafthead.configs.schema import DataSettings
+from drafthead.configs.sections.data import DataSettings
 from drafthead.data.chat.conversation import Conversation
 from drafthead.data.reader import EVALUATION_PROMPTS, read_conversations
 from drafthead.data.skipped import PLACES_KEPT, Skipped

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from drafthead.configs.schema import GenerationSettings
+from drafthead.configs.sections.target import GenerationSettings
 from drafthead.eval.acceptance.breakdown import Walked
 from drafthead.eval.acceptance.replay import rank_table, sampled_hits, walk
 from drafthead.eval.references import Turn

@@ -11,7 +11,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from drafthead.configs.schema import GenerationSettings
+from drafthead.configs.sections.target import GenerationSettings
 from drafthead.models.batch import Batch
 from drafthead.models.decoding.sampling import draft_law, law
 from drafthead.models.decoding.tree import RANKS

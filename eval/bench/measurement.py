@@ -8,7 +8,8 @@ from typing import Annotated, Self
 
 from pydantic import Field, JsonValue, ValidationError, model_validator
 
-from drafthead.configs.schema import Amount, Count, GenerationSettings, Natural, Positive, Section
+from drafthead.configs.sections.base import Amount, Count, Natural, Positive, Section
+from drafthead.configs.sections.target import GenerationSettings
 from drafthead.data.chat.conversation import Conversation
 from drafthead.data.chat.tool_calls import has_result, with_ids
 from drafthead.errors import InputError

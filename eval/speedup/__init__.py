@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from drafthead.configs.accelerators import ACCELERATORS, MANIFEST_HARDWARE, AcceleratorName, Hardware
 from drafthead.configs.engines import Serving
-from drafthead.configs.schema import MAX_DEPTH, Engine, ExportSettings
+from drafthead.configs.sections.base import MAX_DEPTH
+from drafthead.configs.sections.export import Engine, ExportSettings
 from drafthead.eval.acceptance.statistics import Acceptance
 from drafthead.eval.result import Evaluation, Load, Range, Served, Speedup, low_end
 from drafthead.eval.speedup.cost_model import SERVED_BYTES, TARGET, Costs, Pass

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection
 
 import torch
 
-from drafthead.configs.schema import GenerationSettings
+from drafthead.configs.sections.target import GenerationSettings
 from drafthead.eval.speedup.cost_model import TARGET, Pass
 from drafthead.models.decoding.kv_cache import KVCache
 from drafthead.models.decoding.sampling import choose

@@ -7,7 +7,7 @@ from typing import Any
 import yaml
 
 from drafthead.configs.engines import NAMES
-from drafthead.configs.schema import GenerationSettings
+from drafthead.configs.sections.target import GenerationSettings
 from drafthead.export.deploy.kubernetes import MANIFESTS, drafter_folder
 from drafthead.export.deploy.launch import Deployment, Launch
 from drafthead.export.manifest import Manifest, Measurement

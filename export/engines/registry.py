@@ -7,7 +7,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from drafthead.configs.engines import Serving
-from drafthead.configs.schema import Engine
+from drafthead.configs.sections.export import Engine
 from drafthead.export.artifact import Artifact
 from drafthead.export.deploy.launch import Launch, Places
 from drafthead.export.engines.nxdi import checkpoint as nxdi

@@ -3,7 +3,7 @@
 from typing import Any
 
 from drafthead.configs.engines import TargetFacts
-from drafthead.configs.schema import MAX_DEPTH
+from drafthead.configs.sections.base import MAX_DEPTH
 from drafthead.export.artifact import Artifact
 from drafthead.export.state_dict import eagle as llama
 from drafthead.export.state_dict.adapter import StateDictAdapter

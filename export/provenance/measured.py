@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from drafthead.configs.schema import Engine
+from drafthead.configs.sections.export import Engine
 from drafthead.errors import InputError
 from drafthead.export.manifest import Measurement, Prediction
 from drafthead.files import read_versioned

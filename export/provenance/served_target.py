@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from drafthead.configs.schema import TargetSettings
+from drafthead.configs.sections.target import TargetSettings
 from drafthead.export.manifest import Manifest, Measurement
 from drafthead.export.provenance import known_targets
 from drafthead.export.provenance.known_targets import KnownTarget

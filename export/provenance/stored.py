@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from drafthead.configs.loader import read_recipe
-from drafthead.configs.schema import Engine, ExportSettings
+from drafthead.configs.sections.export import Engine, ExportSettings
 from drafthead.errors import InputError
 from drafthead.export.manifest import Manifest, Measurement
 from drafthead.export.provenance.measured import EVALUATION, read_measurement

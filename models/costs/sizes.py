@@ -7,7 +7,7 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from drafthead.configs.engines import MODES
-from drafthead.configs.schema import Engine, Generation
+from drafthead.configs.sections.export import Engine, Generation
 from drafthead.models.causal_lm import decoder_of
 from drafthead.models.costs.cache_size import CacheSize, cache_size
 from drafthead.models.drafters.base import Drafter

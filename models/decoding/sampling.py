@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from drafthead.configs.schema import GenerationSettings
+from drafthead.configs.sections.target import GenerationSettings
 
 
 def draws(prompt: list[int], count: int, seed: int, stream: int = 0) -> Tensor:

@@ -15,7 +15,8 @@ from torch import Tensor, nn
 from transformers import LlamaConfig, PreTrainedConfig
 
 from drafthead.configs.engines import Shape
-from drafthead.configs.schema import Count, Method, Natural, Norm
+from drafthead.configs.methods import Method, Norm
+from drafthead.configs.sections.base import Count, Natural
 from drafthead.models.batch import Batch
 from drafthead.models.decoding.kv_cache import KVCache
 from drafthead.models.features import Features

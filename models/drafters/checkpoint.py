@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError, computed_field
 
 from drafthead import __version__
-from drafthead.configs.schema import GenerationSettings, TargetSettings
+from drafthead.configs.sections.target import GenerationSettings, TargetSettings
 from drafthead.errors import InputError
 from drafthead.files import (
     damaged,

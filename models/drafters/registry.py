@@ -3,7 +3,8 @@
 from transformers import PreTrainedConfig
 
 from drafthead.configs.engines import TargetFacts
-from drafthead.configs.schema import DrafterSettings, Method
+from drafthead.configs.methods import Method
+from drafthead.configs.sections.drafter import DrafterSettings
 from drafthead.errors import InputError
 from drafthead.models.drafters.base import Drafter, DrafterConfig
 from drafthead.models.drafters.draft_model import DraftModel

@@ -8,7 +8,7 @@ from typing import Any
 
 from transformers.utils.hub import cached_file
 
-from drafthead.configs.schema import without_secret
+from drafthead.configs.sections.base import without_secret
 from drafthead.errors import InputError, first_line
 from drafthead.files import read_text, unreadable, user_path
 

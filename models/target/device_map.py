@@ -8,7 +8,8 @@ import torch
 from torch import nn
 from transformers import BitsAndBytesConfig, PreTrainedModel
 
-from drafthead.configs.schema import Recipe, TargetSettings
+from drafthead.configs.schema import Recipe
+from drafthead.configs.sections.target import TargetSettings
 from drafthead.errors import InputError
 from drafthead.models import ranks
 from drafthead.models.causal_lm import layers_of

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from drafthead.configs.schema import LoraSettings
+from drafthead.configs.sections.train import LoraSettings
 from drafthead.errors import CheckError, InputError, first_line
 from drafthead.files import digest, write_json
 from drafthead.models.causal_lm import decoder_of, probe_tokens, relative_error

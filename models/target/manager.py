@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import torch
 
-from drafthead.configs.schema import TargetSettings
+from drafthead.configs.sections.target import TargetSettings
 from drafthead.files import digest
 from drafthead.models import ranks
 from drafthead.models.device import free_memory, process

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from drafthead.configs.schema import TargetSettings
+from drafthead.configs.sections.target import TargetSettings
 from drafthead.errors import CheckError, InputError
 from drafthead.files import read_text, user_path
 from drafthead.models import ranks

@@ -62,14 +62,16 @@ def test_percentiles_and_engine_figures_of_a_known_server(bench, server):
         for p in (50, 95):
             assert found[f"{name}_p{p}"] >= np.percentile(truth, p)
         assert found[f"{name}_p50"] < np.median(truth) + 100
-    assert found["ttft_p50"] >= 10 and found["ttft_p95"] >= 120
+    assert found["ttft_p50"] >= 10
+    assert found["ttft_p95"] >= 120
     assert found["gap_p50"] == pytest.approx(np.median(np.diff(sent)), rel=0.5)
     assert found["tpot_p50"] == pytest.approx(np.median(sent[:, -1] - sent[:, 0]) / 9, rel=0.5)  # 9 tokens, 3 chunks
     assert found["tokens_per_second"] == pytest.approx(10 * found["requests_per_second"])
     assert found["requests_per_second"] < 2 * 1000 / sent[:, -1].mean()
     assert found["cost_per_million_tokens"] == pytest.approx(2e6 / 3600 / found["tokens_per_second"])
     assert [found[name] for name in ("acceptance_length", "queue_time", "preemptions")] == pytest.approx([3, 4, 48])
-    assert found["kv_cache_peak"] <= 0.02 and known.most_active == 2
+    assert found["kv_cache_peak"] <= 0.02
+    assert known.most_active == 2
     assert load["by_task"]["b"]["requests"]["candidate"] == REQUESTS / 2
     assert load["figures"]["acceptance_length"]["baseline"] is None
     assert (done.code, done.json["verdict"], found["different_replies"]) == (0, "go", 0)
@@ -98,7 +100,8 @@ def test_the_same_server_on_both_sides_is_no_difference(bench):
     with MockServer(gap=0.002) as same:
         runs = (bench(same.url, same.url) for _ in range(4))
         done = next(run for run in runs if not run.json["difference"])
-    assert done.code == 0 and "no difference" in done.json["summary"][0]
+    assert done.code == 0
+    assert "no difference" in done.json["summary"][0]
 
 
 def test_noise_takes_more_repeats_and_then_is_inconclusive(bench, cli, server, tmp_path):
@@ -117,9 +120,11 @@ def test_noise_takes_more_repeats_and_then_is_inconclusive(bench, cli, server, t
 
     again = cli("bench", "--baseline=out", "--candidate=out", "--guardrails=loose.yaml")
     page = html.unescape((tmp_path / "out/report.html").read_text())
-    assert again.code == 1 and done.json["summary"][0].startswith("Inconclusive")
+    assert again.code == 1
+    assert done.json["summary"][0].startswith("Inconclusive")
     for sentence in done.json["summary"]:
-        assert sentence in " ".join(again.out.split()) and sentence in page
+        assert sentence in " ".join(again.out.split())
+        assert sentence in page
 
 
 def test_an_interrupted_run_keeps_what_it_had_at_its_last_look(bench, cli, server, tmp_path, monkeypatch):
@@ -158,13 +163,15 @@ def test_each_fault_is_one_error_and_no_key_is_kept(bench, server, tmp_path, mon
     with MockServer(fault=dict(zip(range(5, 28, 3), FAULTS, strict=True)).get, reply=lambda _: KEY) as faulty:
         done = bench(server.url, faulty.url)
     assert done.json["candidate"]["errors"] == Counter(FAULTS.values())
-    assert len(faulty.seen) == 4 + REQUESTS and "/elsewhere" not in faulty.paths  # no retry and no redirect
+    assert len(faulty.seen) == 4 + REQUESTS
+    assert "/elsewhere" not in faulty.paths  # no retry and no redirect
     assert (done.code, done.json["verdict"]) == (1, "no-go")
     assert {request.headers["Authorization"] for request in faulty.seen} == {f"Bearer {KEY}"}
     assert {request.headers["Authorization"] for request in server.seen} == {"Bearer sk-for-the-baseline"}
     assert "Refused Bearer [key]" in done.err
     files = contents(tmp_path / "out")
-    assert len(files) == 4 and KEY not in f"{files}{done.out}{done.err}"
+    assert len(files) == 4
+    assert KEY not in f"{files}{done.out}{done.err}"
 
 
 @pytest.mark.parametrize("fault", ["stall", "trickle"])
@@ -172,7 +179,8 @@ def test_a_reply_that_never_ends_does_not_hang_the_run(bench, fault):
     with MockServer(fault=lambda _: fault) as stuck:
         done = bench(None, stuck.url, "--timeout=0.2")
     assert (done.code, done.json["candidate"]["errors"]) == (1, {"not sent after timeouts": REQUESTS})
-    assert len(stuck.seen) <= 4 and "timed out" in done.err
+    assert len(stuck.seen) <= 4
+    assert "timed out" in done.err
 
 
 @pytest.mark.parametrize("down", [["baseline"], ["candidate"], ["baseline", "candidate"]])
@@ -189,7 +197,8 @@ def test_what_a_server_does_not_publish_is_not_made_up(bench, tmp_path):
         done = bench(bare.url, bare.url)
     figures = done.json["loads"][0]["figures"]
     assert [figures[name]["candidate"] for name in ("tpot_p50", "tokens_per_second", "preemptions")] == [None] * 3
-    assert done.code == 1 and "unmeasured" in {check["status"] for check in done.json["guardrails"]}
+    assert done.code == 1
+    assert "unmeasured" in {check["status"] for check in done.json["guardrails"]}
     (tmp_path / "loose.yaml").write_text("requests_per_second: 100%")
     assert bench("out", "out").code == 0
 
@@ -201,9 +210,12 @@ def test_one_side_at_a_time(bench, cli, server, tmp_path):
     for option in ["--limit=3", "--max-new-tokens=8", "--concurrency=1", "--repeats=4", "--recipe=warm.yaml"]:
         (tmp_path / "warm.yaml").write_text("target: {model: m}\ngeneration: {temperature: 1}")
         refused = bench("out/baseline.json", server.url, option)
-        assert (refused.code, len(server.seen)) == (2, asked) and "cannot be compared" in refused.err
+        assert (refused.code, len(server.seen)) == (2, asked)
+        assert "cannot be compared" in refused.err
     both = cli("bench", "--baseline=out", "--candidate", server.url, "--guardrails=loose.yaml", "--output=out")
-    assert both.code == 0 and "Go: " in both.out and "different times" in both.out
+    assert both.code == 0
+    assert "Go: " in both.out
+    assert "different times" in both.out
     assert server.seen[-1].body["max_tokens"] == 7
     assert bench("out", "out").json == json.loads((tmp_path / "out/bench.json").read_text())
 
@@ -213,12 +225,14 @@ def test_one_side_at_a_time(bench, cli, server, tmp_path):
         tmp_path / "slow.json"
     )
     slow = cli("bench", "--baseline=out", "--candidate=slow.json")
-    assert slow.code == 1 and "Tripped: at concurrency 2, tokens/s" in slow.out
+    assert slow.code == 1
+    assert "Tripped: at concurrency 2, tokens/s" in slow.out
 
     edit_json(tmp_path / "slow.json", loads=[[]])
     for name in ("slow.json", "out/bench.json", "prompts.jsonl"):
         refused = bench("out", name)
-        assert refused.code == 2 and "that `drafthead bench --output` wrote" in refused.err
+        assert refused.code == 2
+        assert "that `drafthead bench --output` wrote" in refused.err
 
 
 @pytest.mark.parametrize(
@@ -245,7 +259,8 @@ def test_bad_input_is_refused_before_any_request(bench, server, tmp_path, option
         (tmp_path / "loose.yaml").write_text(guardrails)
     done = bench(server.url, server.url, *option.split())
     assert (done.code, done.out, server.paths) == (2, "", set())
-    assert said in done.err and KEY not in done.err
+    assert said in done.err
+    assert KEY not in done.err
 
 
 def test_ctrl_c_ends_it_quietly_and_torch_was_never_loaded(tmp_path):
@@ -260,8 +275,11 @@ def test_ctrl_c_ends_it_quietly_and_torch_was_never_loaded(tmp_path):
                 time.sleep(0.02)
             running.send_signal(signal.SIGINT)
     said = (tmp_path / "log").read_text()
-    assert running.returncode == 130 and "Traceback" not in said and not contents(tmp_path / "out")
-    assert " openai\n" in said and " torch\n" not in said
+    assert running.returncode == 130
+    assert "Traceback" not in said
+    assert not contents(tmp_path / "out")
+    assert " openai\n" in said
+    assert " torch\n" not in said
 
 
 @needs_browser

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from drafthead.configs.schema import ServerSettings
+from drafthead.configs.sections.data import ServerSettings
 from drafthead.data.regenerate.openai_client import Endpoint
 from drafthead.errors import InputError
 from support import mock_server
@@ -91,7 +91,8 @@ def test_no_request_goes_to_a_proxy_or_follows_a_redirect(call, side, monkeypatc
         for name in ("NO_PROXY", "no_proxy"):
             monkeypatch.delenv(name, raising=False)
         assert "HTTP 307" in call(side, server.url)
-    assert server.seen and not other.paths
+    assert server.seen
+    assert not other.paths
 
 
 @pytest.mark.parametrize("status", [401, 403])
@@ -99,7 +100,8 @@ def test_no_request_goes_to_a_proxy_or_follows_a_redirect(call, side, monkeypatc
 def test_a_denial_stops_at_once_and_names_the_variable(call, side, status):
     with MockServer(fault=lambda number: status) as server:
         said = call(side, server.url)
-    assert "denies access" in said and f"DRAFTHEAD_{side.upper()}_API_KEY" in said
+    assert "denies access" in said
+    assert f"DRAFTHEAD_{side.upper()}_API_KEY" in said
     assert len(server.seen) <= 3
 
 

@@ -152,7 +152,8 @@ def test_every_repeat_of_the_longer_side_counts():
     longer = side(changes=lambda repeat, prompt: {"error": "cut"} if (repeat, prompt) == (10, 0) else {}, repeats=11)
     baseline = side()
     result = judged(baseline, baseline.changed(loads=longer.loads), {})
-    assert result.failing == ["candidate"] and result.loads[0].repeats == 6
+    assert result.failing == ["candidate"]
+    assert result.loads[0].repeats == 6
 
 
 def replying(text, **settings):
@@ -191,7 +192,8 @@ def test_one_early_flip_among_few_prompts_is_inconclusive(flipped):
     candidate = replying(lambda repeat, prompt: TEXTS[prompt] if prompt else flipped)
     result = judged(of_four_prompts(side()), of_four_prompts(candidate))
     assert result.loads[0].figures["diverged_replies"].change == 0.25
-    assert result.outcome == "inconclusive" and "again with more prompts" in str(verdict_of(result).findings)
+    assert result.outcome == "inconclusive"
+    assert "again with more prompts" in str(verdict_of(result).findings)
 
 
 def test_the_near_ties_of_half_precision_are_a_go():

@@ -19,7 +19,8 @@ def figures(text):
 def assert_one_message(result, *words):
     assert (result.code, result.out) == (2, "")
     (line,) = result.err.splitlines()
-    assert line.startswith("error: ") and all(str(word) in line for word in words), line
+    assert line.startswith("error: "), line
+    assert all(str(word) in line for word in words), line
 
 
 def test_a_run_ends_with_its_result_its_files_and_what_to_do_next(cli, recipe_file, tmp_path):
@@ -41,10 +42,12 @@ def test_a_second_run_keeps_finished_stages_and_redoes_a_changed_one(cli, recipe
     (tmp_path / "export/vllm/.gitattributes").write_text("mine")
     before = contents(tmp_path)
     second = cli(*run)
-    assert "Training" not in second.err and "Evaluating" not in second.err
+    assert "Training" not in second.err
+    assert "Evaluating" not in second.err
     assert (second.out, contents(tmp_path)) == (first.out, before)
     third = cli(*run, "eval.limit=1")
-    assert "Training" not in third.err and json.loads(third.out)["prompts"] == 1
+    assert "Training" not in third.err
+    assert json.loads(third.out)["prompts"] == 1
     assert "on 1 prompts" in (tmp_path / "export/vllm/README.md").read_text()
 
 
@@ -75,7 +78,8 @@ def test_a_stage_that_fails_leaves_earlier_stages_whole(cli, recipe_file, tmp_pa
     with monkeypatch.context() as patch:
         patch.setattr(evaluating, "compare", full_disk)
         failed = cli("run", recipe_file, f"output={tmp_path}")
-    assert failed.code == 1 and "No space left" in failed.err
+    assert failed.code == 1
+    assert "No space left" in failed.err
     assert contents(tmp_path) == before
     assert cli("run", recipe_file, f"output={tmp_path}").code == 0
 
@@ -83,7 +87,9 @@ def test_a_stage_that_fails_leaves_earlier_stages_whole(cli, recipe_file, tmp_pa
 def test_data_prints_its_counts_and_samples(cli, recipe_file, tmp_path):
     result = cli("data", recipe_file, f"output={tmp_path}", "--json", "--show", 2)
     counts = json.loads(result.out)
-    assert counts["samples"] == 24 and 0 < counts["supervised_tokens"] < counts["tokens"] and counts["skipped"] == {}
+    assert counts["samples"] == 24
+    assert 0 < counts["supervised_tokens"] < counts["tokens"]
+    assert counts["skipped"] == {}
     assert result.err.count("<|assistant|>⟦") == 2
 
 
@@ -119,7 +125,8 @@ def test_generate_prints_the_targets_own_reply_with_drafts_coloured(cli, finishe
     monkeypatch.setenv("FORCE_COLOR", "1")
     monkeypatch.setenv("TERM", "xterm")
     coloured = cli("generate", finished_run, prompt, "--max-new-tokens", 16).out
-    assert "\x1b[32m" in coloured and coloured.replace("\x1b[32m", "").replace("\x1b[0m", "") == expected
+    assert "\x1b[32m" in coloured
+    assert coloured.replace("\x1b[32m", "").replace("\x1b[0m", "") == expected
 
 
 @pytest.mark.parametrize(
@@ -168,4 +175,5 @@ def test_a_drafter_for_another_target_or_no_drafter_is_refused(cli, finished_run
     assert_one_message(cli("eval", other), "--target")
     assert_one_message(cli("eval", tmp_path), "holds no drafter")
     moved = shutil.copytree(target_folder, tmp_path / "moved")
-    assert "differ" not in (result := cli("eval", finished_run, "--target", moved)).err and result.code == 0
+    assert "differ" not in (result := cli("eval", finished_run, "--target", moved)).err
+    assert result.code == 0

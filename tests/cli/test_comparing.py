@@ -56,7 +56,8 @@ def test_replies_are_reused_only_while_they_would_be_the_same(cli, finished_run,
         return json.loads(cli("eval", finished_run, *prompts, "--output", tmp_path, "--json", *more).out), len(written)
 
     fresh, count = answered()
-    assert count == 20 and answered() == (fresh, 0)
+    assert count == 20
+    assert answered() == (fresh, 0)
     assert answered("--temperature", 0.5)[1] == answered("--max-new-tokens", 9)[1] == 20 + 6  # and the validation's
     keys = json.loads((tmp_path / "replies.json").read_text())["replies"]
     edit_json(tmp_path / "replies.json", replies={key: [10**9] for key in keys})
@@ -71,7 +72,8 @@ def test_the_gate_exits_with_1_and_still_reports(cli, finished_run, tmp_path):
     assert cli("eval", finished_run, "--min-acceptance", length).code == 0
     failed = cli("eval", finished_run, "--min-acceptance", length + 0.01, "--json", "--output", tmp_path)
     assert (failed.code, json.loads(failed.out)["acceptance_length"]) == (1, length)
-    assert f"has {length:.3f}" in failed.err and (tmp_path / "report.html").exists()
+    assert f"has {length:.3f}" in failed.err
+    assert (tmp_path / "report.html").exists()
 
 
 @one_method
@@ -89,7 +91,8 @@ def test_the_gate_exits_with_1_and_still_reports(cli, finished_run, tmp_path):
 )
 def test_a_bad_flag_is_refused(cli, finished_run, flags, words):
     result = cli("eval", finished_run, *flags)
-    assert (result.code, result.out) == (2, "") and words in result.err
+    assert (result.code, result.out) == (2, "")
+    assert words in result.err
 
 
 @one_method
@@ -101,7 +104,8 @@ def test_eval_and_bench_leave_each_others_report(cli, finished_run, prompts, tmp
             shared = [*prompts, "--output", tmp_path / first]
             assert cli(first, *commands[first], *shared).code == 0
             before, refused = contents(tmp_path), cli(second, *commands[second], *shared)
-            assert refused.code == 2 and f"report.html of `drafthead {first}`" in refused.err
+            assert refused.code == 2
+            assert f"report.html of `drafthead {first}`" in refused.err
             assert contents(tmp_path) == before
 
 

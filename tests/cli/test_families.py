@@ -9,7 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from drafthead.cli.pipeline import run
 from drafthead.configs.engines import TargetFacts, fit_engines
 from drafthead.configs.loader import load_recipe, shipped
-from drafthead.configs.schema import GenerationSettings
+from drafthead.configs.sections.target import GenerationSettings
 from drafthead.data.chat.conversation import Conversation
 from drafthead.data.reader import read_conversations
 from drafthead.eval.evaluation import Options, compare
@@ -93,7 +93,8 @@ def test_no_weight_of_a_vision_tower_waits_for_a_gradient(recipe, settings, tmp_
     monkeypatch.setattr(Optimizer, "step", watched)
     settings = [setting.replace("init={}", f"init={model}") for setting in settings]
     assert run(recipe(f"target.model={model}", "train.max_steps=1", *settings)).evaluation.rounds
-    assert waiting and not any(waiting)
+    assert waiting
+    assert not any(waiting)
 
 
 @pytest.mark.parametrize("name", sorted(set(shipped()) - {"quickstart", "reference"}))

@@ -55,7 +55,8 @@ def test_every_drafter_and_every_file_of_the_user_outlives_any_number_of_forced_
         assert command("train", change, "--force").code == 0
         assert precious <= held(run)
         assert (run / "replaced/drafter/model.safetensors").read_bytes() == last
-    assert (run / "replaced/notes.txt").exists() and (run / "data/notes.txt").exists()
+    assert (run / "replaced/notes.txt").exists()
+    assert (run / "data/notes.txt").exists()
 
 
 def test_an_unfinished_training_displaces_no_checkpoint_and_no_drafter(command, run):
@@ -92,7 +93,8 @@ def test_eval_refuses_a_folder_with_someone_elses_file_before_any_work(cli, whol
     (run / name).write_text(text)
     monkeypatch.setattr(EvalJob, "hold", lambda *_: pytest.fail("It began to evaluate."))
     result = cli("eval", drafter, "--output", run)
-    assert result.code == 2 and f"{name} was not written by drafthead" in result.err
+    assert result.code == 2
+    assert f"{name} was not written by drafthead" in result.err
     assert contents(run) == {run / name: text.encode()}
 
 
@@ -103,8 +105,10 @@ def test_bench_refuses_a_folder_with_someone_elses_file_before_any_request(cli, 
     with MockServer() as server:
         sides = ["--baseline", server.url, "--candidate", server.url]
         result = cli("bench", *sides, "--limit=2", "--concurrency=1", "--output", run)
-    assert result.code == 2 and f"{name} was not written by drafthead" in result.err
-    assert not server.seen and contents(run) == {run / name: FOREIGN[name][0].encode()}
+    assert result.code == 2
+    assert f"{name} was not written by drafthead" in result.err
+    assert not server.seen
+    assert contents(run) == {run / name: FOREIGN[name][0].encode()}
 
 
 def test_bench_replaces_its_own_files(cli, run, tmp_path):
@@ -115,7 +119,8 @@ def test_bench_replaces_its_own_files(cli, run, tmp_path):
         cli("bench", *arguments, "--output", run)
         first = contents(run)
         assert cli("bench", *arguments, "--output", run).code != 2
-    assert len(first) == 4 and contents(run)[run / "baseline.json"] != first[run / "baseline.json"]
+    assert len(first) == 4
+    assert contents(run)[run / "baseline.json"] != first[run / "baseline.json"]
 
 
 def test_a_run_replaces_its_own_report_even_if_cut_short_but_not_the_users(command, run):
@@ -125,7 +130,8 @@ def test_a_run_replaces_its_own_report_even_if_cut_short_but_not_the_users(comma
     assert command("run", "export.engines=[]").code == 0
     mine = put(run, "eval/report.html")
     result = command("run", "export.engines=[]", "eval.max_new_tokens=10")
-    assert result.code == 2 and "report.html was not written by drafthead" in result.err
+    assert result.code == 2
+    assert "report.html was not written by drafthead" in result.err
     assert mine <= held(run)
 
 
@@ -147,7 +153,8 @@ def test_the_cure_for_a_damaged_file_works_and_costs_only_its_share(command, run
         shutil.rmtree(run / "drafter")
     (run / name).write_bytes(b"\xff" + (run / name).read_bytes()[:40])
     refusal = command("train")
-    assert refusal.code == 2 and f"{run / name} is damaged" in refusal.err
+    assert refusal.code == 2
+    assert f"{run / name} is damaged" in refusal.err
 
     if moved := re.search(r"move (\S+) out of the run", refusal.err):
         shutil.move(moved[1], run.with_name("moved"))
@@ -157,7 +164,8 @@ def test_the_cure_for_a_damaged_file_works_and_costs_only_its_share(command, run
     written, write = [], Shard.write
     monkeypatch.setattr(Shard, "write", lambda shard, *rest: (written.append(shard.stem.name), write(shard, *rest)))
     assert command("train", *re.findall("--force", refusal.err)).code == 0
-    assert written == rewritten and (run / "drafter/model.safetensors").read_bytes() == weights
+    assert written == rewritten
+    assert (run / "drafter/model.safetensors").read_bytes() == weights
 
 
 @pytest.mark.parametrize("damage", [lambda path: path.write_text('{"format_ver'), lambda path: path.unlink()])
@@ -165,7 +173,8 @@ def test_the_cure_for_a_damaged_or_missing_manifest_costs_no_reply(command, run,
     command("data")
     damage(run / "data/manifest.json")
     result = command("data")
-    assert result.code == 2 and "delete" not in result.err
+    assert result.code == 2
+    assert "delete" not in result.err
     shutil.copy(re.search(r"Copy (\S+)", result.err)[1], run / "data/manifest.json")
     monkeypatch.setattr(Shard, "write", lambda *_: pytest.fail("It wrote a shard again."))
     assert command("data").code == 0

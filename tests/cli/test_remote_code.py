@@ -30,12 +30,16 @@ def test_a_targets_own_code_runs_only_when_asked_for(cli, recipe_file, target_fo
     monkeypatch.setenv("HF_MODULES_CACHE", str(tmp_path / "modules"))
     arguments = ["run", recipe_file, f"target.model={folder}", f"output={run}", "train.max_steps=1"]
     refused = cli(*arguments)
-    assert refused.code == 2 and "target.trust_remote_code=true" in refused.err and not witness.exists()
+    assert refused.code == 2
+    assert "target.trust_remote_code=true" in refused.err
+    assert not witness.exists()
 
     trusted = python("-m", "drafthead", *arguments, "target.trust_remote_code=true")
-    assert "--trust-remote-code" in trusted.stdout and witness.exists(), trusted.stderr
+    assert "--trust-remote-code" in trusted.stdout, trusted.stderr
+    assert witness.exists(), trusted.stderr
 
     witness.unlink()  # the stored recipe and record do not speak for whoever opens the run next
-    assert "DRAFTHEAD_TRUST_REMOTE_CODE=1" in cli("eval", run).err and not witness.exists()
+    assert "DRAFTHEAD_TRUST_REMOTE_CODE=1" in cli("eval", run).err
+    assert not witness.exists()
     asked = python("-m", "drafthead", "eval", run, "--json", DRAFTHEAD_TRUST_REMOTE_CODE="1")
     assert json.loads(asked.stdout)["prompts"]

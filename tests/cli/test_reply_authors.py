@@ -7,7 +7,7 @@ from functools import cache
 
 import pytest
 
-from drafthead.configs.schema import GenerationSettings, TargetSettings
+from drafthead.configs.sections.target import GenerationSettings, TargetSettings
 from drafthead.data.regenerate import openai_client as endpoint
 from drafthead.data.regenerate import served_model
 from drafthead.data.regenerate.completions import Dialect
@@ -99,8 +99,10 @@ def as_first_release(folder):
 def test_of_several_models_the_target_is_asked(command, serve, own, folder, name):
     server = serve({"other-model": usual_reply, name: own})
     command(server)
-    assert asked(server) == {name} and is_written_by(own, folder)
-    assert folder.settings()["data.server.model"] is None and "data.author" not in folder.settings()
+    assert asked(server) == {name}
+    assert is_written_by(own, folder)
+    assert folder.settings()["data.server.model"] is None
+    assert "data.author" not in folder.settings()
 
 
 def test_among_many_models_the_target_is_found_by_where_it_was_loaded_from(command, serve, own, target_folder):
@@ -112,35 +114,43 @@ def test_among_many_models_the_target_is_found_by_where_it_was_loaded_from(comma
 
 def test_half_precision_and_sampling_raise_no_false_alarm(command, serve, reply_of, target_folder, folder):
     done = command(serve({"alias": reply_of(target_folder, "bfloat16")}), "generation.temperature=1.5")
-    assert "not the target" not in done.err and "data.author" not in folder.settings()
+    assert "not the target" not in done.err
+    assert "data.author" not in folder.settings()
 
 
 def test_of_several_other_models_none_writes_unless_it_is_named(command, serve, reply_of, small_folder, folder):
     server = serve({"other-model": usual_reply, "sibling": reply_of(small_folder)})
     said = " ".join(command(server, code=2).err.split())
-    assert "not seen to serve the target" in said and "data.server.model" in said and not server.seen
+    assert "not seen to serve the target" in said
+    assert "data.server.model" in said
+    assert not server.seen
     assert "sibling is not the target" in command(server, "data.server.model=sibling").err
     assert folder.settings()["data.author"] == "sibling"
 
 
 def test_a_servers_only_model_writes_under_its_own_name_until_the_target_is_served(command, serve, own, folder):
     assert "target-AWQ is not the target" in command(serve({"target-AWQ": usual_reply})).err
-    assert is_written_by(usual_reply, folder) and folder.settings()["data.author"] == "target-AWQ"
+    assert is_written_by(usual_reply, folder)
+    assert folder.settings()["data.author"] == "target-AWQ"
     command(serve({"alias": own}))
-    assert is_written_by(own, folder) and "data.author" not in folder.settings()
+    assert is_written_by(own, folder)
+    assert "data.author" not in folder.settings()
 
 
 @pytest.mark.parametrize("cure", ["another URL", "the same URL", "no server"])
 def test_another_models_replies_give_way_to_the_targets_and_are_kept_aside(command, serve, own, folder, cure):
     wrong = serve({"/home/someone/target": usual_reply})
     command(wrong)
-    assert is_written_by(usual_reply, folder) and folder.settings()["data.author"] == "target"
+    assert is_written_by(usual_reply, folder)
+    assert folder.settings()["data.author"] == "target"
     if cure == "the same URL":
         wrong.models = {"/home/someone/target": own}
     command({"another URL": serve({"target": own}), "the same URL": wrong, "no server": None}[cure])
-    assert is_written_by(own, folder) and "data.author" not in folder.settings()
+    assert is_written_by(own, folder)
+    assert "data.author" not in folder.settings()
     command(moved := serve({"/home/someone/target": usual_reply}), "data.server.model=/home/someone/target")
-    assert is_written_by(usual_reply, folder) and not moved.seen
+    assert is_written_by(usual_reply, folder)
+    assert not moved.seen
 
 
 def test_a_drafter_of_another_models_replies_says_so_and_force_replaces_them(command, serve, own, folder, tmp_path):
@@ -149,7 +159,8 @@ def test_a_drafter_of_another_models_replies_says_so_and_force_replaces_them(com
     other.status = 503  # its work is done
     command(other, "data.server.model=other-model", "eval.limit=2", name="run")
     card = (tmp_path / "run/export/vllm/README.md").read_text()
-    assert "other-model" in card and "written by the target" not in card
+    assert "other-model" in card
+    assert "written by the target" not in card
     command(None, code=2)
     command(None, "--force")
     assert is_written_by(own, folder)
@@ -163,7 +174,8 @@ def test_the_targets_replies_are_kept_under_any_name_and_without_a_server(comman
     assert "another model than the target" in " ".join(command(serve({"target": usual_reply}), code=2).err.split())
     command(serve({"second-alias": own}) if goes_on == "elsewhere" else None)
     stored = replies(folder)
-    assert [tokens for _, tokens in stored].count([300, 301, 0]) == 5 and len(stored) == 8
+    assert [tokens for _, tokens in stored].count([300, 301, 0]) == 5
+    assert len(stored) == 8
     command(None)
     assert replies(folder) == stored
 
@@ -191,12 +203,14 @@ def test_a_few_empty_replies_are_asked_again_until_training_begins(command, serv
     before = features.stat().st_mtime_ns
     for faulty.status in (None, 503):
         command(faulty, *settings)
-        assert folder.counts("train").skipped and features.stat().st_mtime_ns == before
+        assert folder.counts("train").skipped
+        assert features.stat().st_mtime_ns == before
     mended = serve({"target": own})
     (checkpoint := tmp_path / "run/checkpoints/step-1").mkdir(parents=True)
     write_versioned(checkpoint.with_name(TRAINING_RECORD), {"settings": folder.settings()})
     command(mended, *settings)
-    assert folder.counts("train").skipped and not mended.seen
+    assert folder.counts("train").skipped
+    assert not mended.seen
     checkpoint.rmdir()
     command(mended if goes_on == "elsewhere" else None, *settings)
     assert not folder.counts("train").skipped
@@ -213,7 +227,9 @@ def test_the_first_releases_replies_of_another_model_give_way_once_their_server_
     as_first_release(folder)
     (folder.root / "train-00001.json").unlink()  # as if it had been stopped
     command(server, "data.batch_size=4")
-    assert is_written_by(usual_reply, folder) and folder.settings() == stored and len(server.seen) == 12
+    assert is_written_by(usual_reply, folder)
+    assert folder.settings() == stored
+    assert len(server.seen) == 12
     server.models["target"] = own
     command(server, "--force")
     assert is_written_by(own, folder)
@@ -230,7 +246,8 @@ def test_replies_of_the_first_release_are_judged_once_their_server_is_dropped(co
     assert folder.settings() == stored
     for _ in range(2):
         command(None)
-        assert is_written_by(own, folder) and (folder.settings() == stored) == is_target
+        assert is_written_by(own, folder)
+        assert (folder.settings() == stored) == is_target
         assert (folder.counts("train").written_tokens is None) == is_target
 
 

@@ -20,7 +20,8 @@ def test_a_folder_that_is_not_a_run_is_left_alone(command, tmp_path, name, force
     (path := tmp_path / "run" / name).parent.mkdir(parents=True)
     path.write_text("mine")
     result = command("run", *force)
-    assert result.code == 2 and "output=ANOTHER_FOLDER" in result.err
+    assert result.code == 2
+    assert "output=ANOTHER_FOLDER" in result.err
     assert "did not write" in result.err or (name.startswith("checkpoints") and "unknown training" in result.err)
     assert contents(tmp_path) == {path: b"mine"}
 
@@ -28,7 +29,8 @@ def test_a_folder_that_is_not_a_run_is_left_alone(command, tmp_path, name, force
 def test_new_data_spares_the_users_files_and_its_own_source(command, tmp_path):
     command("data")
     source = tiny.write_jsonl(tmp_path / "run/data/train-mine.json", tiny.prompts(30, seed=5))
-    assert command("data", f"data.sources=[{source}]").code == 0 and source.exists()
+    assert command("data", f"data.sources=[{source}]").code == 0
+    assert source.exists()
     before = contents(tmp_path)
     assert "Copy it" in command("data", f"data.sources=[{tmp_path / 'run/data/held_out.jsonl'}]").err
     assert contents(tmp_path) == before
@@ -42,7 +44,8 @@ def test_force_sets_all_that_was_trained_aside(command, tmp_path, stage, change)
     shutil.rmtree(run / "data")
     assert command(stage, change).code == 2
     assert command(stage, change, "--force").code == 0
-    assert not (run / "export").exists() and not (run / "eval").exists()
+    assert not (run / "export").exists()
+    assert not (run / "eval").exists()
     assert (run / "drafter").exists() == (stage == "train")
     assert (run / "replaced/drafter/model.safetensors").read_bytes() == weights
 
@@ -59,7 +62,8 @@ def test_a_run_recovers_from_lost_and_damaged_results(command, tmp_path):
     (tmp_path / "run/drafter/config.json").unlink()
     (tmp_path / "run/eval/eval.json").write_text('{"format_version": 1}')
     (weights := tmp_path / "run/export/vllm/model.safetensors").write_bytes(b"")
-    assert command("run", "--json").out == first.out and weights.stat().st_size
+    assert command("run", "--json").out == first.out
+    assert weights.stat().st_size
 
 
 def test_a_moved_target_is_named_and_then_recorded(command, cli, target_folder, tmp_path):
@@ -68,7 +72,8 @@ def test_a_moved_target_is_named_and_then_recorded(command, cli, target_folder, 
     old.rename(new)
     assert "--target" in cli("eval", tmp_path / "run").err
     again = command("run", f"target.model={new}")
-    assert "Training" not in again.err and f"vllm serve {new} " in again.out
+    assert "Training" not in again.err
+    assert f"vllm serve {new} " in again.out
     assert "vllm serve path/to/new " in (tmp_path / "run/export/vllm/README.md").read_text()
 
 

@@ -26,7 +26,8 @@ def test_a_server_that_goes_down_costs_no_reply_and_doubles_none(cli, recipe_fil
         tiny.tokenizer(), models={"target": None}, fault=lambda request: 503 if request.number >= 13 else None
     ) as down:
         first = cli(*arguments, f"data.server.url={down.url}", "data.server.concurrency=1")
-    assert first.code == 2 and "run again" in first.err
+    assert first.code == 2
+    assert "run again" in first.err
     with MockWriter(
         tiny.tokenizer(), models={"target": None}, fault=lambda request: None if request.earlier else 429
     ) as flaky:
@@ -44,9 +45,11 @@ def test_no_key_reaches_a_file_the_terminal_or_wandb(recipe_file, tmp_path):
     ) as server:
         overrides = [f"output={tmp_path}", f"data.server={server.url}", "tracking.wandb=offline", "data.max_unusable=1"]
         done = python("-m", "drafthead", "run", recipe_file, *overrides, **SECRETS)
-    assert done.returncode == 0 and server.seen[0].headers["Authorization"] == "Bearer sk-server-secret", done.stderr
+    assert done.returncode == 0, done.stderr
+    assert server.seen[0].headers["Authorization"] == "Bearer sk-server-secret", done.stderr
     written = contents(tmp_path) | {"terminal": (done.stdout + done.stderr).encode()}
-    assert list(tmp_path.glob("wandb/*/*.wandb")) and (tmp_path / "export/vllm/README.md") in written
+    assert list(tmp_path.glob("wandb/*/*.wandb"))
+    assert (tmp_path / "export/vllm/README.md") in written
     assert not [path for path, own in written.items() if re.search("|".join(SECRETS.values()).encode(), own)]
 
 
@@ -60,7 +63,9 @@ def test_refused_prompts_are_counted_and_asked_again_once_they_stop_the_run(cli,
         fault=lambda request: (400, "Not today") if refused(request) else None,
     ) as moody:
         stopped = cli(*arguments, f"data.server={moody.url}")
-    assert stopped.code == 2 and "refused by the server" in stopped.err and "Not today" in stopped.err
+    assert stopped.code == 2
+    assert "refused by the server" in stopped.err
+    assert "Not today" in stopped.err
     with MockWriter(tiny.tokenizer(), models={"target": None}) as mended:
         counts = json.loads(cli(*arguments, f"data.server={mended.url}").out)
     assert (counts["samples"], counts["skipped"]) == (24, {})

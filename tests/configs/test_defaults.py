@@ -179,7 +179,8 @@ def prompts_of(tokens, count, short=12):
 def test_long_prompts_are_trained_on_by_default(minimal, long_folder):
     recipe = load_recipe(minimal(long_folder, prompts_of(3000, 4, short=4)), ["data.max_new_tokens=4"])
     data = prepare_data(plan := plan_run(recipe))
-    assert not data.counts.skipped and 3000 < max(data.train.lengths) <= plan.recipe.data.max_length == 3072
+    assert not data.counts.skipped
+    assert 3000 < max(data.train.lengths) <= plan.recipe.data.max_length == 3072
     assert estimate(recipe, "H100")["tokens"]["longest"] == max(data.train.lengths)
 
 
@@ -211,7 +212,8 @@ def test_given_reasoning_is_not_cut_by_default(minimal, wide_folder, thinking):
     records = [{"messages": [{"role": "user", "content": text}, answer]} for text in tiny.prompts(2, seed=3)]
     recipe = load_recipe(minimal(wide_folder, records), [thinking, "data.regenerate=false", "data.features=live"])
     counts = prepare_data(plan_run(recipe)).counts
-    assert counts.cut_replies == 0 and counts.supervised_tokens > 2 * 9000
+    assert counts.cut_replies == 0
+    assert counts.supervised_tokens > 2 * 9000
 
 
 def test_the_default_length_holds_every_turn_with_its_reply(minimal, long_folder):
@@ -237,7 +239,8 @@ def test_plan_reads_no_more_of_a_stream_than_the_run_needs(minimal, long_folder,
     monkeypatch.setattr("drafthead.train.plan.workload.READ_BEYOND", 50)
     keys = ["data.sources=[{path: owner/endless, streaming: true}]", "data.max_samples=30"]
     tokens = estimate(load_recipe(minimal(long_folder), keys), "H100")["tokens"]
-    assert tokens["samples"] == 30 and "the first 80 of each source" in tokens["basis"]
+    assert tokens["samples"] == 30
+    assert "the first 80 of each source" in tokens["basis"]
 
 
 def test_given_answers_are_not_cut_by_default(minimal, long_folder):
@@ -263,7 +266,8 @@ def test_losing_too_much_to_length_stops_before_a_reply_and_plan_says_so(
     with monkeypatch.context() as patch, pytest.raises(InputError, match=f"too long.*{cure}") as stop:
         patch.setattr(Shard, "write", None)
         prepare_data(plan_run(load_recipe(recipe, overrides)))
-    assert plan["tokens"]["too_long"] and f"The run would be refused. {stop.value}" in plan["notes"]
+    assert plan["tokens"]["too_long"]
+    assert f"The run would be refused. {stop.value}" in plan["notes"]
     plan_run(load_recipe(recipe, [*overrides, stop.value.cure.split()[-1].rstrip(".")]))
 
 

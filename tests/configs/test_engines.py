@@ -3,7 +3,7 @@ from transformers import AutoConfig
 
 from drafthead.configs.engines import NEEDS_INIT, Serving, TargetFacts, fit_engines
 from drafthead.configs.loader import load_recipe
-from drafthead.configs.schema import ExportSettings
+from drafthead.configs.sections.export import ExportSettings
 from drafthead.errors import InputError
 
 SIZES = {"hidden_size": 4096, "vocab_size": 128256, "num_layers": 32, "num_heads": 32, "max_positions": 8192}
@@ -81,7 +81,9 @@ def test_the_default_method_follows_the_engines(overrides, facts, method):
 
 def test_an_engine_that_nobody_chose_gives_way_to_a_chosen_method():
     recipe, note = fitted("drafter.method=eagle3", model_type="gpt2")
-    assert recipe.export.engines == [] and "Nothing will be exported" in note and "medusa" in note
+    assert recipe.export.engines == []
+    assert "Nothing will be exported" in note
+    assert "medusa" in note
 
 
 @pytest.mark.parametrize(
@@ -101,4 +103,6 @@ def test_a_target_that_no_trainium_machine_holds_is_refused_with_the_recipe():
 def test_a_refusal_needs_only_the_targets_config_and_writes_nothing(cli, tmp_path):
     AutoConfig.for_model("qwen3").save_pretrained(tmp_path / "qwen3")
     result = cli("run", "quickstart", f"target.model={tmp_path / 'qwen3'}", NXDI, f"output={tmp_path / 'run'}")
-    assert result.code == 2 and "draft_model" in result.err and not (tmp_path / "run").exists()
+    assert result.code == 2
+    assert "draft_model" in result.err
+    assert not (tmp_path / "run").exists()

@@ -2,7 +2,7 @@ import pytest
 import yaml
 
 from drafthead.configs.loader import MAX_BYTES, SHIPPED, load_recipe, recipe_keys, save_recipe
-from drafthead.configs.schema import SourceSettings
+from drafthead.configs.sections.data import SourceSettings
 from drafthead.errors import InputError
 
 

@@ -27,11 +27,15 @@ def test_the_measurements_fill_one_json_file(tmp_path):
     done = simulated(SCRIPT, *options, *sizes.split())
     assert done.returncode == 0, done.stderr
     found = json.loads((tmp_path / "gpu.json").read_text())
-    assert found["data_sheet"] == "H100" and found["failed"] == [] and found["live"]["packed"]
+    assert found["data_sheet"] == "H100"
+    assert found["failed"] == []
+    assert found["live"]["packed"]
     for way in ("live", "cached"):
         assert found[way]["features"] == way
         assert all(found[way][key] > 0 for key in ("tokens_per_second", "share_of_peak", "peak_bytes", "planned_bytes"))
-    assert found["replies"]["replies"] == 6 and found["replies"]["fused"] and found["replies"]["replies_per_second"] > 0
+    assert found["replies"]["replies"] == 6
+    assert found["replies"]["fused"]
+    assert found["replies"]["replies_per_second"] > 0
     passes = [(one["batch"], one["depth"]) for one in found["verification"]]
     assert passes == [(batch, depth) for batch in (1, 2) for depth in (0, 1, 3)]
     assert all(one["seconds"] > 0 and one["model_seconds"] > 0 for one in found["verification"])
@@ -39,4 +43,6 @@ def test_the_measurements_fill_one_json_file(tmp_path):
 
 def test_without_a_gpu_it_says_so_and_writes_nothing(tmp_path):
     done = python(SCRIPT, "--output", tmp_path / "gpu.json", CUDA_VISIBLE_DEVICES="")
-    assert done.returncode == 2 and "no CUDA device" in done.stderr and not list(tmp_path.iterdir())
+    assert done.returncode == 2
+    assert "no CUDA device" in done.stderr
+    assert not list(tmp_path.iterdir())

@@ -47,7 +47,8 @@ def test_every_method_resumes_exports_decodes_and_has_the_cpus_losses(
     overrides = [*METHODS[name], *FLOAT32]
     run, decoding = ["run", *arguments("cuda", *overrides)], ["generate", tmp_path / "cuda", PROMPT]
     _, resumed, decoded = commands(launch, ["kill=5", *run], run, decoding)
-    assert "Resuming after step 3" in resumed.err and (tmp_path / "cuda/export/vllm/config.json").exists()
+    assert "Resuming after step 3" in resumed.err
+    assert (tmp_path / "cuda/export/vllm/config.json").exists()
     assert losses(tmp_path / "cuda") == pytest.approx(
         losses_on_cpu(*overrides), rel=1e-5 if launch is simulated else 1e-2
     )
@@ -78,7 +79,8 @@ def test_the_defaults_use_fused_kernels_and_learn_as_float32_does(
     assert losses(tmp_path / "cached") == pytest.approx(losses(tmp_path / "live"), rel=0.03)
     assert decoded.out
     if launch is simulated:
-        assert live.flash > 0 and cached.overlapped_bytes > 5 * live.overlapped_bytes > 0
+        assert live.flash > 0
+        assert cached.overlapped_bytes > 5 * live.overlapped_bytes > 0
         assert live.threads == cached.threads == ["MainThread"]
 
 
@@ -99,7 +101,8 @@ def test_a_target_on_two_devices_has_the_cpus_losses(name, device_map, arguments
     overrides = [*METHODS[name], *FLOAT32, "data.features=live"]
     run = ["run", *arguments("cuda", *overrides, f"target.device_map={device_map}")]
     _, resumed = commands(simulated, ["kill=5", *run], run, devices=2)
-    assert {"cuda:0", "cuda:1"} <= set(resumed.devices) and (tmp_path / "cuda/export/vllm/config.json").exists()
+    assert {"cuda:0", "cuda:1"} <= set(resumed.devices)
+    assert (tmp_path / "cuda/export/vllm/config.json").exists()
     assert losses(tmp_path / "cuda") == pytest.approx(losses_on_cpu(*overrides), rel=1e-5)
 
 
@@ -110,4 +113,5 @@ def test_a_stopped_data_stage_writes_only_the_missing_shards(arguments, tmp_path
     tokens = (missing := tmp_path / "run/data/train-00003.json").with_suffix(".safetensors").read_bytes()
     missing.unlink()
     (resumed,) = commands(simulated, data)
-    assert missing.with_suffix(".safetensors").read_bytes() == tokens and resumed.launches < whole.launches / 3
+    assert missing.with_suffix(".safetensors").read_bytes() == tokens
+    assert resumed.launches < whole.launches / 3

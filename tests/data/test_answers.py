@@ -2,7 +2,8 @@ import json
 
 import pytest
 
-from drafthead.configs.schema import DataSettings, GenerationSettings
+from drafthead.configs.sections.data import DataSettings
+from drafthead.configs.sections.target import GenerationSettings
 from drafthead.configs.server_url import address_of
 from drafthead.data.chat.conversation import Conversation, Message, ToolCall
 from drafthead.data.chat.tokenization import Chat
@@ -95,7 +96,9 @@ def test_a_given_answer_that_is_cut_is_counted_and_gets_no_end_token(target):
 )
 def test_what_cannot_be_used_is_counted_by_reason(target, messages, settings, reason, fault):
     ((found, count),) = unusable([answered(target, messages, **settings)]).counts.items()
-    assert reason in found and count == 1 and is_fault(found) == fault
+    assert reason in found
+    assert count == 1
+    assert is_fault(found) == fault
 
 
 def evaluated(target, *conversations):
@@ -128,6 +131,7 @@ def test_bench_sends_tools_and_results_and_counts_a_streamed_call(monkeypatch):
         (side,) = measure({"baseline": address_of("baseline", server.url)}, workload).values()
     body = server.seen[0].body
     _, called, result = body["messages"]
-    assert body["tools"] == json.loads(TOOL_USE.tools) and called["tool_calls"][0]["id"] == result["tool_call_id"]
+    assert body["tools"] == json.loads(TOOL_USE.tools)
+    assert called["tool_calls"][0]["id"] == result["tool_call_id"]
     assert {(reply.text, len(reply.chunks)) for reply in side.replies} == {("xxxxx", 5)}
     assert Workload.model_validate_json(workload.model_dump_json()) == workload

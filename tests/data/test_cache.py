@@ -35,9 +35,11 @@ def answered(tmp_path):
 
 def test_cached_features_equal_live_ones_and_follow_the_method(prepare):
     without_taps = prepare("drafter.method=medusa", "data.batch_size=7")
-    assert without_taps.train.cached and not without_taps.train.batch([0], 3).features.taps
+    assert without_taps.train.cached
+    assert not without_taps.train.batch([0], 3).features.taps
     cached, live = (prepare(f"data.features={how}", "data.batch_size=7").train for how in ("cached", "live"))
-    assert cached.cached and not live.cached
+    assert cached.cached
+    assert not live.cached
     assert_close(cached.batch([20, 3, 9], 3).features.states(), live.batch([20, 3, 9], 3).features.states())
 
 
@@ -70,7 +72,8 @@ def test_a_cache_that_does_not_fit_is_refused_or_passed_over(prepare, tmp_path, 
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
     with pytest.raises(InputError, match=r"data\.features=live"):
         prepare("data.features=cached")
-    assert not prepare().train.cached and not list(tmp_path.glob("run/data/*features*"))
+    assert not prepare().train.cached
+    assert not list(tmp_path.glob("run/data/*features*"))
 
 
 def test_auto_caches_only_what_would_be_computed_again(prepare, answered):
@@ -105,7 +108,8 @@ def test_a_resumed_run_decides_as_the_first_did_and_cached_overrules_it(prepare,
     disk(1e6, 1e6)
     assert not prepare().train.cached
     disk(1e10, 1e10)
-    assert not prepare().train.cached and prepare("data.features=cached").train.cached
+    assert not prepare().train.cached
+    assert prepare("data.features=cached").train.cached
 
 
 def test_a_containers_limit_is_the_hosts_memory(tmp_path, monkeypatch):
@@ -118,7 +122,8 @@ def test_a_containers_limit_is_the_hosts_memory(tmp_path, monkeypatch):
 
 def test_measuring_the_disk_leaves_nothing_on_it(tmp_path, monkeypatch):
     monkeypatch.setattr(speeds, "PROBE_BYTES", 2**20)
-    assert min(speeds.disk_speeds(tmp_path)) > 0 and not list(tmp_path.iterdir())
+    assert min(speeds.disk_speeds(tmp_path)) > 0
+    assert not list(tmp_path.iterdir())
 
 
 def test_an_unfinished_cache_is_completed(prepare, answered, tmp_path, monkeypatch):

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from drafthead.configs.schema import GenerationSettings
+from drafthead.configs.sections.target import GenerationSettings
 from drafthead.data.regenerate import local as generation
 from drafthead.data.regenerate.local import LocalGenerator, Request
 from drafthead.models.decoding import batch as decoding

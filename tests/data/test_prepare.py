@@ -45,7 +45,8 @@ def test_with_no_source_the_target_writes_prompts(prepare):
     data = prepare("data.sources=[]", "data.max_samples=12")
     seeds = {seed.messages[0].content for seed in read_conversations(SEED_PROMPTS)}
     own = first_prompts(data.train) - seeds
-    assert data.counts.samples == 12 and len(own) >= 6
+    assert data.counts.samples == 12
+    assert len(own) >= 6
     assert all(set(text.split()) & set(tiny.WORDS) for text in own)
 
 

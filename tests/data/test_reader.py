@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from drafthead.configs.schema import SourceSettings
+from drafthead.configs.sections.data import SourceSettings
 from drafthead.data.reader import (
     EVALUATION_PROMPTS,
     SEED_PROMPTS,
@@ -310,7 +310,9 @@ def test_the_shipped_sets_share_no_prompt():
     seeds, evaluation = (
         {found.key for found in read_conversations(path)} for path in (SEED_PROMPTS, EVALUATION_PROMPTS)
     )
-    assert seeds and evaluation and seeds.isdisjoint(evaluation)
+    assert seeds
+    assert evaluation
+    assert seeds.isdisjoint(evaluation)
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import shlex
 import pytest
 
 from drafthead.configs.loader import load_recipe
-from drafthead.configs.schema import SourceSettings
+from drafthead.configs.sections.data import SourceSettings
 from drafthead.data.chat.conversation import Message, ToolCall
 from drafthead.data.reader import read_conversations, stream_conversations
 from drafthead.data.reader.schemas import to_conversation

@@ -123,6 +123,8 @@ def test_any_value_is_a_conversation_or_has_a_reason(record):
     try:
         found = to_conversation(record)
     except Unusable as error:
-        assert error.args[0] in CURES and guess_columns(record).keys() <= set(COLUMNS)
+        assert error.args[0] in CURES
+        assert guess_columns(record).keys() <= set(COLUMNS)
     else:
-        assert found.messages[-1].role == "assistant" and found.answer_indices
+        assert found.messages[-1].role == "assistant"
+        assert found.answer_indices

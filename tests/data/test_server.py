@@ -13,7 +13,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from drafthead.configs.loader import load_recipe
-from drafthead.configs.schema import GenerationSettings, ServerSettings
+from drafthead.configs.sections.data import ServerSettings
+from drafthead.configs.sections.target import GenerationSettings
 from drafthead.data.chat.conversation import Message
 from drafthead.data.regenerate import openai_client as endpoint
 from drafthead.data.regenerate.journal import Journal
@@ -339,7 +340,8 @@ def test_after_kill_9_nothing_is_lost_or_asked_twice(mock, write, tmp_path):
     with subprocess.Popen([sys.executable, "-c", VICTIM, served.url, tmp_path, requests]) as victim:
         every_slot_stalls = all(stalled.acquire(timeout=PATIENCE) for _ in range(4))
         victim.kill()
-    assert every_slot_stalls and victim.returncode == -9
+    assert every_slot_stalls
+    assert victim.returncode == -9
     with (tmp_path / "journal").open("a") as journal:
         journal.write('\n{"format_version":1,"key":"0","finished":true,"tokens":[4')
     second = mock()

@@ -14,7 +14,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from drafthead.configs.schema import DataSettings
+from drafthead.configs.sections.data import DataSettings
 from drafthead.data.chat.conversation import Conversation
 from drafthead.data.context import plan_data
 from drafthead.data.prepare import prepare_data
@@ -164,7 +164,9 @@ def test_tasks_and_tool_traffic_are_measured_in_proportion(prepare, seed, tagged
     _, *measured = prepare([*tools, *plain], f"data.seed={seed}", "data.max_samples=2", *SIX_EACH)
     for part in measured:
         kinds = Counter("tools" if len(found.messages) > 2 else found.task for found in part)
-        assert kinds["tools"] in (1, 2) and kinds["code"] == 1 and kinds.total() == 6
+        assert kinds["tools"] in (1, 2)
+        assert kinds["code"] == 1
+        assert kinds.total() == 6
 
 
 def test_tasks_of_one_conversation_together_get_their_share(prepare):
@@ -207,4 +209,7 @@ def test_a_full_temporary_folder_is_named(cli, recipe_file, tmp_path, monkeypatc
     )
     done = cli("data", recipe_file, f"output={tmp_path / 'run'}", "--json")
     said = "".join(done.err.split())
-    assert done.code == 1 and str(tmp_path) in said and "TMPDIR" in said and "features" not in said
+    assert done.code == 1
+    assert str(tmp_path) in said
+    assert "TMPDIR" in said
+    assert "features" not in said

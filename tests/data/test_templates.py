@@ -11,7 +11,8 @@ import pytest
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
-from drafthead.configs.schema import DataSettings, GenerationSettings
+from drafthead.configs.sections.data import DataSettings
+from drafthead.configs.sections.target import GenerationSettings
 from drafthead.data.chat.conversation import Conversation, Message, ToolCall
 from drafthead.data.chat.tokenization import Chat
 from drafthead.data.regenerate.local import Reply
@@ -81,7 +82,8 @@ class Script:
 def dialogue(chat, messages, writer=None, tools="", plain=False, measured=False, **settings):
     found, done = Conversation(tuple(messages), tools=tools, plain=plain, origin="file:7"), []
     (result,) = answer([found], chat, writer, DataSettings(**settings), done.append, measured=measured)
-    assert sum(done) == len(found.answer_indices) and len(result.features) == len(result.documents)
+    assert sum(done) == len(found.answer_indices)
+    assert len(result.features) == len(result.documents)
     return result
 
 
@@ -199,7 +201,9 @@ def test_ids_are_made_up_where_they_are_missing_or_refused(strict):
     chat = chat_of(WITH_TOOLS.replace("<end>", ids + "<end>"), strict=strict)
     (text,) = marked(chat, [Q1, calls, *results, A2], tools=TOOLS)
     first, second, *answered = re.findall(r"#(\w+);", text)
-    assert answered == [second, first] and first != second and (second != "call_2") == strict
+    assert answered == [second, first]
+    assert first != second
+    assert (second != "call_2") == strict
 
 
 @pytest.mark.parametrize("template", [SIMPLE, WITH_TOOLS.removeprefix(DEFINITIONS), DEFINITIONS + SIMPLE])
@@ -314,7 +318,8 @@ def test_work_ends_at_max_length_and_a_turn_is_rendered_twice(monkeypatch):
     render = chat.tokenizer.apply_chat_template
     monkeypatch.setattr(chat.tokenizer, "apply_chat_template", lambda m, **k: sizes.append(len(m)) or render(m, **k))
     (document,) = dialogue(chat, [Q1, A1] * 5000, max_length=26).documents
-    assert len(document) == 24 and sizes == list(range(1, 9))
+    assert len(document) == 24
+    assert sizes == list(range(1, 9))
 
 
 def test_threads_share_a_chat():

@@ -15,7 +15,8 @@ from accelerate.commands.launch import launch_command_parser
 
 from drafthead.cli.main import app
 from drafthead.configs.loader import load_recipe, override_export, recipe_keys, shipped
-from drafthead.configs.schema import ExportSettings, Recipe
+from drafthead.configs.schema import Recipe
+from drafthead.configs.sections.export import ExportSettings
 from drafthead.eval.bench.guardrails import read_guardrails
 from support import foreign, tiny
 from support.mock_server import MockServer
@@ -74,7 +75,8 @@ def parse(words):
                 load_recipe(given["name"] if given["name"] in shipped() else "quickstart", given["overrides"] or ())
         case ["accelerate", "launch", *arguments]:
             given = launch_command_parser().parse_args(arguments)
-            assert given.module and (ROOT / (given.config_file or ".")).exists()
+            assert given.module
+            assert (ROOT / (given.config_file or ".")).exists()
             parse([*given.training_script.split("."), *given.training_script_args])
         case ["make", target, *settings]:
             makefile = (ROOT / "Makefile").read_text()
@@ -121,7 +123,8 @@ class Reader:
     def sh(self, text):
         for words in commands_in(text):
             if words[0] == "pip":
-                assert self.name == "install" and words[1] in ("install", "wheel")  # tests/test_install.py runs those
+                assert self.name == "install"
+                assert words[1] in ("install", "wheel")  # tests/test_install.py runs those
             elif words[:2] == ["vllm", "serve"]:
                 self.vllm(*words[2:])
             else:
@@ -155,7 +158,8 @@ class Reader:
     def vllm(self, model, *options):
         """No engine runs here, so the page's command is held to the one that the export itself gives."""
         given = dict(zip(options[::2], options[1::2], strict=True))
-        assert model in TARGETS and set(given) <= {"--port", "--speculative-config"}
+        assert model in TARGETS
+        assert set(given) <= {"--port", "--speculative-config"}
         if config := json.loads(given.get("--speculative-config", "null")):
             self.provide(config["model"])
             card = (Path(config["model"]) / "README.md").read_text()

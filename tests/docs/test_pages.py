@@ -6,7 +6,8 @@ import runpy
 import pytest
 
 from drafthead.configs.loader import recipe_keys, shipped
-from drafthead.configs.schema import Recipe, Section
+from drafthead.configs.schema import Recipe
+from drafthead.configs.sections.base import Section
 from support.runs import ROOT
 
 SCRIPT = runpy.run_path(str(ROOT / "scripts/recipe_keys.py"))

@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
-from drafthead.configs.schema import ExportSettings
+from drafthead.configs.sections.export import ExportSettings
 from drafthead.eval.acceptance.replay import replay
 from drafthead.eval.drafting import propose
 from drafthead.export.exporter import export_drafter
@@ -64,8 +64,10 @@ def assert_nxdi_agrees(drafter, prompt, folder):
         assert (report["tree_nodes"], report["tree_depth"]) == (settings["medusa_speculation_length"], 3)
     else:
         (rounds,) = replay(network, twins.batch_of(target, network, [Document.of_reply(prompt, reply)]))
-        assert report["drafts_per_round"] == 3 and report["text"][: len(reply)] == reply
-        assert report["accepted"][: len(rounds) - 1] == rounds[:-1] and any(rounds)  # ours cuts the last round short
+        assert report["drafts_per_round"] == 3
+        assert report["text"][: len(reply)] == reply
+        assert report["accepted"][: len(rounds) - 1] == rounds[:-1]
+        assert any(rounds)  # ours cuts the last round short
 
 
 @pytest.fixture(scope="module")

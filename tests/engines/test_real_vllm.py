@@ -17,7 +17,7 @@ import yaml
 
 from drafthead.cli.pipeline import run
 from drafthead.configs.loader import load_recipe
-from drafthead.configs.schema import GenerationSettings
+from drafthead.configs.sections.target import GenerationSettings
 from drafthead.data.chat.tokenization import Chat
 from drafthead.data.reader import EVALUATION_PROMPTS, read_conversations
 from drafthead.models.drafters.eagle3 import Eagle3
@@ -53,7 +53,8 @@ def serving(command, log):
     try:
         deadline, healthy = time.monotonic() + 900, None
         while healthy is None:
-            assert server.poll() is None and time.monotonic() < deadline, log.read_text()[-6000:]
+            assert server.poll() is None, log.read_text()[-6000:]
+            assert time.monotonic() < deadline, log.read_text()[-6000:]
             time.sleep(1)
             with suppress(OSError):
                 healthy = call(f"http://127.0.0.1:{port}/health")

@@ -36,7 +36,8 @@ def test_bench_agrees_with_eval(qwen3, recipe, cli, tmp_path_factory):
         assert -1e-9 < found["acceptance_length"] - ours.acceptance_length <= ours.depth * ours.prompts / ours.rounds
         assert found["reply_tokens"] == pytest.approx(1 + ours.acceptance_length * ours.rounds / ours.prompts)
         assert found["error_rate"] == found["different_replies"] == found["preemptions"] == 0
-        assert found["queue_time"] > 0 and found["kv_cache_peak"] > 0
+        assert found["queue_time"] > 0
+        assert found["kv_cache_peak"] > 0
         assert load["figures"]["acceptance_length"]["baseline"] is None
     theirs = found["acceptance_length"]
     print(f"rounds {ours.rounds} | acceptance length {theirs:.4f} by bench, {ours.acceptance_length:.4f} by eval")

@@ -7,7 +7,8 @@ import pytest
 from engines import test_real_vllm as real
 
 from drafthead.configs.loader import load_recipe
-from drafthead.configs.schema import DataSettings, GenerationSettings, ServerSettings, TargetSettings
+from drafthead.configs.sections.data import DataSettings, ServerSettings
+from drafthead.configs.sections.target import GenerationSettings, TargetSettings
 from drafthead.data.chat.conversation import Conversation, Message
 from drafthead.data.chat.tokenization import Chat
 from drafthead.data.reader import EVALUATION_PROMPTS, read_conversations

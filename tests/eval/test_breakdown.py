@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from drafthead.configs.schema import GenerationSettings
+from drafthead.configs.sections.target import GenerationSettings
 from drafthead.data.chat.conversation import Message
 from drafthead.data.chat.tokenization import Chat
 from drafthead.data.regenerate.local import Request

@@ -37,7 +37,8 @@ def test_eval_warns_of_another_fine_tune(cli, finished_run, target_folder, tmp_p
     tuned = AutoModelForCausalLM.from_pretrained(target_folder)
     tuned.model.layers[1].self_attn.q_proj.weight.data += 0.01
     result = cli("eval", finished_run, "--target", tiny.save(tuned, tmp_path), "--limit", 2)
-    assert result.code == 0 and "acceptance may be lower" in result.err
+    assert result.code == 0
+    assert "acceptance may be lower" in result.err
 
 
 @pytest.mark.parametrize(
@@ -54,4 +55,5 @@ def test_summary_and_report_say_what_the_figures_rest_on(finished_run, trained, 
     for text in (summary, report):
         assert f"trained on {found.trained_tokens:,} reply tokens, and {trend}" in text
         assert ("near-ties can flip" in text) == (dtype != "float32")
-    assert "Rounds that accept at least 1:" in summary and "if all before were" in report  # which rate is which
+    assert "Rounds that accept at least 1:" in summary
+    assert "if all before were" in report  # which rate is which

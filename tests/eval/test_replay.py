@@ -3,7 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from drafthead.configs.schema import GenerationSettings
+from drafthead.configs.sections.target import GenerationSettings
 from drafthead.data.regenerate.local import LocalGenerator, Request
 from drafthead.eval.acceptance.replay import NEVER, rank_table, replay, walk
 from drafthead.eval.acceptance.statistics import summarize
@@ -89,4 +89,5 @@ def test_the_walk_equals_an_engine_that_checks_one_draft_at_a_time(right, depth)
         emitted += 1
         rounds.append(accepted)
     found = walk([[*hits[:depth], False].index(False) for hits in right])
-    assert found == rounds and sum(found) + len(found) == len(right)
+    assert found == rounds
+    assert sum(found) + len(found) == len(right)

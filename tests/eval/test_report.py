@@ -19,7 +19,8 @@ def test_the_report_opens_with_the_verdict_and_keeps_users_text_as_text(cli, fin
     reply = twins.greedy(target, target.tokenizer.encode(f"<|user|>{MARKUP}{question}<|end|>\n<|assistant|>"), 20)
     with opened(tmp_path / "report.html", width=400) as page:
         headline = page.locator("body > :first-child h1").inner_text()
-        assert headline in printed and "an estimate" in headline
+        assert headline in printed
+        assert "an estimate" in headline
         assert f"{found['speedup']['served']['per_token']:.2f}x" in headline
         assert page.locator(".question").text_content() == MARKUP + question
         assert page.locator(".by-task td").first.text_content() == MARKUP

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from drafthead.configs.schema import GenerationSettings
+from drafthead.configs.sections.target import GenerationSettings
 from drafthead.data.chat.conversation import Conversation
 from drafthead.data.regenerate.local import Request
 from drafthead.eval.acceptance.replay import sampled_hits
@@ -108,7 +108,8 @@ def test_sampled_replay_agrees_with_sampled_decoding(target, trained):
     replayed = decoded.by_depth[-1]
     margin = np.hypot(*(np.ptp(found.ci95) / 2 for found in (replayed, decoded)))
     assert 0 < abs(replayed.acceptance_length - decoded.acceptance_length) < margin < 0.15
-    assert decoded.drafts == "sampled" and decoded.acceptance_length > 1.3
+    assert decoded.drafts == "sampled"
+    assert decoded.acceptance_length > 1.3
 
 
 @torch.no_grad()
@@ -123,7 +124,9 @@ def test_replay_accepts_a_written_token_with_probability_q_over_p(target, drafte
     chances = torch.cat(chances, dim=1) * (batch.valid & (labels >= 0))
     for coin in chances[chances > 0].clamp(max=1).quantile(torch.tensor([0.2, 0.5, 0.8])).mul(0.999).tolist():
         hits = sampled_hits(drafter, batch, states, target.teacher, settings, torch.full_like(chances, coin))
-        assert hits.tolist() == (coin < chances).cummin(dim=1).values.tolist() and hits.any() and not hits.all()
+        assert hits.tolist() == (coin < chances).cummin(dim=1).values.tolist()
+        assert hits.any()
+        assert not hits.all()
 
 
 @pytest.mark.parametrize("method", ["medusa"], indirect=True)

@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from drafthead.cli import advice
-from drafthead.configs.schema import ExportSettings
+from drafthead.configs.sections.export import ExportSettings
 from drafthead.eval import speedup
 from drafthead.eval.acceptance.statistics import Gain
 from drafthead.eval.report.verdict import ranking, verdict
@@ -70,7 +70,8 @@ def test_the_best_depth_and_the_load_at_which_it_stops_paying(predicted):
     assert [load.per_token[2] for load in speed.by_load] == pytest.approx([2.3 / 1.3] * 2 + [1, 2.3 / 4.3, 4.6 / 8.3])
     assert [load.best_depth for load in speed.by_load] == [3, 3, 1, 1, 1]
     assert [load.ngram_per_token for load in speed.by_load[2:4]] == pytest.approx([1.2 / 1.5, 1.2 / 2.5])
-    assert verdict(found)[:1] == ("good",) and "at depth 3: 1.77x (1.59 to 1.95) per token" in verdict(found).headline
+    assert verdict(found)[:1] == ("good",)
+    assert "at depth 3: 1.77x (1.59 to 1.95) per token" in verdict(found).headline
     slower = predicted(draft=0.11).speedup
     assert (slower.pays_up_to, slower.stops_paying_at) == (2, 4)
 
@@ -80,7 +81,8 @@ def test_a_speed_up_below_one_is_said(predicted):
     found = predicted(draft=0.1, concurrency=12)
     assert (found.speedup.best_depth, found.speedup.per_token) == (1, pytest.approx(1.7 * 1.5 / 3.1))
     assert [load.concurrency for load in found.speedup.by_load] == [1, 2, 4, 8, 12, 16]
-    assert verdict(found).headline.startswith("Slower than plain decoding") and "0.82x" in verdict(found).headline
+    assert verdict(found).headline.startswith("Slower than plain decoding")
+    assert "0.82x" in verdict(found).headline
     costly = predicted(draft=2)
     assert (costly.speedup.pays_up_to, costly.speedup.stops_paying_at) == (None, 1)
     assert any("try that first" in finding for finding in verdict(costly).findings)
@@ -108,7 +110,8 @@ def test_the_verdict_rests_on_the_low_end_of_the_range(predicted, monkeypatch):
     assert verdict(found).tone == "good"
     monkeypatch.setattr(KnownCosts, "error", 0.25)
     found = predicted(draft=0.3)
-    assert verdict(found).headline.startswith("Too small a gain") and not found.speedup.pays
+    assert verdict(found).headline.startswith("Too small a gain")
+    assert not found.speedup.pays
     assert found.speedup.pays_up_to is None
 
 
@@ -116,7 +119,8 @@ def test_the_verdict_rests_on_the_low_end_of_the_range(predicted, monkeypatch):
 def test_the_verdict_and_the_advice_are_for_the_depth_that_is_exported(predicted):
     assert verdict(predicted(draft=0.3)).tone == "good"
     found = predicted(draft=0.3, vllm={"depth": 5})
-    assert found.speedup.served.per_token == pytest.approx(2.36 / 2.5) and found.speedup.served.pays_at == []
+    assert found.speedup.served.per_token == pytest.approx(2.36 / 2.5)
+    assert found.speedup.served.pays_at == []
     assert verdict(found).headline.startswith("Slower than plain decoding: depth 5, as it is exported, gives 0.94x")
     assert "export.vllm.depth=2" in advice.instead(found, found.speedup, "vllm serve target")[-1]
     assert verdict(predicted(draft=0.3, nxdi={"depth": 5})).tone == "good"
@@ -139,7 +143,9 @@ def widening(size, load, name="H100"):
 
 def test_verifying_costs_more_with_the_load_and_with_more_experts():
     costs = [widening(LLAMA_8B, load) for load in (1, 8, 32, 256)]
-    assert costs == sorted(costs) and 1.1 < costs[0] < 1.2 and 1.5 < costs[2] < costs[3] < 4
+    assert costs == sorted(costs)
+    assert 1.1 < costs[0] < 1.2
+    assert 1.5 < costs[2] < costs[3] < 4
     mixture = LLAMA_8B._replace(body=1e9, experts=29e9, expert_share=8 / 128, stored=30.5e9)
     assert widening(mixture, 1) > 1.6
 

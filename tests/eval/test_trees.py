@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from drafthead.configs.schema import GenerationSettings, TargetSettings
+from drafthead.configs.sections.target import GenerationSettings, TargetSettings
 from drafthead.data.regenerate.local import LocalGenerator, Request
 from drafthead.errors import InputError
 from drafthead.eval.acceptance.replay import NEVER, rank_table, walk
@@ -44,14 +44,16 @@ def test_no_tree_of_that_size_accepts_more_than_the_searched_one(rows, nodes):
 
     counts = count_paths(rows)
     found = best_tree(counts, nodes)
-    assert 1 <= len(found) <= nodes and all(path[:-1] in found.nodes for path in found.paths)
+    assert 1 <= len(found) <= nodes
+    assert all(path[:-1] in found.nodes for path in found.paths)
     assert all(accepted(Tree.of(paths)) <= accepted(found) for paths in combinations(counts, nodes))
 
 
 @given(st.lists(st.lists(st.integers(0, 3), min_size=3, max_size=3), min_size=1, max_size=8), st.integers(1, 20))
 def test_a_packed_tree_keeps_its_budget_and_has_the_shape_that_nxdi_drafts(rows, nodes):
     tree = best_packed_tree(count_paths(rows), nodes)
-    assert len(tree) <= nodes and all(path[:-1] in tree.nodes for path in tree.paths)
+    assert len(tree) <= nodes
+    assert all(path[:-1] in tree.nodes for path in tree.paths)
     assert all([tree.paths[child - 1][-1] for child in found] == list(range(len(found))) for found in tree.children)
     assert {len(path) for path, node in tree.nodes.items() if not tree.children[node]} == {tree.depth}
     assert all(best_packed_tree(count_paths(rows), 99).accepts(ranks) == 3 for ranks in rows)
@@ -80,7 +82,8 @@ def test_a_tree_is_never_searched_on_the_prompts_that_score_it(cli, finished_run
     validation = finished_run / "data/validation.jsonl"
     assert json.loads(cli("eval", finished_run, "--prompts", validation, "--json").out)["trees"] == []
     refused = cli("eval", finished_run, "--prompts", validation, "--tree", 5)
-    assert refused.code == 2 and "--tree-prompts" in refused.err
+    assert refused.code == 2
+    assert "--tree-prompts" in refused.err
     others = tiny.write_jsonl(tmp_path / "others.jsonl", tiny.prompts(4, seed=32))
     assert cli("eval", finished_run, "--prompts", validation, "--tree", 5, "--tree-prompts", others).code == 0
 

@@ -9,7 +9,7 @@ import yaml
 
 from drafthead.cli import advice, summaries
 from drafthead.cli.pipeline import run
-from drafthead.configs.schema import ExportSettings
+from drafthead.configs.sections.export import ExportSettings
 from drafthead.data.chat.conversation import Conversation
 from drafthead.eval import speedup
 from drafthead.eval.acceptance.loops import is_looping, is_numbered_loop
@@ -61,11 +61,14 @@ def test_prompts_that_were_trained_on_are_counted_everywhere_and_fail_the_gate(
         return said, json.loads((tmp_path / "eval/eval.json").read_text()), (tmp_path / "eval/report.html").read_text()
 
     said, found, _ = evaluated(fresh)
-    assert (said.code, found["trained_on_prompts"]) == (0, 0) and "Worth serving" in said.out
+    assert (said.code, found["trained_on_prompts"]) == (0, 0)
+    assert "Worth serving" in said.out
     said, found, report = evaluated(mixed)
-    assert (said.code, found["trained_on_prompts"]) == (1, 3) and "trained on 3 of the 15 prompts" in said.err
+    assert (said.code, found["trained_on_prompts"]) == (1, 3)
+    assert "trained on 3 of the 15 prompts" in said.err
     assert "Worth serving" not in said.out + report
-    assert "trained on 3 of these 15 prompts" in said.out and "trained on 3 of these 15 prompts" in report
+    assert "trained on 3 of these 15 prompts" in said.out
+    assert "trained on 3 of these 15 prompts" in report
     in_python = evaluate(trained, target, list(map(Conversation.of_prompt, mixed)), max_new_tokens=20)
     assert in_python.trained_on_prompts == 3
 
@@ -170,11 +173,15 @@ def test_a_target_that_only_repeats_one_token_gets_no_verdict_and_fails_the_gate
     model.lm_head.weight.data[300, 0] = 10
     result = run(recipe(f"target.model={tiny.save(model, tmp_path / 'stuck')}", "data.max_samples=60"))
     found = result.evaluation
-    assert found.acceptance_length > 3 and found.looping_replies == found.replies
-    assert verdict(found).tone == "bad" and "loop" in verdict(found).headline
+    assert found.acceptance_length > 3
+    assert found.looping_replies == found.replies
+    assert verdict(found).tone == "bad"
+    assert "loop" in verdict(found).headline
     assert "Predicted speed-up" not in (tmp_path / "run/eval/report.html").read_text()
     said = cli("eval", tmp_path / "run", "--min-acceptance", 1.5)
-    assert said.code == 1 and "looping replies" in said.err and "Worth serving" not in said.out
+    assert said.code == 1
+    assert "looping replies" in said.err
+    assert "Worth serving" not in said.out
 
 
 def served_depth(export):
@@ -204,7 +211,8 @@ def test_each_export_takes_the_depth_of_its_own_hardware(recipe, deep_folder, tm
         deepest_gain = max(found.judged.by_depth, key=lambda chain: chain.acceptance_length).depth
         assert served_depth(tmp_path / "run/export/vllm") == deepest_gain > 1
         assert json.loads((tmp_path / "run/export/nxdi/drafthead.json").read_text())["drafting"]["depth"] == 1
-    assert "drafthead's own decoder" in verdict(found).headline and "Worth serving" not in verdict(found).headline
+    assert "drafthead's own decoder" in verdict(found).headline
+    assert "Worth serving" not in verdict(found).headline
 
 
 @one_method
@@ -248,7 +256,9 @@ def test_medusa_on_nxdi_is_judged_by_the_whole_tree_that_it_runs(trained, target
     options = Options(max_new_tokens=20, trees=(7,), tree_prompts=fresh_prompts(16)[12:])
     (found,) = compare([trained], target, fresh_prompts(12), options)
     speeds = speedup.predict_by_engine(found, target, trained.network)
-    assert speeds["vllm"].served.pays and speeds["nxdi"].pays and not speeds["nxdi"].served.pays
+    assert speeds["vllm"].served.pays
+    assert speeds["nxdi"].pays
+    assert not speeds["nxdi"].served.pays
     headline = verdict(found.model_copy(update={"speedup": speeds["nxdi"]})).headline
     assert headline.startswith("Slower than plain decoding: a tree of")
     assert advice.instead(found, speeds["nxdi"], "serve target")[-1].strip() == "serve target"

@@ -146,9 +146,11 @@ def check(cli):
 @pytest.mark.parametrize("engine", ["vllm", "nxdi"])
 def test_every_export_of_ours_passes(cli, check, deep_run, deep_folder, method, engine):
     errors, _, probe = check(deep_run(method) / "export" / engine, engine, "--target", deep_folder)
-    assert not errors and probe["acceptance_length"] > 1.3
+    assert not errors
+    assert probe["acceptance_length"] > 1.3
     result = cli("check", deep_run(method), "--engine", engine)
-    assert result.code == 0 and "passes" in result.out
+    assert result.code == 0
+    assert "passes" in result.out
     assert ("left vLLM after 0.32" in result.out) == ((method, engine) == ("medusa", "vllm"))
 
 
@@ -209,7 +211,8 @@ def test_the_probe_tells_broken_from_weak(check, copy, whole_run, deep_run, deep
     assert check(folder, "vllm", *options)[0] == {"probe"}
     weak = whole_run(f"target.model={deep_folder}", "drafter.method=medusa", "train.max_steps=1")
     errors, warnings, _ = check(weak, "vllm", *options)
-    assert not errors and "probe" in warnings
+    assert not errors
+    assert "probe" in warnings
 
 
 @pytest.mark.parametrize(
@@ -237,7 +240,9 @@ def test_a_truncated_file_gets_exit_2(cli, copy, method, engine, file):
     path = copy(method, engine) / file
     path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
     result = cli("check", path.parent, "--engine", engine)
-    assert result.code == 2 and f"{file} is damaged" in result.err and len(result.err.splitlines()) == 1
+    assert result.code == 2
+    assert f"{file} is damaged" in result.err
+    assert len(result.err.splitlines()) == 1
 
 
 def test_a_folder_that_is_no_drafter_gets_exit_2(cli, check, deep_run, deep_folder, tmp_path):

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
 
-from drafthead.configs.schema import ExportSettings
+from drafthead.configs.sections.export import ExportSettings
 from drafthead.export.exporter import export_drafter
 from drafthead.export.opening import open_drafter
 from support import tiny, twins
@@ -45,7 +45,8 @@ def test_lora_trains_an_adapter_alone_and_leaves_a_plain_model(whole_run, small_
     assert all("lora_" in name for name in set(last_weights(run)) - {"vocabulary"})
     before, after = (load_file(folder / "model.safetensors") for folder in (small_folder, run / "export/vllm"))
     changed = {name for name in before if not torch.equal(before[name], after[name][: len(before[name])])}
-    assert before.keys() == after.keys() and changed == {name for name in before if "_proj" in name}
+    assert before.keys() == after.keys()
+    assert changed == {name for name in before if "_proj" in name}
 
 
 @pytest.mark.parametrize("rows", [352, 416])
@@ -54,11 +55,13 @@ def test_other_padding_becomes_the_targets(cli, target, target_folder, rows, tie
     model = tiny.random_model(vocab_size=rows, tie_word_embeddings=tied, hidden_size=32)
     small = tiny.save(model, tmp_path / "small")
     unpadded = cli("check", small, "--engine", "vllm", "--target", target_folder)
-    assert unpadded.code == 1 and "pads it" in unpadded.out
+    assert unpadded.code == 1
+    assert "pads it" in unpadded.out
     assert cli("export", small, "--target", target_folder, "--engine", "vllm", "--output", tmp_path / "out").code == 0
     tokens = twins.documents(target, 1)[0].tokens[None]
     found, expected = AutoModelForCausalLM.from_pretrained(tmp_path / "out")(tokens).logits, model(tokens).logits
-    assert found.shape[-1] == 384 and (found.argmax(-1) < rows).all()
+    assert found.shape[-1] == 384
+    assert (found.argmax(-1) < rows).all()
     assert_close(found[..., :rows], expected[..., :384])
 
 
@@ -70,10 +73,12 @@ def test_another_tokenizer_is_refused_with_the_first_difference(
     tokenizer.save_pretrained(small)
     run = ["run", recipe_file, f"drafter.init={small}", f"output={tmp_path / 'run'}"]
     for result in (cli("eval", small, "--target", target_folder), cli(*run)):
-        assert result.code == 2 and f"token {len(tokenizer) - 2} is '<think>' in the first and absent" in result.err
+        assert result.code == 2
+        assert f"token {len(tokenizer) - 2} is '<think>' in the first and absent" in result.err
     for file in small.glob("tokenizer*"):
         file.unlink()
-    assert "whether the rest is padding" in cli(*run).err and not (tmp_path / "run").exists()
+    assert "whether the rest is padding" in cli(*run).err
+    assert not (tmp_path / "run").exists()
 
 
 @pytest.mark.parametrize(
@@ -88,7 +93,8 @@ def test_another_tokenizer_is_refused_with_the_first_difference(
 def test_a_model_that_cannot_draft_is_named(cli, target_folder, kind, changes, words, tmp_path):
     tiny.save(tiny.random_model(kind, initializer_range=0.2, **changes), tmp_path)
     result = cli("eval", tmp_path, "--target", target_folder)
-    assert result.code == 2 and words in result.err
+    assert result.code == 2
+    assert words in result.err
 
 
 def test_check_finds_what_an_engine_would_misread(cli, deep_run, tmp_path):
@@ -124,15 +130,19 @@ def test_nxdi_gets_a_fused_and_a_vanilla_command_for_the_family(kind, tmp_path):
     assert {"--enable-fused-speculation", "--on-device-sampling"} <= fused - vanilla
     assert "--compiled-draft-model-path" in vanilla - fused
     assert {kind.removesuffix("_text"), "--draft-model-path", "--speculation-length"} <= fused & vanilla
-    assert '"method": "draft_model"' in export.serve_command and "eagle" not in card.replace(str(tmp_path), "")
+    assert '"method": "draft_model"' in export.serve_command
+    assert "eagle" not in card.replace(str(tmp_path), "")
     old = export_drafter(
         open_drafter(export.folder), "nxdi", export.folder, settings=ExportSettings(nxdi={"generation": 1})
     )
-    assert '"method": "eagle"' in old.serve_command and "enable_eagle" not in old.serve_command
+    assert '"method": "eagle"' in old.serve_command
+    assert "enable_eagle" not in old.serve_command
 
 
 def test_nxdi_refuses_a_draft_of_another_family(cli, target_folder, tmp_path):
     command = ["export", tiny.save(tiny.random_model("qwen3"), tmp_path / "small"), "--target", target_folder]
     result = cli(*command, "--engine", "nxdi", "--output", tmp_path / "out")
-    assert result.code == 2 and "is a qwen3" in result.err and "--engine vllm" in result.err
+    assert result.code == 2
+    assert "is a qwen3" in result.err
+    assert "--engine vllm" in result.err
     assert cli(*command, "--engine", "vllm", "--output", tmp_path / "out").code == 0

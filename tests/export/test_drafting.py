@@ -32,7 +32,8 @@ def test_an_export_takes_the_best_depth_unless_one_is_set(cli, finished_run, exp
     best, evaluation = found["speedup"]["best_depth"], ["--evaluation", tmp_path / "eval"]
     assert exported(finished_run, "vllm", *evaluation)["num_speculative_tokens"] == best < 3
     card = (tmp_path / "vllm/README.md").read_text()
-    assert f"**{found['by_depth'][best - 1]['acceptance_length']:.3f}**" in card and "H100 (an estimate)" in card
+    assert f"**{found['by_depth'][best - 1]['acceptance_length']:.3f}**" in card
+    assert "H100 (an estimate)" in card
     assert exported(finished_run, "vllm", *evaluation, "export.vllm.depth=3")["num_speculative_tokens"] == 3
     assert "Not measured" in (tmp_path / "vllm/README.md").read_text()
 
@@ -40,7 +41,8 @@ def test_an_export_takes_the_best_depth_unless_one_is_set(cli, finished_run, exp
 def test_a_run_exports_at_its_best_depth(cli, recipe_file, tmp_path):
     result = cli("run", recipe_file, *UNFIXED, "drafter.depth=9", f"output={tmp_path}")
     best = json.loads((tmp_path / "eval/eval.json").read_text())["speedup"]["best_depth"]
-    assert best < 9 and f'"num_speculative_tokens": {best}' in result.out
+    assert best < 9
+    assert f'"num_speculative_tokens": {best}' in result.out
 
 
 def predict_for_tree(evaluation, over_chain):
@@ -74,7 +76,8 @@ def test_nxdi_gets_the_searched_tree_and_vllm_a_chain(cli, deep_run, method, exp
             nodes |= {child: [*nodes[parent], rank] for rank, child in enumerate(found)}
         paths = list(nodes.values())[1:]
         assert len({len(path) for node, path in nodes.items() if node not in children}) == 1  # no short branch
-        assert list(nodes) == list(map(str, range(len(nodes)))) and settings["token_tree_config"] == children
+        assert list(nodes) == list(map(str, range(len(nodes))))
+        assert settings["token_tree_config"] == children
         assert settings["speculation_length"] == served["num_speculative_tokens"] == len(nodes)
         (folder / "token_tree.json").write_text('{"0": ["1"]}')
         assert cli("check", folder, "--engine", "nxdi").code == 1
@@ -103,4 +106,5 @@ def test_medusa_cannot_be_served_deeper_than_its_heads(cli, deep_run, recipe_fil
     with pytest.raises(InputError, match=r"export.vllm.depth cannot be 4 with 3 Medusa heads. Set it to at most 3"):
         load_recipe(recipe_file, ["drafter.method=medusa", "drafter.depth=3", "export.vllm.depth=4"])
     result = cli("export", deep_run("medusa"), "--engine", "nxdi", "--output", tmp_path / "x", "export.nxdi.depth=2")
-    assert result.code == 2 and "Set it to 3" in result.err
+    assert result.code == 2
+    assert "Set it to 3" in result.err

@@ -9,7 +9,8 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-from drafthead.configs.schema import ExportSettings, TargetSettings
+from drafthead.configs.sections.export import ExportSettings
+from drafthead.configs.sections.target import TargetSettings
 from drafthead.errors import InputError
 from drafthead.export.exporter import export_drafter
 from drafthead.export.opening import open_drafter
@@ -71,7 +72,9 @@ def test_each_engine_gets_the_depth_for_its_own_hardware(run, tmp_path):
     assert depth(for_gpu) == 1
     assert depth(export_drafter(open_drafter(run), "nxdi", tmp_path / "neuron", settings=UNSET)) == 2
     converted = export_drafter(open_drafter(for_gpu.folder), "nxdi", tmp_path / "converted")
-    assert depth(converted) == 3 and "H100" not in card(converted) and "Acceptance length **" in card(converted)
+    assert depth(converted) == 3
+    assert "H100" not in card(converted)
+    assert "Acceptance length **" in card(converted)
 
 
 @pytest.mark.parametrize(("served", "words", "pays"), [(1, "1.10x to 1.50x", True), (3, "0.70x to 1.05x", False)])
@@ -96,7 +99,8 @@ def test_a_depth_that_was_timed_on_a_cpu_is_not_served(run, tmp_path):
     timed = evaluation(run)["speedup"] | {"device": "cpu", "estimated": False, "best_depth": 1}
     edit_json(run / "eval/eval.json", speedup=timed, speedup_by_engine=..., target_fingerprint=...)
     export = export_drafter(open_drafter(run), "vllm", tmp_path / "out", settings=UNSET)
-    assert depth(export) == 3 and "Acceptance length **" in card(export)
+    assert depth(export) == 3
+    assert "Acceptance length **" in card(export)
     assert any("the trained one" in caution for caution in export.cautions)
 
 
@@ -105,11 +109,13 @@ def test_weights_that_changed_in_place_are_named_and_lose_the_old_figures(cli, r
     stored = json.loads((run / "drafter/config.json").read_text())
     edit_json(run / "drafter/config.json", target=stored["target"] | {"model": str(model)})
     command, readme = ["export", run, "--engine", "vllm", "--output", tmp_path / "out"], tmp_path / "out/README.md"
-    assert "differ" not in cli(*command).out and "Acceptance length **" in readme.read_text()
+    assert "differ" not in cli(*command).out
+    assert "Acceptance length **" in readme.read_text()
 
     fine_tune(model)
     assert "The weights of model differ" in cli(*command).out
-    assert "Not measured" in readme.read_text() and "The weights of model differ" in readme.read_text()
+    assert "Not measured" in readme.read_text()
+    assert "The weights of model differ" in readme.read_text()
 
     assert cli("eval", run, "--limit", 2, "--output", tmp_path / "eval").code == 0
     assert "differ" in cli(*command, "--evaluation", tmp_path / "eval").out
@@ -153,7 +159,8 @@ def test_a_target_whose_tensors_are_converted_is_loaded_once_to_compare_it(deep_
 def test_a_cast_of_the_target_is_no_change(deep_run, deep_folder, tmp_path):
     halved = tiny.save(AutoModelForCausalLM.from_pretrained(deep_folder, dtype=torch.float16), tmp_path / "halved")
     export = export_drafter(open_drafter(deep_run("eagle3")), "vllm", tmp_path / "out", target=str(halved))
-    assert "The weights of" not in card(export) and "Acceptance length **" in card(export)
+    assert "The weights of" not in card(export)
+    assert "Acceptance length **" in card(export)
 
 
 def test_the_card_gives_what_limits_its_figures(run, tmp_path):
@@ -174,7 +181,8 @@ def test_the_card_gives_what_limits_its_figures(run, tmp_path):
         assert words in text
     edit_json(run / "eval/eval.json", without_loops=without_loops | {"prompts": 0})
     text = card(export_drafter(open_drafter(run), "vllm", tmp_path / "out"))
-    assert "all 5 replies" in text and "model-index" not in text
+    assert "all 5 replies" in text
+    assert "model-index" not in text
 
 
 @pytest.mark.parametrize("author", [None, "other-model"])
@@ -184,6 +192,7 @@ def test_the_card_gives_the_real_length_and_who_wrote_the_replies(run, author, t
     training["settings"] |= {"data.author": author} if author else {}
     edit_json(run / "drafter/config.json", training=training)
     text = card(export_drafter(open_drafter(run), "vllm", tmp_path / "out"))
-    assert "longest sample had 58 tokens" in text and "34 are logged" in text
+    assert "longest sample had 58 tokens" in text
+    assert "34 are logged" in text
     assert ("1,200 were written by the target" in text) == (author is None)
     assert ("`other-model`, which is not the target" in text) == (author is not None)

@@ -11,7 +11,7 @@ import pytest
 import yaml
 from huggingface_hub import ModelCard
 
-from drafthead.configs.schema import ExportSettings
+from drafthead.configs.sections.export import ExportSettings
 from drafthead.export.exporter import export_drafter
 from drafthead.export.opening import open_drafter
 from drafthead.models.drafters.checkpoint import TrainedDrafter
@@ -76,7 +76,8 @@ def test_the_pair_is_valid_and_differs_only_in_speculation(deep_run, method, eng
         assert speculative["resources"] == {"limits": {"nvidia.com/gpu": 2}}
     else:
         compiled = [entry for one in (baseline, speculative) for entry in one["env"] if "COMPILED" in entry["name"]]
-        assert compiled[0] != compiled[1] and speculative["image"] == "mine:1"
+        assert compiled[0] != compiled[1]
+        assert speculative["image"] == "mine:1"
 
 
 def test_the_schema_does_refuse_a_wrong_manifest(deep_run):
@@ -99,7 +100,8 @@ def test_any_name_stays_text(deep_run, tmp_path):
     assert re.fullmatch("[a-z][a-z0-9-]*", resources(tmp_path, "baseline")["Service"]["metadata"]["name"])
     selector = promql_parser.parse(alert(tmp_path)).lhs.rhs.lhs.expr.args[0].vector_selector
     pattern = selector.matchers.matchers[0].value
-    assert re.fullmatch(pattern, name) and re.fullmatch(pattern, f"/srv/{name}")
+    assert re.fullmatch(pattern, name)
+    assert re.fullmatch(pattern, f"/srv/{name}")
     assert not re.fullmatch(pattern, f"other-{name}")
     assert f"```` {name} ````" in ModelCard.load(tmp_path / "README.md").text
 
@@ -107,7 +109,8 @@ def test_any_name_stays_text(deep_run, tmp_path):
 def test_an_evaluation_goes_only_on_its_own_drafters_card(cli, deep_run, tmp_path):
     alone = shutil.copytree(deep_run("eagle") / "drafter", tmp_path / "alone")
     export = ["export", alone, "--engine", "vllm", "--output", tmp_path / "out"]
-    assert cli(*export).code == 0 and "Not measured" in (tmp_path / "out/README.md").read_text()
+    assert cli(*export).code == 0
+    assert "Not measured" in (tmp_path / "out/README.md").read_text()
     assert cli(*export, "--evaluation", deep_run("eagle3") / "eval").code == 2
     assert cli(*export, "--evaluation", deep_run("eagle") / "eval").code == 0
     assert "Acceptance length **" in (tmp_path / "out/README.md").read_text()
@@ -145,4 +148,5 @@ def test_the_card_says_that_its_figures_are_a_quantised_targets(deep_run, tmp_pa
     record = drafter.record.model_copy(update={"target": target, "target_quantization": "4bit"})
     export_drafter(replace(drafter, record=record), "vllm", tmp_path)
     card = (tmp_path / "README.md").read_text()
-    assert "` in 4bit, at" in card and "serves the target unquantised" in card
+    assert "` in 4bit, at" in card
+    assert "serves the target unquantised" in card

@@ -122,7 +122,9 @@ def test_a_pickle_is_never_run(cli, written, deep_folder, tmp_path):
 
     torch.save({"fc.weight": Marker()}, (theirs := written(foreign.original_eagle)) / "pytorch_model.bin")
     result = cli("eval", theirs, "--target", deep_folder)
-    assert result.code == 2 and "other than tensors" in result.err and not (tmp_path / "ran").exists()
+    assert result.code == 2
+    assert "other than tensors" in result.err
+    assert not (tmp_path / "ran").exists()
 
 
 def test_a_tensor_that_is_not_understood_is_not_passed_over(deep_run, deep_folder, tmp_path):

@@ -8,7 +8,8 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
-from drafthead.configs.schema import MAX_DEPTH, ExportSettings
+from drafthead.configs.sections.base import MAX_DEPTH
+from drafthead.configs.sections.export import ExportSettings
 from drafthead.export.engines.nxdi.trees import default_tree, tree_problem
 from drafthead.export.exporter import export_drafter
 from drafthead.export.opening import open_drafter
@@ -51,7 +52,8 @@ def test_the_config_is_transformers_4s(whole_run, tmp_path):
     )
     config = json.loads((export.folder / "config.json").read_text())
     assert (config["rope_theta"], config["rope_scaling"], config["max_position_embeddings"]) == (700, rope, 512)
-    assert {"pad_token_id", "torch_dtype", "head_dim"} <= config.keys() and "rope_parameters" not in config
+    assert {"pad_token_id", "torch_dtype", "head_dim"} <= config.keys()
+    assert "rope_parameters" not in config
     # transformers 5 saved this target, and NxDI would misread that too.
     assert any('"rope_theta": 700.0' in caution for caution in export.cautions)
 
@@ -84,7 +86,8 @@ def test_medusas_command_joins_heads_and_target_and_leaves_the_target_alone(deep
         words = subprocess.run(["sh", "-c", shell], capture_output=True, text=True, check=True).stdout.splitlines()
     flags = dict(zip(words, words[1:], strict=False))  # noqa: RUF007
     model = tmp_path / flags["--model-path"]
-    assert (model / "medusa_heads.pt").is_file() and (model / "model.safetensors").is_file()
+    assert (model / "medusa_heads.pt").is_file()
+    assert (model / "model.safetensors").is_file()
     assert set(deep_folder.iterdir()) == before
     tree = json.loads((tmp_path / flags["--medusa-tree-json"]).read_text())
     assert (int(flags["--medusa-speculation-length"]), flags["--num-medusa-heads"]) == (len(tree) + 1, "3")
@@ -93,7 +96,9 @@ def test_medusas_command_joins_heads_and_target_and_leaves_the_target_alone(deep
 @pytest.mark.parametrize("depth", range(1, MAX_DEPTH + 1))
 def test_the_tree_suits_any_number_of_heads(depth):
     tree = default_tree(depth)
-    assert tree_problem(tree, depth) is None and [0] * depth in tree and [1] in tree
+    assert tree_problem(tree, depth) is None
+    assert [0] * depth in tree
+    assert [1] in tree
 
 
 def test_the_target_is_never_loaded_for_its_tensors(deep_run, tmp_path, monkeypatch):
@@ -115,7 +120,9 @@ def test_shared_tensors_are_found_in_any_layout(kind, tied, shard_size, tmp_path
 
 def test_what_nxdi_cannot_serve_is_refused_and_nothing_is_written(cli, whole_run, tmp_path):
     result = cli("export", whole_run("drafter.method=eagle3"), "--engine", "nxdi", "--output", tmp_path / "out")
-    assert result.code == 2 and "7 layers" in result.err and "export.nxdi.generation=3" in result.err
+    assert result.code == 2
+    assert "7 layers" in result.err
+    assert "export.nxdi.generation=3" in result.err
     assert not any(tmp_path.iterdir())
     command = ["export", whole_run("drafter.method=eagle3"), "--engine", "nxdi", "--output", tmp_path / "out"]
     assert cli(*command, "export.nxdi.generation=3").code == 0
@@ -127,4 +134,5 @@ def test_an_unrelated_models_tensors_are_not_copied(cli, whole_run, target_folde
     tiny.save(tiny.random_model(seed=5), model)
     for options in (["--engine", "nxdi"], ["--engine", "vllm", "--target", model]):
         result = cli("export", run, *options, "--output", tmp_path / "out")
-        assert result.code == 2 and "unrelated weights" in result.err
+        assert result.code == 2
+        assert "unrelated weights" in result.err

@@ -10,7 +10,7 @@ import pytest
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
-from drafthead.configs.schema import GenerationSettings
+from drafthead.configs.sections.target import GenerationSettings
 from drafthead.errors import InputError
 from drafthead.export.exporter import export_drafter
 from drafthead.export.opening import open_drafter
@@ -60,7 +60,8 @@ def test_a_moved_export_finds_its_target_here_and_asks_for_it_elsewhere(
     assert cli(*generate).code == 0
     other_machine()
     refused = cli(*generate)
-    assert refused.code == 2 and "--target" in refused.err
+    assert refused.code == 2
+    assert "--target" in refused.err
     assert cli(*generate, "--target", deep_folder).code == 0
     assert cli("check", moved, "--engine", "vllm").code == 0
     assert open_drafter(moved, str(deep_folder)).record.target.model == str(deep_folder)
@@ -108,5 +109,6 @@ def test_the_cards_command_works_in_the_exports_folder(deep_run, deep_folder, tm
     shell = f'inference_demo() {{ printf "%s\\n" "$@"; }}; {command}'
     words = subprocess.run(["sh", "-c", shell], cwd=folder, capture_output=True, text=True, check=True).stdout.split()
     model = folder / words[words.index("--model-path") + 1]
-    assert (model / "medusa_heads.pt").is_file() and (model / "model.safetensors").is_file()
+    assert (model / "medusa_heads.pt").is_file()
+    assert (model / "model.safetensors").is_file()
     assert (folder / words[words.index("--medusa-tree-json") + 1]).is_file()

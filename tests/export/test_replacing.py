@@ -6,7 +6,7 @@ import shutil
 import pytest
 from safetensors.torch import load_file, save_file
 
-from drafthead.configs.schema import ExportSettings
+from drafthead.configs.sections.export import ExportSettings
 from drafthead.errors import InputError
 from drafthead.export.exporter import export_drafter, kept_export
 from drafthead.export.opening import open_drafter
@@ -75,7 +75,8 @@ def test_an_untouched_or_damaged_export_is_replaced(deep_run, earlier, tmp_path)
     weights.write_bytes(weights.read_bytes()[:-20])
     export_drafter(open_drafter(deep_run("eagle3")), "nxdi", earlier)
     export_drafter(open_drafter(deep_run("eagle3")), "vllm", earlier)
-    assert not (earlier / "neuron_config.json").exists() and list(tmp_path.iterdir()) == [earlier]
+    assert not (earlier / "neuron_config.json").exists()
+    assert list(tmp_path.iterdir()) == [earlier]
 
 
 def test_an_edit_that_cannot_be_told_is_saved(deep_run, earlier, tmp_path):
@@ -106,7 +107,8 @@ def test_a_run_goes_on_when_an_edited_export_is_outdated(cli, run):
     add("README.md")(run / "export/vllm")
     mine = (run / "export/vllm/README.md").read_text()
     result = cli("run", run / "recipe.yaml", f"output={run}", "export.vllm.depth=2")
-    assert result.code == 0 and "replaced/export-vllm-1" in result.out
+    assert result.code == 0
+    assert "replaced/export-vllm-1" in result.out
     assert (run / "replaced/export-vllm-1/README.md").read_text() == mine
     assert "a chain of 2 tokens per round" in (run / "export/vllm/README.md").read_text()
 

@@ -69,7 +69,8 @@ def test_rope_scaling_is_exported_under_the_keys_of_transformers_4_and_5(recipe,
     export_drafter(train(plan_data(recipe(f"target.model={target}", "train.max_steps=1"))), "vllm", tmp_path / "out")
     config = json.loads((tmp_path / "out/config.json").read_text())
     assert config["rope_parameters"] == scaling | {"rope_theta": 700}
-    assert config["rope_theta"] == 700 and scaling.items() <= config["rope_scaling"].items()
+    assert config["rope_theta"] == 700
+    assert scaling.items() <= config["rope_scaling"].items()
 
 
 @pytest.mark.parametrize("method", ["eagle", "eagle3", "medusa"], indirect=True)

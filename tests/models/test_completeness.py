@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from drafthead.configs.schema import TargetSettings
+from drafthead.configs.sections.target import TargetSettings
 from drafthead.errors import InputError
 from drafthead.export.opening import open_drafter
 from drafthead.models.target.files import TargetFiles
@@ -81,7 +81,9 @@ def test_scales_that_would_go_unused_stop_a_run_before_it_writes(cli, recipe_fil
     quantize(folder)
     configure(folder, **DECLARATIONS[declaration])
     said = cli("run", recipe_file, f"target.model={folder}", f"output={tmp_path / 'run'}")
-    assert said.code == 2 and "proj.weight_scale" in said.err and "not quantised" in said.err
+    assert said.code == 2
+    assert "proj.weight_scale" in said.err
+    assert "not quantised" in said.err
     assert not list(tmp_path.glob("run/data/*"))
 
 

@@ -10,7 +10,7 @@ from accelerate.utils import check_device_map
 from transformers import AutoConfig
 from transformers.integrations import hub_kernels
 
-from drafthead.configs.schema import TargetSettings
+from drafthead.configs.sections.target import TargetSettings
 from drafthead.errors import InputError
 from drafthead.models import device
 from drafthead.models.files import loading
@@ -40,7 +40,9 @@ def test_a_launcher_that_would_take_over_the_backward_pass_is_refused(
 ):
     monkeypatch.setenv(variable, "true")
     done = cli("run", recipe_file, f"output={tmp_path / 'run'}")
-    assert done.code == 2 and "train.fsdp=true" in done.err and not list(tmp_path.glob("run/data/*"))
+    assert done.code == 2
+    assert "train.fsdp=true" in done.err
+    assert not list(tmp_path.glob("run/data/*"))
 
 
 def test_a_kernel_is_fetched_only_when_it_is_asked_for(monkeypatch):

@@ -1,6 +1,6 @@
 import torch
 
-from drafthead.configs.schema import DrafterSettings
+from drafthead.configs.sections.drafter import DrafterSettings
 from drafthead.eval.acceptance.replay import rank_table
 from drafthead.models.batch import Document
 from drafthead.models.drafters.registry import build, configure

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from drafthead.configs.schema import GenerationSettings, TargetSettings
+from drafthead.configs.sections.target import GenerationSettings, TargetSettings
 from drafthead.data.regenerate.local import LocalGenerator, Request
 from drafthead.export.opening import open_drafter
 from drafthead.models.decoding.batch import DecodingBatch
@@ -89,7 +89,9 @@ def test_a_draft_model_with_longrope_rotates_as_a_target_does(tmp_path):
 def test_what_was_made_with_the_short_factors_is_told_apart(tmp_path):
     settings = TargetSettings(model=str(tiny.save(long_rope(), tmp_path / "model")))
     manager, identity = TargetManager(settings, tmp_path), load_target(settings).identity
-    assert identity.long_rope and manager.files.identity().long_rope and identity.compare(identity) is None
+    assert identity.long_rope
+    assert manager.files.identity().long_rope
+    assert identity.compare(identity) is None
     assert "short factors" in identity.model_copy(update={"long_rope": False}).compare(identity)
     manager.ends.save(tmp_path, "an earlier key")
     assert manager.distrusts_cache()

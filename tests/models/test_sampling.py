@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from drafthead.configs.schema import GenerationSettings
+from drafthead.configs.sections.target import GenerationSettings
 from drafthead.models.decoding.sampling import choose
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import AutoConfig, DynamicCache
 
-from drafthead.configs.schema import TargetSettings
+from drafthead.configs.sections.target import TargetSettings
 from drafthead.models.causal_lm import cache_keyword
 from drafthead.models.costs.sizes import model_size
 from drafthead.models.decoding.kv_cache import KVCache

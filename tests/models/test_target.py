@@ -3,7 +3,8 @@ import torch
 from torch.testing import assert_close
 from transformers import AutoConfig
 
-from drafthead.configs.schema import DrafterSettings, GenerationSettings, TargetSettings
+from drafthead.configs.sections.drafter import DrafterSettings
+from drafthead.configs.sections.target import GenerationSettings, TargetSettings
 from drafthead.data.regenerate.local import LocalGenerator, Request
 from drafthead.errors import CheckError, InputError
 from drafthead.eval.decoding import decode, require_decodable

@@ -49,7 +49,8 @@ class Case:
             forward()
         anchors = torch.arange(self.prompt_length - 1, len(self.tokens) - DEPTH - 1)
         logits = torch.stack(depths, dim=1)[anchors]
-        assert logits.shape[1:] == (DEPTH, DRAFT_VOCAB) and logits.dtype == torch.float32
+        assert logits.shape[1:] == (DEPTH, DRAFT_VOCAB)
+        assert logits.dtype == torch.float32
         best = logits.argmax(-1)
         proposals = best + drafter.d2t[best]
         save_file({"logits": logits, "proposals": proposals}, self.out / f"{variant}.safetensors")

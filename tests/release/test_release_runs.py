@@ -149,7 +149,8 @@ def test_a_run_that_was_killed_in_the_data_stage_writes_only_the_rest_of_its_spl
     data = prepared(run)
     missing = sorted(Path(name).stem for name in tokens_of(finished).keys() - data.keys())
     run_again("killed_in_data")
-    assert sorted(work["shards"]) == missing and missing[0] == "train-00002"
+    assert sorted(work["shards"]) == missing
+    assert missing[0] == "train-00002"
     assert data.items() <= prepared(run).items()
     assert tokens_of(run) == tokens_of(finished)
     assert values_of(run / "recipe.yaml") == values_of(finished / "recipe.yaml")
@@ -183,4 +184,5 @@ def test_stored_replies_that_were_set_aside_come_back_with_their_settings(cli, s
     assert cli(*command, "data.max_samples=2", "--force").code == 0
     work["shards"].clear()
     assert cli(*command).code == 0
-    assert work["shards"] == [] and tokens_of(run) == tokens
+    assert work["shards"] == []
+    assert tokens_of(run) == tokens

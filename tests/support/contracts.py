@@ -13,7 +13,8 @@ from torch.nn.functional import silu
 def vllm(folder, model, text, hidden, depth):
     config, tensors = json.loads((folder / "config.json").read_text()), load_file(folder / "model.safetensors")
     if config["model_type"] == "medusa":
-        assert config["architectures"] == ["MedusaModel"] and depth <= config["num_heads"]
+        assert config["architectures"] == ["MedusaModel"]
+        assert depth <= config["num_heads"]
         return [_medusa(config, tensors, index, hidden[-1][-1]) for index in range(depth)]
     if "fc.weight" not in tensors:
         assert config["vocab_size"] == model.config.vocab_size
@@ -40,7 +41,8 @@ def nxdi(folder, model, text, hidden, depth):
             drafts.append(int((heads[f"{name}.1.weight"] @ block).argmax()))
         return drafts
     config, tensors = json.loads((folder / "config.json").read_text()), load_file(folder / "model.safetensors")
-    assert config["rope_scaling"] is None and "d2t" not in tensors
+    assert config["rope_scaling"] is None
+    assert "d2t" not in tensors
     if not settings.get("enable_eagle_speculation"):
         return _language_model(config, tensors, text, settings["speculation_length"] - 1)
     if not settings.get("is_eagle3"):

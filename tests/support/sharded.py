@@ -10,7 +10,7 @@ import torch
 from torch.distributed.distributed_c10d import _set_pg_timeout
 from torch.distributed.tensor import DTensor
 
-from drafthead.configs.schema import TargetSettings
+from drafthead.configs.sections.target import TargetSettings
 from drafthead.models import ranks
 from drafthead.models.target.batching import PACKED
 from drafthead.models.target.manager import TargetManager

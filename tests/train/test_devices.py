@@ -39,7 +39,8 @@ def test_a_sharded_target_trains_as_a_whole_one(train, recipe_file, completed, t
         one, two = tmp_path / method / "one", tmp_path / method / "two"
         assert "Sharding the target's layers over 2 ranks" in said.err, method
         assert_same_training(one, two)
-        assert json.loads(said.out)["acceptance_length"] >= 1 and (two / "export/vllm").exists()
+        assert json.loads(said.out)["acceptance_length"] >= 1
+        assert (two / "export/vllm").exists()
 
 
 def test_each_rank_holds_half_of_the_layers_and_waits_beyond_the_launchers_limit(tmp_path):

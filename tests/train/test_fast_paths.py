@@ -10,7 +10,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from drafthead.configs.schema import TrainSettings
+from drafthead.configs.sections.train import TrainSettings
 from drafthead.errors import InputError
 from drafthead.models.batch import Document, pack
 from drafthead.models.costs.flops import Text, drafter_flops
@@ -105,7 +105,8 @@ def test_bfloat16_follows_float32_on_the_cpu_and_keeps_float32_gradients(device,
     texts = documents(target, 4)
     plain = step_on(torch.device("cpu"), target, drafter, texts, precision="float32")()[1]
     found = step_on(device, target, drafter, texts, precision="bfloat16")()[1].cpu()
-    assert found.dtype == torch.float32 and not torch.equal(found, plain)
+    assert found.dtype == torch.float32
+    assert not torch.equal(found, plain)
     assert torch.cosine_similarity(found, plain, dim=0) > 0.99
 
 
@@ -143,7 +144,8 @@ def test_compiled_training_equals_plain_training_and_compiles_no_batch_anew(reci
     for name, flag in [("plain", "false"), ("compiled", "true")]:
         trained = job.train(plan_run(recipe(f"train.compile={flag}", f"output={tmp_path / name}"), target))
     assert_same_training(tmp_path / "plain", tmp_path / "compiled")
-    assert trained.training.steps >= 7 and 6 <= len(graphs) <= 12  # six parts, some of them in two forms
+    assert trained.training.steps >= 7
+    assert 6 <= len(graphs) <= 12  # six parts, some of them in two forms
 
 
 def test_a_first_batch_of_as_many_rows_as_columns_is_not_compiled_apart(monkeypatch):

@@ -57,7 +57,8 @@ def test_no_ancestor_was_trained_on_a_measured_prompt_even_if_its_run_is_gone(tr
     shutil.rmtree(copy)
     third = train("third", f"drafter.init={second}", ALL, "data.seed=2")
     measured = measured_prompts(third)
-    assert len(measured) == 24 and not measured & seen
+    assert len(measured) == 24
+    assert not measured & seen
     assert trained_on(third, as_prompts([*seen, *measured])) == [True] * len(seen) + [False] * 24
 
 
@@ -72,7 +73,8 @@ def test_a_child_that_writes_its_own_prompts_validates_on_new_ones(train, target
     child = train(
         "child", "data.sources=[]", "data.max_samples=30", "data.validation_samples=7", f"drafter.init={parent}"
     )
-    assert len(measured_prompts(child)) == 7 and not measured_prompts(child) & set(training_prompts(parent, target))
+    assert len(measured_prompts(child)) == 7
+    assert not measured_prompts(child) & set(training_prompts(parent, target))
 
 
 def test_a_child_keeps_its_split_when_only_an_export_is_left_of_its_parent(train, whole_run, tmp_path, monkeypatch):
@@ -135,7 +137,8 @@ def test_a_child_of_the_first_release_is_measured_on_new_prompts(released, cli, 
     assert cli("data", run / "recipe.yaml", *keys).code == 0
     held_out = read_conversations(tmp_path / "child/data/held_out.jsonl")
     trained = {key for shard in DataFolder(run / "data").shards("train") for key in shard.prompt_keys()}
-    assert held_out and not any(found.prompt_keys[-1] in trained for found in held_out if found.task == "words")
+    assert held_out
+    assert not any(found.prompt_keys[-1] in trained for found in held_out if found.task == "words")
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from drafthead.configs.schema import TargetSettings
+from drafthead.configs.sections.target import TargetSettings
 from drafthead.data.context import plan_data
 from drafthead.data.prepare import prepare_data
 from drafthead.errors import CheckError, InputError
@@ -63,7 +63,8 @@ def test_the_export_computes_what_was_trained(joint_run, target, target_folder, 
     drafter.attach(merged)
     twins.assert_engine_agrees(getattr(contracts, engine), folder, merged, drafter.network)
     card = (folder / "README.md").read_text()
-    assert "./target" in card and "top-1 agreement" in card
+    assert "./target" in card
+    assert "top-1 agreement" in card
 
 
 def test_evaluation_runs_the_adapted_target(cli, joint_run, target_folder):
@@ -87,16 +88,20 @@ def test_the_drift_is_that_of_the_served_model_on_its_own_replies(joint_run, tar
         agreements += (before.argmax(-1) == after.argmax(-1)).tolist()
     drift = drafter.drift
     assert (drift.tokens, drift.top1_agreement) == (len(agreements), sum(agreements) / len(agreements))
-    assert drift.kl == pytest.approx(sum(divergences) / len(divergences), rel=1e-3) and drift.kl > 0.01
+    assert drift.kl == pytest.approx(sum(divergences) / len(divergences), rel=1e-3)
+    assert drift.kl > 0.01
 
 
 def test_beyond_the_limit_nothing_is_exported_until_it_is_accepted(cli, recipe_file, tmp_path):
     command = ["run", recipe_file, MEDUSA, STRONG, f"output={tmp_path}"]
     refused = cli(*command, "train.joint.max_kl=0.0001")
-    assert refused.code == 1 and "BEYOND" in refused.out and "train.joint.max_kl" in refused.err
+    assert refused.code == 1
+    assert "BEYOND" in refused.out
+    assert "train.joint.max_kl" in refused.err
     assert not (tmp_path / "export").exists()
     accepted = cli(*command)
-    assert accepted.code == 0 and "Keeping the finished drafter" in accepted.err
+    assert accepted.code == 0
+    assert "Keeping the finished drafter" in accepted.err
     assert json.loads((tmp_path / "eval/eval.json").read_text())["drift"]["within_limit"]
 
 
@@ -128,11 +133,13 @@ def test_two_stages_train_the_heads_first_on_the_datas_answers_and_leave_the_tar
     before = logits(target.model)
     overrides = [f"data.sources={source}", "data.regenerate=false", "train.joint={rank: 4}", "train.max_steps=8"]
     drafter = job.train(plan_data(recipe(MEDUSA, *overrides, "train.joint.max_kl=1e-9"), target))
-    assert drafter.training.best_step > 4 and not drafter.drift.within_limit  # the first stage has no drift
+    assert drafter.training.best_step > 4
+    assert not drafter.drift.within_limit  # the first stage has no drift
     assert drafter.training.settings["train.joint"]["recipe"] == "two_stage"
     assert [line["loss/target"] > 0 for line in metrics(tmp_path / "run")] == [False] * 4 + [True] * 4
     assert all(weight.any() for name, weight in last_weights(tmp_path / "run").items() if "lora_B" in name)
-    assert torch.equal(logits(target.model), before) and not any(own.requires_grad for own in target.model.parameters())
+    assert torch.equal(logits(target.model), before)
+    assert not any(own.requires_grad for own in target.model.parameters())
 
 
 def test_a_merged_target_that_reads_back_otherwise_is_not_exported(joint_run, target, tmp_path, monkeypatch):
@@ -149,7 +156,8 @@ def test_check_notices_that_the_change_of_the_target_is_lost(cli, joint_run, tar
     shutil.rmtree(folder / part)
     shutil.copytree(target_folder, folder / part)
     result = cli("check", folder, "--engine", "vllm")
-    assert result.code == 1 and part in result.out
+    assert result.code == 1
+    assert part in result.out
 
 
 def test_an_export_converts_without_the_original_model(cli, joint_run, tmp_path):
@@ -162,7 +170,8 @@ def test_an_export_converts_without_the_original_model(cli, joint_run, tmp_path)
 
 def test_a_target_trained_in_float16_keeps_its_adapter_in_float32(whole_run):
     run = whole_run(MEDUSA, STRONG, "target.dtype=float16", "train.max_steps=2", "data.max_samples=8")
-    assert open_drafter(run).load_target().adapter and (run / "export/vllm/target").is_dir()
+    assert open_drafter(run).load_target().adapter
+    assert (run / "export/vllm/target").is_dir()
 
 
 def test_the_drift_is_never_left_unmeasured(recipe, target, tmp_path):

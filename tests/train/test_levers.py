@@ -3,7 +3,7 @@ import copy
 import pytest
 import torch
 
-from drafthead.configs.schema import TrainSettings
+from drafthead.configs.sections.train import TrainSettings
 from drafthead.data.context import plan_data
 from drafthead.errors import InputError
 from drafthead.export.opening import open_drafter

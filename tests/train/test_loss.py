@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from drafthead.configs.schema import TrainSettings
+from drafthead.configs.sections.train import TrainSettings
 from drafthead.models.batch import Document
 from drafthead.train.dataloader import Source
 from drafthead.train.loss import Objective
@@ -72,7 +72,8 @@ def test_pieces_add_up_to_the_whole_gradients_too(target, drafter, most):
     two_turns = Document(torch.cat([first.tokens, second.tokens]), torch.cat([first.supervised, second.supervised]))
     batch = batch_of(target, drafter, [third, Document.of_reply([5, 6], [7]), two_turns])
     objective, pieces = objective_of(drafter, target), batch.pieces(most)
-    assert len(pieces) > 1 and max(len(piece.anchors) for piece in pieces) <= most
+    assert len(pieces) > 1
+    assert max(len(piece.anchors) for piece in pieces) <= most
     assert len(pieces[0].tokens) < len(batch.tokens)
     whole, parts = objective(batch, SCALES), [objective(piece, SCALES) for piece in pieces]
     assert_close(sum(sums for _, sums in parts), whole[1], atol=1e-4, rtol=1e-4)

@@ -8,7 +8,8 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from drafthead.configs.schema import DrafterSettings, TrainSettings
+from drafthead.configs.sections.drafter import DrafterSettings
+from drafthead.configs.sections.train import TrainSettings
 from drafthead.models.batch import Document
 from drafthead.models.drafters.registry import build, configure
 from drafthead.models.target.model import Target
@@ -52,7 +53,8 @@ def test_peak_memory_does_not_follow_tokens_times_vocabulary(kind):
         return memory.peak
 
     narrow, wide = (peak(1024, vocabulary) - peak(512, vocabulary) for vocabulary in (8192, 16384))
-    assert narrow > 0 and wide - narrow < 512 * 8192  # a quarter of what the added logits take at one depth
+    assert narrow > 0
+    assert wide - narrow < 512 * 8192  # a quarter of what the added logits take at one depth
 
 
 @pytest.fixture
@@ -68,7 +70,8 @@ def test_the_optimiser_holds_no_weight_of_the_target(recipe, target, trainers, o
     frozen = {weight.data_ptr() for weight in target.model.parameters()}
     job.train(plan_run(recipe(*overrides, "train.max_steps=1"), target))
     held = [weight for group in trainers[0].optimizer.param_groups for weight in group["params"]]
-    assert held and all(weight.requires_grad and weight.data_ptr() not in frozen for weight in held)
+    assert held
+    assert all(weight.requires_grad and weight.data_ptr() not in frozen for weight in held)
 
 
 def test_resumed_on_a_bfloat16_target_norms_move_and_rotary_frequencies_are_exact(recipe, target, trainers):
@@ -80,4 +83,5 @@ def test_resumed_on_a_bfloat16_target_norms_move_and_rotary_frequencies_are_exac
     assert_close(resumed.drafter.self_attn.rotary.inv_freq, target.model.model.rotary_emb.inv_freq, atol=0, rtol=0)
     assert {value.dtype for state in resumed.optimizer.state.values() for value in state.values()} == {torch.float32}
     norm = resumed.drafter.post_attention_layernorm.weight
-    assert (norm != 1).all() and (norm.bfloat16() == 1).all()
+    assert (norm != 1).all()
+    assert (norm.bfloat16() == 1).all()

@@ -84,9 +84,12 @@ def test_the_estimate_bounds_the_count_and_meets_it_at_the_mean_reply(whole_run,
     real = sum((shard.counts() for shard in DataFolder(run / "data").shards("train")), Counts())
     fresh = load_recipe(run / "recipe.yaml", [f"output={tmp_path}"])
     bound = estimate(fresh)["tokens"]
-    assert bound["samples"] == real.samples and bound["tokens"] > real.tokens and "upper bound" in bound["basis"]
+    assert bound["samples"] == real.samples
+    assert bound["tokens"] > real.tokens
+    assert "upper bound" in bound["basis"]
     mean = estimate(fresh, reply_tokens=round(real.supervised_tokens / real.samples))["tokens"]
-    assert mean["tokens"] == pytest.approx(real.tokens, rel=0.05) and "upper bound" not in mean["basis"]
+    assert mean["tokens"] == pytest.approx(real.tokens, rel=0.05)
+    assert "upper bound" not in mean["basis"]
 
 
 def test_given_answers_are_counted_as_they_are(recipe, cli, recipe_file, tmp_path):
@@ -101,8 +104,11 @@ def test_given_answers_are_counted_as_they_are(recipe, cli, recipe_file, tmp_pat
 def test_qwen3_32b_needs_more_than_one_card_and_fits_eight(large, overrides):
     one, eight = large(*overrides), large(*overrides, devices=8)
     assert round(one["parameters"]["target"] / 1e9, 1) == 32.8
-    assert one["device"]["bytes"] == 80e9 and one["stages"]["data"]["fits"] and not one["stages"]["training"]["fits"]
-    assert eight["fsdp"] and eight["stages"]["training"]["fits"]
+    assert one["device"]["bytes"] == 80e9
+    assert one["stages"]["data"]["fits"]
+    assert not one["stages"]["training"]["fits"]
+    assert eight["fsdp"]
+    assert eight["stages"]["training"]["fits"]
     alone, shared = (plan["stages"]["training"]["hours_by_cause"] for plan in (one, eight))
     assert (shared["target"], shared["drafter"]) == pytest.approx((alone["target"] / 8, alone["drafter"] / 8))
     assert alone["optimizer"] / 8 < shared["optimizer"] <= alone["optimizer"]  # every rank updates all weights
@@ -186,7 +192,8 @@ def test_a_server_is_recommended_when_writing_takes_most_of_the_hours(llama_8b):
         return any("data.server" in note for note in llama_8b(*overrides, devices=8)["notes"])
 
     assert advises("train.epochs=1")
-    assert not advises("train.epochs=40") and not advises("train.epochs=1", "data.server=http://127.0.0.1:1")
+    assert not advises("train.epochs=40")
+    assert not advises("train.epochs=1", "data.server=http://127.0.0.1:1")
 
 
 def test_each_rank_writes_with_its_own_target_while_that_leaves_room_for_a_cache(large):
@@ -202,14 +209,16 @@ def test_each_rank_writes_with_its_own_target_while_that_leaves_room_for_a_cache
 def test_an_engine_that_cannot_serve_the_target_is_reported(large):
     plan = large(*EAGLE3, "export.engines=[vllm, nxdi]")
     assert plan["engines"]["vllm"] == {"serves": True, "chosen": True, "reason": None}
-    assert not plan["engines"]["nxdi"]["serves"] and "eagle3 for a qwen3 target" in plan["engines"]["nxdi"]["reason"]
+    assert not plan["engines"]["nxdi"]["serves"]
+    assert "eagle3 for a qwen3 target" in plan["engines"]["nxdi"]["reason"]
     assert "would be refused" in plan["notes"][0]
 
 
 def test_prepared_data_is_counted_only_while_its_settings_hold(whole_run):
     saved = whole_run("drafter.method=eagle3") / "recipe.yaml"
     same, other = (estimate(load_recipe(saved, [key]))["tokens"] for key in ("train.epochs=1", "data.max_samples=9"))
-    assert "counted" in same["basis"] and (same["samples"], other["samples"]) == (80, 9)
+    assert "counted" in same["basis"]
+    assert (same["samples"], other["samples"]) == (80, 9)
 
 
 def test_the_command_needs_only_a_config_and_writes_nothing(cli, tmp_path, monkeypatch):
@@ -217,9 +226,12 @@ def test_the_command_needs_only_a_config_and_writes_nothing(cli, tmp_path, monke
     arguments = ["plan", "qwen3-8b", f"target.model={config_only(tmp_path / 'target', **QWEN_32B)}"]
     before = contents(tmp_path), list(tmp_path.iterdir())
     done = cli(*arguments, "data.features=live")
-    assert done.code == 0 and "DOES NOT FIT" in done.out and "It would fit with train.fsdp=true on" in done.out
+    assert done.code == 0
+    assert "DOES NOT FIT" in done.out
+    assert "It would fit with train.fsdp=true on" in done.out
     plan = json.loads(cli(*arguments, "--accelerator", "h200", "--devices", "2", "--json").out)
-    assert plan["device"] == {"name": "H200", "count": 2, "bytes": 141e9} and "characters" in plan["tokens"]["basis"]
+    assert plan["device"] == {"name": "H200", "count": 2, "bytes": 141e9}
+    assert "characters" in plan["tokens"]["basis"]
     assert json.loads(cli(*arguments, "eval.accelerator=null", "--json").out)["stages"]["data"]["hours"] is None
     assert (contents(tmp_path), list(tmp_path.iterdir())) == before
 
@@ -237,4 +249,5 @@ def test_the_command_needs_only_a_config_and_writes_nothing(cli, tmp_path, monke
 )
 def test_bad_input_is_explained(cli, recipe_file, arguments, message):
     done = cli("plan", recipe_file, *arguments)
-    assert done.code == 2 and message in done.err
+    assert done.code == 2
+    assert message in done.err

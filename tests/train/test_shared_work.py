@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
-from drafthead.configs.schema import TrainSettings
+from drafthead.configs.sections.train import TrainSettings
 from drafthead.errors import CheckError
 from drafthead.models import ranks
 from drafthead.models.batch import Batch
@@ -68,7 +68,8 @@ def test_a_rank_orthogonalises_only_what_it_sends(drafter, monkeypatch):
     monkeypatch.setattr(optimizer, "orthogonalized", lambda matrix: done.append(matrix) or matrix)
     monkeypatch.setattr(torch.distributed, "broadcast", lambda _, owner: owners.append(owner))
     Optimizer(drafter, [], TrainSettings(optimizer="muon")).step()
-    assert len(owners) == 8 and 0 < len(done) == owners.count(0) < 8
+    assert len(owners) == 8
+    assert 0 < len(done) == owners.count(0) < 8
 
 
 def test_training_goes_on_while_a_checkpoint_is_written_and_does_not_change_it(train, tmp_path, monkeypatch):
@@ -107,4 +108,5 @@ def test_only_the_callers_thread_gives_the_device_work(target, drafter, monkeypa
     monkeypatch.setattr(Batch, "to", lambda *arguments: note("uploading", to(*arguments)))
     batches = list(prefetched(lambda _: note("reading", batch), range(3), torch.device("meta")))
     assert [own.tokens.is_meta for own in batches] == [True] * 3
-    assert threads["uploading"] == {threading.current_thread()} and not threads["reading"] & threads["uploading"]
+    assert threads["uploading"] == {threading.current_thread()}
+    assert not threads["reading"] & threads["uploading"]

@@ -41,7 +41,9 @@ def test_a_signal_saves_the_step_and_changes_nothing(command, tmp_path, monkeypa
     command("train", f"output={tmp_path / 'calm'}")
     with at_step(step, lambda: signal.raise_signal(number)):
         stopped = command("train")
-    assert stopped.code == 128 + number and f"Step {step} of" in stopped.err and saved(tmp_path / "run")[-1] == step
+    assert stopped.code == 128 + number
+    assert f"Step {step} of" in stopped.err
+    assert saved(tmp_path / "run")[-1] == step
     assert f"Resuming after step {step} " in command("train").err
     assert_close(drafter_of(tmp_path / "run"), drafter_of(tmp_path / "calm"), atol=0, rtol=0)
 
@@ -63,7 +65,8 @@ def test_a_signal_in_the_data_stage_keeps_the_finished_shards(command, tmp_path,
     with monkeypatch.context() as patch:
         patch.setattr(Shard, "write", lambda *given: (write(*given), signal.raise_signal(signal.SIGTERM)))
         stopped = command("data", "data.batch_size=7")
-    assert stopped.code == 143 and "same command" in stopped.err
+    assert stopped.code == 143
+    assert "same command" in stopped.err
     assert [path.name for path in tmp_path.glob("run/data/train-*.json")] == ["train-00000.json"]
 
 
@@ -86,7 +89,8 @@ def test_twenty_kills_end_in_the_same_drafter(recipe_file, tmp_path):
     )
     assert done.returncode == 0, done.stderr
     left = json.loads(done.stdout)
-    assert len(left) == 20 and any("checkpoints" in names and "drafter" not in names for names in left)
+    assert len(left) == 20
+    assert any("checkpoints" in names and "drafter" not in names for names in left)
     calm, *killed = sorted(tmp_path.iterdir())
     for output in killed:
         assert_close(drafter_of(output), drafter_of(calm), atol=0, rtol=0)
@@ -110,7 +114,9 @@ def test_a_full_disk_keeps_the_last_checkpoint(command, tmp_path):
             full = command("train")
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, usual)
-    assert full.code == 1 and "the disk is full" in full.err and "Free some space" in full.err
+    assert full.code == 1
+    assert "the disk is full" in full.err
+    assert "Free some space" in full.err
     assert sorted(path.name for path in (tmp_path / "run/checkpoints").iterdir()) == ["step-00000003", "training.json"]
     assert "Resuming after step 3" in command("train").err
 
@@ -124,7 +130,9 @@ def test_running_out_of_memory_names_the_cure_of_its_stage(command, tmp_path, mo
         assert "Lower data.batch_size" in command("train").err
     with at_step(5, allocate):
         failed = command("train")
-    assert failed.code == 1 and "Out of memory while training" in failed.err and "micro_batch_tokens" in failed.err
+    assert failed.code == 1
+    assert "Out of memory while training" in failed.err
+    assert "micro_batch_tokens" in failed.err
     assert "Resuming after step 3" in command("train", "train.micro_batch_tokens=40").err
 
 
@@ -147,5 +155,6 @@ def test_a_second_run_on_a_folder_is_refused(command, recipe_file, tmp_path):
     with locked(str(tmp_path / "run")):
         for name in ("run", "data", "train"):
             second = python("-m", "drafthead", name, recipe_file, f"output={tmp_path / 'run'}", "--force")
-            assert second.returncode == 2 and "Another run is working" in second.stderr
+            assert second.returncode == 2
+            assert "Another run is working" in second.stderr
     assert contents(tmp_path) == before

@@ -75,7 +75,8 @@ def test_a_resumed_run_continues_the_same_run_and_logs_everything(recipe, tmp_pa
     lines = metrics(tmp_path / "run")[3:]
     assert [{key: row[key] for key in line} for row, line in zip(second, lines, strict=False)] == lines
     assert {"loss", "loss/depth_3", "validation/depth_3", "tokens_per_second"} <= set(lines[-1])
-    assert lines[-1]["mfu"] > 0 and lines[-1]["flops_per_second"] > 1e4 * lines[-1]["tokens_per_second"]
+    assert lines[-1]["mfu"] > 0
+    assert lines[-1]["flops_per_second"] > 1e4 * lines[-1]["tokens_per_second"]
     assert second[-1]["eval/acceptance_length"] == result.evaluation.acceptance_length
     assert of_kind(halves[1], "metric")[-1].step_metric == "step"
 
@@ -104,7 +105,8 @@ def test_the_drafter_is_uploaded_only_on_request(recipe, tmp_path, no_login):
     assert not of_kind(found, "artifact")  # whose files would lie outside the folder
     rows = [values(row.item) for row in of_kind(found, "history")]
     (table,) = (row["eval/by_task.path"] for row in rows if "eval/by_task.path" in row)
-    assert (folder / "files" / table).is_file() and not (folder / "files" / table).is_symlink()
+    assert (folder / "files" / table).is_file()
+    assert not (folder / "files" / table).is_symlink()
     assert table in [file.path for record in of_kind(found, "files") for file in record.files]
     run(recipe("tracking.wandb=offline", "tracking.upload_drafter=true"))  # asked for when all is finished
     found = [record for path in (tmp_path / "run/wandb").glob("offline-run-*") for record in records(path)]
@@ -168,7 +170,8 @@ def test_nothing_of_the_user_or_the_machine_reaches_wandb(recipe, target_folder,
     sent, drafter = synced(home / "run")
     for private in ("planted", str(tmp_path.parent), sys.prefix):
         assert private.encode() not in sent, sent[sent.index(private.encode()) - 80 :][:200]
-    assert b"my-model" in sent and b"enable_thinking" in sent
+    assert b"my-model" in sent
+    assert b"enable_thinking" in sent
     (table,) = (home / "run/wandb").rglob("by_task*.table.json")
     labels = [row[0] for row in json.loads(table.read_text())["data"]]
     assert sorted(labels) == ["billing", "overall", "task 1", "task 2", "task 3"]
@@ -185,7 +188,8 @@ def test_a_joint_adapter_is_uploaded_and_the_users_own_is_not(recipe, target_fol
     own = recipe(*tracked, f"target.adapter={tmp_path / 'run/drafter/adapter'}", f"output={tmp_path / 'tuned'}")
     tuned = train(plan_run(own))
     sent, files = synced(tmp_path / "tuned")
-    assert tuned.adapter and files.keys() == {"config.json", "model.safetensors"}
+    assert tuned.adapter
+    assert files.keys() == {"config.json", "model.safetensors"}
     assert opened(files, tmp_path / "alone").fingerprint == tuned.fingerprint
     assert str(tmp_path).encode() not in sent
 
@@ -207,7 +211,8 @@ main()
 
 def test_with_no_login_it_neither_prompts_nor_connects_and_still_writes_metrics(recipe_file, tmp_path, no_login):
     done = python("-c", WATCHED, "run", recipe_file, "tracking.wandb=auto", f"output={tmp_path / 'run'}")
-    assert done.returncode == 0 and "FORBIDDEN" not in done.stderr, done.stderr
+    assert done.returncode == 0, done.stderr
+    assert "FORBIDDEN" not in done.stderr, done.stderr
     assert metrics(tmp_path / "run")[0]["loss"] > 0
     assert not (tmp_path / "run/wandb").exists()
 

@@ -29,7 +29,8 @@ def logits(network, target):
 @pytest.mark.parametrize("part", ["drafter", "export/vllm"])
 def test_it_starts_as_the_drafter_that_it_continues(train, finished_run, drafter, target, part):
     continued = train(finished_run / part, *STANDSTILL, "data.seed=1", "drafter.vocab_size=20")
-    assert continued.config.method == drafter.config.method and torch.equal(continued.vocabulary, drafter.vocabulary)
+    assert continued.config.method == drafter.config.method
+    assert torch.equal(continued.vocabulary, drafter.vocabulary)
     assert_close(logits(continued, target), logits(drafter, target), atol=1e-3, rtol=1e-3)
 
 
@@ -47,7 +48,8 @@ def test_a_rebuilt_token_map_carries_over_the_rows_that_survive(train, finished_
     rebuilt = train(finished_run, *STANDSTILL, "drafter.rebuild_vocabulary=true", f"drafter.vocab_size={size}")
     old_rows = drafter.draft_ids(rebuilt.vocabulary)
     kept = old_rows >= 0
-    assert len(rebuilt.vocabulary) == size and kept.sum() > 8
+    assert len(rebuilt.vocabulary) == size
+    assert kept.sum() > 8
     expected = logits(drafter, target)[..., old_rows[kept]]
     assert_close(logits(rebuilt, target)[..., kept], expected, atol=1e-3, rtol=1e-3)
     assert rebuilt.head(0)[~kept].any(1).all()
@@ -75,7 +77,8 @@ def test_frozen_copies_of_the_targets_tensors_are_borrowed_again(recipe, deep_ru
         plan_run(recipe(f"target.model={deep_target.identity.model}", f"drafter.init={start}", *STANDSTILL))
     ).network
     assert {"own_head", "own_embedding"} == set(open_drafter(start).network.config.switches)
-    assert network.config.switches == () and network.config.borrows_head
+    assert network.config.switches == ()
+    assert network.config.borrows_head
 
 
 def test_another_targets_drafter_and_the_runs_own_are_refused(train, deep_run, tmp_path):

@@ -11,7 +11,8 @@ import torch
 
 from drafthead.configs.accelerators import ACCELERATORS, AcceleratorName
 from drafthead.configs.engines import NAMES, Drafting, Serving
-from drafthead.configs.schema import Engine, Recipe
+from drafthead.configs.schema import Recipe
+from drafthead.configs.sections.export import Engine
 from drafthead.data.hidden_states.cache_choice import AUTO_SHARE
 from drafthead.data.hidden_states.speeds import MATMUL_SHARE, Speeds, host_memory
 from drafthead.errors import InputError

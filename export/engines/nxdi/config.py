@@ -3,7 +3,7 @@
 from typing import Any
 
 from drafthead.configs.engines import Serving
-from drafthead.configs.schema import Method
+from drafthead.configs.methods import Method
 from drafthead.export.engines.nxdi.trees import Paths, adjacency
 from drafthead.models.decoding.tree import RANKS
 

@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Iterator
 
 from drafthead.configs.engines import DEVICES_PER_MACHINE, Serving
-from drafthead.configs.schema import Method
+from drafthead.configs.methods import Method
 from drafthead.export.deploy.kubernetes import drafter_folder, target_folder
 from drafthead.export.deploy.launch import (
     Deployment,

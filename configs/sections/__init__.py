@@ -1,0 +1,1 @@
+"""The sections of a recipe, each with its keys and their documentation."""
