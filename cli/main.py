@@ -22,8 +22,7 @@ from drafthead.configs.sections.export import ExportSettings
 from drafthead.configs.sections.target import GenerationSettings
 from drafthead.errors import CheckError, InputError
 from drafthead.files import user_path
-from drafthead.lock import locked
-from drafthead.run_dir import RunFolder
+from drafthead.run_dir import RunFolder, locked
 from drafthead.signals import Stopped, stopping_at_once
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)

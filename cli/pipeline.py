@@ -14,12 +14,11 @@ from drafthead.eval.result import Evaluation
 from drafthead.export.exporter import Export, export_drafter, kept_export
 from drafthead.export.provenance.measured import measurement
 from drafthead.files import digest
-from drafthead.lock import locked
 from drafthead.models import ranks
 from drafthead.models.device import free_memory, if_out_of_memory
 from drafthead.models.drafters.checkpoint import TrainedDrafter
 from drafthead.progress import SILENT, Progress
-from drafthead.run_dir import RunFolder
+from drafthead.run_dir import RunFolder, locked
 from drafthead.train.job import train
 from drafthead.train.tracking import Tracking
 from drafthead.train.warm_start import plan_run

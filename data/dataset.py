@@ -7,8 +7,7 @@ import numpy as np
 import torch
 
 from drafthead.data.shards import Shard
-from drafthead.models.batch import Batch, Document, pack
-from drafthead.models.features import Features
+from drafthead.models.batch import Batch, Document, Features, pack
 from drafthead.models.target.manager import TargetManager
 
 

@@ -22,10 +22,10 @@ from drafthead.data.splits.selection import seen_in
 from drafthead.data.splits.splitter import Split, measured_count
 from drafthead.errors import InputError
 from drafthead.files import digest, write_versioned
-from drafthead.lock import locked
 from drafthead.models import ranks
 from drafthead.models.device import if_out_of_memory
 from drafthead.progress import SILENT, Progress
+from drafthead.run_dir import locked
 
 SELF_WRITTEN_SAMPLES = 2000
 LESS_MEMORY = "Lower data.batch_size, or set data.features=live, target.device_map or data.server."

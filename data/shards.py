@@ -18,8 +18,7 @@ from drafthead.data.regenerate.turns import SERVER_REFUSED, Dialogue, unusable
 from drafthead.data.skipped import Skipped
 from drafthead.errors import first_line
 from drafthead.files import damaged, read_versioned, write_text, write_versioned
-from drafthead.models.batch import Document
-from drafthead.models.features import Features
+from drafthead.models.batch import Document, Features
 from drafthead.models.files.tensors import open_tensors, read_tensors, write_cache_in_parts, write_tensors
 from drafthead.models.target.embed_head import RECORD, TENSORS
 

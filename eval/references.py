@@ -17,7 +17,7 @@ from drafthead.data.regenerate.local import LocalGenerator, Reply, Request
 from drafthead.data.regenerate.turns import Dialogue, is_fault, unusable, written_turns
 from drafthead.errors import InputError
 from drafthead.files import digest, read_versioned, write_text
-from drafthead.models.features import Features
+from drafthead.models.batch import Features
 from drafthead.models.target.model import Target
 
 FORMAT_VERSION = 1

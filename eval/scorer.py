@@ -18,10 +18,10 @@ from drafthead.eval.acceptance.rank_tables import Table, tabulate
 from drafthead.eval.acceptance.tree_search import best_packed_tree, best_tree, count_paths
 from drafthead.eval.references import Answers, ReplyStore, Turn
 from drafthead.models import ranks
+from drafthead.models.batch import Features
 from drafthead.models.decoding.tree import Tree
 from drafthead.models.drafters.base import Drafter
 from drafthead.models.drafters.checkpoint import TrainedDrafter
-from drafthead.models.features import Features
 from drafthead.models.target.model import Target
 from drafthead.progress import Progress
 

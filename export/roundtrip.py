@@ -6,9 +6,8 @@ import torch
 
 from drafthead.errors import CheckError
 from drafthead.export.state_dict.vocabulary import full_head
-from drafthead.models.batch import Document, pack
+from drafthead.models.batch import Document, Features, pack
 from drafthead.models.drafters.base import Drafter
-from drafthead.models.features import Features
 
 PROBE_TOKENS = 48
 TOLERANCE = 1e-3  # of the largest logit; folding a scale into a weight changes the rounding

@@ -2,13 +2,14 @@
 
 import gc
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 import psutil
 import torch
 from accelerate import PartialState
 from accelerate.utils import parse_flag_from_env
+from torch import Tensor
 
 from drafthead.errors import CheckError, InputError, first_line, is_out_of_memory
 
@@ -83,3 +84,21 @@ def target_dtype(requested: str, device: torch.device) -> torch.dtype:
         # On a CPU, float32 keeps replay and decoding exactly equal.
         requested = "float32" if device.type == "cpu" else training_precision("auto", device)
     return {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}[requested]
+
+
+# Copies between the host and a device. An ordinary copy to a GPU makes the host wait until the GPU is idle.
+
+
+def upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """Return the tensor on this device. A copy from the host to a GPU is only queued, through pinned memory."""
+    if device.type == "cuda" and tensor.is_cpu:
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+def snapshot(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Return copies on the host that later changes do not reach. Each GPU is waited for once."""
+    copies = {name: tensor.to("cpu", non_blocking=tensor.is_cuda, copy=True) for name, tensor in tensors.items()}
+    for device in {tensor.device for tensor in tensors.values() if tensor.is_cuda}:
+        torch.cuda.synchronize(device)
+    return copies

@@ -13,9 +13,9 @@ from torch import Tensor
 
 from drafthead.files import damaged, read_versioned, remove, staged, write_versioned
 from drafthead.models import ranks
+from drafthead.models.device import snapshot
 from drafthead.models.drafters.checkpoint import Drift, read_model
 from drafthead.models.files.tensors import read_tensors, write_tensors
-from drafthead.models.transfer import snapshot
 from drafthead.run_dir import TRAINING_RECORD
 
 OWN_FILES = {"model.safetensors", "optimizer.safetensors", "position.json", ".DS_Store"}

@@ -1,9 +1,15 @@
 """Where the features that a drafter reads come from. Here that is the frozen target; `joint` trains it too."""
 
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, closing, nullcontext
+from dataclasses import replace
 from functools import partial
+from itertools import chain, pairwise
+from typing import TypeVar
 
+import numpy as np
+import torch
 from torch import Tensor, nn
 
 from drafthead.data.prepare import PreparedData
@@ -12,8 +18,29 @@ from drafthead.models.batch import Batch
 from drafthead.models.drafters.checkpoint import Drift
 from drafthead.models.parts import Part
 from drafthead.models.target.lora import Adapter
-from drafthead.train.prefetch import prefetched
 from drafthead.train.sampler import deal
+
+# Noise on the features that a drafter reads, so that it learns to cope with its own imperfect ones.
+
+
+def with_noise(batch: Batch, amount: float, seeds: Sequence[Sequence[int]]) -> Batch:
+    """Uniform noise of up to `amount` times each row's RMS, so that one setting suits targets of any scale.
+
+    Each document has its own seed: its noise does not depend on the rank or micro-batch that it lands in.
+    """
+    if not amount:
+        return batch
+    device = batch.tokens.device
+    words = [int(np.random.SeedSequence(seed).generate_state(1)[0]) for seed in seeds]
+    generators = [torch.Generator(device).manual_seed(word) for word in words]
+
+    def jitter(state: Tensor) -> Tensor:
+        noise = torch.empty_like(state, dtype=torch.float32)
+        for span, generator in zip(batch.spans, generators, strict=True):
+            noise[span.rows].uniform_(-amount, amount, generator=generator)
+        return state + noise * state.float().square().mean(-1, keepdim=True).sqrt()
+
+    return replace(batch, features=batch.features.map(jitter))
 
 
 class Source(nn.Module):
@@ -71,3 +98,52 @@ class Source(nn.Module):
 
     def release(self) -> None:
         """Leave the target as it was found."""
+
+
+# Read the next batch, and copy it to the device, while this one is trained on.
+
+Key = TypeVar("Key")
+Loaded = TypeVar("Loaded")
+
+
+def one_ahead(load: Callable[[Key], Loaded], keys: Iterable[Key]) -> Generator[Loaded, None, None]:
+    """As `map`, with the loading on another thread. An error is raised where its result is asked for."""
+    with ThreadPoolExecutor(1) as thread:
+        for due in _with_next_begun(thread.submit(load, key) for key in keys):
+            yield due.result()
+
+
+def prefetched(read: Callable[[Key], Batch], keys: Iterable[Key], device: torch.device) -> Generator[Batch, None, None]:
+    """Yield each key's batch on the device. `read` gives it on the host, and runs on another thread.
+
+    Only the caller's thread gives the device work, as Metal aborts the process when two do.
+    """
+    if device.type != "cuda":
+        with closing(one_ahead(read, keys)) as batches:
+            yield from (batch.to(device) for batch in batches)
+        return
+    copies, work = torch.cuda.Stream(device), torch.cuda.current_stream(device)
+
+    def read_pinned(key: Key) -> Batch:
+        torch.cuda.set_device(device)  # or pinning from this thread would take memory on the first GPU
+        return read(key).map(Tensor.pin_memory)
+
+    def start_copy(batch: Batch) -> tuple[Batch, torch.cuda.Event]:
+        with torch.cuda.stream(copies):
+            return batch.to(device), copies.record_event()
+
+    def hand_over(tensor: Tensor) -> Tensor:
+        tensor.record_stream(work)  # or its memory could go to the next copy while it is still read
+        return tensor
+
+    with closing(one_ahead(read_pinned, keys)) as batches:
+        for batch, copied in _with_next_begun(map(start_copy, batches)):
+            work.wait_event(copied)
+            yield batch.map(hand_over)
+
+
+def _with_next_begun(items: Iterable[Loaded]) -> Iterator[Loaded]:
+    """Yield each item only once the one behind it has been asked for."""
+    for item, _ in pairwise(chain(items, [None])):
+        assert item is not None
+        yield item

@@ -13,13 +13,12 @@ from drafthead.data.reader.paths import source_name
 from drafthead.data.replaced import set_training_aside
 from drafthead.data.shards import Settings
 from drafthead.data.splits.selection import dotted
-from drafthead.lock import locked
 from drafthead.models import ranks
 from drafthead.models.device import if_out_of_memory
 from drafthead.models.drafters.checkpoint import Record, TrainedDrafter, Training, finished_settings
 from drafthead.models.files.hub import Repository
 from drafthead.progress import SILENT, Progress
-from drafthead.run_dir import RunFolder
+from drafthead.run_dir import RunFolder, locked
 from drafthead.train.checkpoints import Checkpoints
 from drafthead.train.initialize import check_coverage
 from drafthead.train.parallelize import arrange_target, require_placeable

@@ -15,11 +15,9 @@ from drafthead.data.prepare import PreparedData
 from drafthead.data.regenerate.local import LocalGenerator, Request
 from drafthead.errors import InputError
 from drafthead.models import ranks
-from drafthead.models.batch import Batch, Document, pack
-from drafthead.models.causal_lm import layers_of
+from drafthead.models.batch import Batch, Document, Features, pack
+from drafthead.models.causal_lm import final_states, layers_of
 from drafthead.models.drafters.checkpoint import Drift
-from drafthead.models.features import Features
-from drafthead.models.padded import final_states
 from drafthead.models.parts import Part
 from drafthead.models.target.lora import Adapter, add_lora
 from drafthead.train.dataloader import Source

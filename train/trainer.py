@@ -16,20 +16,18 @@ from drafthead.eval.acceptance.replay import Rounds, replay
 from drafthead.eval.acceptance.statistics import summarize
 from drafthead.models import ranks
 from drafthead.models.batch import Batch
+from drafthead.models.device import upload
 from drafthead.models.drafters.checkpoint import Drift
 from drafthead.models.drafters.draft_model import DraftModel
 from drafthead.models.target.lora import add_lora
-from drafthead.models.transfer import upload
 from drafthead.progress import Progress
 from drafthead.signals import Stopped, stopping_later
 from drafthead.train.checkpoints import Checkpoints, Position
-from drafthead.train.dataloader import Source
+from drafthead.train.dataloader import Source, one_ahead, with_noise
 from drafthead.train.initialize import new_drafter
 from drafthead.train.joint import JointSource
 from drafthead.train.loss import Objective
-from drafthead.train.noise import with_noise
 from drafthead.train.optimizer import Optimizer
-from drafthead.train.prefetch import one_ahead
 from drafthead.train.sampler import deal, learning_rate, micro_batch_tokens, plan_steps
 from drafthead.train.throughput import Meter
 from drafthead.train.tracking import Tracking

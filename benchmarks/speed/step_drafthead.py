@@ -5,11 +5,10 @@ from transformers import AutoConfig
 from worker import serve
 
 from drafthead.configs.sections.train import TrainSettings
-from drafthead.models.batch import Document, pack
+from drafthead.models.batch import Document, Features, pack
 from drafthead.models.drafters.base import DrafterConfig
 from drafthead.models.drafters.eagle3 import Eagle3
-from drafthead.models.features import Features
-from drafthead.models.target.teacher import Teacher
+from drafthead.models.target.embed_head import Teacher
 from drafthead.train.dataloader import Source
 from drafthead.train.loss import Objective
 from drafthead.train.sampler import deal, micro_batch_tokens

@@ -11,12 +11,11 @@ from drafthead.data.hidden_states.speeds import measured_speeds
 from drafthead.data.shards import DataFolder
 from drafthead.errors import InputError
 from drafthead.models import ranks
-from drafthead.models.batch import Document, fill
+from drafthead.models.batch import Document, Features, fill
 from drafthead.models.costs.flops import Text, drafter_flops, pass_flops
 from drafthead.models.costs.sizes import model_size
 from drafthead.models.device import device_memory, process
 from drafthead.models.drafters.registry import build
-from drafthead.models.features import Features
 from drafthead.models.target.device_map import may_shard, weight_bytes
 from drafthead.models.target.model import Target, pass_tokens
 from drafthead.progress import Progress

@@ -10,11 +10,11 @@ from torch import Tensor
 
 from drafthead.configs.sections.target import GenerationSettings
 from drafthead.data.chat.conversation import Message
+from drafthead.models.batch import Features
 from drafthead.models.decoding.batch import HEADROOM, Continued, DecodingBatch
 from drafthead.models.decoding.sampling import choose, draws
-from drafthead.models.features import Features
+from drafthead.models.device import upload
 from drafthead.models.target.model import Target
-from drafthead.models.transfer import upload
 
 # Reading prompts takes passes of its own, so it waits until this share of the rows is free.
 REFILL_AT = 1 / 16

@@ -19,8 +19,7 @@ from drafthead.data.chat.tool_calls import has_result
 from drafthead.data.chat.transcript import Transcript
 from drafthead.data.regenerate.local import LocalGenerator, Reply, Request
 from drafthead.data.skipped import Skipped
-from drafthead.models.batch import Document
-from drafthead.models.features import Features
+from drafthead.models.batch import Document, Features
 
 # A drafter learns from one token of a reply to the next, so it takes two.
 SHORTEST_REPLY = 2

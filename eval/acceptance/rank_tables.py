@@ -8,13 +8,12 @@ import torch
 from drafthead.configs.sections.target import GenerationSettings
 from drafthead.eval.acceptance.breakdown import Walked
 from drafthead.eval.acceptance.replay import rank_table, sampled_hits, walk
+from drafthead.eval.decoding import TEST_STREAM
 from drafthead.eval.references import Turn
-from drafthead.eval.verification import TEST_STREAM
-from drafthead.models.batch import Document, pack
+from drafthead.models.batch import Document, Features, pack
 from drafthead.models.decoding.sampling import draws
 from drafthead.models.decoding.tree import Tree
 from drafthead.models.drafters.base import Drafter
-from drafthead.models.features import Features
 from drafthead.models.target.model import Target
 
 

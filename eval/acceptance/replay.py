@@ -16,7 +16,7 @@ from drafthead.models.batch import Batch
 from drafthead.models.decoding.sampling import draft_law, law
 from drafthead.models.decoding.tree import RANKS
 from drafthead.models.drafters.base import Drafter
-from drafthead.models.target.teacher import Teacher
+from drafthead.models.target.embed_head import Teacher
 
 # The rank of a token outside the draft vocabulary, past the reply's end, or behind one that no tree holds.
 NEVER = 2**30

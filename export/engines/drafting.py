@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from drafthead.configs.engines import NAMES, Drafting, Serving
-from drafthead.export.engines.nxdi.trees import medusa_paths
+from drafthead.export.engines.nxdi.config import medusa_paths
 from drafthead.export.manifest import Measurement
 
 

@@ -10,8 +10,7 @@ from drafthead.errors import InputError, listed
 from drafthead.export.artifact import NXDI_HEADS
 from drafthead.export.deploy import kubernetes
 from drafthead.export.deploy.launch import CHAT_TEMPLATE, MERGED
-from drafthead.export.engines.nxdi.config import NEURON_CONFIG
-from drafthead.export.engines.nxdi.trees import EAGLE_TREE, MEDUSA_TREE
+from drafthead.export.engines.nxdi.config import EAGLE_TREE, MEDUSA_TREE, NEURON_CONFIG
 from drafthead.export.manifest import MANIFEST, Manifest
 from drafthead.models.drafters.checkpoint import CONFIG, WEIGHTS
 from drafthead.models.files.hub import Repository

@@ -11,13 +11,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from drafthead.models.batch import Features
 from drafthead.models.causal_lm import probe_tokens, relative_error
 from drafthead.models.decoding.kv_cache import KVCache
-from drafthead.models.features import Features
+from drafthead.models.device import upload
 from drafthead.models.target.attention import CachedTexts
 from drafthead.models.target.batching import PACKED, PROBE_ROUNDINGS, UNFIT
 from drafthead.models.target.model import Target
-from drafthead.models.transfer import upload
 
 PREFILL_TOKENS = 1024
 HEADROOM = 64  # steps until the cache is copied, which also drops the slots that no text uses any more

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from transformers import Cache, DynamicLayer, PreTrainedConfig
 
-from drafthead.models.transfer import upload
+from drafthead.models.device import upload
 
 
 def key_value_shape(config: PreTrainedConfig) -> tuple[int, int]:

@@ -12,7 +12,7 @@ from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from drafthead.models.batch import Batch
 from drafthead.models.decoding.kv_cache import key_value_shape
-from drafthead.models.decoding.tree_attention import within_window
+from drafthead.models.decoding.tree import within_window
 from drafthead.models.drafters.base import DrafterConfig
 from drafthead.models.drafters.ttt_attention import Context, KeysValues, attend
 

@@ -17,9 +17,8 @@ from transformers import LlamaConfig, PreTrainedConfig
 from drafthead.configs.engines import Shape
 from drafthead.configs.methods import Method, Norm
 from drafthead.configs.sections.base import Count, Natural
-from drafthead.models.batch import Batch
+from drafthead.models.batch import Batch, Features
 from drafthead.models.decoding.kv_cache import KVCache
-from drafthead.models.features import Features
 from drafthead.models.parts import Part
 
 # Departures from the plain methods. All but the norms come only with other trainers' drafters.

@@ -7,16 +7,14 @@ from torch import Tensor
 from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
 from transformers.initialization import no_init_weights
 
-from drafthead.models.batch import Batch
-from drafthead.models.causal_lm import cache_keyword, decoder_of, layers_of
+from drafthead.models.batch import Batch, Features
+from drafthead.models.causal_lm import cache_keyword, decoder_of, final_states, layers_of
 from drafthead.models.decoding.kv_cache import KVCache
-from drafthead.models.decoding.tree_attention import require_tree_attention, tree_inputs
+from drafthead.models.decoding.tree import require_tree_attention, tree_inputs
 from drafthead.models.drafters.base import Drafter, DrafterConfig
-from drafthead.models.features import Features
 from drafthead.models.files.loading import from_config
-from drafthead.models.padded import final_states
 from drafthead.models.parts import Part
-from drafthead.models.target.teacher import logit_scale
+from drafthead.models.target.embed_head import logit_scale
 
 
 class DraftModel(Drafter):

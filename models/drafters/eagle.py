@@ -6,11 +6,10 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
 
-from drafthead.models.batch import Batch
+from drafthead.models.batch import Batch, Features
 from drafthead.models.drafters.base import DrafterConfig
 from drafthead.models.drafters.eagle_base import EagleLayer
 from drafthead.models.drafters.induction_init import fit
-from drafthead.models.features import Features
 
 
 class Eagle(EagleLayer):

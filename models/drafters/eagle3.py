@@ -7,11 +7,10 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
 from drafthead.configs.engines import published_taps
-from drafthead.models.batch import Batch
+from drafthead.models.batch import Batch, Features
 from drafthead.models.drafters.base import DrafterConfig
 from drafthead.models.drafters.eagle_base import EagleLayer
 from drafthead.models.drafters.induction_init import wire_induction_heads
-from drafthead.models.features import Features
 
 
 class Eagle3(EagleLayer):

@@ -3,10 +3,9 @@
 import torch
 from torch import Tensor, nn
 
-from drafthead.models.batch import Batch
+from drafthead.models.batch import Batch, Features
 from drafthead.models.decoding.kv_cache import KVCache
 from drafthead.models.drafters.base import Drafter, DrafterConfig
-from drafthead.models.features import Features
 
 
 class Medusa(Drafter):

@@ -15,8 +15,8 @@ from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 from drafthead.models.batch import Batch
+from drafthead.models.device import upload
 from drafthead.models.target.varlen import Sequences, flash_attention, has_flash
-from drafthead.models.transfer import upload
 
 SPARE = 8  # two are used, but CUDA's kernels want a multiple of eight
 UNSEEN = -1e4  # a score that draws no attention

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad, scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig, PreTrainedModel
 
-from drafthead.models.decoding.tree_attention import FULL, SLIDING
+from drafthead.models.decoding.tree import FULL, SLIDING
 from drafthead.models.target.varlen import Sequences, flash_attention, has_flash
 
 NAME = "drafthead"

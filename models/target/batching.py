@@ -6,12 +6,10 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor, nn
 
-from drafthead.models.batch import fill
-from drafthead.models.causal_lm import relative_error
-from drafthead.models.features import Features
-from drafthead.models.padded import like_lengths
+from drafthead.models.batch import Features, fill
+from drafthead.models.causal_lm import like_lengths, relative_error
+from drafthead.models.device import upload
 from drafthead.models.target.attention import Layout, PackedTexts
-from drafthead.models.transfer import upload
 
 # Two kernels round differently in every layer. Mixed texts or wrong positions are off by far more.
 PROBE_ROUNDINGS = 16

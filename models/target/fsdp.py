@@ -11,8 +11,8 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 from drafthead.models import ranks
+from drafthead.models.batch import Features
 from drafthead.models.device import device_memory, process
-from drafthead.models.features import Features
 from drafthead.models.target.batching import PACKED, Batching
 from drafthead.models.target.model import Target, pass_tokens
 

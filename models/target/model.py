@@ -14,6 +14,7 @@ from drafthead.configs.sections.target import TargetSettings
 from drafthead.errors import CheckError, InputError
 from drafthead.files import read_text, user_path
 from drafthead.models import ranks
+from drafthead.models.batch import Features
 from drafthead.models.causal_lm import (
     cache_keyword,
     decoder_of,
@@ -27,20 +28,17 @@ from drafthead.models.causal_lm import (
 )
 from drafthead.models.costs.cache_size import cache_size
 from drafthead.models.decoding.kv_cache import KVCache
-from drafthead.models.device import if_out_of_memory, process
-from drafthead.models.features import Features
+from drafthead.models.device import if_out_of_memory, process, upload
 from drafthead.models.files.completeness import require_whole_files, require_whole_load
 from drafthead.models.files.loading import from_pretrained
 from drafthead.models.target.attention import Layout, may_replace_attention, replaced_attention
 from drafthead.models.target.batching import ALONE, PACKED, PADDED, Batching, extract, is_exact
 from drafthead.models.target.device_map import is_spread, loading_options
-from drafthead.models.target.embed_head import TargetEmbedHead
+from drafthead.models.target.embed_head import TargetEmbedHead, Teacher
 from drafthead.models.target.files import TargetFiles, load_tokenizer, loading
 from drafthead.models.target.fingerprint import TargetIdentity
 from drafthead.models.target.lora import MARK, Adapter
 from drafthead.models.target.positions import freeze_rope, temperature_at, tempered_attentions
-from drafthead.models.target.teacher import Teacher
-from drafthead.models.transfer import upload
 
 CPU_CACHE_BYTES = 2 * 2**30
 

@@ -11,7 +11,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from drafthead.models.transfer import upload
+from drafthead.models.device import upload
 
 LARGEST_HEAD = 256
 

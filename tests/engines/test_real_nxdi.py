@@ -14,7 +14,7 @@ from torch.testing import assert_close
 
 from drafthead.configs.sections.export import ExportSettings
 from drafthead.eval.acceptance.replay import replay
-from drafthead.eval.drafting import propose
+from drafthead.eval.decoding import propose
 from drafthead.export.exporter import export_drafter
 from drafthead.export.opening import open_drafter
 from drafthead.export.provenance.measured import read_measurement

@@ -11,9 +11,8 @@ from drafthead.configs.sections.target import GenerationSettings
 from drafthead.data.chat.conversation import Conversation
 from drafthead.data.regenerate.local import Request
 from drafthead.eval.acceptance.replay import sampled_hits
-from drafthead.eval.decoding import decode
+from drafthead.eval.decoding import Matching, Rejection, decode
 from drafthead.eval.evaluation import Options, compare
-from drafthead.eval.verification import Matching, Rejection
 from drafthead.models.decoding.sampling import law
 from drafthead.models.decoding.tree import Tree
 from support import tiny, twins

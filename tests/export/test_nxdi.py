@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 
 from drafthead.configs.sections.base import MAX_DEPTH
 from drafthead.configs.sections.export import ExportSettings
-from drafthead.export.engines.nxdi.trees import default_tree, tree_problem
+from drafthead.export.engines.nxdi.config import default_tree, tree_problem
 from drafthead.export.exporter import export_drafter
 from drafthead.export.opening import open_drafter
 from drafthead.models.target.files import TargetFiles

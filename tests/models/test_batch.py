@@ -2,8 +2,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from drafthead.models.batch import Document, pack
-from drafthead.models.features import Features
+from drafthead.models.batch import Document, Features, pack
 
 
 def triples(documents, depth):

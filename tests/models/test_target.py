@@ -9,8 +9,7 @@ from drafthead.data.regenerate.local import LocalGenerator, Request
 from drafthead.errors import CheckError, InputError
 from drafthead.eval.decoding import decode, require_decodable
 from drafthead.models.decoding.kv_cache import KVCache
-from drafthead.models.decoding.tree import Tree
-from drafthead.models.decoding.tree_attention import tree_inputs
+from drafthead.models.decoding.tree import Tree, tree_inputs
 from drafthead.models.drafters.registry import build, configure
 from drafthead.models.target.model import Target, load_target
 from support import tiny, twins

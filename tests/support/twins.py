@@ -2,7 +2,7 @@
 
 import torch
 
-from drafthead.eval.drafting import propose
+from drafthead.eval.decoding import propose
 from drafthead.models.batch import Document, pack
 from drafthead.models.decoding.kv_cache import KVCache
 from drafthead.models.decoding.tree import Tree

@@ -12,15 +12,13 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from drafthead.configs.sections.train import TrainSettings
 from drafthead.errors import InputError
-from drafthead.models.batch import Document, pack
+from drafthead.models.batch import Document, Features, pack
 from drafthead.models.costs.flops import Text, drafter_flops
 from drafthead.models.drafters.ttt_attention import Context
-from drafthead.models.features import Features
 from drafthead.models.parts import compiled
 from drafthead.train import job
-from drafthead.train.dataloader import Source
+from drafthead.train.dataloader import Source, one_ahead
 from drafthead.train.loss import Objective
-from drafthead.train.prefetch import one_ahead
 from drafthead.train.warm_start import plan_run
 from support.cuda import NEEDS_GPU, ON_GPU, on_gpu
 from support.runs import assert_same_training, metrics

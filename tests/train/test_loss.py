@@ -4,9 +4,8 @@ from torch.testing import assert_close
 
 from drafthead.configs.sections.train import TrainSettings
 from drafthead.models.batch import Document
-from drafthead.train.dataloader import Source
+from drafthead.train.dataloader import Source, with_noise
 from drafthead.train.loss import Objective
-from drafthead.train.noise import with_noise
 from support.twins import batch_of, documents
 
 SCALES = torch.tensor([0.5, 0.3, 0.2, 0])  # of each depth, and of the source's own loss

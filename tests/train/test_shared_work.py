@@ -12,10 +12,9 @@ from drafthead.errors import CheckError
 from drafthead.models import ranks
 from drafthead.models.batch import Batch
 from drafthead.train import checkpoints, job, optimizer
-from drafthead.train.dataloader import Source
+from drafthead.train.dataloader import Source, prefetched
 from drafthead.train.loss import Objective
 from drafthead.train.optimizer import Optimizer, deal_matrices, muon_flops
-from drafthead.train.prefetch import prefetched
 from drafthead.train.warm_start import plan_run
 from support import twins
 from support.runs import at_step, last_weights, metrics

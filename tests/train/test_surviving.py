@@ -14,8 +14,8 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 from drafthead.data.shards import Shard
-from drafthead.lock import locked
 from drafthead.models.target.model import Target
+from drafthead.run_dir import locked
 from drafthead.train import trainer as loop
 from support.runs import ROOT, at_step, contents, dying_at, last_weights, launcher, metrics, python
 

@@ -10,8 +10,15 @@ from torch import Tensor
 
 from drafthead.configs.engines import Serving, published_taps
 from drafthead.export.artifact import NXDI_HEADS, Artifact
-from drafthead.export.engines.nxdi.config import NEURON_CONFIG, RULED_OUT, mode_settings, neuron_config
-from drafthead.export.engines.nxdi.trees import EAGLE_TREE, MEDUSA_TREE, tree_problem
+from drafthead.export.engines.nxdi.config import (
+    EAGLE_TREE,
+    MEDUSA_TREE,
+    NEURON_CONFIG,
+    RULED_OUT,
+    mode_settings,
+    neuron_config,
+    tree_problem,
+)
 from drafthead.export.engines.vllm import checkpoint as vllm
 from drafthead.export.findings import Finding, error, warning
 from drafthead.export.importers import medusa as original_medusa

@@ -17,8 +17,7 @@ from drafthead.export.deploy.launch import (
     speculative_config,
     unspeculated,
 )
-from drafthead.export.engines.nxdi.config import mode_settings, neuron_config
-from drafthead.export.engines.nxdi.trees import EAGLE_TREE, MEDUSA_TREE
+from drafthead.export.engines.nxdi.config import EAGLE_TREE, MEDUSA_TREE, mode_settings, neuron_config
 from drafthead.export.engines.vllm.launch import common_arguments, path_findings
 from drafthead.export.provenance.local_paths import is_folder, public_name
 from drafthead.models.drafters.checkpoint import Record, TrainedDrafter
