@@ -1,61 +1,76 @@
-"""Prepared documents with the source of their features: the cache on disk, or the live target."""
+"""The prepared documents of one split, and their batches with the target's hidden states."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 import numpy as np
 import torch
 
-from drafthead.data.shards import Shard
-from drafthead.models.batch import Batch, Document, Features, pack
-from drafthead.models.target.manager import TargetManager
+from drafthead.data.hidden_states.source import HiddenStateSource
+from drafthead.data.shards import Shard, StoredDocument
+from drafthead.models.batch import Batch, Document, pack
 
 
 class PreparedDataset:
-    """Only the lengths are in memory. A document is read from its shard each time that it is asked for."""
+    """A sequence of documents, each read from its shard on demand. Only their lengths are kept in memory."""
 
-    def __init__(self, shards: Sequence[Shard], target: TargetManager, taps: Sequence[int], cached: bool) -> None:
-        self.shards, self.target, self.taps, self.cached = shards, target, taps, cached
-        lengths = [shard.lengths() for shard in shards]
-        self.lengths: list[int] = [length for own in lengths for length in own.tolist()]
-        self._starts = np.cumsum([0, *self.lengths])
-        self._firsts = np.cumsum([0, *map(len, lengths)])
+    def __init__(self, shards: Sequence[Shard], hidden_states: HiddenStateSource) -> None:
+        self.shards = shards
+        self.hidden_states = hidden_states
+        self.target = hidden_states.target
+        self.lengths: list[int] = []
+        documents_before_shard = []
+        for shard in shards:
+            documents_before_shard.append(len(self.lengths))
+            self.lengths += shard.lengths().tolist()
+        self._documents_before_shard = np.array(documents_before_shard)
+        self._tokens_before_document = np.cumsum([0, *self.lengths])
+
+    @property
+    def cached(self) -> bool:
+        """Whether the hidden states are read from the disk."""
+        return not self.hidden_states.runs_target
 
     def __len__(self) -> int:
         return len(self.lengths)
 
     def __iter__(self) -> Iterator[Document]:
-        return (document for shard in self.shards for document in shard.documents())
+        for shard in self.shards:
+            yield from shard.documents()
 
     def __getitem__(self, index: int) -> Document:
-        shard, start, _ = self._place(index)
-        return shard.document(slice(start, start + self.lengths[index]))
+        return self._stored_document(index).document
 
     def batch(self, indices: Sequence[int], depth: int) -> Batch:
-        """Return these documents on the device, with features that are known to be finite."""
-        batch = self.with_features(self.read(indices, depth).to(self.target.ends.device))
-        if not self.cached:
-            self.target.loaded().require_finite(batch.features, batch.tokens, batch.lengths)
+        """Return these documents as a batch on the device, with hidden states that are known to be finite."""
+        batch = self.read(indices, depth).to(self.target.ends.device)
+        batch = self.hidden_states.complete(batch)
+        self.hidden_states.require_finite(batch)
         return batch
 
     def read(self, indices: Sequence[int], depth: int) -> Batch:
-        """Return all that the disk holds of these documents, on the host. Any thread may call it."""
-        features = [self._cached(index) for index in indices] if self.cached else None
-        return pack([self[index] for index in indices], features, depth, torch.device("cpu"))
+        """Return these documents as a batch on the host. Any thread may call this.
+
+        Move the batch to the device, and pass it to `hidden_states.complete`, before using its hidden states.
+        """
+        stored_documents = [self._stored_document(index) for index in indices]
+        features = self.hidden_states.fetch(stored_documents)
+        documents = [stored.document for stored in stored_documents]
+        return pack(documents, features, depth, torch.device("cpu"))
 
     def with_features(self, batch: Batch) -> Batch:
-        """Complete a batch that `read` gave and that is now on the device. Live features are not checked."""
-        if self.cached:
-            return batch
-        return replace(batch, features=self.target.loaded().extract(batch.tokens, batch.lengths, self.taps))
+        """Return the batch with its hidden states."""
+        return self.hidden_states.complete(batch)
 
-    def _cached(self, index: int) -> Features:
-        shard, start, before = self._place(index)
-        first_row = start - before  # a document's last token has no row
-        return shard.features(slice(first_row, first_row + self.lengths[index] - 1), self.taps)
-
-    def _place(self, index: int) -> tuple[Shard, int, int]:
-        """A document's shard, and the tokens and the documents before it there."""
-        number = int(self._firsts.searchsorted(index, "right")) - 1
-        first = int(self._firsts[number])
-        return self.shards[number], int(self._starts[index] - self._starts[first]), index - first
+    def _stored_document(self, index: int) -> StoredDocument:
+        shard_index = int(self._documents_before_shard.searchsorted(index, "right")) - 1
+        first_in_shard = int(self._documents_before_shard[shard_index])
+        start = int(self._tokens_before_document[index] - self._tokens_before_document[first_in_shard])
+        length = self.lengths[index]
+        shard = self.shards[shard_index]
+        # A document's last token has no row, so each earlier document has one row fewer than it has tokens.
+        first_row = start - (index - first_in_shard)
+        return StoredDocument(
+            document=shard.document(slice(start, start + length)),
+            shard=shard,
+            rows=slice(first_row, first_row + length - 1),
+        )

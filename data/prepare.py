@@ -8,6 +8,7 @@ import numpy as np
 from drafthead.data.context import RunContext, inherited_file
 from drafthead.data.dataset import PreparedDataset
 from drafthead.data.hidden_states.cache import cache_features, keeps_written_features
+from drafthead.data.hidden_states.source import CachedHiddenStates, HiddenStateSource, LiveHiddenStates
 from drafthead.data.output_dir import claim_folder
 from drafthead.data.reader import read_conversations
 from drafthead.data.regenerate.jobs import Job, write_shards
@@ -35,6 +36,7 @@ LESS_MEMORY = "Lower data.batch_size, or set data.features=live, target.device_m
 class PreparedData:
     train: PreparedDataset
     validation: PreparedDataset
+    hidden_states: HiddenStateSource  # of both
     counts: Counts  # of the training set
     history: History  # of a drafter that has been trained on it
 
@@ -46,11 +48,11 @@ def prepare_data(plan: RunContext, force: bool = False, progress: Progress = SIL
         if plan.note:
             progress.note(plan.note)
         counts, history, cached = plan.target.on_holders(lambda: _prepare(plan, folder, progress))
-    train, validation = (
-        PreparedDataset(folder.shards(part), plan.target, plan.drafter.taps, cached) for part in folder.PARTS
-    )
+    hidden_states = CachedHiddenStates(plan) if cached else LiveHiddenStates(plan)
+    train = PreparedDataset(folder.shards("train"), hidden_states)
+    validation = PreparedDataset(folder.shards("validation"), hidden_states)
     _require_shared(folder, [train.lengths, validation.lengths])
-    return PreparedData(train, validation, counts, history)
+    return PreparedData(train, validation, hidden_states, counts, history)
 
 
 def _prepare(plan: RunContext, folder: DataFolder, progress: Progress) -> tuple[Counts, History, bool]:

@@ -161,6 +161,15 @@ class Shard:
         return self.stem.with_name(f"{self.stem.name}.{suffix}")
 
 
+@dataclass(frozen=True)
+class StoredDocument:
+    """A document, with its place in the shard that holds it."""
+
+    document: Document
+    shard: Shard
+    rows: slice  # of the shard's hidden states
+
+
 class DataFolder:
     PARTS = "train", "validation"
 
