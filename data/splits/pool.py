@@ -64,6 +64,11 @@ class Pool:
         self._ends = np.append(self.rows["offset"][1:], self._file.tell())
 
     @staticmethod
+    def of_conversations(conversations: Iterable[Conversation], settings: DataSettings) -> "Pool":
+        """Return a pool of conversations that come from no source of the recipe."""
+        return Pool([conversations], settings)
+
+    @staticmethod
     def of_sources(settings: DataSettings, skipped: Skipped) -> "Pool":
         """Read the recipe's sources, or the seed prompts if it has none."""
         sources = [source.changed(columns=source.columns or settings.columns) for source in settings.sources]
