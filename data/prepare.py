@@ -122,10 +122,10 @@ def _own_prompts(plan: RunContext, folder: DataFolder, progress: Progress) -> Po
         seed_offset = 0 if ancestors.is_empty else int(ancestors.fingerprint, 16)
         seeded = settings.changed(seed=settings.seed + seed_offset)
         prompts = write_prompts(plan.target.whole(), plan.chat, seeds, count, seeded, progress)
-        is_measured = selection.splitter.asks_evaluation_prompt(Pool([prompts], settings))
+        is_measured = selection.splitter.asks_evaluation_prompt(Pool.of_conversations(prompts, settings))
         write_prompts_file(folder.written_prompts, list(compress(prompts, ~is_measured)))
     ranks.wait()
-    pool = Pool([read_conversations(folder.written_prompts)], settings)
+    pool = Pool.of_conversations(read_conversations(folder.written_prompts), settings)
     if shared := selection.splitter.asks_evaluation_prompt(pool).sum():
         raise InputError(
             f"{shared} prompts of eval.prompts are already training data in {folder.written_prompts}",
