@@ -17,7 +17,7 @@ from drafthead.eval.acceptance.rank_tables import Table, walk_chain, walk_tree
 from drafthead.eval.acceptance.replay import Rounds
 from drafthead.eval.acceptance.statistics import paired_gain, summarize
 from drafthead.eval.references import ReplyStore
-from drafthead.eval.result import ChainScore, Evaluation, LookupScore, Scores, TreeScore
+from drafthead.eval.result import ChainScore, Evaluation, NgramScore, Scores, TreeScore
 from drafthead.eval.scorer import Options, Scorer
 from drafthead.models.decoding.tree import Tree
 from drafthead.models.drafters.checkpoint import TrainedDrafter
@@ -194,10 +194,10 @@ def _tree_score(tables: list[Table], tree: Tree, chain: list[Rounds]) -> TreeSco
     )
 
 
-def _lookup_score(replies: _Replies, depth: int) -> LookupScore:
+def _lookup_score(replies: _Replies, depth: int) -> NgramScore:
     pairs = zip(replies.tables, replies.lookup, strict=True)
     rounds = by_prompt([Walked(table.turn, own) for table, (own, _) in pairs])
-    return LookupScore(
+    return NgramScore(
         **summarize(rounds, depth).model_dump(),
         drafts_per_round=sum(drafted for _, drafted in replies.lookup) / max(sum(map(len, rounds)), 1),
         drafter_gain=paired_gain(rounds, by_prompt(replies.walked)),

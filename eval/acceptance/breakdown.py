@@ -10,7 +10,7 @@ from drafthead.data.chat.tokenization import Chat
 from drafthead.eval.acceptance.replay import Rounds
 from drafthead.eval.acceptance.statistics import Acceptance, length_of, summarize
 from drafthead.eval.references import Turn, coloured
-from drafthead.eval.result import Sample
+from drafthead.eval.result import SampleReply, TextPiece
 
 SHORTEST_BUCKET = 128
 Key = TypeVar("Key", int, str)
@@ -64,7 +64,7 @@ def breakdown(replies: Sequence[Walked], depth: int) -> dict[str, Any]:
     }
 
 
-def samples(replies: Sequence[Walked], chat: Chat) -> list[Sample]:
+def samples(replies: Sequence[Walked], chat: Chat) -> list[SampleReply]:
     """The best, the middle and the worst reply, among those that are not much shorter than is usual."""
     usual = np.median([len(reply.turn.reply) for reply in replies])
     ranked = sorted(
@@ -75,7 +75,7 @@ def samples(replies: Sequence[Walked], chat: Chat) -> list[Sample]:
     for place in sorted(picks, reverse=True):
         turn, rounds = reply = ranked[place]
         pieces = coloured(chat, [turn.reply[start:end] for start, end in pairwise([0, *reply.starts])])
-        found.append(Sample(picks[place], turn.task, turn.question, length_of([rounds]), list(pieces)))
+        found.append(SampleReply(picks[place], turn.task, turn.question, length_of([rounds]), [TextPiece(*piece) for piece in pieces]))
     return found
 
 

@@ -5,7 +5,8 @@ from itertools import groupby
 
 from drafthead.eval.acceptance.statistics import Acceptance
 from drafthead.eval.report.render import Verdict
-from drafthead.eval.result import Evaluation, Speedup, times
+from drafthead.eval.result import Evaluation
+from drafthead.models.costs.speedup import Speedup, format_speedup
 
 WORTH_IT = 1.15  # at the low end of the range; less would not make up for the memory and the upkeep
 FEW_PROMPTS, LOW_COVERAGE = 10, 0.9
@@ -25,8 +26,8 @@ def verdict(found: Evaluation) -> Verdict:
     findings += [*_safety(found), *_training(found)]
     served = speed.served
     figures = (
-        f"{times(served.per_token, served.per_token_range)} per token and "
-        f"{times(served.end_to_end, served.end_to_end_range)} end to end "
+        f"{format_speedup(served.per_token, served.per_token_range)} per token and "
+        f"{format_speedup(served.end_to_end, served.end_to_end_range)} end to end "
         f"at concurrency {speed.concurrency} on {speed.where}"
     )
     drafts = f"the best depth, {served.depth}," if speed.serves_best_chain else f"{served.shape}, as it is exported,"
@@ -63,7 +64,7 @@ def ranking(evaluations: Mapping[str, Evaluation]) -> Verdict:
     fastest, speed = fastest_of(evaluations)
     served = speed.served
     accepting = f"{max(ahead)[1]} accepts the most" if ahead else f"No drafter accepts more than {first} beyond noise"
-    serving = f"{fastest} is predicted to be fastest, at {times(served.per_token, served.per_token_range)}"
+    serving = f"{fastest} is predicted to be fastest, at {format_speedup(served.per_token, served.per_token_range)}"
     headline = f"{accepting}; {serving if served.pays else 'none can be counted on to pay'}."
     return Verdict(verdict(evaluations[fastest]).tone, headline, findings)
 
@@ -85,7 +86,7 @@ def better_depth(speed: Speedup) -> str | None:
     """Name the setting that gives the best chain, if that pays and the export's set depth is another."""
     if speed.serves_best_chain or speed.served.all_heads or not speed.pays:
         return None
-    pace = times(speed.per_token, speed.per_token_range)
+    pace = format_speedup(speed.per_token, speed.per_token_range)
     return f"With export.{speed.engine}.depth={speed.best_depth} it would give {pace} per token."
 
 
@@ -136,7 +137,7 @@ def _traffic(found: Evaluation) -> Iterator[str]:
             return []
         return [f"{name} ({length:.2f})" for length, name in (ranked[-1], ranked[0])]
 
-    words = f"With {found.shape}, a round yields {found.judged.acceptance_length:.2f} tokens"
+    words = f"With {found.drafts_label}, a round yields {found.judged.acceptance_length:.2f} tokens"
     if found.looping_replies:  # the breakdowns hold the loops too
         yield f"{words} without the loops."
         return

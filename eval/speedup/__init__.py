@@ -8,7 +8,8 @@ from drafthead.configs.engines import Serving
 from drafthead.configs.sections.base import MAX_DEPTH
 from drafthead.configs.sections.export import Engine, ExportSettings
 from drafthead.eval.acceptance.statistics import Acceptance
-from drafthead.eval.result import Evaluation, Load, Range, Served, Speedup, low_end
+from drafthead.eval.result import Evaluation
+from drafthead.models.costs.speedup import Range, ServedSpeedup, Speedup, SpeedupAtLoad
 from drafthead.eval.speedup.cost_model import SERVED_BYTES, TARGET, Costs, Pass
 from drafthead.eval.speedup.roofline import Roofline
 from drafthead.eval.speedup.timing import Timing
@@ -80,7 +81,7 @@ def _speedup(
         load = costs.next_load(load) or 0
     chosen = loads[concurrency] = loads.get(concurrency) or model.at(concurrency, costs, prefill)
     by_load, level = [loads[load] for load in sorted(loads)], chosen.best_depth - 1
-    pays_up_to = max((load.concurrency for load in by_load if load.pays(chosen.best_depth)), default=None)
+    pays_up_to = max((load.concurrency for load in by_load if load.chain(chosen.best_depth).pays), default=None)
     trees_per_token = model.trees(concurrency, costs)
     tree, score = _served_drafts(model, serving, chosen.best_depth, trees_per_token)
     if tree.branches:
@@ -98,10 +99,10 @@ def _speedup(
         per_token_range=chosen.per_token_range[level],
         end_to_end=chosen.end_to_end[level],
         end_to_end_range=chosen.end_to_end_range[level],
-        pays=chosen.pays(chosen.best_depth),
+        pays=chosen.chain(chosen.best_depth).pays,
         pays_up_to=pays_up_to,
         stops_paying_at=next((load.concurrency for load in by_load if load.concurrency > (pays_up_to or 0)), None),
-        served=Served(
+        served=ServedSpeedup(
             depth=tree.depth,
             nodes=len(tree) if tree.branches else None,
             all_heads=_runs_all_heads(serving),
@@ -149,12 +150,12 @@ class Speeds(NamedTuple):
     end_to_end_range: Range
 
     @staticmethod
-    def of(load: Load, depth: int) -> "Speeds":
+    def of(load: SpeedupAtLoad, depth: int) -> "Speeds":
         return Speeds(*(getattr(load, name)[depth - 1] for name in Speeds._fields))
 
     @property
     def pays(self) -> bool:
-        return low_end(self.per_token_range, self.end_to_end_range) > 1
+        return min(self.per_token_range[0], self.end_to_end_range[0]) > 1
 
 
 class Prefill(NamedTuple):
@@ -183,7 +184,7 @@ class Model:
         target, drafter, bare_target, bare_drafter = (seconds[one] for one in passes)
         return Prefill(target, max(target - bare_target, 0), max(drafter - bare_drafter, 0))
 
-    def at(self, load: int, costs: Costs, prefill: Prefill) -> Load:
+    def at(self, load: int, costs: Costs, prefill: Prefill) -> SpeedupAtLoad:
         chains, lookup = self.scores.by_depth, self.scores.ngram
         rounds = [self._round(load, Tree.chain(chain.depth), chain.acceptance_length) for chain in chains]
         step, seconds = self._timed(load, rounds, costs)
@@ -192,7 +193,7 @@ class Model:
         depth = len(lookup.per_depth)
         lookup_round = step + (seconds[depth - 1][-1] - step) * lookup.drafts_per_round / depth
         speeds = [self._speeds(load, costs.error, prefill, step, pace) for pace in paces]
-        return Load(
+        return SpeedupAtLoad(
             concurrency=load,
             per_token=[one.per_token for one in speeds],
             per_token_range=[one.per_token_range for one in speeds],
