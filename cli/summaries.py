@@ -65,7 +65,11 @@ def show_evaluations(evaluations: Mapping[str, Evaluation], output: Path | None)
     else:
         first = next(iter(evaluations.values()))
         rows = [(name, found.judged, str(found.judged.gain or "")) for name, found in evaluations.items()]
-        _table(f"drafter, with {first.drafts_label}", "gain (paired 95%)", [*rows, ("n-gram lookup", first.judged.ngram, "")])
+        _table(
+            f"drafter, with {first.drafts_label}",
+            "gain (paired 95%)",
+            [*rows, ("n-gram lookup", first.judged.ngram, "")],
+        )
         _conditions(first)
         _verdict(ranking(evaluations))
     _lines(f"Report: {output / REPORT}" if output else "--output DIR writes the whole report.")

@@ -75,7 +75,11 @@ def samples(replies: Sequence[Walked], chat: Chat) -> list[SampleReply]:
     for place in sorted(picks, reverse=True):
         turn, rounds = reply = ranked[place]
         pieces = coloured(chat, [turn.reply[start:end] for start, end in pairwise([0, *reply.starts])])
-        found.append(SampleReply(picks[place], turn.task, turn.question, length_of([rounds]), [TextPiece(*piece) for piece in pieces]))
+        found.append(
+            SampleReply(
+                picks[place], turn.task, turn.question, length_of([rounds]), [TextPiece(*piece) for piece in pieces]
+            )
+        )
     return found
 
 

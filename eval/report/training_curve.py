@@ -5,7 +5,7 @@ from pathlib import Path
 
 from pydantic import BaseModel, Field, ValidationError
 
-from drafthead.eval.result import TrainingCurve, CurvePoint
+from drafthead.eval.result import CurvePoint, TrainingCurve
 
 MOST_POINTS = 200
 EARLIER, TOO_LATE = 0.75, 0.9  # of the tokens

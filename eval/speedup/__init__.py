@@ -9,11 +9,11 @@ from drafthead.configs.sections.base import MAX_DEPTH
 from drafthead.configs.sections.export import Engine, ExportSettings
 from drafthead.eval.acceptance.statistics import Acceptance
 from drafthead.eval.result import Evaluation
-from drafthead.models.costs.speedup import Range, ServedSpeedup, Speedup, SpeedupAtLoad
 from drafthead.eval.speedup.cost_model import SERVED_BYTES, TARGET, Costs, Pass
 from drafthead.eval.speedup.roofline import Roofline
 from drafthead.eval.speedup.timing import Timing
 from drafthead.models.costs.sizes import Size, drafter_size, model_size
+from drafthead.models.costs.speedup import Range, ServedSpeedup, Speedup, SpeedupAtLoad
 from drafthead.models.decoding.tree import Tree
 from drafthead.models.drafters.base import Drafter
 from drafthead.models.target.model import Target
