@@ -4,27 +4,39 @@ from typing import Literal, NamedTuple
 
 AcceleratorName = Literal["H100", "H200", "A100", "L40S", "Trainium2"]
 Hardware = Literal[AcceleratorName, "local"]  # `local` is this machine, which is timed
+AcceleratorKind = Literal["gpu", "trainium"]
 
 
 class Accelerator(NamedTuple):
+    """The speed and memory of one chip."""
+
     flops: float  # a second, in dense bfloat16
     bandwidth: float  # bytes a second
     memory: float  # bytes
-    engine: Literal["vllm", "nxdi"] = "vllm"
-    cores: int = 1  # the devices that its engine sees in one chip
+    kind: AcceleratorKind = "gpu"
+    cores: int = 1  # the devices that an engine sees in one chip
+
+    @property
+    def can_train(self) -> bool:
+        """Whether drafthead can train on this chip, beyond exporting for it."""
+        return self.kind == "gpu"
+
+    @property
+    def engine(self) -> str:
+        return "vllm" if self.can_train else "nxdi"
 
 
 ACCELERATORS: dict[AcceleratorName, Accelerator] = {
-    "H100": Accelerator(989e12, 3.35e12, 80e9),  # SXM
-    "H200": Accelerator(989e12, 4.8e12, 141e9),
-    "A100": Accelerator(312e12, 2.039e12, 80e9),  # SXM, 80 GB
-    "L40S": Accelerator(362e12, 0.864e12, 48e9),
-    "Trainium2": Accelerator(667e12, 2.9e12, 96 * 2**30, "nxdi", cores=4),  # one chip
+    "H100": Accelerator(flops=989e12, bandwidth=3.35e12, memory=80e9),  # SXM
+    "H200": Accelerator(flops=989e12, bandwidth=4.8e12, memory=141e9),
+    "A100": Accelerator(flops=312e12, bandwidth=2.039e12, memory=80e9),  # SXM, 80 GB
+    "L40S": Accelerator(flops=362e12, bandwidth=0.864e12, memory=48e9),
+    "Trainium2": Accelerator(flops=667e12, bandwidth=2.9e12, memory=96 * 2**30, kind="trainium", cores=4),
 }
-# What each engine's Kubernetes manifests are sized for.
-MANIFEST_HARDWARE: dict[Literal["vllm", "nxdi"], AcceleratorName] = {"vllm": "H100", "nxdi": "Trainium2"}
+MANIFEST_HARDWARE: dict[str, AcceleratorName] = {"vllm": "H100", "nxdi": "Trainium2"}
 
 
 def as_listed(name: object) -> object:
-    """A name in any letter case."""
-    return next((known for known in (*ACCELERATORS, "local") if known.lower() == str(name).lower()), name)
+    """Return the name of some hardware as it is listed here, in whatever letter case it was written."""
+    spellings = {listed.lower(): listed for listed in (*ACCELERATORS, "local")}
+    return spellings.get(str(name).lower(), name)

@@ -18,6 +18,7 @@ from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
 from drafthead.configs.schema import Recipe
+from drafthead.configs.sections.export import ExportSettings
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "recipe.md"
 TABLE = re.compile(r"(<!-- make docs: ([\w ]+) -->\n).*?(<!-- end -->)", re.DOTALL)
@@ -25,7 +26,7 @@ TABLE = re.compile(r"(<!-- make docs: ([\w ]+) -->\n).*?(<!-- end -->)", re.DOTA
 
 @cache
 def docstrings(model: type[BaseModel]) -> dict[str, str]:
-    if model is BaseModel:
+    if model is BaseModel or model is ExportSettings.engine_sections():
         return {}
     (definition,) = ast.parse(inspect.getsource(model)).body
     assert isinstance(definition, ast.ClassDef)
@@ -67,6 +68,8 @@ def rows(model: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, str]]:
             raise SystemExit(f"{key} has no meaning: write a docstring under {model.__name__}.{name}")
         for section in sections:
             yield from rows(section, f"{key}.")
+    if model is ExportSettings:
+        yield from rows(ExportSettings.engine_sections(), prefix)
 
 
 def written(page: str, recipe: type[BaseModel] = Recipe) -> str:

@@ -1,69 +1,126 @@
-"""The recipe's `export` section."""
+"""The recipe's `export` section: the engines to export for, and a sub-section for each engine."""
 
-from typing import Annotated, Literal
+from functools import cache
+from typing import TYPE_CHECKING, Annotated, Any
 
-from pydantic import (
-    BeforeValidator,
-    Field,
-)
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, create_model, model_validator
 
-from drafthead.configs.sections.base import (
-    Count,
-    Degree,
-    Depth,
-    Name,
-    Section,
-    as_list,
-    not_boolean,
-)
-from drafthead.errors import InputError
+from drafthead.configs.engines.base import DrafterShape, Drafting, EngineSettings, EngineSpec, Serving
+from drafthead.configs.engines.registry import BUILT_IN_ENGINES, DEFAULT_ENGINE, ENGINE_SPECS, engine_spec
+from drafthead.configs.sections.base import Section, as_list
+from drafthead.configs.target_facts import TargetFacts
 
-Engine = Literal["vllm", "nxdi"]
-Generation = Literal[1, 2, 3]  # of Neuron's vLLM: 0.9, the plugin on NxDI, the plugin without it
+if TYPE_CHECKING:
+    from drafthead.configs.engines.nxdi import NxdiSettings
+
+Engine = str
+Generation = int
 
 
-class EngineSettings(Section):
-    tensor_parallel: Degree | None = None
-    """For the command and the manifests: the smallest power of two at which the weights fill at most half of 80 GB
-    GPUs. Default: by the target's size."""
-    image: Name | None = None
-    """For the manifests. Default: `vllm/vllm-openai:v0.32.0`."""
-    depth: Depth | None = None
-    """The drafts per round to serve. Default: the predicted best."""
+def _require_registered(name: str) -> str:
+    if name not in ENGINE_SPECS:
+        raise ValueError(f"Input should be {' or '.join(map(repr, ENGINE_SPECS))}")
+    return name
 
 
-class NxdiSettings(EngineSettings):
-    tensor_parallel: Degree | None = None
-    """As for vLLM, with 24 GB logical cores, and from 2. Default: by the target's size."""
-    image: Name | None = None
-    """For the manifests. The default leaves the registry for you to fill in. Default: AWS's for the generation."""
-    depth: Depth | None = None
-    """As for vLLM. With it, EAGLE-1 gets a chain and no tree. Medusa always runs all its heads. Default: the predicted
-    best."""
-    generation: Annotated[Generation, BeforeValidator(not_boolean)] = 2
-    """The [generation of Neuron's vLLM](nxdi.md#generations) that will serve it."""
-    max_model_len: Annotated[Count, Field(ge=128)] | None = None
-    """The sequence length to compile for. Default: 4096, or the target's limit."""
-    batch_size: Count = 4
-    """The sequences that the server compiles for."""
+EngineName = Annotated[str, AfterValidator(_require_registered)]
+
+
+@cache
+def _sections_model(specs: tuple[EngineSpec, ...]) -> type[Section]:
+    fields: dict[str, Any] = {spec.name: (spec.settings_class, spec.settings_class()) for spec in specs}
+    return create_model("EngineSections", __base__=Section, **fields)
 
 
 class ExportSettings(Section):
-    engines: Annotated[list[Engine], BeforeValidator(as_list)] = ["vllm"]
-    """`[]` exports nothing. What they [cannot serve](engines.md#what-each-engine-serves) is refused before any work."""
-    vllm: EngineSettings = EngineSettings()
-    nxdi: NxdiSettings = NxdiSettings()
+    """The recipe's `export` section.
 
-    def of(self, engine: Engine) -> EngineSettings:
-        section: EngineSettings = getattr(self, engine)
+    Engines can be registered at any time, so their sub-sections are no fields. They are pydantic's extra values, which
+    read and dump as fields do.
+    """
+
+    model_config = ConfigDict(extra="allow")
+
+    engines: Annotated[list[EngineName], BeforeValidator(as_list)] = [DEFAULT_ENGINE.name]
+    """The engines to export for; `[]` exports nothing. What they [cannot serve](engines.md#what-each-engine-serves) is
+    refused before any work."""
+    if TYPE_CHECKING:
+        vllm: EngineSettings = EngineSettings()
+        nxdi: NxdiSettings = NxdiSettings()
+
+    @staticmethod
+    def engine_sections() -> type[Section]:
+        """Return a model with one field for each registered engine: the keys of `export` beside `engines`."""
+        return _sections_model(tuple(ENGINE_SPECS.values()))
+
+    @model_validator(mode="after")
+    def _validate_engine_sections(self) -> "ExportSettings":
+        """Replace the extra values by validated sections.
+
+        An outside engine gets one only if it is named, so that what is saved opens without engines that it never used.
+        """
+        extra = self.__pydantic_extra__
+        assert extra is not None
+        sections = self.engine_sections().model_validate(extra)
+        wanted = {*extra, *self.engines, *(spec.name for spec in BUILT_IN_ENGINES)}
+        extra.clear()
+        extra.update({name: section for name, section in sections if name in wanted})
+        return self
+
+    @property
+    def first_engine(self) -> EngineSpec:
+        """The first engine to export for, or the default one if nothing is exported."""
+        return engine_spec(self.engines[0]) if self.engines else DEFAULT_ENGINE
+
+    def of(self, engine: str) -> EngineSettings:
+        """Return the section of the engine with this name."""
+        defaults = engine_spec(engine).settings_class()
+        section: EngineSettings = (self.model_extra or {}).get(engine, defaults)
         return section
 
-    def require_heads(self, engine: Engine, heads: int) -> None:
-        """Medusa drafts one token with each head, and NxDI always runs them all."""
-        least = heads if engine == "nxdi" else 1
-        if not least <= (depth := self.of(engine).depth or heads) <= heads:
-            cure = f"Set it to {'at most ' * (least < heads)}{heads}, or unset it."
-            raise InputError(f"export.{engine}.depth cannot be {depth} with {heads} Medusa heads", cure)
+    def serving(
+        self,
+        engine: str,
+        method: str,
+        *,
+        target: TargetFacts | None = None,
+        shape: DrafterShape | None = None,
+        target_samples: bool = False,
+        drafting: Drafting | None = None,
+    ) -> Serving:
+        """Return a drafter of this method on this engine, with the engine's settings from this section."""
+        return Serving(
+            engine=engine_spec(engine),
+            settings=self.of(engine),
+            method=method,
+            target=target,
+            shape=shape or DrafterShape(),
+            target_samples=target_samples,
+            drafting=drafting or Drafting(),
+        )
 
-    def with_setting(self, engine: Engine, key: str, value: int) -> "ExportSettings":
+    def require_depth(self, method: str, trained_depth: int) -> None:
+        """Refuse a depth at which one of the chosen engines cannot run a drafter that was trained to this depth."""
+        for engine in self.engines:
+            self.serving(engine, method).require_depth(trained_depth)
+
+    def required_depth(self, method: str) -> int | None:
+        """Return the depth to train to, if one is set for a chosen engine that always runs all of a drafter's heads."""
+        for engine in self.engines:
+            serving = self.serving(engine, method)
+            if serving.runs_all_heads and serving.settings.depth:
+                return serving.settings.depth
+        return None
+
+    def speedup_inputs(self) -> list[object]:
+        """Return the settings that a predicted speed-up depends on, to tell whether a stored one still holds."""
+        sections = {spec: self.of(name) for name, spec in ENGINE_SPECS.items()}
+        sizes = [(section.tensor_parallel, section.depth) for section in sections.values()]
+        versions = [section.value(spec.version_key) for spec, section in sections.items() if spec.version_key]
+        return [self.engines[:1], sizes, *versions]
+
+    def require_heads(self, engine: str, heads: int) -> None:
+        self.serving(engine, "medusa").require_depth(heads)
+
+    def with_setting(self, engine: str, key: str, value: int) -> "ExportSettings":
         return self.changed(**{engine: self.of(engine).changed(**{key: value})})

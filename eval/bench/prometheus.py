@@ -1,40 +1,50 @@
-"""Read an engine's `/metrics`, by vLLM's names."""
+"""Read a server's `/metrics` page, by the names that the registered engines publish."""
 
 import math
 from collections.abc import Sequence
 
 from prometheus_client.parser import text_string_to_metric_families
 
+from drafthead.configs.engines.registry import ENGINE_SPECS
 from drafthead.eval.bench.measurement import EngineUse
 
-COUNTERS = {
-    "rounds": "vllm:spec_decode_num_drafts_total",
-    "accepted": "vllm:spec_decode_num_accepted_tokens_total",
-    "queue_seconds": "vllm:request_queue_time_seconds_sum",
-    "queued": "vllm:request_queue_time_seconds_count",
-    "preemptions": "vllm:num_preemptions_total",
-}
-KV_CACHE = ("vllm:kv_cache_usage_perc", "vllm:gpu_cache_usage_perc")  # the second is its earlier name
+COUNTERS = ("rounds", "accepted", "queue_seconds", "queued", "preemptions")  # fields of `MetricNames` and `EngineUse`
+KV_CACHE_USAGE = "kv_cache_usage"
 
-Reading = dict[str, list[float]]  # a value for each of the server's engines
+# The values of each figure above: one for each engine process of the server.
+Reading = dict[str, list[float]]
 
 
 def parse(page: str) -> Reading:
+    """Return the figures on a page of metrics, whichever engine wrote it."""
+    figures = _figures_by_metric()
     # Parsing the whole page would hold up the streams that are being timed.
-    lines = [line for line in page.split("\n") if line.startswith((*COUNTERS.values(), *KV_CACHE))]
+    prefixes = tuple(figures)
+    lines = [line for line in page.split("\n") if line.startswith(prefixes)]
     reading: Reading = {}
     for family in text_string_to_metric_families("\n".join(lines)):
         for sample in family.samples:
-            if 0 <= sample.value < math.inf:
-                reading.setdefault(sample.name, []).append(sample.value)
+            if sample.name in figures and 0 <= sample.value < math.inf:
+                reading.setdefault(figures[sample.name], []).append(sample.value)
     return reading
 
 
 def use_between(before: Reading, during: Sequence[Reading], after: Reading) -> EngineUse:
-    rises = {
-        key: sum(after[name]) - sum(before[name]) for key, name in COUNTERS.items() if name in before.keys() & after
-    }
-    if any(rise < 0 for rise in rises.values()):  # it was restarted, or another replica answered
+    """Return how much each counter rose between two readings, and the fullest that the KV cache was meanwhile."""
+    published = [counter for counter in COUNTERS if counter in before and counter in after]
+    rises = {counter: sum(after[counter]) - sum(before[counter]) for counter in published}
+    if any(rise < 0 for rise in rises.values()):  # the server was restarted, or another replica answered
         rises = {}
-    used = [value for reading in during for name in KV_CACHE for value in reading.get(name, [])]
-    return EngineUse(**rises, kv_cache_peak=max(used, default=None))
+    usages = [usage for reading in during for usage in reading.get(KV_CACHE_USAGE, [])]
+    return EngineUse(**rises, kv_cache_peak=max(usages, default=None))
+
+
+def _figures_by_metric() -> dict[str, str]:
+    """Return the figure that each engine's name for a metric stands for."""
+    figures: dict[str, str] = {}
+    for spec in ENGINE_SPECS.values():
+        for counter in COUNTERS:
+            if metric := getattr(spec.metrics, counter):
+                figures[metric] = counter
+        figures |= dict.fromkeys(spec.metrics.kv_cache_usage, KV_CACHE_USAGE)
+    return figures

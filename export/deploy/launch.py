@@ -46,6 +46,20 @@ class Deployment:
     devices: int  # GPUs, or logical Neuron cores
     target_folder: str | None  # on the volume
     environment: dict[str, str] = field(default_factory=dict)
+    container_name: str = "server"
+    port: int = 8000
+    health_path: str = "/health"
+    notes: list[str] = field(default_factory=list)  # sentences for the card's section on Kubernetes
+
+
+@dataclass(frozen=True)
+class AcceptanceCounters:
+    """The two Prometheus counters whose ratio gives a running server's acceptance length."""
+
+    tokens: str
+    rounds: str
+    counts_only_drafts: bool = True  # `tokens` leaves out the target's own token of each round, so 1 must be added
+    notes: list[str] = field(default_factory=list)  # sentences for the card's section on the alert
 
 
 @dataclass(frozen=True)
@@ -57,6 +71,7 @@ class Launch:
     deployment: Deployment | None  # for the modes that `vllm serve` offers
     counts_drafts: bool = True  # whether vLLM's spec_decode counters move
     other_commands: dict[str, str] = field(default_factory=dict)  # by their captions
+    counters: AcceptanceCounters | None = None  # None if the server counts nothing to alert on
 
 
 def speculative_config(method: str, model: str, tokens: int, **more: object) -> list[str]:

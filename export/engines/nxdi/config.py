@@ -4,7 +4,6 @@ import heapq
 from typing import Any
 
 from drafthead.configs.engines import Serving
-from drafthead.configs.methods import Method
 from drafthead.models.decoding.tree import RANKS, Tree
 
 # Trees as NxDI takes them: Medusa's as paths of ranks, and EAGLE-1's as each node's children.
@@ -48,7 +47,7 @@ def tree_problem(tree: Any, depth: int) -> str | None:
 
 
 NEURON_CONFIG = "neuron_config.json"
-RULED_OUT: dict[Method, tuple[str, ...]] = {
+RULED_OUT: dict[str, tuple[str, ...]] = {
     "eagle3": ("is_medusa", "is_prefix_caching", "token_tree_config"),
     "eagle": ("is_medusa", "is_eagle3", "enable_eagle_draft_input_norm"),
     "medusa": ("enable_fused_speculation", "enable_eagle_speculation", "async_mode"),
@@ -56,7 +55,7 @@ RULED_OUT: dict[Method, tuple[str, ...]] = {
 }
 
 
-def mode_settings(method: Method, depth: int, tree: Paths | None = None) -> dict[str, Any]:
+def mode_settings(method: str, depth: int, tree: Paths | None = None) -> dict[str, Any]:
     """The keys that turn the method on."""
     if method == "medusa":
         sizes = {"medusa_speculation_length": len(tree) + 1, "medusa_tree": tree} if tree else {}

@@ -9,6 +9,7 @@ from drafthead.configs.engines import Serving
 from drafthead.export.artifact import NXDI_HEADS
 from drafthead.export.deploy.kubernetes import drafter_folder, target_folder
 from drafthead.export.deploy.launch import (
+    AcceptanceCounters,
     Deployment,
     Launch,
     Places,
@@ -18,7 +19,7 @@ from drafthead.export.deploy.launch import (
     unspeculated,
 )
 from drafthead.export.engines.nxdi.config import EAGLE_TREE, MEDUSA_TREE, mode_settings, neuron_config
-from drafthead.export.engines.vllm.launch import common_arguments, path_findings
+from drafthead.export.engines.vllm.launch import COUNTERS, common_arguments, path_findings
 from drafthead.export.provenance.local_paths import is_folder, public_name
 from drafthead.models.drafters.checkpoint import Record, TrainedDrafter
 
@@ -34,6 +35,22 @@ VERSIONS = {
     3: "Written for the vllm-neuron plugin that runs without NxD Inference (Trainium2 and 3).",
 }
 FRAMEWORK = {"VLLM_NEURON_FRAMEWORK": "neuronx-distributed-inference"}
+
+
+REGISTRY_NOTE = (
+    "In `image`, REGISTRY stands for the host of AWS's public container gallery or of your mirror: "
+    "replace it, or export with `export.nxdi.image` set."
+)
+
+
+def _counters(generation: int, has_server: bool) -> AcceptanceCounters:
+    if generation == 3:
+        return COUNTERS
+    steps = "time_per_output_token_seconds_count" if generation == 1 else "inter_token_latency_seconds_count"
+    notes = ["vLLM does not see NxDI's drafts, so it counts tokens per decoding step."]
+    if not has_server:
+        notes.append("`inference_demo` has no metrics, so your own server must export these two.")
+    return AcceptanceCounters("vllm:generation_tokens_total", f"vllm:{steps}", counts_only_drafts=False, notes=notes)
 
 
 def launch(drafter: TrainedDrafter, serving: Serving, places: Places) -> Launch:
@@ -54,7 +71,15 @@ def launch(drafter: TrainedDrafter, serving: Serving, places: Places) -> Launch:
     versions, cautions = VERSIONS[generation], ["drafthead has run no export on Neuron hardware."]
     if medusa:
         cautions.append("`vllm serve` does not offer Medusa on Neuron: it decodes greedily, one sequence at a time.")
-        return Launch(demo(), baseline, versions, cautions, deployment=None, counts_drafts=False)
+        return Launch(
+            demo(),
+            baseline,
+            versions,
+            cautions,
+            deployment=None,
+            counts_drafts=False,
+            counters=_counters(generation, False),
+        )
     if generation == 2 and serving.method != "eagle":
         cautions.append("AWS documents this method only for inference_demo. Its vLLM command follows from the source.")
     if (serving.method, generation) == ("draft_model", 2):
@@ -69,13 +94,24 @@ def launch(drafter: TrainedDrafter, serving: Serving, places: Places) -> Launch:
         devices=serving.tensor_parallel,
         target_folder=None if record.adapter else on_volume,
         environment=environment,
+        container_name="vllm",
+        notes=[REGISTRY_NOTE] if (serving.settings.nxdi.image or IMAGE).startswith("REGISTRY/") else [],
     )
     native = generation == 3
     others = {} if native else {"Without a server": demo()}
     if serving.method == "draft_model":
         others["Vanilla speculation, with the two models compiled apart"] = demo(fused=False)
     cautions += request_cautions(record)
-    return Launch(server(record, speculative=True), baseline, versions, cautions, deployment, native, others)
+    return Launch(
+        server(record, speculative=True),
+        baseline,
+        versions,
+        cautions,
+        deployment,
+        native,
+        others,
+        _counters(generation, True),
+    )
 
 
 def _local_target(record: Record, places: Places, with_heads: bool = False) -> tuple[str, list[str]]:

@@ -4,9 +4,9 @@ import shlex
 from collections.abc import Iterator
 
 from drafthead.configs.engines import DEVICES_PER_MACHINE, Serving
-from drafthead.configs.methods import Method
 from drafthead.export.deploy.kubernetes import drafter_folder, target_folder
 from drafthead.export.deploy.launch import (
+    AcceptanceCounters,
     Deployment,
     Launch,
     Places,
@@ -20,6 +20,7 @@ from drafthead.export.findings import Finding, warning
 from drafthead.export.provenance.local_paths import is_folder, public_name
 from drafthead.models.drafters.checkpoint import Record, TrainedDrafter
 
+COUNTERS = AcceptanceCounters("vllm:spec_decode_num_accepted_tokens_total", "vllm:spec_decode_num_drafts_total")
 IMAGE = "vllm/vllm-openai:v0.32.0"
 # vLLM 0.32 guesses the method from these words in the drafter's path, whatever `method` says, unless that is an EAGLE.
 METHOD_WORDS = ("eagle-", "eagle3", "dflash", "dspark")
@@ -57,7 +58,10 @@ def launch(drafter: TrainedDrafter, serving: Serving, places: Places) -> Launch:
         shlex.join(serve(unspeculated(drafter))),
         versions,
         cautions,
-        Deployment(image, baseline, [*baseline, *speculation(mounted)], "gpu", degree, on_volume),
+        Deployment(
+            image, baseline, [*baseline, *speculation(mounted)], "gpu", degree, on_volume, container_name="vllm"
+        ),
+        counters=COUNTERS,
     )
 
 
@@ -78,7 +82,7 @@ def common_arguments(record: Record, model: str, degree: int, folder: str, serve
     return ["vllm", "serve", model, *named, *parallel, *template_arguments(record, folder)]
 
 
-def path_findings(method: Method, path: str) -> Iterator[Finding]:
+def path_findings(method: str, path: str) -> Iterator[Finding]:
     for word in () if method.startswith("eagle") else METHOD_WORDS:
         if word in path.lower():
             problem = f"vLLM takes a {method} drafter whose path contains `{word}` for another method"

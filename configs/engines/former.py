@@ -1,16 +1,29 @@
 """What each engine can serve, as read from its source, and the nearest setting when it cannot."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, get_args
+from typing import NamedTuple
 
-from pydantic import BaseModel
-
-from drafthead.configs.methods import Method
-from drafthead.configs.schema import Recipe
+from drafthead.configs.engines.base import DrafterShape, Drafting
+from drafthead.configs.engines.fit import fit_engines
 from drafthead.configs.sections.export import Engine, ExportSettings, Generation
+from drafthead.configs.target_facts import TargetFacts, published_taps
 from drafthead.errors import InputError
 
+__all__ = [
+    "DEVICES_PER_MACHINE",
+    "LAST_VLLM_WITH_MEDUSA",
+    "MODES",
+    "NAMES",
+    "Drafting",
+    "Serving",
+    "Shape",
+    "TargetFacts",
+    "fit_engines",
+    "published_taps",
+]
+Shape = DrafterShape
+Method = str
 NAMES: dict[Engine, str] = {"vllm": "vLLM", "nxdi": "NxDI"}
 LAST_VLLM_WITH_MEDUSA = (0, 32)
 NEEDS_INIT = " and a small LM of the target's family in drafter.init"
@@ -28,37 +41,6 @@ NO_TAPS = (
     *("nemotron", "olmoe", "qwen2_moe", "stablelm"),
 )
 NXDI_FAMILIES = ("dbrx", "gemma3", "gemma3_text", "llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe")
-
-
-class TargetFacts(BaseModel, frozen=True):
-    """What a target's config alone tells."""
-
-    model: str
-    revision: str | None
-    model_type: str
-    hidden_size: int
-    vocab_size: int
-    num_layers: int
-    num_heads: int
-    max_positions: int
-    parameters: int
-    remote_code: bool = False  # its class comes from its own files, not from transformers
-
-
-class Drafting(BaseModel, frozen=True):
-    """What the engine drafts in each round."""
-
-    depth: int = 0
-    tree: list[list[int]] | None = None  # paths of ranks, or else it is a chain
-    sampled: bool = False
-
-
-class Shape(NamedTuple):
-    """All of a drafter that an engine must support beyond its plain method."""
-
-    traits: Collection[str] = ()
-    taps: tuple[int, ...] = ()  # if they are known
-    language_model: Mapping[str, Any] = {}  # a draft model's config
 
 
 class Mode(NamedTuple):
@@ -112,11 +94,6 @@ MODES: dict[tuple[Engine, Generation | None], dict[Method, Mode]] = {
     },
     ("nxdi", 3): {"eagle3": Mode([*_NORMS, "own_embedding"], only=["llama", "gpt_oss"], reduced_head=True)},
 }
-
-
-def published_taps(layers: int) -> tuple[int, ...]:
-    """Three distinct layers only from seven layers up."""
-    return 2, layers // 2, layers - 3
 
 
 @dataclass(frozen=True)
@@ -243,14 +220,14 @@ class Serving:
             yield self._with("generation", generation)
         engines = [
             (f"--engine {engine}" if trained else f"export.engines=[{engine}]", replace(self, engine=engine))
-            for engine in get_args(Engine)
+            for engine in NAMES
         ]
         methods = [
             (
                 "training anew with " * trained + f"drafter.method={method}" + NEEDS_INIT * (method == "draft_model"),
                 replace(self, method=method, shape=Shape()),
             )
-            for method in sorted(get_args(Method), key=lambda method: method != self.method)
+            for method in sorted(MODES["vllm", None], key=lambda method: method != self.method)
         ]
         if self.shape != Shape():  # the method itself may do, without its levers or its checkpoint
             plain = "drafter.taps, drafter.norms and drafter.init unset"
@@ -261,32 +238,3 @@ class Serving:
     def _with(self, key: str, value: int) -> "tuple[str, Serving]":
         settings = self.settings.with_setting(self.engine, key, value)
         return f"export.{self.engine}.{key}={value}", replace(self, settings=settings)
-
-
-def fit_engines(
-    recipe: Recipe, target: TargetFacts | None = None, start: Shape | None = None
-) -> tuple[Recipe, str | None]:
-    """Refuse what a chosen engine cannot serve. An unset method or engine gives way instead, with a note.
-
-    `start` is the shape of drafter.init.
-    """
-    shape = start or Shape(tuple(recipe.drafter.norms), tuple(recipe.drafter.taps or ()))
-
-    def obstacle(method: Method) -> InputError | None:
-        sampled, engines = recipe.generation.temperature > 0, sorted(recipe.export.engines)  # the stricter first
-        rule = sampled, Drafting(sampled=sampled and recipe.eval.drafts == "sampled")
-        servings = (Serving(engine, recipe.export, method, target, shape, *rule) for engine in engines)
-        return next(filter(None, (serving.obstacle(continued=bool(start)) for serving in servings)), None)
-
-    refusal = obstacle(recipe.drafter.method)
-    if refusal is None:
-        return recipe, None
-    chosen = "method" in recipe.drafter.model_fields_set or shape != Shape()
-    for method in () if chosen else get_args(Method):
-        if method != "draft_model" and obstacle(method) is None:
-            drafter = recipe.drafter.model_copy(update={"method": method})
-            return recipe.model_copy(update={"drafter": drafter}), f"{refusal.cause}, so the method is {method}."
-    if "engines" in recipe.export.model_fields_set:
-        raise refusal
-    export = recipe.export.model_copy(update={"engines": []})
-    return recipe.model_copy(update={"export": export}), f"Nothing will be exported. {refusal}"

@@ -1,0 +1,59 @@
+"""Fit a recipe to the engines that it exports for, before any work is done."""
+
+from drafthead.configs.engines.base import DrafterShape, Drafting, Serving
+from drafthead.configs.engines.registry import refusal
+from drafthead.configs.methods import METHOD_DEFAULTS
+from drafthead.configs.schema import Recipe
+from drafthead.configs.target_facts import TargetFacts
+from drafthead.errors import InputError
+
+
+def fit_engines(
+    recipe: Recipe, target: TargetFacts | None = None, init_shape: DrafterShape | None = None
+) -> tuple[Recipe, str | None]:
+    """Return the recipe as its engines can serve it, and a note if a default had to change.
+
+    An unset method becomes the first that every engine serves. Failing that, an unset `export.engines` becomes empty.
+    If both were set, the recipe is refused. `init_shape` is the shape of the drafter that `drafter.init` names.
+    """
+    shape = init_shape or DrafterShape(traits=tuple(recipe.drafter.norms), taps=tuple(recipe.drafter.taps or ()))
+    problem = _strictest_refusal(recipe, target, shape)
+    if problem is None:
+        return recipe, None
+
+    method_is_open = not recipe.is_given("drafter.method") and shape == DrafterShape()
+    if method_is_open:
+        for method in _methods_from_scratch():
+            candidate = recipe.with_value("drafter.method", method)
+            if _strictest_refusal(candidate, target, shape) is None:
+                return candidate, f"{problem.cause}, so the method is {method}."
+    if recipe.is_given("export.engines"):
+        raise problem
+    return recipe.with_value("export.engines", []), f"Nothing will be exported. {problem}"
+
+
+def planned_serving(recipe: Recipe, engine: str, target: TargetFacts | None, shape: DrafterShape) -> Serving:
+    """Return how this engine would serve the drafter that the recipe trains."""
+    target_samples = recipe.generation.temperature > 0
+    return recipe.export.serving(
+        engine,
+        recipe.drafter.method,
+        target=target,
+        shape=shape,
+        target_samples=target_samples,
+        drafting=Drafting(sampled=target_samples and recipe.eval.drafts == "sampled"),
+    )
+
+
+def _strictest_refusal(recipe: Recipe, target: TargetFacts | None, shape: DrafterShape) -> InputError | None:
+    """Return the refusal of the engine that serves the fewest methods, whose cure is likeliest to suit all."""
+    servings = [planned_serving(recipe, engine, target, shape) for engine in recipe.export.engines]
+    impossible = [serving for serving in servings if not serving.is_possible]
+    if not impossible:
+        return None
+    return refusal(min(impossible, key=lambda serving: len(serving.served_methods())))
+
+
+def _methods_from_scratch() -> list[str]:
+    """Return the methods that need no `drafter.init`, best first."""
+    return [method for method in METHOD_DEFAULTS if method != "draft_model"]

@@ -1,0 +1,23 @@
+"""What can be known about a target from its config alone, without torch."""
+
+from pydantic import BaseModel
+
+
+class TargetFacts(BaseModel, frozen=True):
+    """A target's name, family and sizes, as its config gives them."""
+
+    model: str
+    revision: str | None
+    model_type: str
+    hidden_size: int
+    vocab_size: int
+    num_layers: int
+    num_heads: int
+    max_positions: int
+    parameters: int
+    remote_code: bool = False  # its class comes from its own files, not from transformers
+
+
+def published_taps(num_layers: int) -> tuple[int, ...]:
+    """Return the layers whose inputs the EAGLE-3 paper reads. They are three distinct ones from seven layers up."""
+    return 2, num_layers // 2, num_layers - 3
