@@ -1,9 +1,9 @@
-"""Which levers pay? Train EAGLE-3 once for each arm, on one cached data set and for the same steps.
+"""Which training settings pay? Train EAGLE-3 once for each arm, on one cached data set and for the same steps.
 
     python benchmarks/ablation.py RECIPE [key=value ...] [--arms NAME ...] [--arm NAME 'key=value ...']
 
-Arms are scored on the recipe's validation prompts, against the first, with paired intervals. Each finished arm is kept
-in OUTPUT/ablation, so the command resumes. Set train.max_steps to keep them short.
+Each arm is scored on the recipe's validation prompts and compared with the first, with paired intervals. Finished arms
+are kept in OUTPUT/ablation, so the command resumes. Set train.max_steps to keep them short.
 """
 
 import argparse
@@ -21,70 +21,104 @@ from drafthead.data.prepare import prepare_data
 from drafthead.eval.acceptance.statistics import length_of, paired_gain
 from drafthead.files import digest, write_json
 from drafthead.train.checkpoints import Checkpoints
+from drafthead.train.job import build_accelerator
 from drafthead.train.tracking import Tracking
 from drafthead.train.trainer import Trainer
 
-# Spelt out, so that the table does not move with the defaults that it chose.
-PLAIN = "drafter.method=eagle3 drafter.norms=[] train.optimizer=adamw train.loss=soft train.teacher_temperature=0.5"
+# These are spelt out, so that the results do not move with the defaults that were chosen from them.
+BASELINE = "drafter.method=eagle3 drafter.norms=[] train.optimizer=adamw train.loss=soft train.teacher_temperature=0.5"
+NO_SIDE_WORK = "train.save_every=1000000 tracking.wandb=off export.engines=[]"
+FROZEN_HEAD = "frozen head"  # no recipe key does this, so `train_arm` does
 ARMS = {
     "plain": "",
     "muon": "train.optimizer=muon",
     "adamw at muon's rate": "train.learning_rate=0.003",
     "late taps": "drafter.taps=[8,22,29]",  # of SmolLM2-135M's 30 layers
     "3.1 norms": "drafter.norms=[fc_norm,norm_output]",
-    "frozen head": "",  # no recipe key: see `train_arm`
+    FROZEN_HEAD: "",
     "hard": "train.loss=hard",
     "lk": "train.loss=lk",
     "temperature 1": "train.teacher_temperature=1",
 }
 
 
-def train_arm(plan, data, frozen_head):
-    """The rounds of each validation prompt after the last step."""
-    with tempfile.TemporaryDirectory() as folder:
-        plan = replace(plan, recipe=plan.recipe.changed(output=folder))
-        checkpoints, started = Checkpoints(Path(folder, "checkpoints")), time.process_time()
-        checkpoints.begin({})
-        with Tracking(plan.recipe) as tracking, Trainer(plan, data, checkpoints, tracking) as trainer:
-            if frozen_head:
-                trainer.drafter.head(0).requires_grad_(False)
-            steps = trainer.run(TerminalProgress()).step
-            seconds = time.process_time() - started
-            return {
-                "rounds": trainer.validation_rounds(),
-                "seconds": seconds,
-                "tokens": trainer.supervised_tokens(steps),
-            }
-
-
-def main():
+def parse_arguments():
+    """Return the command line's arguments."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("recipe")
     parser.add_argument("overrides", nargs="*")
     parser.add_argument("--arms", nargs="+", choices=ARMS, default=list(ARMS))
     parser.add_argument("--arm", nargs=2, action="append", default=[], metavar=("NAME", "OVERRIDES"))
-    given = parser.parse_args()
-    common = [*PLAIN.split(), "train.save_every=1000000", "tracking.wandb=off", "export.engines=[]", *given.overrides]
-    plans, target = {}, None
-    for name, overrides in [*((name, ARMS[name]) for name in given.arms), *given.arm]:
-        plans[name] = plan_data(load_recipe(given.recipe, [*common, *shlex.split(overrides)]), target)
-        target = plans[name].target.whole()
-    first = next(iter(plans.values()))
-    taps = tuple(sorted({tap for plan in plans.values() for tap in plan.drafter.taps}))
-    prepare_data(replace(first, drafter=first.drafter.model_copy(update={"taps": taps})), progress=TerminalProgress())
+    return parser.parse_args()
 
-    print("| Arm | Reply tokens | Acceptance length | Gain (paired 95%) | Time |\n|---|---|---|---|---|")
+
+def arm_contexts(arguments):
+    """Return each arm's run context by name. All share one loaded target."""
+    common = [*BASELINE.split(), *NO_SIDE_WORK.split(), *arguments.overrides]
+    arms = {name: ARMS[name] for name in arguments.arms} | dict(arguments.arm)
+    contexts = {}
+    target = None
+    for name, overrides in arms.items():
+        recipe = load_recipe(arguments.recipe, [*common, *shlex.split(overrides)])
+        contexts[name] = plan_data(recipe, target)
+        target = contexts[name].target.whole()
+    return contexts
+
+
+def prepare_shared_data(contexts):
+    """Write the replies once, and cache the hidden states of every layer that any arm reads."""
+    taps = set().union(*(context.drafter.taps for context in contexts))
+    first = contexts[0]
+    drafter = first.drafter.model_copy(update={"taps": tuple(sorted(taps))})
+    prepare_data(replace(first, drafter=drafter), progress=TerminalProgress())
+
+
+def train_arm(context, frozen_head):
+    """Train one arm in a temporary folder, and return its validation rounds, its CPU time and its reply tokens."""
+    data = prepare_data(context)
+    with tempfile.TemporaryDirectory() as folder:
+        context = replace(context, recipe=context.recipe.changed(output=folder))
+        started = time.process_time()
+        checkpoints = Checkpoints(Path(folder, "checkpoints"))
+        checkpoints.begin({})
+        with (
+            Tracking(context.recipe) as tracking,
+            Trainer(context, data, build_accelerator(), checkpoints, tracking) as trainer,
+        ):
+            if frozen_head:
+                trainer.drafter.head(0).requires_grad_(False)
+            position = trainer.run(TerminalProgress())
+            seconds = time.process_time() - started
+            return {
+                "rounds": trainer.validation_rounds(),
+                "seconds": seconds,
+                "tokens": trainer.supervised_tokens(position.step),
+            }
+
+
+def arm_result(name, context):
+    """Return the stored result of an arm, training it first if there is none."""
+    settings = context.recipe.with_method_defaults().model_dump(include={"drafter", "train"})
+    path = Path(context.recipe.output, "ablation", f"{digest([name, context.settings, settings])}.json")
+    if not path.exists():
+        write_json(path, {"arm": name, **train_arm(context, frozen_head=name == FROZEN_HEAD)})
+    return json.loads(path.read_text())
+
+
+def main():
+    """Train the arms, and print a row of a Markdown table as each one finishes."""
+    contexts = arm_contexts(parse_arguments())
+    prepare_shared_data(list(contexts.values()))
+    print("| Arm | Reply tokens | Acceptance length | Gain (paired 95%) | Time |")
+    print("|---|---|---|---|---|")
     baseline = None
-    for name, plan in plans.items():
-        settings = plan.recipe.with_method_defaults().model_dump(include={"drafter", "train"})
-        path = Path(plan.recipe.output, "ablation", f"{digest([name, plan.settings, settings])}.json")
-        if not path.exists():
-            write_json(path, {"arm": name, **train_arm(plan, prepare_data(plan), name == "frozen head")})
-        found = json.loads(path.read_text())
-        baseline = baseline or found
-        length, gain = length_of(found["rounds"]), paired_gain(baseline["rounds"], found["rounds"])
-        cost = found["seconds"] / baseline["seconds"]
-        print(f"| {name} | {found['tokens']:,} | {length:.3f} | {gain} | {cost:.2f}x |", flush=True)
+    for name, context in contexts.items():
+        result = arm_result(name, context)
+        baseline = baseline or result
+        acceptance_length = length_of(result["rounds"])
+        gain = paired_gain(baseline["rounds"], result["rounds"])
+        time_ratio = result["seconds"] / baseline["seconds"]
+        print(f"| {name} | {result['tokens']:,} | {acceptance_length:.3f} | {gain} | {time_ratio:.2f}x |", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,10 +1,11 @@
 """How ranks share work and wait for each other, outside a training step.
 
-One may wait for days while another writes replies. The launcher's own group gives up after minutes, so these calls
-use one that does not. A rank that dies still ends the wait at once, by its closed connection.
+One rank may wait for days while another writes replies. The launcher's process group gives up after minutes, so
+these calls use a group that does not. A rank that dies still ends the wait at once, as its connection closes.
 """
 
 from collections.abc import Callable, Iterable, Sequence
+from contextvars import ContextVar, copy_context
 from datetime import timedelta
 from functools import cache
 from typing import Any, TypeVar
@@ -13,55 +14,67 @@ from torch import distributed
 
 from drafthead.models.device import process
 
-PATIENCE = timedelta(days=20)
+TIMEOUT = timedelta(days=20)
 Item = TypeVar("Item")
-_alone = False
+
+# Set only in the context in which `by_first` runs its work. Nothing outside that call ever sees it change.
+_working_ranks: ContextVar[int] = ContextVar("working_ranks")
 
 
 def count() -> int:
-    return 1 if _alone else int(process().num_processes)
+    """Return how many ranks share the work at hand: all that were launched, or one inside `by_first`."""
+    return _working_ranks.get(int(process().num_processes))
 
 
 def index() -> int:
+    """Return this rank's number, from 0."""
     return int(process().process_index)
 
 
 def is_first() -> bool:
+    """Return whether this is rank 0, which writes the files that all ranks share."""
     return index() == 0
 
 
 def share(items: Sequence[Item]) -> Sequence[Item]:
+    """Return this rank's share of the items, which are dealt out in turn."""
     return items[index() :: count()]
 
 
 def wait() -> None:
+    """Return once every rank has reached this call."""
     gather([])
 
 
 def gather(items: Iterable[Item]) -> list[Item]:
-    """Every rank's items, on every rank."""
-    parts: list[Any] = [list(items)] * count()
-    if count() > 1:
-        distributed.all_gather_object(parts, parts[0], _patient_group())
-    return [item for part in parts for item in part]
+    """Return the items of all ranks, in the order of the ranks. Every rank must call it."""
+    local_items = list(items)
+    if count() == 1:
+        return local_items
+    items_by_rank: list[Any] = [None] * count()
+    distributed.all_gather_object(items_by_rank, local_items, _long_wait_group())
+    return [item for rank_items in items_by_rank for item in rank_items]
 
 
 def by_first(work: Callable[[], Item]) -> Item:
-    """The first rank works as if it were the only one, and all get its result."""
-    global _alone
+    """Run `work` on the first rank as if it were the only one, and return the result on every rank.
+
+    Inside `work`, `share` gives everything, and `wait` and `gather` return at once. That holds for the calling thread
+    only, so a thread that `work` starts must not use this module.
+    """
     if count() == 1:
         return work()
-    group, result = _patient_group(), list[Any]([None])
+    group = _long_wait_group()  # all ranks create it together, so before the first one leaves for its work
+    message: list[Any] = [None]
     if is_first():
-        _alone = True
-        try:
-            result = [work()]
-        finally:
-            _alone = False
-    distributed.broadcast_object_list(result, 0, group)
-    return result[0]  # type: ignore[no-any-return]
+        context = copy_context()
+        context.run(_working_ranks.set, 1)
+        message = [context.run(work)]
+    distributed.broadcast_object_list(message, src=0, group=group)
+    result: Item = message[0]
+    return result
 
 
 @cache
-def _patient_group() -> Any:
-    return distributed.new_group(backend="gloo", timeout=PATIENCE)
+def _long_wait_group() -> Any:
+    return distributed.new_group(backend="gloo", timeout=TIMEOUT)

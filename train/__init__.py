@@ -1,1 +1,1 @@
-"""The one Accelerate loop, with its loss, checkpoints and tracking."""
+"""Training a drafter. `job.py` is the stage as a whole, and `trainer.py` the loop."""

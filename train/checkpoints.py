@@ -1,4 +1,4 @@
-"""Checkpoints: the latest, to resume from, and the best by validation acceptance length."""
+"""A training's checkpoints: the latest, to resume from, and the best by validation acceptance length."""
 
 import re
 from collections.abc import Mapping
@@ -18,101 +18,100 @@ from drafthead.models.drafters.checkpoint import Drift, read_model
 from drafthead.models.files.tensors import read_tensors, write_tensors
 from drafthead.run_dir import TRAINING_RECORD
 
-OWN_FILES = {"model.safetensors", "optimizer.safetensors", "position.json", ".DS_Store"}
+WEIGHTS_FILE = "model.safetensors"
+OPTIMIZER_FILE = "optimizer.safetensors"
+POSITION_FILE = "position.json"
+# A checkpoint that holds any other file is never deleted, as a user has put that there.
+DELETABLE_FILES = {WEIGHTS_FILE, OPTIMIZER_FILE, POSITION_FILE, ".DS_Store"}
+# What a process leaves behind if it is killed while it saves or deletes a checkpoint.
 LEFTOVER = re.compile(r"\.step-\d{8}\.(partial|previous)|\.discarded")
 
 
-class Position(BaseModel):
-    """How far training has come."""
+class TrainingPosition(BaseModel):
+    """How far a training has come, and which of its checkpoints is the best so far."""
 
     step: int = 0
     best_step: int = 0
     best_acceptance_length: float | None = None
     best_drift: Drift | None = None
-    has_learnt: bool = False  # whether any step had a loss
+    has_learnt: bool = False  # whether any step had a loss other than 0
 
 
 class Checkpoints:
+    """The folder of one training's checkpoints. They are written on a thread, while training goes on."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self._manifest = folder / TRAINING_RECORD
+        self._manifest_path = folder / TRAINING_RECORD
         self._writer: ThreadPoolExecutor | None = None
-        self._writing: Future[None] | None = None
+        self._pending_write: Future[None] | None = None
 
     def manifest(self) -> dict[str, Any]:
-        """The `id` and `settings` of the training that these belong to; empty if none has begun."""
-        return read_versioned(self._manifest) if self._manifest.exists() else {}
+        """Return the `id` and `settings` of the training in this folder, or an empty dict if none has begun."""
+        return read_versioned(self._manifest_path) if self._manifest_path.exists() else {}
 
     def begin(self, settings: dict[str, Any]) -> None:
-        write_versioned(self._manifest, {"id": uuid4().hex[:12], "settings": settings})
+        """Record that a new training with these settings begins, and give it an id."""
+        write_versioned(self._manifest_path, {"id": uuid4().hex[:12], "settings": settings})
 
     def saved(self) -> list[Path]:
-        """Oldest first. One that was being written when the run died is not among them: it has another name."""
+        """Return the folders of the complete checkpoints, oldest first. A half-written one has another name."""
         return sorted(self.folder.glob("step-" + "[0-9]" * 8))
 
     def save(
-        self, position: Position, weights: Mapping[str, Tensor], optimizer: torch.optim.Optimizer, keep: int
+        self, position: TrainingPosition, weights: Mapping[str, Tensor], optimizer: torch.optim.Optimizer, keep: int
     ) -> None:
-        """Copy the state to the host, and write it on another thread while training goes on."""
+        """Copy the state to the host and start writing it. Afterwards the best and the latest `keep` remain."""
         self.wait()  # so that the host holds one copy at most
-        moments = {
-            f"{index}.{name}": value
-            for index, state in optimizer.state_dict()["state"].items()
-            for name, value in state.items()
-        }
-        self._writer = self._writer or ThreadPoolExecutor(1)
-        self._writing = self._writer.submit(
-            self._write, position.model_copy(), snapshot(weights), snapshot(moments), keep
+        if self._writer is None:
+            self._writer = ThreadPoolExecutor(max_workers=1)
+        self._pending_write = self._writer.submit(
+            self._write,
+            position=position.model_copy(),
+            weights=snapshot(weights),
+            optimizer_state=snapshot(_flat_state(optimizer)),
+            keep=keep,
         )
 
     def wait(self) -> None:
         """Return once the latest checkpoint is on the disk, or raise the error that stopped its writing."""
-        writing, self._writing = self._writing, None
-        if writing:
-            writing.result()
+        pending_write = self._pending_write
+        self._pending_write = None
+        if pending_write:
+            pending_write.result()
 
     def raise_if_failed(self) -> None:
-        """Raise the error of a write that has failed, without waiting for one that goes on."""
-        if self._writing and self._writing.done():
+        """Raise the error of a write that has failed, without waiting for one that is still going on."""
+        if self._pending_write and self._pending_write.done():
             self.wait()
 
     def close(self) -> None:
-        """Let a write that has begun end, whatever has stopped the training."""
+        """Let a write that has begun finish, whatever has stopped the training."""
         if self._writer:
             self._writer.shutdown()
-        self._writer = self._writing = None
+        self._writer = None
+        self._pending_write = None
 
-    def _write(self, position: Position, weights: dict[str, Tensor], moments: dict[str, Tensor], keep: int) -> None:
-        """All but the best and the latest `keep` are removed only once this one is whole."""
-        with staged(self._path(position.step)) as partial:
-            write_tensors(partial / "model.safetensors", weights)
-            write_tensors(partial / "optimizer.safetensors", moments)
-            write_versioned(partial / "position.json", position.model_dump())
-        for path in set(self.saved()[:-keep]) - {self._path(position.best_step)}:
-            if {file.name for file in path.iterdir()} <= OWN_FILES:  # what a user has put there is never deleted
-                self._discard(path)
-
-    def resume(self, weights: Mapping[str, Tensor], optimizer: torch.optim.Optimizer) -> Position:
-        for leftover in self.folder.glob(".*") if ranks.is_first() else ():  # of a save that was killed
-            if LEFTOVER.fullmatch(leftover.name):
-                remove(leftover)
-        if not (saved := self.saved()):
-            return Position()
+    def resume(self, weights: Mapping[str, Tensor], optimizer: torch.optim.Optimizer) -> TrainingPosition:
+        """Load the latest checkpoint, if there is one, into the weights and the optimizer, and return its position."""
+        if ranks.is_first():
+            self._remove_leftovers()
+        saved = self.saved()
+        if not saved:
+            return TrainingPosition()
         latest = saved[-1]
-        position = read_model(Position, latest / "position.json")
+        position = read_model(TrainingPosition, latest / POSITION_FILE)
         self.load_weights(weights, position.step)
-        if position.best_step and self._path(position.best_step) not in saved:  # deleted: the latest takes its place
-            position = Position(step=position.step, best_step=position.step, has_learnt=position.has_learnt)
-        state: dict[int, dict[str, Tensor]] = {}
-        for key, value in read_tensors(latest / "optimizer.safetensors").items():
-            index, name = key.split(".")
-            state.setdefault(int(index), {})[name] = value.clone()  # off the file, which will be pruned
-        optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
+        _load_flat_state(optimizer, read_tensors(latest / OPTIMIZER_FILE))
+        if position.best_step and self._path(position.best_step) not in saved:
+            # The best checkpoint was deleted, so the latest takes its place.
+            return TrainingPosition(step=position.step, best_step=position.step, has_learnt=position.has_learnt)
         return position
 
     def load_weights(self, weights: Mapping[str, Tensor], step: int) -> None:
-        """Into `weights`, in place."""
-        stored = read_tensors(path := self._path(step) / "model.safetensors")
+        """Copy the weights of this step's checkpoint into `weights`, in place."""
+        path = self._path(step) / WEIGHTS_FILE
+        stored = read_tensors(path)
         for name, weight in weights.items():
             if name not in stored or stored[name].shape != weight.shape:
                 raise damaged(path, f"it has no {name} of this drafter's shape")
@@ -121,7 +120,44 @@ class Checkpoints:
     def _path(self, step: int) -> Path:
         return self.folder / f"step-{step:08d}"
 
-    def _discard(self, path: Path) -> None:
-        """Renamed first, so that a kill cannot leave half a checkpoint under a real name."""
-        remove(discarded := self.folder / ".discarded")
-        remove(path.rename(discarded))
+    def _write(
+        self, position: TrainingPosition, weights: dict[str, Tensor], optimizer_state: dict[str, Tensor], keep: int
+    ) -> None:
+        """Write a checkpoint, and delete older ones only once it is complete."""
+        with staged(self._path(position.step)) as staging:
+            write_tensors(staging / WEIGHTS_FILE, weights)
+            write_tensors(staging / OPTIMIZER_FILE, optimizer_state)
+            write_versioned(staging / POSITION_FILE, position.model_dump())
+        best = self._path(position.best_step)
+        for path in self.saved()[:-keep]:
+            if path != best and all(file.name in DELETABLE_FILES for file in path.iterdir()):
+                self._delete(path)
+
+    def _delete(self, path: Path) -> None:
+        """Rename a checkpoint before deleting it, so that a kill cannot leave half of it under a real name."""
+        discarded = self.folder / ".discarded"
+        remove(discarded)
+        path.rename(discarded)
+        remove(discarded)
+
+    def _remove_leftovers(self) -> None:
+        for path in self.folder.glob(".*"):
+            if LEFTOVER.fullmatch(path.name):
+                remove(path)
+
+
+def _flat_state(optimizer: torch.optim.Optimizer) -> dict[str, Tensor]:
+    """Return the optimizer's tensors by keys such as `3.exp_avg`: the parameter's index, and the tensor's name."""
+    tensors = {}
+    for index, state in optimizer.state_dict()["state"].items():
+        for name, tensor in state.items():
+            tensors[f"{index}.{name}"] = tensor
+    return tensors
+
+
+def _load_flat_state(optimizer: torch.optim.Optimizer, tensors: Mapping[str, Tensor]) -> None:
+    state: dict[int, dict[str, Tensor]] = {}
+    for key, tensor in tensors.items():
+        index, name = key.split(".")
+        state.setdefault(int(index), {})[name] = tensor.clone()  # the tensor maps a file, which will be deleted
+    optimizer.load_state_dict(optimizer.state_dict() | {"state": state})

@@ -1,4 +1,4 @@
-"""A drafter that is ready for the first step."""
+"""The drafter as it is before the first step: its first weights, and its draft vocabulary."""
 
 from collections.abc import Iterable
 
@@ -9,68 +9,94 @@ from drafthead.configs.schema import Recipe
 from drafthead.data.context import RunContext
 from drafthead.data.dataset import PreparedDataset
 from drafthead.errors import InputError
-from drafthead.models.batch import Document, fill
+from drafthead.models.batch import Batch, Document, fill
 from drafthead.models.drafters.base import Drafter
 from drafthead.models.drafters.registry import build
 from drafthead.progress import Progress
-from drafthead.train.warm_start import continued
+from drafthead.train.warm_start import continued_drafter
 
-SAMPLE_TOKENS = 8192
-# A kept vocabulary is refused, or remarked on, below these shares of what a new one of its size would cover.
-LEAST_COVERAGE, GOOD_COVERAGE = 0.75, 0.95
+SAMPLE_TOKENS = 8192  # of the data that a drafter sees to set its first weights
+# A warm start's vocabulary should cover these shares of the reply tokens that a new one of its size would cover.
+MIN_COVERAGE = 0.75  # below this, the run is refused
+GOOD_COVERAGE = 0.95  # below this, the user is told
 
 
-def new_drafter(recipe: Recipe, plan: RunContext, corpus: PreparedDataset) -> tuple[Drafter, Tensor]:
-    """With the tokens that it is taught. It proposes only those, unless its head is the target's."""
-    target, config, settings = plan.target.ends, plan.drafter, recipe.drafter
+def initial_drafter(recipe: Recipe, context: RunContext, dataset: PreparedDataset) -> tuple[Drafter, Tensor]:
+    """Return the drafter to train, and the ids of the tokens that its loss covers.
+
+    The drafter proposes only those tokens, unless it uses the target's head. This seeds torch's global generator.
+    """
     torch.manual_seed(recipe.train.seed)
-    known = plan.start.network.vocabulary.cpu() if plan.start else None
-    taught = draft_vocabulary(corpus, config.vocab_size, settings.vocab_size or config.vocab_size, known)
-    if plan.start:
-        rebuilt = taught if settings.rebuild_vocabulary else None
-        drafter = continued(plan.start.network, settings.depth, rebuilt, target)
+    target = context.target.ends
+    config = context.drafter
+    settings = recipe.drafter
+    start = context.start.network if context.start else None
+    loss_vocab = draft_vocabulary(
+        dataset,
+        vocab_size=config.vocab_size,
+        size=settings.vocab_size or config.vocab_size,
+        preferred=start.vocabulary.cpu() if start else None,
+    )
+    if start:
+        new_vocabulary = loss_vocab if settings.rebuild_vocabulary else None
+        drafter = continued_drafter(start, settings.depth, new_vocabulary, target)
     else:
         drafter = build(config)
         if not config.borrows_head:
-            drafter.vocabulary.copy_(taught)
+            drafter.vocabulary.copy_(loss_vocab)
     drafter.tie_to_target(target.embedding, target.teacher.weight)
-    taught = taught.to(target.device) if config.borrows_head else drafter.vocabulary
-    lengths = corpus.lengths
-    sample = corpus.batch(next(fill(torch.randperm(len(lengths)).tolist(), lengths, SAMPLE_TOKENS)), settings.depth)
-    if plan.start:
+    loss_vocab = loss_vocab.to(target.device) if config.borrows_head else drafter.vocabulary
+
+    sample = _random_batch(dataset, settings.depth)
+    if start:
         drafter.condition(sample)
     else:
-        drafter.initialize(target.teacher.weight[taught].float() * target.teacher.scale, sample)
-    return drafter, taught
+        drafter.initialize(target.teacher.weight[loss_vocab].float() * target.teacher.scale, sample)
+    return drafter, loss_vocab
 
 
-def draft_vocabulary(documents: Iterable[Document], vocab_size: int, size: int, known: Tensor | None = None) -> Tensor:
-    """The most frequent reply tokens, ascending. Ties go to `known` ones, then to low ids, which are common pieces."""
-    counts = _token_counts(documents, vocab_size)
-    if known is not None:
-        counts = 2 * counts + known.bincount(minlength=vocab_size)
-    return counts.argsort(descending=True, stable=True)[:size].sort().values
+def draft_vocabulary(
+    documents: Iterable[Document], vocab_size: int, size: int, preferred: Tensor | None = None
+) -> Tensor:
+    """Return the ids of the `size` most frequent reply tokens, ascending.
+
+    Ties go to the `preferred` ids, and then to low ids, which tokenizers give to common pieces.
+    """
+    scores = _reply_token_counts(documents, vocab_size)
+    if preferred is not None:
+        scores = 2 * scores + preferred.bincount(minlength=vocab_size)
+    most_frequent = scores.argsort(descending=True, stable=True)[:size]
+    return most_frequent.sort().values
 
 
-def check_coverage(plan: RunContext, documents: Iterable[Document], progress: Progress) -> None:
-    """Refuse a warm start whose vocabulary misses the replies: it could neither learn nor propose those tokens."""
-    if plan.start is None or plan.drafter.borrows_head or plan.recipe.drafter.rebuild_vocabulary:
+def check_coverage(context: RunContext, documents: Iterable[Document], progress: Progress) -> None:
+    """Refuse a warm start whose vocabulary misses many reply tokens, as it could neither learn nor propose them."""
+    if context.start is None or context.drafter.borrows_head or context.recipe.drafter.rebuild_vocabulary:
         return
-    kept, counts = plan.start.network.vocabulary.cpu(), _token_counts(documents, plan.drafter.vocab_size)
-    covered, possible = (int(part.sum()) / int(counts.sum()) for part in (counts[kept], counts.topk(len(kept)).values))
+    vocabulary = context.start.network.vocabulary.cpu()
+    counts = _reply_token_counts(documents, context.drafter.vocab_size)
+    num_tokens = int(counts.sum())
+    coverage = int(counts[vocabulary].sum()) / num_tokens
+    best_coverage = int(counts.topk(len(vocabulary)).values.sum()) / num_tokens
     finding = (
-        f"The vocabulary of {plan.recipe.drafter.init} covers {covered:.0%} of the reply tokens, "
-        f"and a new one of its size would cover {possible:.0%}"
+        f"The vocabulary of {context.recipe.drafter.init} covers {coverage:.0%} of the reply tokens, "
+        f"and a new one of its size would cover {best_coverage:.0%}"
     )
-    if covered < LEAST_COVERAGE * possible:
+    if coverage < MIN_COVERAGE * best_coverage:
         raise InputError(finding, "The replies are kept. Run again with drafter.rebuild_vocabulary=true.")
-    if covered < GOOD_COVERAGE * possible:
+    if coverage < GOOD_COVERAGE * best_coverage:
         progress.note(f"{finding}: drafter.rebuild_vocabulary=true chooses one.")
 
 
-def _token_counts(documents: Iterable[Document], vocab_size: int) -> Tensor:
+def _random_batch(dataset: PreparedDataset, depth: int) -> Batch:
+    order = torch.randperm(len(dataset)).tolist()
+    indices = next(fill(order, dataset.lengths, SAMPLE_TOKENS))
+    return dataset.batch(indices, depth)
+
+
+def _reply_token_counts(documents: Iterable[Document], vocab_size: int) -> Tensor:
     counts = torch.zeros(vocab_size, dtype=torch.int64)
     for document in documents:
-        written = document.tokens[document.supervised]
-        counts.index_add_(0, written, torch.ones_like(written))
+        reply_tokens = document.tokens[document.supervised]
+        counts.index_add_(0, reply_tokens, torch.ones_like(reply_tokens))
     return counts

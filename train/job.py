@@ -1,8 +1,11 @@
-"""The training stage: prepare the data if need be, then train, resume, or keep what is finished."""
+"""The training stage: prepare the data if need be, then train, resume, or keep a drafter that is finished."""
 
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
+
+from accelerate import Accelerator
+from accelerate.utils import GradientAccumulationPlugin
 
 from drafthead.configs.loader import save_recipe
 from drafthead.configs.sections.train import DRIFT_LIMITS
@@ -14,111 +17,165 @@ from drafthead.data.replaced import set_training_aside
 from drafthead.data.shards import Settings
 from drafthead.data.splits.selection import dotted
 from drafthead.models import ranks
-from drafthead.models.device import if_out_of_memory
+from drafthead.models.device import if_out_of_memory, process
 from drafthead.models.drafters.checkpoint import Record, TrainedDrafter, Training, finished_settings
 from drafthead.models.files.hub import Repository
 from drafthead.progress import SILENT, Progress
 from drafthead.run_dir import RunFolder, locked
 from drafthead.train.checkpoints import Checkpoints
 from drafthead.train.initialize import check_coverage
-from drafthead.train.parallelize import arrange_target, require_placeable
+from drafthead.train.parallelize import place_target, require_placeable
 from drafthead.train.tracking import Tracking
 from drafthead.train.trainer import Trainer
 
-# These change how the work is done or watched, so they may differ when a run resumes.
-ADJUSTABLE: dict[str, Any] = dict.fromkeys(["micro_batch_tokens", "precision", "compile", "fsdp"], True)
-ADJUSTABLE |= dict.fromkeys(["activation_checkpointing", "save_every", "keep_checkpoints", "log_every"], True)
-ADJUSTABLE["joint"] = DRIFT_LIMITS
-LESS_MEMORY = (
+# These `train` keys change only how the work is done or watched, so they may differ when a run resumes.
+ADJUSTABLE_KEYS: dict[str, Any] = {
+    "micro_batch_tokens": True,
+    "precision": True,
+    "compile": True,
+    "fsdp": True,
+    "activation_checkpointing": True,
+    "save_every": True,
+    "keep_checkpoints": True,
+    "log_every": True,
+    "joint": DRIFT_LIMITS,
+}
+OUT_OF_MEMORY_CURE = (
     "Lower train.micro_batch_tokens, or set train.activation_checkpointing=true, data.features=cached or, "
     "on several ranks, train.fsdp=true; `drafthead plan` shows what each saves."
 )
 
 
 def train(
-    plan: RunContext, force: bool = False, progress: Progress = SILENT, tracking: Tracking | None = None
+    context: RunContext, force: bool = False, progress: Progress = SILENT, tracking: Tracking | None = None
 ) -> TrainedDrafter:
-    """Train into the recipe's output folder. `force` allows replacing what other settings trained there."""
-    run, settings = RunFolder(plan.recipe.output), _settings(plan)
-    require_placeable(plan, cached=plan.recipe.data.features != "live")  # before days of writing replies
-    with locked(plan.recipe.output), nullcontext(tracking) if tracking else Tracking(plan.recipe) as tracking:
-        checkpoints, trained = Checkpoints(run.checkpoints), trained_with(run)
-        outdated = must_replace(run, trained, settings, force)
-        finished = not outdated and finished_settings(run.drafter) is not None
-        anew = outdated or (trained is None and checkpoints.manifest().get("settings") != settings)
-        data = prepare_data(plan, force, progress)
-        if data.counts.skipped:
-            progress.note(f"Skipped: {data.counts.left_out}.")
-        if outdated or trained is None:
-            check_coverage(plan, data.train, progress)
-        if ranks.is_first():
-            save_recipe(plan.recipe, run.recipe)
-            if anew:
-                set_training_aside(run)
-                checkpoints.begin(settings)
-        ranks.wait()
-        if finished:
-            progress.note(f"Keeping the finished drafter in {run.drafter}.")
-        drafter = TrainedDrafter.load(run.drafter) if finished else _fit(plan, data, checkpoints, tracking, progress)
-        record = _up_to_date(drafter.record, plan)
-        ranks.wait()
-        if ranks.is_first():
-            if not finished or record != drafter.record:
-                replace(drafter, record=record).save(run.drafter, None if finished else data.history.as_json())
-            tracking.log_drafter(drafter.training.id, run.drafter)
-        ranks.wait()
-    return TrainedDrafter.load(run.drafter)
+    """Train the recipe's drafter in its output folder, and return the drafter as it was saved there.
+
+    `force` allows replacing a training that had other settings. Pass `tracking` to go on logging to it afterwards.
+    """
+    recipe = context.recipe
+    require_placeable(context, runs_target=recipe.data.features == "live")  # before days of writing replies
+    with locked(recipe.output), nullcontext(tracking) if tracking else Tracking(recipe) as tracking:
+        _train_in_folder(context, force, progress, tracking)
+    return TrainedDrafter.load(RunFolder(recipe.output).drafter)
 
 
-def _settings(plan: RunContext) -> Settings:
-    recipe = plan.recipe.with_method_defaults()
+def build_accelerator() -> Accelerator:
+    """Return the `Accelerator` for a training. It only distributes the work, whatever the launcher's config says."""
+    return Accelerator(
+        cpu=process().device.type == "cpu",
+        # The objective casts and compiles, as the recipe says.
+        mixed_precision="no",
+        dynamo_backend="no",
+        # The trainer accumulates, by tokens. A plain number of steps here would give way to the launcher's.
+        gradient_accumulation_plugin=GradientAccumulationPlugin(num_steps=1),
+    )
+
+
+def _train_in_folder(context: RunContext, force: bool, progress: Progress, tracking: Tracking) -> None:
+    run = RunFolder(context.recipe.output)
+    checkpoints = Checkpoints(run.checkpoints)
+    settings = _training_settings(context)
+    stored_settings = trained_with(run)
+    is_outdated = must_replace(run, stored_settings, settings, force)
+    is_finished = not is_outdated and finished_settings(run.drafter) is not None
+    is_untrained = is_outdated or stored_settings is None
+    # A training that was stopped before its first checkpoint keeps its id, if the settings are the same.
+    needs_new_id = is_outdated or (is_untrained and checkpoints.manifest().get("settings") != settings)
+
+    data = prepare_data(context, force, progress)
+    if data.counts.skipped:
+        progress.note(f"Skipped: {data.counts.left_out}.")
+    if is_untrained:
+        check_coverage(context, data.train, progress)
+
+    if ranks.is_first():
+        save_recipe(context.recipe, run.recipe)
+        if needs_new_id:
+            set_training_aside(run)
+            checkpoints.begin(settings)
+    ranks.wait()
+
+    if is_finished:
+        progress.note(f"Keeping the finished drafter in {run.drafter}.")
+        drafter = TrainedDrafter.load(run.drafter)
+    else:
+        drafter = _fit(context, data, checkpoints, tracking, progress)
+    record = _updated_record(drafter.record, context)
+    ranks.wait()
+
+    if ranks.is_first():
+        if not is_finished:
+            replace(drafter, record=record).save(run.drafter, data.history.as_json())
+        elif record != drafter.record:
+            replace(drafter, record=record).save(run.drafter)
+        tracking.log_drafter(drafter.training.id, run.drafter)
+    ranks.wait()
+
+
+def _training_settings(context: RunContext) -> Settings:
+    """Return all settings that the trained weights depend on, by dotted key."""
+    recipe = context.recipe.with_method_defaults()
     return {
-        **plan.settings,
+        **context.settings,
         **dotted("drafter", recipe.drafter.model_dump()),
-        **dotted("train", recipe.train.model_dump(exclude=ADJUSTABLE)),
-        "drafter.init": plan.start and plan.start.fingerprint,  # its weights, wherever they lie
+        **dotted("train", recipe.train.model_dump(exclude=ADJUSTABLE_KEYS)),
+        "drafter.init": context.start.fingerprint if context.start else None,  # its weights count, not its path
     }
 
 
 def _fit(
-    plan: RunContext, data: PreparedData, checkpoints: Checkpoints, tracking: Tracking, progress: Progress
+    context: RunContext, data: PreparedData, checkpoints: Checkpoints, tracking: Tracking, progress: Progress
 ) -> TrainedDrafter:
+    """Train to the last step, and return the best checkpoint's drafter with the record of how it was made."""
     with if_out_of_memory("placing the target", "Use more ranks, or set data.features=cached."):
-        arrange_target(plan, data.train.cached, progress)
-    with if_out_of_memory("training", LESS_MEMORY), Trainer(plan, data, checkpoints, tracking) as trainer:
-        position, adapter = trainer.run(progress), trainer.source.adapter()
-    if plan.target.is_sharded:
-        plan.target.release()
-    manifest, init = checkpoints.manifest(), plan.recipe.drafter.init
+        place_target(context, data.hidden_states.runs_target, progress)
+    with (
+        if_out_of_memory("training", OUT_OF_MEMORY_CURE),
+        Trainer(context, data, build_accelerator(), checkpoints, tracking) as trainer,
+    ):
+        trainer.run(progress)
+        adapter = trainer.target.adapter()
+    if context.target.is_sharded:
+        context.target.release()
+    recipe = context.recipe
     record = Record(
-        target=plan.target.ends.identity,
-        target_dtype=plan.recipe.target.dtype,
-        target_quantization=plan.recipe.target.quantization,
+        target=context.target.ends.identity,
+        target_dtype=recipe.target.dtype,
+        target_quantization=recipe.target.quantization,
         adapter=adapter.fingerprint if adapter else None,
-        chat_template=plan.chat.template if plan.recipe.target.chat_template else None,
-        generation=plan.recipe.generation,
-        training=Training(
-            id=manifest["id"],
-            settings=manifest["settings"],
-            sources=[source_name(source) for source in plan.recipe.data.sources],
-            steps=position.step,
-            best_step=position.best_step,
-            supervised_tokens=trainer.supervised_tokens(position.best_step),
-            written_tokens=data.counts.written_tokens,
-            logged_tokens=data.counts.logged_tokens,
-            longest_sample=max(trainer.lengths),
-            validation_acceptance_length=position.best_acceptance_length,
-            drift=position.best_drift,
-            init=Repository.at(init).public_name if init else None,
-        ),
+        chat_template=context.chat.template if recipe.target.chat_template else None,
+        generation=recipe.generation,
+        training=_training_record(context, trainer),
     )
     return TrainedDrafter(trainer.drafter, record, adapter)
 
 
-def _up_to_date(record: Record, plan: RunContext) -> Record:
-    """The target may have moved, and the drift is judged by the recipe's present limits."""
-    record = record.model_copy(update={"target": plan.target.ends.identity})
-    training, joint = record.training, plan.recipe.train.joint
+def _training_record(context: RunContext, trainer: Trainer) -> Training:
+    manifest = trainer.checkpoints.manifest()
+    position = trainer.position
+    init = context.recipe.drafter.init
+    return Training(
+        id=manifest["id"],
+        settings=manifest["settings"],
+        sources=[source_name(source) for source in context.recipe.data.sources],
+        steps=position.step,
+        best_step=position.best_step,
+        supervised_tokens=trainer.supervised_tokens(position.best_step),
+        written_tokens=trainer.data.counts.written_tokens,
+        logged_tokens=trainer.data.counts.logged_tokens,
+        longest_sample=max(trainer.lengths),
+        validation_acceptance_length=position.best_acceptance_length,
+        drift=position.best_drift,
+        init=Repository.at(init).public_name if init else None,
+    )
+
+
+def _updated_record(record: Record, context: RunContext) -> Record:
+    """Return the record with what may change after training: where the target lies, and the limits of its drift."""
+    record = record.model_copy(update={"target": context.target.ends.identity})
+    training = record.training
+    joint = context.recipe.train.joint
     if not (training and training.drift and joint):
         return record
     drift = training.drift.model_copy(update=joint.model_dump(include=DRIFT_LIMITS))

@@ -1,10 +1,14 @@
-"""Joint training: a LoRA adapter lets the target's states serve the heads better. That changes the target."""
+"""Joint training: a LoRA adapter of the target is trained with the drafter, so that the target is easier to draft for.
+
+The adapter changes what the target writes. A loss of the target's own holds that change back, and each validation
+measures it as the drift.
+"""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -20,17 +24,28 @@ from drafthead.models.causal_lm import final_states, layers_of
 from drafthead.models.drafters.checkpoint import Drift
 from drafthead.models.parts import Part
 from drafthead.models.target.lora import Adapter, add_lora
-from drafthead.train.dataloader import Source
 from drafthead.train.loss import chunk_rows
+from drafthead.train.target import TrainingTarget
 
 if TYPE_CHECKING:
     from peft import PeftModel
 
 
-class JointSource(Source):
-    """There is one copy of the target. The original's features are the cached ones, or those with the adapter off."""
+class _Comparison(NamedTuple):
+    """How the adapted target's predictions differ from the original's, summed over some reply tokens."""
 
-    adapted: "PeftModel"
+    kl: float
+    num_agreements: int  # of the most likely token
+    num_tokens: int
+
+
+class JointTarget(TrainingTarget):
+    """The target with a new LoRA adapter, whose weights are this module's parameters.
+
+    There is only one copy of the target. The original's hidden states are cached, or computed with the adapter off.
+    """
+
+    peft_model: "PeftModel"
 
     def __init__(self, data: PreparedData, recipe: Recipe) -> None:
         super().__init__(data)
@@ -39,81 +54,131 @@ class JointSource(Source):
             raise InputError(
                 "train.joint measures its drift on validation prompts, and there are none", "Give more prompts."
             )
-        self.recipe, self.settings, self.target = recipe, recipe.train.joint, data.train.target.whole()
-        adapted = add_lora(self.target.model, self.settings)
-        self.__dict__["adapted"] = adapted  # not a submodule: wrappers and checkpoints take the adapter alone
-        trained = {name.replace(".", "/"): own for name, own in adapted.named_parameters() if own.requires_grad}
-        self.adapter_weights = nn.ParameterDict(trained)
-        self._compared: list[tuple[float, int, int]] = []  # KL, agreements and rows
+        self.recipe = recipe
+        self.settings = recipe.train.joint
+        self.target = data.train.target.whole()
+        # Set past nn.Module, so that it is no submodule: distributed wrappers and checkpoints take the adapter alone.
+        self.__dict__["peft_model"] = add_lora(self.target.model, self.settings)
+        self.adapter_weights = nn.ParameterDict()
+        for name, weight in self.peft_model.named_parameters():
+            if weight.requires_grad:
+                self.adapter_weights[name.replace(".", "/")] = weight  # a parameter's name may hold no dot
+        self._comparisons: list[_Comparison] = []
 
-    def original_target(self) -> AbstractContextManager[object]:
-        return self.adapted.disable_adapter()
+    def forward(self, batch: Batch, fraction_done: float) -> tuple[Batch, Tensor]:
+        if not self.trains_all_weights(fraction_done):
+            # Distributed wrappers wait for a gradient of every weight, and a gradient of zero moves nothing.
+            weight_sums = [weight.sum().to(batch.tokens.device) for weight in self.parameters()]
+            return batch, 0 * torch.stack(weight_sums).sum()
+        hidden_states = final_states(self.target.model, batch)
+        drafter_input = _scale_gradient(hidden_states, self._drafter_loss_weight(fraction_done))
+        return replace(batch, features=Features(drafter_input, {})), self._target_loss(batch, hidden_states)
 
-    def is_whole(self, done: float) -> bool:
-        return done > (self.settings.heads_first or 0)
+    def original(self) -> AbstractContextManager[object]:
+        return self.peft_model.disable_adapter()
 
-    def forward(self, batch: Batch, done: float) -> tuple[Batch, Tensor]:
-        if not self.is_whole(done):
-            # Distributed wrappers wait for a gradient of every weight, and a zero one moves nothing.
-            return batch, 0 * torch.stack([weight.sum().to(batch.tokens.device) for weight in self.parameters()]).sum()
-        final = final_states(self.target.model, batch)
-        ramp = math.sin(math.pi * done / 2) if self.settings.recipe == "self_distillation" else 1
-        # The heads' weight scales only the gradient that reaches the adapter: they learn as they would on their own.
-        read = final.detach() + (self.settings.head_weight or 0) * ramp * (final - final.detach())
-        return replace(batch, features=Features(read, {})), self._own_loss(batch, final)
-
-    def _own_loss(self, batch: Batch, final: Tensor) -> Tensor:
-        """KL from the original, or cross-entropy on the data's answers. Each chunk's logits are freed at once."""
-        teacher, total = self.target.teacher, final.new_zeros(())
-        gradient = torch.zeros_like(final)
-        for rows in _reply_rows(batch).split(chunk_rows(final.device, len(teacher.weight))):
-            states = final[rows].detach().requires_grad_()
-            if self.settings.recipe == "self_distillation":
-                loss = _divergence(teacher.logits(batch.features.final[rows]), teacher.logits(states))
-            else:
-                loss = nn.functional.cross_entropy(teacher.logits(states), batch.next_tokens[rows], reduction="sum")
-            gradient[rows], total = torch.autograd.grad(loss, states)[0], total + loss.detach()
-        return total + (gradient * (final - final.detach())).sum()
+    def trains_all_weights(self, fraction_done: float) -> bool:
+        return fraction_done > (self.settings.heads_first or 0)
 
     def recomputable(self) -> list[Part]:
         return [(layer, "forward") for layer in layers_of("The target", self.target.model)]
 
-    def validation(self, depth: int, batch_tokens: int) -> Iterator[Batch]:
-        """The adapted target answers each first turn anew: on the original's text, a replay would not be exact."""
-        target, data, self._compared = self.target, self.recipe.data, []
-        writer = LocalGenerator(target, self.recipe.generation, data.seed, data.batch_size, taps=())
-        stored = (self.data.validation[index] for index in ranks.share(range(len(self.data.validation))))
-        prompts = [document.tokens[: document.supervised.int().argmax()].tolist() for document in stored]
-        requests = [Request(prompt, min(data.max_new_tokens, data.max_length - len(prompt))) for prompt in prompts]
-        for prompt, reply in zip(prompts, writer.write(requests), strict=True):
+    def validation_batches(self, depth: int, batch_tokens: int) -> Iterator[Batch]:
+        """Yield the adapted target's new reply to each first turn. On the original's text, replay would be inexact."""
+        self._comparisons = []
+        data_settings = self.recipe.data
+        generator = LocalGenerator(
+            self.target, self.recipe.generation, data_settings.seed, data_settings.batch_size, taps=()
+        )
+        requests = self._validation_requests()
+        for request, reply in zip(requests, generator.write(requests), strict=True):
             assert reply.features is not None
-            batch = pack([document := Document.of_reply(prompt, reply.tokens)], [reply.features], depth, target.device)
-            with self.original_target():
-                original = target.features(document.tokens, ()).final
-            rows = torch.arange(len(prompt) - 1, len(original))
-            for chunk in rows.split(chunk_rows(target.device, len(target.teacher.weight))):
-                before, after = (target.teacher.logits(final[chunk]) for final in (original, batch.features.final))
-                same = int((before.argmax(-1) == after.argmax(-1)).sum())
-                self._compared.append((float(_divergence(before, after)), same, len(chunk)))
+            document = Document.of_reply(request.prompt, reply.tokens)
+            batch = pack([document], [reply.features], depth, self.target.device)
+            self._compare_with_original(document, request.prompt, adapted_states=batch.features.final)
             yield batch
 
     def drift(self) -> Drift:
-        divergence, same, rows = map(sum, zip(*ranks.gather(self._compared), strict=True))
+        comparisons = ranks.gather(self._comparisons)
+        num_tokens = sum(comparison.num_tokens for comparison in comparisons)
+        kl = sum(comparison.kl for comparison in comparisons) / num_tokens
+        agreement = sum(comparison.num_agreements for comparison in comparisons) / num_tokens
         limits = self.settings.model_dump(include=DRIFT_LIMITS)
-        return Drift(kl=max(divergence / rows, 0), top1_agreement=same / rows, tokens=rows, **limits)
+        return Drift(kl=max(kl, 0), top1_agreement=agreement, tokens=num_tokens, **limits)
 
     def adapter(self) -> Adapter:
-        return Adapter.of(self.adapted)
+        return Adapter.of(self.peft_model)
 
-    def release(self) -> None:
-        self.adapted.unload()
+    def restore(self) -> None:
+        self.peft_model.unload()
+
+    def _drafter_loss_weight(self, fraction_done: float) -> float:
+        """Return the weight of the drafter's loss in the adapter's gradient. The drafter's own gradient has none."""
+        weight = self.settings.head_weight or 0
+        if self.settings.recipe == "self_distillation":
+            return weight * math.sin(math.pi * fraction_done / 2)
+        return weight
+
+    def _target_loss(self, batch: Batch, hidden_states: Tensor) -> Tensor:
+        """Return the KL from the original target, or the cross-entropy on the data's answers, summed over replies.
+
+        The gradient at the hidden states is taken chunk by chunk, so that no logits wait for the backward pass.
+        """
+        teacher = self.target.teacher
+        total = hidden_states.new_zeros(())
+        gradient = torch.zeros_like(hidden_states)
+        for rows in self._chunks(_reply_rows(batch)):
+            states = hidden_states[rows].detach().requires_grad_()
+            if self.settings.recipe == "self_distillation":
+                loss = _summed_kl(teacher.logits(batch.features.final[rows]), teacher.logits(states))
+            else:
+                loss = nn.functional.cross_entropy(teacher.logits(states), batch.next_tokens[rows], reduction="sum")
+            gradient[rows] = torch.autograd.grad(loss, states)[0]
+            total = total + loss.detach()
+        # The second term is zero, and hands `gradient` to the hidden states in the backward pass.
+        return total + (gradient * (hidden_states - hidden_states.detach())).sum()
+
+    def _validation_requests(self) -> list[Request]:
+        """Return a request for the first reply of each of this rank's validation documents."""
+        data_settings = self.recipe.data
+        requests = []
+        for index in ranks.share(range(len(self.data.validation))):
+            document = self.data.validation[index]
+            reply_start = int(document.supervised.int().argmax())
+            max_new_tokens = min(data_settings.max_new_tokens, data_settings.max_length - reply_start)
+            requests.append(Request(document.tokens[:reply_start].tolist(), max_new_tokens))
+        return requests
+
+    def _compare_with_original(self, document: Document, prompt: Sequence[int], adapted_states: Tensor) -> None:
+        """Record how the original target's predictions for a reply differ from those of the adapted one."""
+        with self.original():
+            original_states = self.target.features(document.tokens, ()).final
+        reply_rows = torch.arange(len(prompt) - 1, len(original_states))
+        for rows in self._chunks(reply_rows):
+            original_logits = self.target.teacher.logits(original_states[rows])
+            adapted_logits = self.target.teacher.logits(adapted_states[rows])
+            agreements = original_logits.argmax(-1) == adapted_logits.argmax(-1)
+            kl = float(_summed_kl(original_logits, adapted_logits))
+            self._comparisons.append(_Comparison(kl=kl, num_agreements=int(agreements.sum()), num_tokens=len(rows)))
+
+    def _chunks(self, rows: Tensor) -> Sequence[Tensor]:
+        """Cut row indices into chunks whose logits over the whole vocabulary are small enough to form at once."""
+        chunks: Sequence[Tensor] = rows.split(chunk_rows(self.target.device, len(self.target.teacher.weight)))
+        return chunks
+
+
+def _scale_gradient(tensor: Tensor, scale: float) -> Tensor:
+    """Return the same values, through which the gradient flows back multiplied by `scale`."""
+    return tensor.detach() + scale * (tensor - tensor.detach())
 
 
 def _reply_rows(batch: Batch) -> Tensor:
-    """Those whose next token is part of a reply."""
+    """Return the indices of the rows whose next token is part of a reply."""
     rows: Tensor = torch.cat([batch.anchors, batch.depth_rows[:, 0]]).unique()
     return rows
 
 
-def _divergence(original: Tensor, adapted: Tensor) -> Tensor:
-    return nn.functional.kl_div(adapted.log_softmax(-1), original.log_softmax(-1), reduction="sum", log_target=True)
+def _summed_kl(original_logits: Tensor, adapted_logits: Tensor) -> Tensor:
+    return nn.functional.kl_div(
+        adapted_logits.log_softmax(-1), original_logits.log_softmax(-1), reduction="sum", log_target=True
+    )

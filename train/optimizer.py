@@ -1,5 +1,6 @@
-"""AdamW, with Muon for the hidden matrices if the recipe asks for it."""
+"""The optimizer, which is AdamW or Muon beside AdamW, and the schedule of its learning rate."""
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -8,95 +9,137 @@ from torch import Tensor, distributed, nn
 
 from drafthead.configs.sections.train import TrainSettings
 from drafthead.models import ranks
-from drafthead.models.device import training_precision
+from drafthead.models.device import DTYPES, training_precision
 from drafthead.models.drafters.base import Drafter
 from drafthead.train.sampler import share_evenly
 
+FINAL_RATE = 0.05  # as a share of the peak
+ADAMW_BETAS = (0.9, 0.95)
 MUON_RATE = 3.0  # times AdamW's
-MOMENTUM = 0.95
-QUINTIC = (3.4445, -4.7750, 2.0315)  # the published Newton-Schulz coefficients
-ITERATIONS = 5
+MUON_MOMENTUM = 0.95
+NEWTON_SCHULZ_COEFFICIENTS = (3.4445, -4.7750, 2.0315)  # as published with Muon
+NEWTON_SCHULZ_ITERATIONS = 5
+
+
+def learning_rate(step: int, total_steps: int, settings: TrainSettings) -> float:
+    """Return the learning rate of a step, counted from 1: a linear warm-up, and then a cosine down to `FINAL_RATE`."""
+    peak = settings.learning_rate
+    assert peak is not None
+    warmup_steps = math.ceil(settings.warmup * total_steps)
+    if step <= warmup_steps:
+        return peak * step / warmup_steps
+    cosine = (1 + math.cos(math.pi * (step - warmup_steps - 1) / (total_steps - warmup_steps))) / 2
+    return peak * (FINAL_RATE + (1 - FINAL_RATE) * cosine)
 
 
 class Optimizer(torch.optim.AdamW):
-    """Each group trains at its `relative_rate`, and with Muon if it says `muon`.
+    """AdamW, except for the parameter group that is marked `muon`. Each group has a `relative_rate` of its own.
 
-    torch's own Muon always multiplies in bfloat16, which many CPUs emulate at a small fraction of the speed.
+    Muon is written out here because torch's always multiplies in bfloat16, which many CPUs emulate very slowly.
     """
 
-    def __init__(self, drafter: Drafter, adapter: Iterable[nn.Parameter], settings: TrainSettings) -> None:
+    def __init__(self, drafter: Drafter, adapter_weights: Iterable[nn.Parameter], settings: TrainSettings) -> None:
+        """`adapter_weights` are those that joint training adds to the target."""
         weights = [weight for weight in drafter.parameters() if weight.requires_grad]
-        # A row of these belongs to one token, and Muon would move the rare tokens as far as the common ones.
-        tables = {drafter.head(level) for level in range(drafter.config.depth)}
-        tables |= {module.weight for module in drafter.modules() if isinstance(module, nn.Embedding)}
-        muon = {weight for weight in weights if settings.optimizer == "muon" and weight.ndim == 2} - tables
-        groups: list[dict[str, Any]] = [
-            {"params": [weight for weight in weights if weight in muon], "muon": True, "relative_rate": MUON_RATE},
-            {"params": [weight for weight in weights if weight not in muon and weight.ndim > 1]},
-            {"params": [weight for weight in weights if weight.ndim == 1], "weight_decay": 0.0},
+        muon_weights = _hidden_matrices(drafter) if settings.optimizer == "muon" else set()
+        # Checkpoints know a parameter by its index, so the order of the groups must stay.
+        groups = [
+            _group([weight for weight in weights if weight in muon_weights], muon=True, relative_rate=MUON_RATE),
+            _group([weight for weight in weights if weight not in muon_weights and weight.ndim > 1]),
+            _group([weight for weight in weights if weight.ndim == 1], weight_decay=0.0),
         ]
         if settings.joint:
-            assert settings.joint.learning_rate and settings.learning_rate
-            rate = settings.joint.learning_rate / settings.learning_rate
-            groups.append({"params": list(adapter), "weight_decay": 0.0, "relative_rate": rate})
-        groups = [{"muon": False, "relative_rate": 1.0, **group} for group in groups]
-        self.muon_dtype = getattr(torch, training_precision(settings.precision, weights[0].device))
-        super().__init__(groups, betas=(0.9, 0.95), weight_decay=settings.weight_decay, fused=True)
+            assert settings.joint.learning_rate is not None
+            assert settings.learning_rate is not None
+            relative_rate = settings.joint.learning_rate / settings.learning_rate
+            groups.append(_group(list(adapter_weights), weight_decay=0.0, relative_rate=relative_rate))
+        self.muon_dtype = DTYPES[training_precision(settings.precision, weights[0].device)]
+        super().__init__(groups, betas=ADAMW_BETAS, weight_decay=settings.weight_decay, fused=True)
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         for group in self.param_groups:
             if group["muon"]:
-                self._step_muon(group["params"], group["lr"], group["weight_decay"])
+                self._step_muon(group["params"], rate=group["lr"], weight_decay=group["weight_decay"])
         super().step()
 
     def _step_muon(self, weights: list[Tensor], rate: float, weight_decay: float) -> None:
-        """Each rank orthogonalises only its own matrices, which is nearly all the work, and sends the others those.
+        """Update these matrices by Muon, and clear their gradients so that AdamW passes them over.
 
-        Every rank keeps all momenta, so a checkpoint does not depend on the number of ranks.
+        Orthogonalizing is nearly all the work, so each rank does it only for its own matrices, and sends the others
+        the updates. Every rank keeps all momenta, so a checkpoint does not depend on the number of ranks.
         """
-        owners = deal_matrices([weight.shape for weight in weights], ranks.count())
-        updates: dict[Tensor, Tensor] = {}
+        owners = assign_matrices([weight.shape for weight in weights], ranks.count())
+        local_updates: dict[Tensor, Tensor] = {}
         for weight, owner in zip(weights, owners, strict=True):
             assert weight.grad is not None
             state = self.state[weight]
-            if not state:  # AdamW expects a step count in every state that it loads
-                state.update(momentum=torch.zeros_like(weight), step=weight.new_zeros(()))
-            state["momentum"].lerp_(weight.grad, 1 - MOMENTUM)
+            if not state:
+                state["momentum"] = torch.zeros_like(weight)
+                state["step"] = weight.new_zeros(())  # AdamW expects a step count in every state that it loads
+            state["momentum"].lerp_(weight.grad, 1 - MUON_MOMENTUM)
             if owner == ranks.index():
-                direction = weight.grad.lerp_(state["momentum"], MOMENTUM)
-                updates[weight] = orthogonalized(direction.to(self.muon_dtype)).contiguous()
-            weight.grad = None  # so AdamW passes it over
-        # Only now, as a rank that waits for an update could not work on its own.
+                direction = weight.grad.lerp_(state["momentum"], MUON_MOMENTUM)
+                local_updates[weight] = orthogonalized(direction.to(self.muon_dtype)).contiguous()
+            weight.grad = None
+        # Updates are sent in a second loop, as a rank that waited for one could not work on its own.
         for weight, owner in zip(weights, owners, strict=True):
-            update = updates.pop(weight) if weight in updates else weight.new_empty(weight.shape, dtype=self.muon_dtype)
+            if owner == ranks.index():
+                update = local_updates.pop(weight)
+            else:
+                update = weight.new_empty(weight.shape, dtype=self.muon_dtype)
             if ranks.count() > 1:
                 distributed.broadcast(update, owner)
-            size = 0.2 * max(weight.shape) ** 0.5  # gives the update the RMS that AdamW's usually has
+            scale = 0.2 * max(weight.shape) ** 0.5  # gives the update the RMS that AdamW's usually has
             weight.mul_(1 - rate * weight_decay)
-            weight.sub_(update, alpha=rate * size)
+            weight.sub_(update, alpha=rate * scale)
+
+
+def set_learning_rate(optimizer: torch.optim.Optimizer, rate: float) -> None:
+    """Set the rate of each parameter group of an `Optimizer`, which Accelerate may have wrapped."""
+    for group in optimizer.param_groups:
+        group["lr"] = rate * group["relative_rate"]
+
+
+def _group(weights: Sequence[Tensor], **options: float) -> dict[str, Any]:
+    return {"params": weights, "muon": False, "relative_rate": 1.0, **options}
+
+
+def _hidden_matrices(drafter: Drafter) -> set[Tensor]:
+    """Return the drafter's matrices, except its heads and embeddings.
+
+    A row of those belongs to one token, and Muon would move the rare tokens as far as the common ones.
+    """
+    heads = {drafter.head(depth_index) for depth_index in range(drafter.config.depth)}
+    embeddings = {module.weight for module in drafter.modules() if isinstance(module, nn.Embedding)}
+    matrices: set[Tensor] = {weight for weight in drafter.parameters() if weight.ndim == 2}
+    return matrices - heads - embeddings
 
 
 def muon_flops(shape: Sequence[int]) -> int:
-    """Return the arithmetic of orthogonalising a matrix of this shape."""
+    """Return the FLOPs of orthogonalizing a matrix of this shape."""
     short, long = sorted(shape)
-    return ITERATIONS * (4 * short * short * long + 2 * short**3)
+    return NEWTON_SCHULZ_ITERATIONS * (4 * short * short * long + 2 * short**3)
 
 
-def deal_matrices(shapes: Sequence[Sequence[int]], rank_count: int) -> list[int]:
-    """Return the rank that orthogonalises each matrix, so that the busiest has little to do."""
-    shares = share_evenly(range(len(shapes)), [muon_flops(shape) for shape in shapes], rank_count)
-    owners = {matrix: rank for rank, share in enumerate(shares) for matrix in share}
-    return [owners[matrix] for matrix in range(len(shapes))]
+def assign_matrices(shapes: Sequence[Sequence[int]], num_ranks: int) -> list[int]:
+    """Return the rank that orthogonalizes each matrix, chosen so that the busiest rank has little to do."""
+    costs = [muon_flops(shape) for shape in shapes]
+    owners = [0] * len(shapes)
+    for rank, indices in enumerate(share_evenly(range(len(shapes)), costs, num_ranks)):
+        for index in indices:
+            owners[index] = rank
+    return owners
 
 
 def orthogonalized(matrix: Tensor) -> Tensor:
-    """The same singular vectors, with all singular values near 1."""
+    """Return a matrix with the same singular vectors and all singular values near 1, by Newton-Schulz iteration."""
     if matrix.shape[0] > matrix.shape[1]:
         return orthogonalized(matrix.T).T
-    wide: Tensor = matrix / matrix.norm().clamp(min=1e-12)
-    linear, cubic, quintic = QUINTIC
-    for _ in range(ITERATIONS):
-        gram = wide @ wide.T
-        wide = torch.addmm(wide, torch.addmm(gram, gram, gram, beta=cubic, alpha=quintic), wide, beta=linear)
-    return wide
+    linear, cubic, quintic = NEWTON_SCHULZ_COEFFICIENTS
+    result: Tensor = matrix / matrix.norm().clamp(min=1e-12)
+    for _ in range(NEWTON_SCHULZ_ITERATIONS):
+        gram = result @ result.T
+        polynomial = torch.addmm(gram, gram, gram, beta=cubic, alpha=quintic)
+        result = torch.addmm(result, polynomial, result, beta=linear)
+    return result

@@ -1,12 +1,12 @@
-"""Which documents each step trains on, and at what rate.
+"""Which documents each step trains on, and how a step is cut into micro-batches for the ranks.
 
-Both follow from the recipe and the step's number alone: not from the number of ranks, the micro-batch size
-or a random state. That is what makes a resumed or distributed run the same run.
+A step's documents follow from the recipe and the step's number alone: not from the number of ranks, the size of a
+micro-batch or a random state. That is what makes a resumed or distributed run the same run.
 """
 
 import math
-from collections.abc import Iterable, Sequence
-from itertools import chain, count, islice
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import count, islice
 
 import numpy as np
 import torch
@@ -15,55 +15,60 @@ from drafthead.configs.sections.train import TrainSettings
 from drafthead.models.batch import fill
 from drafthead.models.drafters.base import DrafterConfig
 
-FINAL_RATE = 0.05  # of the peak
+# A CPU is no faster with larger micro-batches, and a GPU is.
+CPU_MICRO_BATCH_TOKENS = 1024
+GPU_MICRO_BATCH_TOKENS = 4096
+PIECE_SHARE = 0.75  # of a micro-batch that a piece's anchors may fill, which leaves room for the rows before them
 
 
 def plan_steps(lengths: Sequence[int], settings: TrainSettings) -> list[list[int]]:
-    """The documents of each step. An epoch's last step is trained even if it is not full."""
+    """Return the indices of each step's documents. An epoch's last step is trained even if it is not full."""
+    return list(islice(_shuffled_steps(lengths, settings), settings.max_steps))
+
+
+def _shuffled_steps(lengths: Sequence[int], settings: TrainSettings) -> Iterator[list[int]]:
     assert settings.batch_tokens is not None
     epochs = count() if settings.max_steps else range(settings.epochs)
-    orders = (np.random.default_rng([settings.seed, epoch]).permutation(len(lengths)).tolist() for epoch in epochs)
-    steps = chain.from_iterable(fill(order, lengths, settings.batch_tokens) for order in orders)
-    return list(islice(steps, settings.max_steps))
+    for epoch in epochs:
+        order = np.random.default_rng([settings.seed, epoch]).permutation(len(lengths))
+        yield from fill(order.tolist(), lengths, settings.batch_tokens)
 
 
 def micro_batch_tokens(settings: TrainSettings, device: torch.device) -> int:
-    """A CPU is no faster with more, and a GPU is."""
-    return settings.micro_batch_tokens or (1024 if device.type == "cpu" else 4096)
+    """Return about how many tokens go through this device at once."""
+    if settings.micro_batch_tokens:
+        return settings.micro_batch_tokens
+    return CPU_MICRO_BATCH_TOKENS if device.type == "cpu" else GPU_MICRO_BATCH_TOKENS
 
 
 def most_anchors(settings: TrainSettings, drafter: DrafterConfig, device: torch.device, longest: int) -> float:
-    """At once. Only a document that outgrows a micro-batch is cut, with room left for the rows before each piece."""
+    """Return the most anchors in one forward pass. There is no limit unless a document outgrows a micro-batch."""
     limit = micro_batch_tokens(settings, device)
     if longest <= limit or drafter.language_model or settings.joint:  # a language model has to read all of it anyway
         return math.inf
-    return math.ceil(0.75 * limit)
+    return math.ceil(PIECE_SHARE * limit)
 
 
-def deal(step: Sequence[int], lengths: Sequence[int], ranks: int, micro_batch_tokens: int) -> list[list[list[int]]]:
-    """Share a step's documents evenly, as [rank][micro-batch]. All ranks get as many, some perhaps empty."""
-    per_rank = math.ceil(sum(lengths[index] for index in step) / (ranks * micro_batch_tokens))
-    per_rank = min(per_rank, math.ceil(len(step) / ranks))
-    bins = share_evenly(step, lengths, per_rank * ranks)
-    return [bins[rank::ranks] for rank in range(ranks)]
+def deal(
+    documents: Sequence[int], lengths: Sequence[int], num_ranks: int, micro_batch_tokens: int
+) -> list[list[list[int]]]:
+    """Return a step's documents in micro-batches of even size, indexed as [rank][micro-batch].
+
+    All ranks get the same number of micro-batches, so some may be empty.
+    """
+    num_tokens = sum(lengths[index] for index in documents)
+    needed_per_rank = math.ceil(num_tokens / (num_ranks * micro_batch_tokens))
+    documents_per_rank = math.ceil(len(documents) / num_ranks)
+    micro_batches = share_evenly(documents, lengths, min(needed_per_rank, documents_per_rank) * num_ranks)
+    return [micro_batches[rank::num_ranks] for rank in range(num_ranks)]
 
 
-def share_evenly(indices: Iterable[int], sizes: Sequence[int], count: int) -> list[list[int]]:
-    """Share the indices among so many bins: the largest first, and each to the bin that holds least."""
-    bins: list[list[int]] = [[] for _ in range(count)]
-    loads = [0] * count
+def share_evenly(indices: Iterable[int], sizes: Sequence[int], num_bins: int) -> list[list[int]]:
+    """Share the indices among bins of about equal total size: the largest first, each to the bin that holds least."""
+    bins: list[list[int]] = [[] for _ in range(num_bins)]
+    totals = [0] * num_bins
     for index in sorted(indices, key=lambda index: -sizes[index]):
-        lightest = loads.index(min(loads))
+        lightest = totals.index(min(totals))
         bins[lightest].append(index)
-        loads[lightest] += sizes[index]
+        totals[lightest] += sizes[index]
     return bins
-
-
-def learning_rate(step: int, total: int, settings: TrainSettings) -> float:
-    """Linear warm-up, then a cosine. Steps count from 1."""
-    assert settings.learning_rate is not None
-    warmup = math.ceil(settings.warmup * total)
-    if step <= warmup:
-        return settings.learning_rate * step / warmup
-    cosine = (1 + math.cos(math.pi * (step - warmup - 1) / (total - warmup))) / 2
-    return settings.learning_rate * (FINAL_RATE + (1 - FINAL_RATE) * cosine)

@@ -7,18 +7,23 @@ from pathlib import Path
 from typing import Any
 
 from drafthead.configs.schema import Recipe
+from drafthead.configs.stored_keys import AUTHOR_NAME_KEY
 from drafthead.data.reader.paths import source_name
 from drafthead.export.deploy.launch import is_switch
 from drafthead.export.provenance.local_paths import public_name, without_paths
 from drafthead.files import user_path
 
 WITHHELD = "[withheld]"
-MODEL_KEYS = {"target.model", "target.adapter", "drafter.init", "data.server.model", "data.author"}
-FILE_KEYS = {"output", "target.chat_template", "eval.prompts", "export.vllm.image", "export.nxdi.image"}
+# These hold a hub id, which is shared, or a folder, of which only the last name is.
+MODEL_KEYS = {"target.model", "target.adapter", "drafter.init", "data.server.model", AUTHOR_NAME_KEY}
+# These hold a path, of which only the last name is shared. So does each engine's container image.
+PATH_KEYS = {"output", "target.chat_template", "eval.prompts"}
+IMAGE_KEY = re.compile(r"export\.\w+\.image")
 PRIVATE_KEYS = {"data.server.url"}
-_WORD = re.compile(r"[\w.+-]{1,64}", re.ASCII)  # a choice, a revision or a fingerprint, and never a sentence or a path
+# A choice, a revision or a fingerprint is such a word. A sentence or a path never is.
+SINGLE_WORD = re.compile(r"[\w.+-]{1,64}", re.ASCII)
 
-# No rule of form tells a category from a person's or a customer's name, so a label may have only these words.
+# No pattern tells a category from a person's or a customer's name, so a task's label may have only these words.
 TASK_WORDS = frozenset(
     """
     account advice agent agentic algebra all alpaca analysis and answer answering api arithmetic assistant billing
@@ -34,49 +39,65 @@ TASK_WORDS = frozenset(
     troubleshooting turn use web word words writing
     """.split()  # noqa: SIM905, as a list would take a line for each word
 )
-MOST_TASK_WORDS = 3
+MAX_TASK_WORDS = 3
 
 
 def task_labels(tasks: Iterable[str]) -> dict[str, str]:
-    """Return a label for each task: its name if that is made of usual words, and else a number."""
+    """Return a label for each task: its name if that is made of `TASK_WORDS`, and otherwise a number."""
     numbers = count(1)
     return {task: task if _is_category(task) else f"task {next(numbers)}" for task in tasks}
 
 
 def shareable_recipe(recipe: Recipe) -> dict[str, Any]:
-    """Return every setting, with its default resolved."""
-    values: dict[str, Any] = _shareable(recipe.with_method_defaults().model_dump(), "")
-    for shared, source in zip(values["data"]["sources"], recipe.data.sources, strict=True):
-        shared["path"] = source_name(source)
-    return values
+    """Return all of a recipe's settings with their defaults resolved, and with what is private withheld."""
+    settings: dict[str, Any] = _shareable(recipe.with_method_defaults().model_dump())
+    for shared_source, source in zip(settings["data"]["sources"], recipe.data.sources, strict=True):
+        shared_source["path"] = source_name(source)
+    return settings
 
 
 def shareable_config(config: dict[str, Any]) -> dict[str, Any]:
-    """Return a drafter's `config.json`, with which it still opens, but without its chat template."""
+    """Return a drafter's `config.json` without paths, text or chat template. The drafter still opens with it."""
     shared: dict[str, Any] = without_paths(config) | {"chat_template": None}
-    arguments = shared["generation"]["template_args"]
-    shared["generation"]["template_args"] = {name: own for name, own in arguments.items() if is_switch(own)}
-    shared["training"]["settings"] = _shareable(config["training"]["settings"], "")
+    template_args = shared["generation"]["template_args"]
+    shared["generation"]["template_args"] = {name: value for name, value in template_args.items() if is_switch(value)}
+    shared["training"]["settings"] = _shareable(config["training"]["settings"])
     return shared
 
 
 def _is_category(task: str) -> bool:
     words = re.split("[ _/-]", task.lower())
-    return len(words) <= MOST_TASK_WORDS and TASK_WORDS.issuperset(words)
+    return len(words) <= MAX_TASK_WORDS and TASK_WORDS.issuperset(words)
 
 
-def _shareable(value: Any, key: str) -> Any:
-    """Text passes only as a single word, so that a new recipe key is private until it is listed here."""
+def _shareable(value: Any, key: str = "") -> Any:
+    """Return what may be shared of the setting with this dotted key, which may be a whole section."""
     if key == "generation.template_args":
-        return {name: own if is_switch(own) else WITHHELD for name, own in value.items() if _WORD.fullmatch(name)}
+        return _shareable_template_args(value)
     if isinstance(value, dict):
-        return {name: _shareable(own, f"{key}.{name}" if key else name) for name, own in value.items()}
+        prefix = f"{key}." if key else ""
+        return {name: _shareable(item, prefix + name) for name, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_shareable(own, key) for own in value]
-    if not isinstance(value, str):
-        return value
-    if key in FILE_KEYS or (key in MODEL_KEYS and user_path(value).exists()):
-        return Path(value).name
+        return [_shareable(item, key) for item in value]
+    if isinstance(value, str):
+        return _shareable_text(value, key)
+    return value
+
+
+def _shareable_text(text: str, key: str) -> str:
+    """Let text pass only as a single word, so that a new recipe key is private until this module lists it."""
+    if key in PATH_KEYS or IMAGE_KEY.fullmatch(key):
+        return Path(text).name
     if key in MODEL_KEYS:
-        return public_name(value)
-    return value if key not in PRIVATE_KEYS and _WORD.fullmatch(value) else WITHHELD
+        return Path(text).name if user_path(text).exists() else public_name(text)
+    if key in PRIVATE_KEYS or not SINGLE_WORD.fullmatch(text):
+        return WITHHELD
+    return text
+
+
+def _shareable_template_args(template_args: dict[str, Any]) -> dict[str, Any]:
+    shared = {}
+    for name, value in template_args.items():
+        if SINGLE_WORD.fullmatch(name):
+            shared[name] = value if is_switch(value) else WITHHELD
+    return shared

@@ -1,4 +1,4 @@
-"""The speed of training, and the share of the device's arithmetic that this is."""
+"""The speed of training, in tokens, in FLOPs, and as a share of what the devices can do."""
 
 from collections.abc import Sequence
 from functools import cache
@@ -9,25 +9,42 @@ from drafthead.models.costs.flops import Text, drafter_flops, matmul_flops, targ
 from drafthead.models.costs.sizes import model_size
 from drafthead.train.loss import Objective
 
-_peak = cache(matmul_flops)
+# MFU is taken against a timed matrix product, as a CPU and many GPUs have no data sheet here.
+_peak_flops = cache(matmul_flops)
 
 
-class Meter:
-    """The speed of this process's steps so far, over all ranks."""
+class ThroughputMeter:
+    """Adds up the work of all ranks, and the time that it took, over the steps since this process started."""
 
-    def __init__(self, plan: RunContext, objective: Objective, depth: int, live: bool) -> None:
-        self.objective, self.depth, self.live, self.joint = objective, depth, live, bool(plan.recipe.train.joint)
-        self.target = model_size(plan.target.files.skeleton) if live or self.joint else None
-        self.peak = ranks.count() * _peak(objective.vocabulary.device, objective.dtype)
-        self.tokens = self.flops = self.seconds = 0.0
+    def __init__(self, context: RunContext, objective: Objective, depth: int, runs_target: bool) -> None:
+        """`depth` is how many depths are trained, and `runs_target` whether hidden states are computed live."""
+        self._objective = objective
+        self._depth = depth
+        self._runs_target = runs_target
+        self._is_joint = context.recipe.train.joint is not None
+        self._target_size = model_size(context.target.files.skeleton) if runs_target or self._is_joint else None
+        self._peak_flops = ranks.count() * _peak_flops(objective.vocabulary.device, objective.dtype)
+        self._tokens = 0.0
+        self._flops = 0.0
+        self._seconds = 0.0
 
-    def add(self, lengths: Sequence[int], anchors: int, seconds: float) -> dict[str, float]:
-        """Count a step on documents of these lengths, and return the metrics."""
-        objective, tokens = self.objective, sum(lengths)
-        text = Text(tokens, anchors, sum(length**2 for length in lengths) / tokens)
-        taught, width = objective.teacher.weight.shape
-        self.flops += drafter_flops(objective.drafter, self.depth, taught, width, text)
-        self.flops += target_flops(self.target, text, self.live, self.joint) if self.target else 0
-        self.tokens, self.seconds = self.tokens + tokens, self.seconds + seconds
-        speed = self.flops / self.seconds
-        return {"tokens_per_second": self.tokens / self.seconds, "flops_per_second": speed, "mfu": speed / self.peak}
+    def add_step(self, lengths: Sequence[int], num_anchors: int, seconds: float) -> None:
+        """Count a step on documents of these lengths."""
+        num_tokens = sum(lengths)
+        mean_length = sum(length**2 for length in lengths) / num_tokens  # of the document that a token lies in
+        text = Text(rows=num_tokens, anchors=num_anchors, length=mean_length)
+        loss_vocab_size, target_width = self._objective.teacher.weight.shape
+        self._flops += drafter_flops(self._objective.drafter, self._depth, loss_vocab_size, target_width, text)
+        if self._target_size:
+            self._flops += target_flops(self._target_size, text, live=self._runs_target, joint=self._is_joint)
+        self._tokens += num_tokens
+        self._seconds += seconds
+
+    def metrics(self) -> dict[str, float]:
+        """Return the speeds so far, by their keys in `metrics.jsonl`."""
+        flops_per_second = self._flops / self._seconds
+        return {
+            "tokens_per_second": self._tokens / self._seconds,
+            "flops_per_second": flops_per_second,
+            "mfu": flops_per_second / self._peak_flops,
+        }

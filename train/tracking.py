@@ -1,4 +1,4 @@
-"""Metrics go to `metrics.jsonl` always, and to Weights & Biases when the user has a login or asks for it."""
+"""Where metrics go: always to `metrics.jsonl`, and to Weights & Biases if the user has a login or asks for it."""
 
 import json
 import os
@@ -7,25 +7,24 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Self
-
-from accelerate import Accelerator
-from accelerate.utils import GradientAccumulationPlugin
+from typing import Any, Literal, Self
 
 from drafthead.configs.schema import Recipe
 from drafthead.errors import InputError, first_line
-from drafthead.eval.acceptance.statistics import Acceptance
-from drafthead.eval.result import Evaluation, Range
+from drafthead.eval.result import Evaluation
 from drafthead.export.provenance.local_paths import without_paths
 from drafthead.files import read_text, write_text
-from drafthead.models.device import process
+from drafthead.models import ranks
 from drafthead.models.drafters.checkpoint import CONFIG, WEIGHTS
-from drafthead.models.target import lora as adapter
+from drafthead.models.target import lora
 from drafthead.run_dir import RunFolder
-from drafthead.train.shareable import shareable_config, shareable_recipe, task_labels
+from drafthead.train.eval_metrics import Table, evaluation_scalars, evaluation_tables
+from drafthead.train.shareable import shareable_config, shareable_recipe
+
+WandbMode = Literal["online", "offline"]
 
 # Left to itself, W&B collects the console, the command line, paths, the host's and user's names, git's state and code.
-PRIVATE = {
+PRIVACY_SETTINGS = {
     "console": "off",
     "host": "withheld",
     "x_label": "withheld",
@@ -41,215 +40,172 @@ PRIVATE = {
     "x_disable_stats": True,
     "x_save_requirements": False,
 }
+# What `tracking.wandb=auto` becomes for each value of WANDB_MODE. Any other value leaves it to the login.
+MODE_BY_ENVIRONMENT = {"offline": "offline", "dryrun": "offline", "disabled": "off"}
 STAGING_VARIABLE = "WANDB_DATA_DIR"
 NEUTRAL_FOLDER = "/var/tmp"  # its path names nobody, and it outlives a restart
 
 
 class Tracking:
-    """One W&B run for a training and its evaluation, opened when there is first something to say."""
+    """Records the metrics of a training and of its evaluation. Only the first rank records anything.
+
+    Both go to one W&B run, which starts when there is first something to log and ends with the `with` block.
+    """
 
     def __init__(self, recipe: Recipe) -> None:
-        self.recipe, self.folder = recipe, RunFolder(recipe.output)
-        self._main = process().is_main_process
-        self._mode = wandb_mode(recipe.tracking.wandb) if self._main else None
-        self._staging: str | None = None
-        self.accelerator = Accelerator(
-            cpu=process().device.type == "cpu",
-            mixed_precision="no",  # the objective casts, by the recipe
-            dynamo_backend="no",  # and compiles
-            # The loop accumulates, by tokens. A plain number would give way to the launcher's.
-            gradient_accumulation_plugin=GradientAccumulationPlugin(num_steps=1),
-            log_with="wandb" if self._mode else None,
-        )
+        self.recipe = recipe
+        self.run_folder = RunFolder(recipe.output)
+        self._is_first_rank = ranks.is_first()
+        self._mode = wandb_mode(recipe.tracking.wandb) if self._is_first_rank else None
+        self._wandb_run: Any = None
+        self._staging_folder: str | None = None
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
-        for tracker in self.accelerator.trackers:
-            tracker.tracker.finish(exit_code=int(error_type is not None))
-        if self._staging and self._mode == "online":  # an offline run needs it until it is synced
-            shutil.rmtree(self._staging, ignore_errors=True)
+        if self._wandb_run:
+            self._wandb_run.finish(exit_code=0 if error_type is None else 1)
+        if self._staging_folder and self._mode == "online":  # an offline run needs the folder until it is synced
+            shutil.rmtree(self._staging_folder, ignore_errors=True)
 
     def begin_training(self, training_id: str, step: int) -> None:
-        """Drop the lines logged after the checkpoint at `step`: those steps are about to be trained again."""
-        if self._main:
-            metrics = self.folder.metrics
-            lines = metrics.read_text(errors="replace").splitlines(True) if metrics.exists() else []
-            write_text(metrics, "".join(line for line in lines if _logged_by(line, step)))
-            self._open(training_id)
+        """Start logging after `step`. Lines of later steps are dropped, as those steps will be trained again."""
+        if not self._is_first_rank:
+            return
+        path = self.run_folder.metrics
+        lines = path.read_text(errors="replace").splitlines(keepends=True) if path.exists() else []
+        write_text(path, "".join(line for line in lines if _is_logged_by(line, step)))
+        if self._mode:
+            self._start_wandb(training_id)
 
     def log(self, metrics: Mapping[str, float]) -> None:
-        if self._main:
-            with self.folder.metrics.open("a") as file:
-                file.write(json.dumps(metrics) + "\n")
-            self.accelerator.log(dict(metrics))
+        """Record the metrics of one training step."""
+        if not self._is_first_rank:
+            return
+        with self.run_folder.metrics.open("a") as file:
+            file.write(json.dumps(metrics) + "\n")
+        if self._wandb_run:
+            self._wandb_run.log(dict(metrics))
 
     def log_evaluation(self, training_id: str, evaluation: Evaluation) -> None:
-        if tracker := self._open(training_id):
-            for name, rows in _tables(evaluation).items():
-                if rows:
-                    _log_table(tracker.tracker, f"eval/{name}", rows)
-            tracker.log(_figures(evaluation))
+        """Send an evaluation's tables and figures to W&B, if that is in use."""
+        if not self._mode:
+            return
+        self._start_wandb(training_id)
+        for name, table in evaluation_tables(evaluation).items():
+            if table:
+                self._log_table(f"eval/{name}", table)
+        self._wandb_run.log({f"eval/{name}": value for name, value in evaluation_scalars(evaluation).items()})
 
     def log_drafter(self, training_id: str, folder: Path) -> None:
-        if self.recipe.tracking.upload_drafter and (tracker := self._open(training_id)):
-            import wandb
+        """Upload the drafter in this folder as a W&B artifact, if the recipe asks for that."""
+        if not (self._mode and self.recipe.tracking.upload_drafter):
+            return
+        import wandb
 
-            with self._neutral_staging():
-                artifact = wandb.Artifact(f"drafter-{training_id}", type="model")
-                _add_drafter(artifact, folder, joint=self.recipe.train.joint is not None)
-                tracker.tracker.log_artifact(artifact)
+        self._start_wandb(training_id)
+        with self._neutral_staging():
+            artifact = wandb.Artifact(f"drafter-{training_id}", type="model")
+            _add_drafter_files(artifact, folder, with_adapter=self.recipe.train.joint is not None)
+            self._wandb_run.log_artifact(artifact)
+
+    def _start_wandb(self, training_id: str) -> None:
+        """Start the training's W&B run, unless it has been started."""
+        if self._wandb_run:
+            return
+        import wandb
+
+        settings = self.recipe.tracking
+        try:
+            self._wandb_run = wandb.init(
+                project=settings.project or os.environ.get("WANDB_PROJECT") or "drafthead",
+                entity=settings.entity,
+                id=training_id,
+                name=os.environ.get("WANDB_NAME") or self.run_folder.root.resolve().name,
+                mode=self._mode,
+                resume="allow" if self._mode == "online" else None,  # offline attempts are joined by id when synced
+                dir=self.run_folder.root,
+                settings={**PRIVACY_SETTINGS, "silent": self._mode == "offline"},
+            )
+            self._wandb_run.config.update(shareable_recipe(self.recipe), allow_val_change=True)
+        except wandb.Error as error:
+            raise InputError(
+                f"Weights & Biases did not start: {first_line(error)}",
+                "Check the `tracking` keys and your login, or set tracking.wandb=offline.",
+            ) from None
+        # W&B drops a step that is lower than its last, as after a resume. So our step is a metric like any other.
+        self._wandb_run.define_metric("*", step_metric="step")
+
+    def _log_table(self, key: str, rows: Table) -> None:
+        """Log a table as a file of the run, so that an offline run's folder is complete wherever it is synced from.
+
+        Unless the table is bound first, W&B also makes it an artifact, whose files lie elsewhere under local paths.
+        """
+        import wandb
+
+        table = wandb.Table(columns=list(rows[0]), data=[list(row.values()) for row in rows])
+        table.bind_to_run(self._wandb_run, key, self._wandb_run.step)  # type: ignore[no-untyped-call]
+        self._wandb_run.log({key: table})
 
     @contextmanager
     def _neutral_staging(self) -> Iterator[None]:
         """Have W&B stage artifacts outside the user's home, as their manifests tell the server where they lay.
 
-        A folder that the user has chosen for this stays.
+        If the user has chosen a staging folder, that one is used.
         """
         if STAGING_VARIABLE in os.environ:
             yield
             return
-        if self._staging is None:
+        if self._staging_folder is None:
             parent = NEUTRAL_FOLDER if os.access(NEUTRAL_FOLDER, os.W_OK) else None
-            self._staging = tempfile.mkdtemp(prefix="drafthead-wandb-", dir=parent)
-        os.environ[STAGING_VARIABLE] = self._staging
+            self._staging_folder = tempfile.mkdtemp(prefix="drafthead-wandb-", dir=parent)
+        os.environ[STAGING_VARIABLE] = self._staging_folder
         try:
             yield
         finally:
             del os.environ[STAGING_VARIABLE]
 
-    def _open(self, training_id: str) -> Any:
-        """Accelerate's W&B tracker, or None when W&B is not in use."""
-        if self._mode and not self.accelerator.trackers:
-            import wandb
 
-            settings = self.recipe.tracking
-            options = {
-                "id": training_id,
-                "resume": "allow" if self._mode == "online" else None,  # offline halves join by id at sync
-                "mode": self._mode,
-                "entity": settings.entity,
-                "name": os.environ.get("WANDB_NAME") or self.folder.root.resolve().name,
-                "dir": self.folder.root,
-                "settings": {**PRIVATE, "silent": self._mode == "offline"},
-            }
-            project = settings.project or os.environ.get("WANDB_PROJECT") or "drafthead"
-            try:
-                self.accelerator.init_trackers(project, shareable_recipe(self.recipe), {"wandb": options})
-            except wandb.Error as error:
-                self.accelerator.trackers.clear()
-                raise InputError(
-                    f"Weights & Biases did not start: {first_line(error)}",
-                    "Check the `tracking` keys and your login, or set tracking.wandb=offline.",
-                ) from None
-            # W&B drops a step lower than its last, as after a resume, so ours is a metric of its own.
-            self.accelerator.trackers[0].tracker.define_metric("*", step_metric="step")
-        return next(iter(self.accelerator.trackers), None)
+def _add_drafter_files(artifact: Any, folder: Path, with_adapter: bool) -> None:
+    """Add a drafter's files to an artifact one by one, as its folder also holds private ones.
 
-
-def _log_table(run: Any, key: str, rows: list[dict[str, object]]) -> None:
-    """Log a table as a file of the run, so that an offline run's folder is whole wherever it is synced from.
-
-    Unless it is bound first, W&B makes it an artifact too, whose files lie elsewhere and go by their local paths.
+    A jointly trained adapter is part of the drafter. Any other is the user's fine-tune, and stays here.
     """
-    import wandb
-
-    table = wandb.Table(columns=list(rows[0]), data=[list(row.values()) for row in rows])
-    table.bind_to_run(run, key, run.step)  # type: ignore[no-untyped-call]
-    run.log({key: table})
-
-
-def _figures(evaluation: Evaluation) -> dict[str, float]:
-    """Return the evaluation's single numbers. One that is unknown is left out."""
-    figures: dict[str, float | None] = {
-        "acceptance_length": evaluation.acceptance_length,
-        "trained_on_prompts": evaluation.trained_on_prompts,
-        "looping_replies": evaluation.looping_replies,
-    }
-    if evaluation.without_loops and evaluation.without_loops.prompts:
-        figures["acceptance_length_without_loops"] = evaluation.without_loops.acceptance_length
-    if speed := evaluation.speedup:
-        figures |= _with_range("per_token", speed.served.per_token, speed.served.per_token_range)
-    return {f"eval/{name}": value for name, value in figures.items() if value is not None}
-
-
-def _with_range(name: str, value: float, bounds: Range) -> dict[str, float]:
-    return {name: value, f"{name}_low": bounds[0], f"{name}_high": bounds[1]}
-
-
-def _tables(evaluation: Evaluation) -> dict[str, list[dict[str, object]]]:
-    def figures(found: Acceptance) -> dict[str, object]:
-        interval = dict(zip(("ci95_low", "ci95_high"), found.ci95, strict=True))
-        return {
-            "acceptance_length": found.acceptance_length,
-            **interval,
-            "prompts": found.prompts,
-            "rounds": found.rounds,
-        }
-
-    labels = task_labels(evaluation.by_task)
-    by_label = {labels[task]: found for task, found in evaluation.by_task.items()}
-    tables: dict[str, list[dict[str, object]]] = {
-        f"by_{kind}": [
-            {kind: name, **figures(found), **{f"depth_{k}": rate for k, rate in enumerate(found.per_depth, 1)}}
-            for name, found in [("overall", evaluation), *parts.items()]
-        ]
-        for kind, parts in (evaluation.breakdowns | {"task": by_label}).items()
-    }
-    judged = evaluation.judged  # without the replies that loop, as the speed-up is
-    tables["by_depth"] = [{"depth": chain.depth, **figures(chain)} for chain in judged.by_depth]
-    tables["trees"] = [{"nodes": tree.nodes, "depth": tree.depth, **figures(tree)} for tree in judged.trees]
-    tables["ngram"] = [figures(judged.ngram)]
-    if speed := evaluation.speedup:
-        tables["speedup"] = [
-            {
-                "device": speed.where,
-                "concurrency": load.concurrency,
-                "depth": index + 1,
-                **_with_range("per_token", load.per_token[index], load.per_token_range[index]),
-                **_with_range("end_to_end", load.end_to_end[index], load.end_to_end_range[index]),
-            }
-            for load in speed.by_load
-            for index in range(len(load.per_token))
-        ]
-    return tables
-
-
-def _add_drafter(artifact: Any, folder: Path, joint: bool) -> None:
-    """Add the drafter's own files, each by its name: the folder also holds private ones.
-
-    A jointly trained adapter is part of the drafter. Any other is the user's fine-tune.
-    """
-    config = shareable_config(json.loads(read_text(folder / CONFIG)))
-    configs = {CONFIG: config if joint else config | {"adapter": None}}
     artifact.add_file(str(folder / WEIGHTS), name=WEIGHTS)
-    if joint:
-        config_name, weights_name = (f"{adapter.FOLDER}/{name}" for name in (adapter.CONFIG, adapter.WEIGHTS))
-        configs[config_name] = without_paths(json.loads(read_text(folder / config_name)))
-        artifact.add_file(str(folder / weights_name), name=weights_name)
-    for name, values in configs.items():
-        with artifact.new_file(name, encoding="utf-8") as file:
-            json.dump(values, file, indent=2)
+    config = shareable_config(json.loads(read_text(folder / CONFIG)))
+    if not with_adapter:
+        _add_json(artifact, CONFIG, config | {"adapter": None})
+        return
+    adapter_weights = f"{lora.FOLDER}/{lora.WEIGHTS}"
+    adapter_config = f"{lora.FOLDER}/{lora.CONFIG}"
+    artifact.add_file(str(folder / adapter_weights), name=adapter_weights)
+    _add_json(artifact, CONFIG, config)
+    _add_json(artifact, adapter_config, without_paths(json.loads(read_text(folder / adapter_config))))
 
 
-def wandb_mode(requested: str) -> str | None:
-    """`online`, `offline` or None. Finding out never prompts and never uses the network."""
-    from_environment = {"offline": "offline", "dryrun": "offline", "disabled": "off"}
-    mode = from_environment.get(os.environ.get("WANDB_MODE", ""), "auto") if requested == "auto" else requested
-    if mode == "off":
+def _add_json(artifact: Any, name: str, values: dict[str, Any]) -> None:
+    with artifact.new_file(name, encoding="utf-8") as file:
+        json.dump(values, file, indent=2)
+
+
+def wandb_mode(requested: str) -> WandbMode | None:
+    """Return the mode that `tracking.wandb` means here, or None for no W&B. It never prompts or uses the network."""
+    if requested == "auto":
+        requested = MODE_BY_ENVIRONMENT.get(os.environ.get("WANDB_MODE", ""), "auto")
+    if requested == "off":
         return None
-    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")  # sent even by offline runs otherwise
-    if mode == "offline":
-        return mode
-    if _logged_in():
+    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")  # otherwise even offline runs send error reports
+    if requested == "offline":
+        return "offline"
+    if _is_logged_in():
         return "online"
-    if mode == "online":
-        raise InputError("tracking.wandb=online needs a login", "Run `wandb login`, or set it to offline.")
+    if requested == "online":
+        raise InputError("tracking.wandb=online needs a login", "Run `wandb login`, or set tracking.wandb=offline.")
     return None
 
 
-def _logged_in() -> bool:
+def _is_logged_in() -> bool:
     try:
         import wandb
     except ImportError:
@@ -263,8 +219,9 @@ def _logged_in() -> bool:
         ) from None
 
 
-def _logged_by(line: str, step: int) -> bool:
+def _is_logged_by(line: str, step: int) -> bool:
+    """Return whether a line of `metrics.jsonl` is complete, and is of this step or an earlier one."""
     try:
         return bool(json.loads(line)["step"] <= step)
-    except (json.JSONDecodeError, LookupError, TypeError):  # damaged, or the run died while writing it
+    except (json.JSONDecodeError, LookupError, TypeError):  # it is damaged, or the run died while writing it
         return False

@@ -1,12 +1,13 @@
-"""The training loop, the same on one device and on many, and for every method."""
+"""The training loop. It is the same on one device and on many, and for every method."""
 
 import math
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, nullcontext
-from typing import Self, cast
+from typing import NamedTuple, Self, cast
 
 import torch
+from accelerate import Accelerator
 from torch import Tensor
 
 from drafthead.data.context import RunContext
@@ -22,198 +23,316 @@ from drafthead.models.drafters.draft_model import DraftModel
 from drafthead.models.target.lora import add_lora
 from drafthead.progress import Progress
 from drafthead.signals import Stopped, stopping_later
-from drafthead.train.checkpoints import Checkpoints, Position
-from drafthead.train.dataloader import Source, one_ahead, with_noise
-from drafthead.train.initialize import new_drafter
-from drafthead.train.joint import JointSource
+from drafthead.train.checkpoints import Checkpoints, TrainingPosition
+from drafthead.train.dataloader import one_ahead, training_batches, with_noise
+from drafthead.train.initialize import initial_drafter
+from drafthead.train.joint import JointTarget
 from drafthead.train.loss import Objective
-from drafthead.train.optimizer import Optimizer
-from drafthead.train.sampler import deal, learning_rate, micro_batch_tokens, plan_steps
-from drafthead.train.throughput import Meter
+from drafthead.train.optimizer import Optimizer, learning_rate, set_learning_rate
+from drafthead.train.sampler import deal, micro_batch_tokens, plan_steps
+from drafthead.train.target import TrainingTarget
+from drafthead.train.throughput import ThroughputMeter
 from drafthead.train.tracking import Tracking
+
+Metrics = dict[str, float]
 
 # A deeper draft counts only when those before it are accepted, so it weighs less.
 DEPTH_DECAY = 0.8
 
 
-class Trainer:
-    """It may put an adapter on the target: leaving the `with` block takes that off."""
+class MicroBatch(NamedTuple):
+    """The documents that one rank runs at once."""
 
-    def __init__(self, plan: RunContext, data: PreparedData, checkpoints: Checkpoints, tracking: Tracking) -> None:
-        recipe = plan.recipe.with_method_defaults()
-        self.settings, self.depth = recipe.train, recipe.drafter.depth
+    documents: list[int]
+    is_filler: bool  # it runs only because the other ranks wait for this one, and adds nothing to the loss
+
+
+class Trainer:
+    """Trains one drafter on prepared data, with validation, checkpoints and logging.
+
+    Use it in a `with` block. Leaving the block frees the optimizer, and takes any trained adapter off the target.
+    """
+
+    def __init__(
+        self,
+        context: RunContext,
+        data: PreparedData,
+        accelerator: Accelerator,
+        checkpoints: Checkpoints,
+        tracking: Tracking,
+    ) -> None:
+        recipe = context.recipe.with_method_defaults()
+        self.data = data
+        self.accelerator = accelerator
+        self.checkpoints = checkpoints
+        self.tracking = tracking
+        self.settings = recipe.train
+        self.depth = recipe.drafter.depth
         self.unroll_depth = recipe.train.unroll_depth or self.depth
-        self.data, self.checkpoints, self.tracking = data, checkpoints, tracking
-        self.accelerator = tracking.accelerator
-        self.lengths, self.at_once = data.train.lengths, micro_batch_tokens(self.settings, self.accelerator.device)
+        self.micro_batch_tokens = micro_batch_tokens(self.settings, accelerator.device)
+        self.lengths = data.train.lengths
         self.steps = plan_steps(self.lengths, self.settings)
-        self.drafter, taught = new_drafter(recipe, plan, data.train)
+        self.position = TrainingPosition()
+
+        self.drafter, loss_vocab = initial_drafter(recipe, context, data.train)
         self._lora = self.settings.lora and add_lora(cast(DraftModel, self.drafter).lm, self.settings.lora)
-        self.source = JointSource(data, recipe) if self.settings.joint else Source(data)
-        objective = Objective(self.drafter, self.source, plan.target.ends.teacher, taught, self.settings)
-        optimizer = Optimizer(self.drafter, self.source.parameters(), self.settings)
-        # Each weight stays where it is: under a device map, an adapter's lie beside their layers.
-        self.objective, self.optimizer = self.accelerator.prepare(objective, optimizer, device_placement=[False, False])
-        self.weights, self.position = objective.trained_state(), Position()
-        self._unwrapped, self._held = objective, ExitStack()
-        self._meter = Meter(plan, objective, self.unroll_depth, live=not data.train.cached)
+        self.target = JointTarget(data, recipe) if self.settings.joint else TrainingTarget(data)
+        self.objective = Objective(self.drafter, self.target, context.target.ends.teacher, loss_vocab, self.settings)
+        optimizer = Optimizer(self.drafter, self.target.parameters(), self.settings)
+        # Each weight stays where it is: under a device map, those of an adapter lie beside their layers.
+        self.distributed_objective, self.optimizer = accelerator.prepare(
+            self.objective, optimizer, device_placement=[False, False]
+        )
+        self.weights = self.objective.trained_state()
+        self._meter = ThroughputMeter(context, self.objective, self.unroll_depth, data.hidden_states.runs_target)
+        self._cleanup = ExitStack()
 
     def __enter__(self) -> Self:
-        self._held.callback(self.accelerator.free_memory)  # it would keep the optimiser, and through it the target
-        self._held.callback(self.source.release)
-        self._held.callback(self.checkpoints.close)
-        self._held.enter_context(self._unwrapped.tuned())
+        self._cleanup.callback(self.accelerator.free_memory)  # it would keep the optimizer, and through it the target
+        self._cleanup.callback(self.target.restore)
+        self._cleanup.callback(self.checkpoints.close)
+        self._cleanup.enter_context(self.objective.tuned())
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._held.close()
+        self._cleanup.close()
 
-    def run(self, progress: Progress) -> Position:
-        """Train to the last step, and leave the best checkpoint's weights in the drafter and the source."""
-        position = self.position = self.checkpoints.resume(self.weights, self.optimizer)
-        total = len(self.steps)
-        self.tracking.begin_training(self.checkpoints.manifest()["id"], position.step)
-        if position.step:
-            progress.note(f"Resuming after step {position.step} of {total}.")
-            if position.best_acceptance_length is None and position.best_step == position.step:
-                self._validate()
-        seen = sum(self.lengths[index] for step in self.steps[: position.step] for index in step)
-        groups = (indices for step in self.steps[position.step :] for indices, _ in self._own(step))
-        batches = self._held.enter_context(closing(self.source.batches(groups, self.unroll_depth)))
-        labels = self._held.enter_context(closing(one_ahead(self._count_labels, self.steps[position.step :])))
-        acceptance = position.best_acceptance_length
-        with progress.task("Training", total, position.step) as advance, stopping_later() as pending:
-            for documents in self.steps[position.step :]:
+    def run(self, progress: Progress) -> TrainingPosition:
+        """Train from the latest checkpoint to the last step, and then load the best checkpoint's weights.
+
+        After SIGTERM or Ctrl-C, it finishes and saves the current step, and raises `Stopped`.
+        """
+        self._resume(progress)
+        position = self.position
+        total_steps = len(self.steps)
+        remaining_steps = self.steps[position.step :]
+        batches, label_counts = self._start_loading(remaining_steps)
+        tokens_seen = sum(self._count_tokens(documents) for documents in self.steps[: position.step])
+        acceptance_length = position.best_acceptance_length
+
+        with progress.task("Training", total_steps, position.step) as advance, stopping_later() as pending_signal:
+            for documents in remaining_steps:
                 position.step += 1
-                rate = learning_rate(position.step, total, self.settings)
-                metrics = self._train_step(documents, batches, next(labels), rate)
+                metrics = self._train_step(documents, batches, next(label_counts))
                 self.checkpoints.raise_if_failed()
-                seen += sum(self.lengths[index] for index in documents)
-                saving = position.step % self.settings.save_every == 0 or position.step == total
-                position.has_learnt |= metrics["loss/depth_1"] != 0
-                if saving and not position.has_learnt:
-                    raise _nothing_learnt(position.step)
-                if saving:
+                tokens_seen += self._count_tokens(documents)
+                if metrics["loss/depth_1"] != 0:
+                    position.has_learnt = True
+
+                is_checkpoint = position.step % self.settings.save_every == 0 or position.step == total_steps
+                if is_checkpoint:
+                    self._require_learning()
                     metrics |= self._validate()
-                    acceptance = metrics.get("validation/acceptance_length")
-                if saving or position.step % self.settings.log_every == 0 or position.step == 1:
-                    self.tracking.log({"step": position.step, **metrics, "tokens": seen})
-                stop = max(ranks.gather([pending.number]))  # a signal may reach only one rank
-                if saving or stop:
-                    self._save()
-                if stop or position.step == total:
-                    self.checkpoints.wait()
-                    ranks.wait()
-                if stop:
-                    raise Stopped(stop, f"Step {position.step} of {total} is saved")
-                speed, shown = metrics["tokens_per_second"], f"{acceptance:.2f}" if acceptance else "-"
-                advance(1, f"{speed:,.0f} tokens/s, loss {metrics['loss']:.2f}, acceptance {shown}")
-            if stop := max(ranks.gather([pending.number])):  # during the last save
-                raise Stopped(stop, "The last step is saved")
+                    acceptance_length = metrics.get("validation/acceptance_length")
+                if is_checkpoint or position.step % self.settings.log_every == 0 or position.step == 1:
+                    self.tracking.log({"step": position.step, **metrics, "tokens": tokens_seen})
+
+                stop_signal = _signal_of_any_rank(pending_signal.number)
+                if is_checkpoint or stop_signal:
+                    self._save(wait=bool(stop_signal) or position.step == total_steps)
+                if stop_signal:
+                    raise Stopped(stop_signal, f"Step {position.step} of {total_steps} is saved")
+                advance(1, _status_line(metrics, acceptance_length))
+
+            if stop_signal := _signal_of_any_rank(pending_signal.number):  # it came during the last save
+                raise Stopped(stop_signal, "The last step is saved")
+
         self.checkpoints.load_weights(self.weights, position.best_step)
         if self._lora:
             self._lora.merge_and_unload()
         return position
 
-    def supervised_tokens(self, steps: int) -> int:
-        """The reply tokens that the first steps train on, each counted once."""
-        indices = {index for step in self.steps[:steps] for index in step}
-        return sum(int(found.supervised.sum()) for index, found in enumerate(self.data.train) if index in indices)
+    def supervised_tokens(self, num_steps: int) -> int:
+        """Return how many reply tokens the first `num_steps` steps train on, counting each token once."""
+        trained = set().union(*self.steps[:num_steps])
+        return sum(int(document.supervised.sum()) for index, document in enumerate(self.data.train) if index in trained)
 
-    def _own(self, documents: Sequence[int]) -> list[tuple[list[int], bool]]:
-        """This rank's micro-batches of a step, and whether each counts.
+    def validation_rounds(self) -> list[Rounds]:
+        """Return the replayed rounds of each validation document. All ranks must call it, and all get the result."""
+        rounds: list[Rounds] = []
+        # Validation is too short to repay compiling for it.
+        with torch.compiler.set_stance("force_eager") if self.settings.compile else nullcontext():
+            for batch in self.target.validation_batches(self.depth, self.micro_batch_tokens):
+                rounds += replay(self.drafter, batch)
+        return ranks.gather(rounds)
 
-        A rank with nothing to do must still join the others: it runs a stand-in that counts for nothing.
-        """
-        dealt = deal(documents, self.lengths, ranks.count(), self.at_once)[ranks.index()]
-        return [(own or [min(documents, key=self.lengths.__getitem__)], bool(own)) for own in dealt]
+    def _resume(self, progress: Progress) -> None:
+        position = self.checkpoints.resume(self.weights, self.optimizer)
+        self.position = position
+        self.tracking.begin_training(self.checkpoints.manifest()["id"], position.step)
+        if position.step == 0:
+            return
+        progress.note(f"Resuming after step {position.step} of {len(self.steps)}.")
+        if position.best_step == position.step and position.best_acceptance_length is None:
+            self._validate()  # this checkpoint has taken the place of the best one, which was deleted
+
+    def _start_loading(self, steps: Sequence[Sequence[int]]) -> tuple[Iterator[Batch], Iterator[Tensor]]:
+        """Return this rank's batches for these steps, and each step's label counts. Both are read one ahead."""
+        batches = training_batches(self.data.train, self.target, self._local_documents(steps), self.unroll_depth)
+        label_counts = one_ahead(self._count_labels, steps)
+        self._cleanup.enter_context(closing(batches))
+        self._cleanup.enter_context(closing(label_counts))
+        return batches, label_counts
+
+    def _local_documents(self, steps: Sequence[Sequence[int]]) -> Iterator[list[int]]:
+        for documents in steps:
+            for micro_batch in self._micro_batches(documents):
+                yield micro_batch.documents
+
+    def _micro_batches(self, documents: Sequence[int]) -> list[MicroBatch]:
+        """Return this rank's micro-batches of a step. In place of an empty one, it runs the shortest document."""
+        by_rank = deal(documents, self.lengths, ranks.count(), self.micro_batch_tokens)
+        filler = MicroBatch([min(documents, key=lambda index: self.lengths[index])], is_filler=True)
+        return [MicroBatch(indices, is_filler=False) if indices else filler for indices in by_rank[ranks.index()]]
+
+    def _count_tokens(self, documents: Sequence[int]) -> int:
+        return sum(self.lengths[index] for index in documents)
 
     def _count_labels(self, documents: Sequence[int]) -> Tensor:
-        """Return how many rows of a step have a label at each depth, and at least one."""
+        """Return how many anchors of a step have a label at each depth, but at least 1, as the loss divides by it."""
         counts = [self.data.train[index].valid(self.unroll_depth).sum(0) for index in documents]
         return torch.stack(counts).sum(0).clamp(min=1)
 
-    def _train_step(
-        self, documents: Sequence[int], batches: Iterator[Batch], rows: Tensor, rate: float
-    ) -> dict[str, float]:
-        """The host reads from the device once, when all of the step's work has been handed over."""
-        accelerator, depth, step, started = self.accelerator, self.unroll_depth, self.position.step, time.perf_counter()
-        # Each depth is divided by its rows in the whole step, so how the step is cut up changes nothing.
-        weights = DEPTH_DECAY ** torch.arange(depth)
-        scales = torch.cat([weights / weights.sum() / rows, 1 / rows[:1]])  # the last is for the source's own loss
-        # Ranks average their gradients, and these are shares of one sum.
-        own_scales = upload(scales * accelerator.num_processes, accelerator.device)
-        own, sums = self._own(documents), torch.zeros_like(own_scales)
-        for i, ((indices, counts), batch) in enumerate(zip(own, batches, strict=False), 1):
-            seeds = [(self.settings.seed, step, index) for index in indices]
-            noisy = with_noise(batch, self.settings.feature_noise or 0, seeds)
-            pieces = list(zip(*map(self._unwrapped.pieces, (batch, noisy)), strict=True))
-            for j, (piece, noisy_piece) in enumerate(pieces, 1):
-                with nullcontext() if (i, j) == (len(own), len(pieces)) else accelerator.no_sync(self.objective):
-                    loss, piece_sums = self.objective(piece, own_scales * counts, noisy_piece, step / len(self.steps))
-                    accelerator.backward(loss)
-                sums += piece_sums * counts
-        norm = accelerator.clip_grad_norm_(self.objective.parameters(), self.settings.clip)
-        for group in self.optimizer.param_groups:
-            group["lr"] = rate * group["relative_rate"]
+    def _train_step(self, documents: Sequence[int], batches: Iterator[Batch], label_counts: Tensor) -> Metrics:
+        """Make one optimizer step, and return its metrics."""
+        started = time.perf_counter()
+        loss_scales = self._loss_scales(label_counts)
+        loss_sums = self._accumulate_gradients(documents, batches, loss_scales)
+        gradient_norm = self.accelerator.clip_grad_norm_(self.objective.parameters(), self.settings.clip)
+        rate = learning_rate(self.position.step, len(self.steps), self.settings)
+        set_learning_rate(self.optimizer, rate)
         self.optimizer.step()
         self.optimizer.zero_grad()
-        sums, norm = torch.cat([accelerator.reduce(sums, "sum"), norm.to(sums)[None]]).cpu().split(depth + 1)
-        metrics = {"loss": float((sums * scales).sum()), "gradient_norm": float(norm), "learning_rate": rate}
+
+        # The step's only wait for the device: one copy brings all figures to the host.
+        loss_sums = self.accelerator.reduce(loss_sums, "sum")
+        on_host = torch.cat([loss_sums, gradient_norm.to(loss_sums)[None]]).cpu()
+        loss_sums = on_host[:-1]
+        metrics = {
+            "loss": float((loss_sums * loss_scales).sum()),
+            "gradient_norm": float(on_host[-1]),
+            "learning_rate": rate,
+        }
         if not math.isfinite(metrics["loss"] + metrics["gradient_norm"]):
-            self.source.require_finite_features(documents)  # they reach the loss, so this one check covers them
-            raise _not_finite("The loss or its gradient is", step)
-        metrics |= {f"loss/depth_{k}": value for k, value in enumerate((sums[:-1] / rows).tolist(), 1)}
-        metrics |= {"loss/target": float(sums[-1] * scales[-1])} if self.settings.joint else {}
-        lengths = [self.lengths[index] for index in documents]
-        return metrics | self._meter.add(lengths, int(rows[0]), time.perf_counter() - started)
+            self.target.require_finite_hidden_states(documents)  # they reach the loss, so this check covers them too
+            raise _not_finite_error("The loss or its gradient is", self.position.step)
+        for depth, loss in enumerate((loss_sums[:-1] / label_counts).tolist(), start=1):
+            metrics[f"loss/depth_{depth}"] = loss
+        if self.settings.joint:
+            metrics["loss/target"] = float(loss_sums[-1] * loss_scales[-1])
+        self._meter.add_step(
+            lengths=[self.lengths[index] for index in documents],
+            num_anchors=int(label_counts[0]),
+            seconds=time.perf_counter() - started,
+        )
+        return metrics | self._meter.metrics()
 
-    def validation_rounds(self) -> list[Rounds]:
-        """Of each validation document, on every rank."""
-        batches = self.source.validation(self.depth, self.at_once)
-        # Validation is too short to repay compiling for it.
-        with torch.compiler.set_stance("force_eager") if self.settings.compile else nullcontext():
-            return ranks.gather(found for batch in batches for found in replay(self.drafter, batch))
+    def _loss_scales(self, label_counts: Tensor) -> Tensor:
+        """Return the factor of each summed loss in the step's loss: one for each depth, and then the target's.
 
-    def _validate(self) -> dict[str, float]:
-        """Make this step the best if it is, and return its metrics."""
+        Each sum is divided by its labels in the whole step, so it does not matter how the step is cut up.
+        """
+        depth_weights = DEPTH_DECAY ** torch.arange(self.unroll_depth)
+        depth_scales = depth_weights / depth_weights.sum() / label_counts
+        target_scale = 1 / label_counts[:1]
+        return torch.cat([depth_scales, target_scale])
+
+    def _accumulate_gradients(self, documents: Sequence[int], batches: Iterator[Batch], loss_scales: Tensor) -> Tensor:
+        """Run this rank's share of a step forward and backward, and return its summed losses on the device."""
+        accelerator = self.accelerator
+        fraction_done = self.position.step / len(self.steps)
+        # The ranks' gradients are averaged, but they are shares of one sum.
+        scales = upload(loss_scales * accelerator.num_processes, accelerator.device)
+        loss_sums = torch.zeros_like(scales)
+        micro_batches = self._micro_batches(documents)
+        for batch_number, micro_batch in enumerate(micro_batches, start=1):
+            weight = 0 if micro_batch.is_filler else 1
+            pieces = self._pieces(next(batches), micro_batch.documents)
+            for piece_number, (piece, noisy_piece) in enumerate(pieces, start=1):
+                # The ranks exchange gradients only in the step's last backward pass.
+                is_last = batch_number == len(micro_batches) and piece_number == len(pieces)
+                with nullcontext() if is_last else accelerator.no_sync(self.distributed_objective):
+                    loss, piece_sums = self.distributed_objective(piece, scales * weight, noisy_piece, fraction_done)
+                    accelerator.backward(loss)
+                loss_sums += piece_sums * weight
+        return loss_sums
+
+    def _pieces(self, batch: Batch, documents: Sequence[int]) -> list[tuple[Batch, Batch]]:
+        """Cut a micro-batch into forward passes. Return each as it is, and with the noise that the drafter reads."""
+        seeds = [(self.settings.seed, self.position.step, index) for index in documents]
+        noisy_batch = with_noise(batch, self.settings.feature_noise or 0, seeds)
+        return list(zip(self.objective.pieces(batch), self.objective.pieces(noisy_batch), strict=True))
+
+    def _require_learning(self) -> None:
+        if not self.position.has_learnt:
+            raise CheckError(
+                f"The loss was 0 in every step up to {self.position.step}, "
+                "as no token to predict is in the draft vocabulary",
+                "Raise drafter.vocab_size, with drafter.rebuild_vocabulary=true for a warm start, "
+                "or give longer replies.",
+            )
+
+    def _validate(self) -> Metrics:
+        """Validate the current weights, record this step as the best if it is, and return the metrics."""
         position = self.position
         if not self.data.validation:
             position.best_step = position.step
             return {}
-        found, drift = summarize(self.validation_rounds(), self.depth), self.source.drift()
-        best = position.best_acceptance_length
-        merit = self._merit(position.step, drift, found.acceptance_length)
-        if best is None or merit >= self._merit(position.best_step, position.best_drift, best):
-            position.best_step, position.best_drift = position.step, drift
-            position.best_acceptance_length = found.acceptance_length
-        metrics = {"acceptance_length": found.acceptance_length}
-        metrics |= {f"depth_{k}": rate for k, rate in enumerate(found.per_depth, 1)}
-        metrics |= drift.model_dump(include={"kl", "top1_agreement"}) if drift else {}
-        return {f"validation/{name}": value for name, value in metrics.items()}
+        acceptance = summarize(self.validation_rounds(), self.depth)
+        drift = self.target.drift()
+        if self._is_best_so_far(acceptance.acceptance_length, drift):
+            position.best_step = position.step
+            position.best_drift = drift
+            position.best_acceptance_length = acceptance.acceptance_length
+        metrics = {"validation/acceptance_length": acceptance.acceptance_length}
+        for depth, rate in enumerate(acceptance.per_depth, start=1):
+            metrics[f"validation/depth_{depth}"] = rate
+        if drift:
+            metrics["validation/kl"] = drift.kl
+            metrics["validation/top1_agreement"] = drift.top1_agreement
+        return metrics
 
-    def _merit(self, step: int, drift: Drift | None, acceptance_length: float) -> tuple[bool, bool, float]:
-        """A target that has degenerated is easy to predict, so staying within the limit comes before acceptance."""
-        return self.source.is_whole(step / len(self.steps)), drift is None or drift.within_limit, acceptance_length
+    def _is_best_so_far(self, acceptance_length: float, drift: Drift | None) -> bool:
+        position = self.position
+        if position.best_acceptance_length is None:
+            return True
+        best = self._sort_key(position.best_step, position.best_acceptance_length, position.best_drift)
+        return self._sort_key(position.step, acceptance_length, drift) >= best
 
-    def _save(self) -> None:
-        finite = [weight.isfinite().all().to(self.accelerator.device) for weight in self.weights.values()]
-        if not torch.stack(finite).all():  # the loss shows it a step later
-            raise _not_finite("The weights are", self.position.step)
+    def _sort_key(self, step: int, acceptance_length: float, drift: Drift | None) -> tuple[bool, bool, float]:
+        """Return what checkpoints are ranked by, the most important first.
+
+        A target that has degenerated is easy to predict, so staying within the limit of drift comes before acceptance.
+        """
+        trains_all_weights = self.target.trains_all_weights(step / len(self.steps))
+        is_within_limit = drift is None or drift.within_limit
+        return trains_all_weights, is_within_limit, acceptance_length
+
+    def _save(self, wait: bool) -> None:
+        """Start writing a checkpoint of this step. With `wait`, return only once it is on the disk."""
+        # The loss would show weights that are not finite only a step later, when they had replaced a good checkpoint.
+        are_finite = [weight.isfinite().all().to(self.accelerator.device) for weight in self.weights.values()]
+        if not torch.stack(are_finite).all():
+            raise _not_finite_error("The weights are", self.position.step)
         if ranks.is_first():
-            self.checkpoints.save(self.position, self.weights, self.optimizer, self.settings.keep_checkpoints)
+            self.checkpoints.save(self.position, self.weights, self.optimizer, keep=self.settings.keep_checkpoints)
+            if wait:
+                self.checkpoints.wait()
         ranks.wait()
 
 
-def _nothing_learnt(step: int) -> CheckError:
-    return CheckError(
-        f"The loss was 0 in every step up to {step}, as no token to predict is in the draft vocabulary",
-        "Raise drafter.vocab_size, with drafter.rebuild_vocabulary=true for a warm start, or give longer replies.",
-    )
+def _signal_of_any_rank(local_signal: int) -> int:
+    """Return the number of a signal that any rank has received, or 0. A signal may reach only one of them."""
+    return max(ranks.gather([local_signal]))
 
 
-def _not_finite(what: str, step: int) -> CheckError:
+def _status_line(metrics: Metrics, acceptance_length: float | None) -> str:
+    acceptance = f"{acceptance_length:.2f}" if acceptance_length else "-"
+    return f"{metrics['tokens_per_second']:,.0f} tokens/s, loss {metrics['loss']:.2f}, acceptance {acceptance}"
+
+
+def _not_finite_error(subject: str, step: int) -> CheckError:
     return CheckError(
-        f"{what} not finite at step {step}; earlier checkpoints are kept",
+        f"{subject} not finite at step {step}; earlier checkpoints are kept",
         "Go on with train.precision=float32, or start again with a lower train.learning_rate and --force.",
     )

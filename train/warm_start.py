@@ -84,7 +84,7 @@ def following(recipe: Recipe, start: Drafter, is_plain_language_model: bool = Fa
     return recipe if is_plain_language_model else recipe.with_value("drafter.depth", depth)  # that one has no depth
 
 
-def continued(start: Drafter, depth: int, vocabulary: Tensor | None, target: TargetEmbedHead) -> Drafter:
+def continued_drafter(start: Drafter, depth: int, vocabulary: Tensor | None, target: TargetEmbedHead) -> Drafter:
     """A copy of `start` for this depth and, if one is given, this vocabulary."""
     if "own_embedding" in start.config.switches and akin(
         sample(start.get_buffer("own_embedding")), sample(target.embedding)

@@ -20,7 +20,8 @@ from drafthead.export.opening import open_drafter
 from drafthead.export.state_dict import causal_lm as language_model
 from drafthead.models.target.model import load_target
 from drafthead.train import job
-from drafthead.train.joint import JointSource
+from drafthead.train.dataloader import training_batches
+from drafthead.train.joint import JointTarget
 from support import contracts, tiny, twins
 from support.runs import edit_json, last_weights, metrics
 
@@ -109,8 +110,9 @@ def test_beyond_the_limit_nothing_is_exported_until_it_is_accepted(cli, recipe_f
 def test_the_targets_own_loss_and_its_gradient(recipe, target_folder, kind):
     plan = plan_data(recipe(MEDUSA, f"train.joint={{rank: 4, recipe: {kind}}}", "data.features=live"))
     data, original = prepare_data(plan), AutoModelForCausalLM.from_pretrained(target_folder)
-    source, expected = JointSource(data, plan.recipe.with_method_defaults()), 0
-    for weight in source.parameters():
+    joint = JointTarget(data, plan.recipe.with_method_defaults())
+    expected = 0
+    for weight in joint.parameters():
         weight.data.normal_(0, 0.05)
     for document in list(data.train)[:3]:
         replied = document.supervised[1:]
@@ -121,11 +123,11 @@ def test_the_targets_own_loss_and_its_gradient(recipe, target_folder, kind):
             expected += torch.nn.functional.cross_entropy(after, document.tokens[1:][replied], reduction="sum")
         else:
             expected += (before.softmax(-1) * (before.log_softmax(-1) - after.log_softmax(-1))).sum()
-    _, loss = source(next(source.batches([[0, 1, 2]], 3)), 0.9)
+    (batch,) = training_batches(data.train, joint, micro_batches=[[0, 1, 2]], depth=3)
+    _, loss = joint(batch, fraction_done=0.9)
     assert_close(loss, expected, atol=1e-4, rtol=1e-4)
-    assert_close(
-        *(torch.autograd.grad(one, list(source.parameters())) for one in (loss, expected)), atol=1e-3, rtol=1e-3
-    )
+    weights = list(joint.parameters())
+    assert_close(torch.autograd.grad(loss, weights), torch.autograd.grad(expected, weights), atol=1e-3, rtol=1e-3)
 
 
 def test_two_stages_train_the_heads_first_on_the_datas_answers_and_leave_the_target_as_found(recipe, target, tmp_path):

@@ -11,7 +11,7 @@ from drafthead.data.shards import Counts
 from drafthead.eval.speedup.roofline import BANDWIDTH_SHARE
 from drafthead.models.costs.flops import Text, drafter_flops, pass_flops, target_flops
 from drafthead.models.target.device_map import may_shard
-from drafthead.train.optimizer import deal_matrices, muon_flops
+from drafthead.train.optimizer import assign_matrices, muon_flops
 from drafthead.train.plan.memory import is_spread, target_bytes, written_at_once
 from drafthead.train.plan.meta_run import MetaRun
 
@@ -80,7 +80,7 @@ def training_duration(run: MetaRun, speeds: Speeds) -> Duration:
         drafter *= 4 / 3
         target += epochs * pass_flops(run.size, text) * bool(train.joint)
     muon_by_rank = [0] * run.ranks
-    for shape, owner in zip(run.muon_shapes, deal_matrices(run.muon_shapes, run.ranks), strict=True):
+    for shape, owner in zip(run.muon_shapes, assign_matrices(run.muon_shapes, run.ranks), strict=True):
         muon_by_rank[owner] += run.steps * muon_flops(shape)
     flops = drafter + target + sum(muon_by_rank)
     if not chip:

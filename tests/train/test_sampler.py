@@ -1,0 +1,40 @@
+"""Which documents each step and each rank gets."""
+
+from itertools import chain
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from drafthead.configs.sections.train import TrainSettings
+from drafthead.train.sampler import deal, plan_steps
+
+LENGTHS = st.lists(st.integers(3, 60), min_size=1, max_size=30)
+
+
+@given(LENGTHS, st.integers(1, 100))
+def test_each_epoch_trains_every_document_once_within_the_budget(lengths, budget):
+    steps = plan_steps(lengths, TrainSettings(epochs=2, batch_tokens=budget))
+    order = list(chain(*steps))
+    all_documents = list(range(len(lengths)))
+    assert sorted(order[: len(lengths)]) == all_documents
+    assert sorted(order[len(lengths) :]) == all_documents
+    for step in steps:
+        assert len(step) == 1 or sum(lengths[index] for index in step) <= budget
+
+
+@given(LENGTHS, st.integers(1, 5), st.integers(1, 100))
+def test_dealing_loses_nothing_and_gives_all_ranks_as_many_micro_batches(lengths, num_ranks, budget):
+    by_rank = deal(range(len(lengths)), lengths, num_ranks, budget)
+    assert len(by_rank) == num_ranks
+    assert len({len(micro_batches) for micro_batches in by_rank}) == 1
+    micro_batches = chain(*by_rank)
+    assert sorted(chain(*micro_batches)) == list(range(len(lengths)))
+
+
+def test_max_steps_replaces_epochs():
+    def count_steps(max_steps):
+        return len(plan_steps([5] * 4, TrainSettings(epochs=1, batch_tokens=5, max_steps=max_steps)))
+
+    assert count_steps(2) == 2
+    assert count_steps(9) == 9
+    assert count_steps(None) == 4
