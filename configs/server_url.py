@@ -1,4 +1,7 @@
-"""Where a server is, and its key."""
+"""Check the URL of an OpenAI-compatible server, and find its API key.
+
+A server's `side` is `baseline` or `candidate` for the two of `bench`, and `server` for the recipe's `data.server`.
+"""
 
 import os
 import re
@@ -7,44 +10,60 @@ from urllib.parse import urlsplit
 
 from drafthead.errors import InputError
 
+# A shorter key is a placeholder, whose letters could stand in any reply.
+_SHORTEST_REAL_KEY = 6
+_VISIBLE_ASCII = re.compile("[!-~]*")
+_API_ROUTE = re.compile(r"(/v1((/chat)?/completions)?)?/*$")
+
 
 @dataclass(frozen=True)
 class Address:
-    root: str  # without /v1
+    """Where a server is, and the key that it is sent."""
+
+    root: str  # the URL without /v1
     key: str = field(default="", repr=False)
 
     def hidden(self, text: str) -> str:
-        """A key of a few letters is a placeholder, and would be found in any reply."""
-        return text.replace(self.key, "[key]") if len(self.key) > 5 else text
+        """Return the text with `[key]` in the place of the API key."""
+        if len(self.key) < _SHORTEST_REAL_KEY:
+            return text
+        return text.replace(self.key, "[key]")
 
 
 def address_of(side: str, url: str) -> Address:
-    """Return a server's address. `side` is one of bench's two, or `server` for the recipe's.
+    """Return a server's address, with the key from that side's environment variable.
 
-    Only that side's own variable is read: a key that was set for another service must not reach this URL.
+    No other variable is read: a key that was set for another service must not reach this URL.
     """
     root = root_of(side, url)
     variable = key_variable(side)
     key = os.environ.get(variable, "").strip()
-    if not re.fullmatch("[!-~]*", key):
-        raise InputError(f"{variable} holds a space or a character that no header can", "Set it to the key alone.")
+    if not _VISIBLE_ASCII.fullmatch(key):
+        raise InputError(f"{variable} contains whitespace or non-ASCII characters", "Set it to the key alone.")
     return Address(root, key)
 
 
 def root_of(side: str, url: str) -> str:
-    """No message quotes the URL, which may hold a secret."""
-    subject = f"The URL of {'data.' if side == 'server' else '--'}{side}"
+    """Return a server's URL without its `/v1` route, or refuse it. No message quotes the URL, which may be secret."""
+    setting = "data.server" if side == "server" else f"--{side}"
     if re.search("[@?#]", url):
-        raise InputError(f"{subject} holds a user name or a query", f"Leave it out; put a key in {key_variable(side)}.")
-    try:
-        parts = urlsplit(url)
-        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and url.isprintable()
-    except ValueError:
-        valid = False
-    if not valid or " " in url:
-        raise InputError(f"{subject} is not valid", "Write it as in http://127.0.0.1:8000.")
-    return re.sub(r"(/v1((/chat)?/completions)?)?/*$", "", url, count=1)
+        cure = f"Leave it out; put a key in {key_variable(side)}."
+        raise InputError(f"The URL of {setting} holds a user name or a query", cure)
+    if not _is_http_url(url):
+        raise InputError(f"The URL of {setting} is not valid", "Write it as in http://127.0.0.1:8000.")
+    return _API_ROUTE.sub("", url, count=1)
 
 
 def key_variable(side: str) -> str:
+    """Return the name of the environment variable that holds a server's API key."""
     return f"DRAFTHEAD_{side.upper()}_API_KEY"
+
+
+def _is_http_url(url: str) -> bool:
+    if " " in url or not url.isprintable():
+        return False
+    try:
+        parts = urlsplit(url)
+        return parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
+    except ValueError:  # a port that is not a number, or a bad IPv6 address
+        return False

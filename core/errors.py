@@ -1,13 +1,18 @@
-"""Errors that a user can act on. The command line prints the message alone and exits with the code."""
+"""Errors that a user can act on. The command line prints the message alone and exits with the error's code."""
 
 from collections.abc import Sequence
 
+_OUT_OF_MEMORY_PHRASES = ("out of memory", "allocate memory", "bad_alloc")
+
 
 class DraftheadError(Exception):
+    """An error whose message is a `cause`, which says what is wrong, and a `cure`, which says what to do."""
+
     exit_code = 1
 
     def __init__(self, cause: str, cure: str) -> None:
-        self.cause, self.cure = cause.rstrip("."), cure
+        self.cause = cause.rstrip(".")
+        self.cure = cure
         super().__init__(f"{self.cause}. {cure}")
 
 
@@ -22,17 +27,21 @@ class CheckError(DraftheadError):
 
 
 def first_line(error: BaseException) -> str:
-    """A library's error, short enough to quote."""
-    return next(iter(str(error).strip().splitlines()), type(error).__name__)
+    """Return the first line of a library's error, or the name of its type if it has no message."""
+    lines = str(error).strip().splitlines()
+    return lines[0] if lines else type(error).__name__
 
 
 def listed(names: Sequence[str], most: int = 6) -> str:
-    """Join the first names for a message, and count the others."""
-    others = f" and {len(names) - most} more" if len(names) > most else ""
-    return ", ".join(names[:most]) + others
+    """Join the first `most` names for a message, and count the others."""
+    shown = ", ".join(names[:most])
+    if len(names) > most:
+        return f"{shown} and {len(names) - most} more"
+    return shown
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """torch has a type for it only on CUDA."""
-    said = any(words in str(error) for words in ("out of memory", "allocate memory", "bad_alloc"))
-    return said or isinstance(error, MemoryError)
+    """Return whether an error says that memory ran out. torch has an exception type for that only on CUDA."""
+    if isinstance(error, MemoryError):
+        return True
+    return any(phrase in str(error) for phrase in _OUT_OF_MEMORY_PHRASES)

@@ -8,14 +8,15 @@ Advance = Callable[[float, str], None]
 
 
 class Progress:
-    """Says nothing. The command line overrides it to draw bars."""
+    """A receiver of progress that shows nothing. The command line overrides it to draw bars."""
 
     @contextmanager
     def task(self, name: str, total: float, done: float = 0) -> Iterator[Advance]:
+        """Track a task of `total` units of work, of which `done` are finished. Yield the function that advances it."""
         yield lambda amount, status: None
 
     def note(self, message: str) -> None:
-        """Something that the user should know and that does not stop the work."""
+        """Tell the user something that does not stop the work."""
 
 
 SILENT = Progress()

@@ -1,9 +1,8 @@
-"""Where a run keeps what."""
+"""The layout of a run folder, and the lock that lets only one run work in it at a time."""
 
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from itertools import takewhile
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -11,10 +10,13 @@ from filelock import FileLock, Timeout
 from drafthead.errors import InputError
 from drafthead.files import user_path
 
-TRAINING_RECORD = "training.json"  # among the checkpoints
+TRAINING_RECORD = "training.json"  # in the folder of the checkpoints
+_LOCK_FILE = ".lock"
 
 
 class RunFolder:
+    """The paths at which a run keeps its recipe and the results of each stage. None of them need exist."""
+
     def __init__(self, root: str | Path) -> None:
         self.root = user_path(root)
         self.recipe = self.root / "recipe.yaml"
@@ -27,44 +29,54 @@ class RunFolder:
         self.replaced = self.root / "replaced"
 
     def parts(self) -> list[Path]:
+        """Return the files and folders that a run writes directly under its root."""
         return [path for name, path in vars(self).items() if name != "root"]
 
     @staticmethod
     def holding(drafter: Path) -> "RunFolder":
-        """The run that a drafter folder or an export lies in. Any other folder is taken for the run itself."""
+        """Return the run that a drafter folder or an export lies in. Any other folder is taken for the run itself."""
         folder = user_path(drafter).resolve()
-        if (run := RunFolder(folder.parent)).drafter == folder:
-            return run
-        run = RunFolder(folder.parent.parent)
-        return run if run.export == folder.parent else RunFolder(drafter)
-
-
-# One run at a time in a folder. The system releases the lock when its process dies, however that happens.
+        run_of_drafter = RunFolder(folder.parent)
+        if run_of_drafter.drafter == folder:
+            return run_of_drafter
+        run_of_export = RunFolder(folder.parent.parent)
+        if run_of_export.export == folder.parent:
+            return run_of_export
+        return RunFolder(drafter)
 
 
 @contextmanager
 def locked(output: str) -> Iterator[None]:
-    """Blocks may nest. The first rank holds the lock for all, as the others write nothing before it is with them."""
+    """Hold the lock of a run folder, or refuse if another process holds it. Blocks may nest.
+
+    The system releases the lock when its process dies, however that happens. The first rank holds it for all ranks,
+    as the others write nothing before they have met the first.
+    """
     if os.environ.get("RANK", "0") != "0":
         yield
         return
     run = RunFolder(output)
     root = run.root.resolve()
-    made = list(takewhile(lambda folder: not folder.exists(), [root, *root.parents]))
+    new_folders = [folder for folder in (root, *root.parents) if not folder.exists()]
     root.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(path := root / ".lock", blocking=False, is_singleton=True)
+    lock = FileLock(root / _LOCK_FILE, blocking=False, is_singleton=True)
     try:
         lock.acquire()
     except Timeout:
-        raise InputError(
-            f"Another run is working in {run.root}", "Wait for it, stop it, or pass output=ANOTHER_FOLDER."
-        ) from None
+        cure = "Wait for it, stop it, or pass output=ANOTHER_FOLDER."
+        raise InputError(f"Another run is working in {run.root}", cure) from None
     try:
         yield
     finally:
-        if lock.lock_counter == 1 and not run.data.joinpath("manifest.json").exists():  # refused: leave no trace
-            with suppress(OSError):
-                path.unlink()
-                for folder in made:
-                    folder.rmdir()
+        is_outermost_block = lock.lock_counter == 1
+        if is_outermost_block and not (run.data / "manifest.json").exists():
+            _remove_traces(root / _LOCK_FILE, new_folders)
         lock.release()
+
+
+def _remove_traces(lock_file: Path, new_folders: list[Path]) -> None:
+    """Remove what locking made, so that a run that was refused before it began leaves nothing behind."""
+    with suppress(OSError):  # a folder that is not empty stays
+        lock_file.unlink()
+        for folder in new_folders:
+            folder.rmdir()

@@ -8,7 +8,10 @@ from dataclasses import dataclass
 
 
 class Stopped(BaseException):
-    """Not an `Exception`, which a library could catch and take for a fault of its input."""
+    """A signal has stopped the command.
+
+    This is not an `Exception`, which a library could catch and take for a fault of its input.
+    """
 
     def __init__(self, number: int, kept: str = "All that was finished is kept") -> None:
         super().__init__(f"Stopped by {signal.Signals(number).name}. {kept}: run the same command to go on.")
@@ -16,12 +19,16 @@ class Stopped(BaseException):
 
 
 @dataclass
-class Pending:
-    number: int = 0  # of the signal that has come, if one has
+class PendingSignal:
+    """The signal that is waiting to be acted on. Its number is 0 until one arrives."""
+
+    number: int = 0
 
 
 @contextmanager
 def stopping_at_once() -> Iterator[None]:
+    """Raise `Stopped` inside the block as soon as a signal arrives."""
+
     def stop(number: int) -> None:
         raise Stopped(number)
 
@@ -30,25 +37,31 @@ def stopping_at_once() -> Iterator[None]:
 
 
 @contextmanager
-def stopping_later() -> Iterator[Pending]:
-    """Only a second Ctrl-C does not wait: schedulers and launchers may each pass on one SIGTERM."""
-    pending = Pending()
+def stopping_later() -> Iterator[PendingSignal]:
+    """Record a signal in the yielded object, so that the block can stop where it is safe.
 
-    def remember(number: int) -> None:
-        if number == pending.number == signal.SIGINT:
+    A second Ctrl-C stops at once. A second SIGTERM does not, as a scheduler and a launcher may each pass one on.
+    """
+    pending = PendingSignal()
+
+    def record(number: int) -> None:
+        if number == signal.SIGINT and pending.number == signal.SIGINT:
             raise Stopped(number, "The last checkpoint is kept")
         pending.number = number
 
-    with _handled_by(remember):
+    with _handled_by(record):
         yield pending
 
 
 @contextmanager
 def _handled_by(handler: Callable[[int], None]) -> Iterator[None]:
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    before = {number: signal.signal(number, lambda found, _: handler(found)) for number in numbers}
+    """Install the handler for the length of the block. Python allows that only in the main thread."""
+    previous_handlers = {}
+    if threading.current_thread() is threading.main_thread():
+        for stop_signal in (signal.SIGINT, signal.SIGTERM):
+            previous_handlers[stop_signal] = signal.signal(stop_signal, lambda number, frame: handler(number))
     try:
         yield
     finally:
-        for number, previous in before.items():
-            signal.signal(number, previous)
+        for stop_signal, previous in previous_handlers.items():
+            signal.signal(stop_signal, previous)
