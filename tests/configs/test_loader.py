@@ -1,7 +1,8 @@
 import pytest
 import yaml
 
-from drafthead.configs.loader import MAX_BYTES, SHIPPED, load_recipe, recipe_keys, save_recipe
+from drafthead.configs.loader import SHIPPED, load_recipe, recipe_keys, save_recipe
+from drafthead.configs.recipe_yaml import MAX_BYTES
 from drafthead.configs.sections.data import SourceSettings
 from drafthead.errors import InputError
 
@@ -35,6 +36,20 @@ def test_a_template_argument_that_looks_like_a_number_is_one(tmp_path):
     assert recipe.generation.template_args == {"a": 0.5, "b": [10, "0.50"]}
     save_recipe(recipe, tmp_path / "saved.yaml")
     assert load_recipe(tmp_path / "saved.yaml") == recipe
+
+
+def test_an_alias_is_text_or_a_number_according_to_the_key_that_it_stands_under(tmp_path):
+    text = "target: {model: m, revision: &version 1.10}\ngeneration: {template_args: {version: *version}}\n"
+    (tmp_path / "r.yaml").write_text(text)
+    recipe = load_recipe(tmp_path / "r.yaml")
+    assert recipe.target.revision == "1.10"
+    assert recipe.generation.template_args == {"version": 1.1}
+
+
+def test_a_dotted_key_under_defaults_is_refused_with_a_message(tmp_path):
+    (tmp_path / "r.yaml").write_text("target: {model: m}\ndefaults.epochs: 2\n")
+    with pytest.raises(InputError, match="`defaults` is not as drafthead wrote it"):
+        load_recipe(tmp_path / "r.yaml")
 
 
 def test_defaults_follow_the_target_and_given_values_stay(tmp_path):
