@@ -1,10 +1,10 @@
-"""Talk to one server. Every call has a deadline, none is retried, and a failure is a result."""
+"""Send timed requests to one server. Every call has a deadline, none is retried, and a failure is a result."""
 
 import asyncio
 import json
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any
 
@@ -13,121 +13,184 @@ import openai
 from drafthead.configs.server_url import Address
 from drafthead.data.regenerate.openai_client import new_client
 from drafthead.errors import first_line
-from drafthead.eval.bench import prometheus as engine_metrics
-from drafthead.eval.bench.measurement import Reply, Workload
+from drafthead.eval.bench import prometheus
+from drafthead.eval.bench.measurement import TimedReply, Workload
 
 TIMED_OUT = "timed out"
-LOOKUP_SECONDS = 5
+_ERROR_IN_STREAM = "error in stream"
+_CUT_STREAM = "cut stream"
+_PAGE_TIMEOUT_SECONDS = 5
+_LONGEST_DETAIL = 300
+
+# Called with the kind of a failure, which is stored, and its detail, which is only shown.
+ErrorHandler = Callable[[str, str], None]
 
 
 class _StreamError(Exception):
-    """A kind of error, and what there is to say about it."""
+    """A response that began well, and did not end in a whole reply."""
+
+    def __init__(self, kind: str, detail: str) -> None:
+        super().__init__(detail)
+        self.kind = kind
 
 
 @dataclass
-class Client:
+class _StreamedReply:
+    """What has arrived of a reply so far. Times are in seconds since the request was sent."""
+
+    texts: list[str] = field(default_factory=list)
+    chunk_times: list[float] = field(default_factory=list)
+    finish_time: float | None = None
+    usage: dict[str, int] = field(default_factory=dict)
+    has_done_marker: bool = False
+
+    def add_event(self, data: bytes, arrival_time: float) -> None:
+        """Take in the data of one server-sent event."""
+        if data == b"[DONE]":
+            self.has_done_marker = True
+            return
+        event = json.loads(data)
+        if event.get("error"):
+            raise _StreamError(_ERROR_IN_STREAM, str(event["error"]))
+        self.usage = event.get("usage") or self.usage
+        for choice in event.get("choices") or []:
+            if text := _text_of(choice.get("delta") or {}):
+                self.texts.append(text)
+                self.chunk_times.append(arrival_time)
+            finish_reason = choice.get("finish_reason")
+            if finish_reason in ("abort", "error"):
+                raise _StreamError(_ERROR_IN_STREAM, f"its finish_reason is {finish_reason}")
+            if finish_reason:
+                self.finish_time = arrival_time
+
+
+@dataclass
+class BenchClient:
+    """An open connection pool to one server. `timeout` is in seconds, for one whole reply."""
+
     api: openai.AsyncOpenAI
     address: Address
     timeout: float
-    on_error: Callable[[str, str], None]
+    on_error: ErrorHandler
 
     async def first_model(self) -> str | None:
+        """Return the first model that the server lists, if it lists any."""
+        page = await self._optional_page("/v1/models")
         with suppress(ValueError, LookupError, TypeError):
-            return str(json.loads(await self._page("/v1/models"))["data"][0]["id"])
+            return str(json.loads(page)["data"][0]["id"])
         return None
 
-    async def metrics(self) -> engine_metrics.Reading:
+    async def read_metrics(self) -> prometheus.Reading:
+        """Return the engine's counters, or an empty reading if it publishes none."""
+        page = await self._optional_page("/metrics")
         with suppress(ValueError):
-            return engine_metrics.parse(await self._page("/metrics"))
+            return prometheus.parse(page)
         return {}
 
-    async def _page(self, path: str) -> str:
-        with suppress(Exception):  # these pages are optional, however they fail
-            async with asyncio.timeout(min(self.timeout, LOOKUP_SECONDS)):
+    async def request(self, model: str | None, workload: Workload, prompt_index: int, cache_salt: str) -> TimedReply:
+        """Send one of the workload's prompts, and time the reply. A failure gives a reply with an `error`."""
+        try:
+            async with asyncio.timeout(self.timeout):  # for the whole reply: a trickle never trips a read timeout
+                body = _request_body(model, workload, prompt_index, cache_salt)
+                return await self._stream(body, prompt_index)
+        except Exception as error:
+            kind, detail = self._classify(error)
+        self.on_error(kind, self.address.hidden(detail)[:_LONGEST_DETAIL])
+        return TimedReply(prompt=prompt_index, error=kind)
+
+    async def _optional_page(self, path: str) -> str:
+        """Return the text of a page that a server need not have, or an empty string however the request fails."""
+        with suppress(Exception):
+            async with asyncio.timeout(min(self.timeout, _PAGE_TIMEOUT_SECONDS)):
                 return await self.api.get(self.address.root + path, cast_to=str)
         return ""
 
-    async def ask(self, model: str | None, workload: Workload, prompt: int, salt: str) -> Reply:
-        try:
-            async with asyncio.timeout(self.timeout):  # for the whole reply: a trickle never trips a read timeout
-                return await self._stream(_body(model, workload, prompt, salt), prompt)
-        except TimeoutError:
-            kind, detail = TIMED_OUT, f"no whole reply in {self.timeout:g} s (--timeout)"
-        except openai.APIStatusError as error:
-            kind, detail = f"HTTP {error.status_code}", first_line(error)
-        except openai.APIConnectionError as error:
-            kind, detail = "no connection", first_line(error.__cause__ or error)
-        except _StreamError as error:
-            kind, detail = error.args
-        except (ValueError, LookupError, TypeError, AttributeError) as error:
-            kind, detail = "malformed stream", first_line(error)
-        except Exception as error:  # the HTTP library's own, and which library it is depends on openai's version
-            kind, detail = "cut stream", first_line(error)
-        self.on_error(kind, self.address.hidden(detail)[:300])
-        return Reply(prompt=prompt, error=kind)
-
-    async def _stream(self, body: dict[str, Any], prompt: int) -> Reply:
-        texts, chunks, finished, done = [], [], None, False
-        usage: dict[str, int] = {}
+    async def _stream(self, body: dict[str, Any], prompt_index: int) -> TimedReply:
+        streamed = _StreamedReply()
         start = perf_counter()
         async with self.api.chat.completions.with_streaming_response.create(**body) as response:
-            async for data in _events(response.iter_bytes()):
-                now = round(perf_counter() - start, 6)
-                if data == b"[DONE]":
-                    done = True
-                    continue  # to the end of the response, or its connection could not be used again
-                event = json.loads(data)
-                if event.get("error"):
-                    raise _StreamError("error in stream", str(event["error"]))
-                usage = event.get("usage") or usage
-                for choice in event.get("choices") or []:
-                    delta, reason = choice.get("delta") or {}, choice.get("finish_reason")
-                    thought = delta.get("reasoning") or delta.get("reasoning_content") or ""
-                    calls = [call.get("function") or {} for call in delta.get("tool_calls") or []]
-                    called = "".join((call.get("name") or "") + (call.get("arguments") or "") for call in calls)
-                    if text := thought + (delta.get("content") or "") + called:
-                        texts.append(text)
-                        chunks.append(now)
-                    if reason in ("abort", "error"):
-                        raise _StreamError("error in stream", f"its finish_reason is {reason}")
-                    finished = now if reason else finished
-        if finished is None or not (done or usage):
-            raise _StreamError("cut stream", "the response ended before the reply did")
-        counts = {"prompt_tokens": usage.get("prompt_tokens"), "tokens": usage.get("completion_tokens")}
-        text = self.address.hidden("".join(texts))
-        return Reply(prompt=prompt, text=text, chunks=chunks, finished=max([finished, *chunks]), **counts)
+            # Read past [DONE] to the end of the response, or its connection could not be used again.
+            async for data in _event_data(response.iter_bytes()):
+                streamed.add_event(data, arrival_time=round(perf_counter() - start, 6))
+        has_ending = streamed.has_done_marker or streamed.usage
+        if streamed.finish_time is None or not has_ending:
+            raise _StreamError(_CUT_STREAM, "the response ended before the reply did")
+        return TimedReply(
+            prompt=prompt_index,
+            text=self.address.hidden("".join(streamed.texts)),
+            chunks=streamed.chunk_times,
+            finished=max([streamed.finish_time, *streamed.chunk_times]),
+            prompt_tokens=streamed.usage.get("prompt_tokens"),
+            tokens=streamed.usage.get("completion_tokens"),
+        )
+
+    def _classify(self, error: Exception) -> tuple[str, str]:
+        """Return the kind of a failure, and its detail."""
+        if isinstance(error, TimeoutError):
+            return TIMED_OUT, f"no whole reply in {self.timeout:g} s (--timeout)"
+        if isinstance(error, openai.APIStatusError):
+            return f"HTTP {error.status_code}", first_line(error)
+        if isinstance(error, openai.APIConnectionError):
+            return "no connection", first_line(error.__cause__ or error)
+        if isinstance(error, _StreamError):
+            return error.kind, str(error)
+        if isinstance(error, ValueError | LookupError | TypeError | AttributeError):
+            return "malformed stream", first_line(error)
+        # The rest are the HTTP library's own, and which library that is depends on openai's version.
+        return _CUT_STREAM, first_line(error)
 
 
 @asynccontextmanager
-async def connected(address: Address, timeout: float, on_error: Callable[[str, str], None]) -> AsyncIterator[Client]:
+async def connect(address: Address, timeout: float, on_error: ErrorHandler) -> AsyncIterator[BenchClient]:
+    """Yield a client with new connections, which are closed when the block ends."""
     async with new_client(address) as api:
-        yield Client(api, address, timeout, on_error)
+        yield BenchClient(api=api, address=address, timeout=timeout, on_error=on_error)
 
 
-def _body(model: str | None, workload: Workload, prompt: int, salt: str) -> dict[str, Any]:
-    """It spells out all that a server would otherwise take from its model's generation config."""
-    settings, asked = workload.generation, workload.prompts[prompt]
-    extra = {
-        "temperature": settings.temperature,
-        "top_p": settings.top_p,
-        "top_k": settings.top_k or -1,
+def _request_body(model: str | None, workload: Workload, prompt_index: int, cache_salt: str) -> dict[str, Any]:
+    """Return a request that spells out all that a server would otherwise take from its model's generation config."""
+    generation = workload.generation
+    prompt = workload.prompts[prompt_index]
+    extra_body: dict[str, Any] = {
+        "temperature": generation.temperature,
+        "top_p": generation.top_p,
+        "top_k": generation.top_k or -1,
         "min_p": 0,
         "repetition_penalty": 1,
         "presence_penalty": 0,
         "frequency_penalty": 0,
         "max_tokens": workload.max_new_tokens,
         "stream_options": {"include_usage": True},
-        "cache_salt": salt,
-    } | ({"chat_template_kwargs": settings.template_args} if settings.template_args else {})
-    extra |= {"tools": asked.tools} if asked.tools else {}
-    return {"model": model or "", "messages": asked.messages, "stream": True, "extra_body": extra}
+        "cache_salt": cache_salt,
+    }
+    if generation.template_args:
+        extra_body["chat_template_kwargs"] = generation.template_args
+    if prompt.tools:
+        extra_body["tools"] = prompt.tools
+    return {"model": model or "", "messages": prompt.messages, "stream": True, "extra_body": extra_body}
 
 
-async def _events(blocks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
-    """The client's own stream hides whether [DONE] came, and spends time on an object for each chunk."""
-    rest = b""
+async def _event_data(blocks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+    """Yield the data of each server-sent event.
+
+    The openai client's own stream hides whether [DONE] came, and spends time on an object for each chunk.
+    """
+    unfinished_line = b""
     async for block in blocks:
-        *lines, rest = (rest + block).split(b"\n")
+        *lines, unfinished_line = (unfinished_line + block).split(b"\n")
         for line in lines:
-            if line.startswith(b"data:") and (data := line.removeprefix(b"data:").strip()):
+            field_name, _, value = line.partition(b":")
+            data = value.strip()
+            if field_name == b"data" and data:
                 yield data
+
+
+def _text_of(delta: dict[str, Any]) -> str:
+    """Return all that the model wrote in one chunk: its reasoning, its content and its tool calls."""
+    text: str = delta.get("reasoning") or delta.get("reasoning_content") or ""
+    text += delta.get("content") or ""
+    for call in delta.get("tool_calls") or []:
+        function = call.get("function") or {}
+        text += function.get("name") or ""
+        text += function.get("arguments") or ""
+    return text

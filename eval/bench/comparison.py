@@ -1,108 +1,176 @@
 """Set two sides against each other, load by load, and hold the candidate to the guardrails."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from statistics import median
 
-from drafthead.eval.bench.changes import Loaded, Pair, Pairs, changes_at, paired
-from drafthead.eval.bench.checks import Check, Outcome, checks_of, failing_sides, outcome_of
-from drafthead.eval.bench.guardrails import ALWAYS, DEFAULT, Margins
-from drafthead.eval.bench.measurement import SIDES, Measurement, require_same
-from drafthead.eval.bench.metrics import SHARES, of_replies
+from drafthead.eval.bench.changes import (
+    Changes,
+    FigureChange,
+    RepeatsBySide,
+    load_changes,
+    repeats_by_side,
+    side_by_side,
+)
+from drafthead.eval.bench.guardrails import (
+    DEFAULT_MARGINS,
+    MANDATORY_MARGINS,
+    GuardrailCheck,
+    Margins,
+    Outcome,
+    check_load,
+    outcome_of,
+    sides_with_too_many_errors,
+)
+from drafthead.eval.bench.measurement import (
+    SIDES,
+    SideMeasurement,
+    Sides,
+    TimedReply,
+    Workload,
+    replies_of,
+    require_same_workload,
+)
+from drafthead.eval.bench.metrics import SHARE_FIGURES, reply_figures
 
-ALWAYS_TESTED = ("tpot_p50", "tokens_per_second", "different_replies")  # for a difference, even without a guardrail
-NEGLIGIBLE = 0.02  # a smaller change in a time or a rate is no difference, however steady
+# These figures are tested for a difference even if they have no guardrail.
+_ALWAYS_TESTED = ("tpot_p50", "tokens_per_second", "different_replies")
+_NEGLIGIBLE_CHANGE = 0.02  # a smaller change in a time or a rate is no difference, however steady
+_FIRST_BAND_BITS = 5  # lengths are grouped as under 32 tokens, and then by powers of two
+
+PromptGroups = dict[str, set[int]]  # the indices of each group's prompts, by the group's label
 
 
 @dataclass(frozen=True)
-class Load:
+class LoadComparison:
+    """The figures of both sides at one load: over all requests, and for groups of prompts."""
+
     concurrency: int
     repeats: int  # of the side that has fewer
-    figures: Pairs
-    by_task: dict[str, Pairs]
-    by_prompt_length: dict[str, Pairs]
-    by_reply_length: dict[str, Pairs]
+    figures: Changes
+    by_task: dict[str, Changes]
+    by_prompt_length: dict[str, Changes]
+    by_reply_length: dict[str, Changes]
 
 
 @dataclass(frozen=True)
-class Comparison:
-    sides: Mapping[str, Measurement]
+class BenchResult:
+    """The figures of one or two sides at every load, and the guardrail checks if there are two."""
+
+    sides: Sides
     margins: Margins
-    loads: list[Load]
-    checks: list[Check]  # none for one side alone
+    loads: list[LoadComparison]
+    checks: list[GuardrailCheck]
+
+    @property
+    def workload(self) -> Workload:
+        """The workload that the sides share."""
+        return next(iter(self.sides.values())).workload
 
     @property
     def outcome(self) -> Outcome | None:
+        """What the checks come to, or None for one side alone."""
         return outcome_of(self.checks) if self.checks else None
 
     @property
-    def failing(self) -> list[str]:
+    def failing_sides(self) -> list[str]:
         """The sides whose errors are beyond the margin at some load."""
-        margin = self.margins["error_rate"]
-        return sorted({side for load in self.loads for side in failing_sides(load.figures["error_rate"], margin)})
+        names = set()
+        for load in self.loads:
+            names.update(sides_with_too_many_errors(load.figures["error_rate"], self.margins["error_rate"]))
+        return sorted(names)
 
     @property
     def passed(self) -> bool:
-        """Whether it is a go, or one side alone that is fit to be compared later."""
-        return self.outcome == "go" if self.checks else not self.failing
+        """Whether the result is a go, or one side alone that is fit to be compared later."""
+        return self.outcome == "go" if self.checks else not self.failing_sides
 
     @property
-    def differences(self) -> list[tuple[Load, str]]:
-        tested = dict.fromkeys([*ALWAYS_TESTED, *self.margins])
-        return [(load, name) for load in self.loads for name in tested if _differs(name, load.figures[name])]
+    def differences(self) -> list[tuple[str, FigureChange]]:
+        """The name and change of each tested figure that really differs, once for each load at which it does."""
+        tested_names = dict.fromkeys([*_ALWAYS_TESTED, *self.margins])
+        differences = []
+        for load in self.loads:
+            differences += [(name, load.figures[name]) for name in tested_names if _differs(name, load.figures[name])]
+        return differences
 
-    def load_of(self, check: Check) -> Load:
+    def load_of(self, check: GuardrailCheck) -> LoadComparison:
+        """Return the load at which a check was made."""
         return next(load for load in self.loads if load.concurrency == check.concurrency)
 
-    def pair(self, check: Check) -> Pair:
+    def figure_of(self, check: GuardrailCheck) -> FigureChange:
+        """Return the figure that a check holds to its margin."""
         return self.load_of(check).figures[check.figure]
 
 
-def compare(sides: Mapping[str, Measurement], margins: Margins = DEFAULT, price: float | None = None) -> Comparison:
+def compare_sides(sides: Sides, margins: Margins = DEFAULT_MARGINS, hourly_price: float | None = None) -> BenchResult:
     """Return the figures of each load, and their checks if there are two sides."""
-    sides = {side: sides[side] for side in SIDES if side in sides}
-    first, *others = sides.values()
-    for other in others:
-        require_same(first.workload, other.workload, "The two sides")
-    groups = _groups(first)
+    sides = {name: sides[name] for name in SIDES if name in sides}
+    first_side, *other_sides = sides.values()
+    workload = first_side.workload
+    for other_side in other_sides:
+        require_same_workload(workload, other_side.workload, subject="The two sides")
+
+    # One side decides the groups, so that both have the same.
+    task_groups = _group_by_task(workload)
+    prompt_length_groups = _group_by_length(first_side, lambda reply: reply.prompt_tokens)
+    reply_length_groups = _group_by_length(first_side, lambda reply: reply.tokens)
+
     loads = []
     checks = []
-    for concurrency in first.workload.concurrency:
-        loaded = {name: side.repeats_at(concurrency) for name, side in sides.items()}
-        figures = changes_at(loaded, first.workload.greedy, price)
-        splits = ({label: _split(loaded, prompts) for label, prompts in group.items()} for group in groups)
-        loads.append(Load(concurrency, min(map(len, loaded.values())), figures, *splits))
-        if others:
-            checks += checks_of(concurrency, figures, margins)
-    return Comparison(sides, ALWAYS | margins, loads, checks)
+    for concurrency in workload.concurrency:
+        repeats = repeats_by_side(sides, concurrency)
+        load = LoadComparison(
+            concurrency=concurrency,
+            repeats=min(map(len, repeats.values())),
+            figures=load_changes(repeats, workload.is_greedy, hourly_price),
+            by_task=_changes_by_group(repeats, task_groups),
+            by_prompt_length=_changes_by_group(repeats, prompt_length_groups),
+            by_reply_length=_changes_by_group(repeats, reply_length_groups),
+        )
+        loads.append(load)
+        if other_sides:
+            checks += check_load(concurrency, load.figures, margins)
+    return BenchResult(sides=sides, margins=MANDATORY_MARGINS | margins, loads=loads, checks=checks)
 
 
-def _differs(name: str, pair: Pair) -> bool:
-    return pair.beyond_noise and (name in SHARES or abs(pair.change or 0) > NEGLIGIBLE)
+def _differs(name: str, figure: FigureChange) -> bool:
+    if not figure.beyond_noise:
+        return False
+    return name in SHARE_FIGURES or abs(figure.change or 0) > _NEGLIGIBLE_CHANGE
 
 
-def _groups(side: Measurement) -> list[dict[str, set[int]]]:
-    """Prompts by task, by length and by their reply's length. One side decides, so that both have the same groups."""
-    tasks = defaultdict(set)
-    for index, prompt in enumerate(side.workload.prompts):
-        tasks[prompt.task].add(index)
-    groups = [dict(sorted(tasks.items()))]
-    for kind in ("prompt_tokens", "tokens"):
-        counts, bands = defaultdict(list), defaultdict(set)
-        for reply in side.replies:
-            if count := getattr(reply, kind):
-                counts[reply.prompt].append(count)
-        for index, found in counts.items():
-            bands[max(int(median(found)).bit_length(), 5)].add(index)  # under 32, then by powers of two
-        groups.append({f"{2 ** (bits - 1) if bits > 5 else 1}-{2**bits - 1}": bands[bits] for bits in sorted(bands)})
+def _group_by_task(workload: Workload) -> PromptGroups:
+    groups = defaultdict(set)
+    for index, prompt in enumerate(workload.prompts):
+        groups[prompt.task].add(index)
+    return dict(sorted(groups.items()))
+
+
+def _group_by_length(side: SideMeasurement, length_of: Callable[[TimedReply], int | None]) -> PromptGroups:
+    """Group the prompts by the median of a token count, in bands that are labelled 1-31, 32-63, 64-127 and so on."""
+    lengths_by_prompt = defaultdict(list)
+    for reply in side.replies:
+        if length := length_of(reply):
+            lengths_by_prompt[reply.prompt].append(length)
+    prompts_by_bits = defaultdict(set)
+    for index, lengths in lengths_by_prompt.items():
+        bits = max(int(median(lengths)).bit_length(), _FIRST_BAND_BITS)
+        prompts_by_bits[bits].add(index)
+    groups = {}
+    for bits in sorted(prompts_by_bits):
+        shortest = 1 if bits == _FIRST_BAND_BITS else 2 ** (bits - 1)
+        groups[f"{shortest}-{2**bits - 1}"] = prompts_by_bits[bits]
     return groups
 
 
-def _split(loaded: Loaded, prompts: set[int]) -> Pairs:
-    return paired(
-        {
-            side: of_replies([reply for one in repeats for reply in one.replies if reply.prompt in prompts])
-            for side, repeats in loaded.items()
-        }
-    )
+def _changes_by_group(repeats: RepeatsBySide, groups: PromptGroups) -> dict[str, Changes]:
+    replies = {side: replies_of(repeats[side]) for side in repeats}
+    changes = {}
+    for label, prompt_indices in groups.items():
+        values_by_side = {}
+        for side in replies:
+            values_by_side[side] = reply_figures([reply for reply in replies[side] if reply.prompt in prompt_indices])
+        changes[label] = side_by_side(values_by_side)
+    return changes

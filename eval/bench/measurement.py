@@ -1,8 +1,9 @@
-"""What one server was asked and what it did: all that a comparison needs, and so all that a saved result holds."""
+"""What one server was asked and what it did: all that a comparison needs, and so all that a saved side holds."""
 
 import json
 import math
 import random
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Self
 
@@ -13,30 +14,34 @@ from drafthead.configs.sections.target import GenerationSettings
 from drafthead.data.chat.conversation import Conversation
 from drafthead.data.chat.tool_calls import has_result, with_ids
 from drafthead.errors import InputError
-from drafthead.files import read_versioned, write_text
+from drafthead.files import FORMAT_VERSION, read_versioned, write_text
 
-FORMAT_VERSION = 1
 SIDES = ("baseline", "candidate")
-WAVES = 4  # requests a connection in each repeat, so that most of them run at the full load
-LEAST_REQUESTS = 8  # in each repeat, so that the fewest repeats still give a p95
+REQUESTS_PER_CONNECTION = 4  # in each repeat, so that most requests run at the full load
+MIN_REQUESTS = 8  # in each repeat, so that the fewest repeats still give a p95
 
 
 class Prompt(Section):
+    """The messages and tools of one chat request, in OpenAI's format."""
+
     task: str
     messages: list[dict[str, JsonValue]]
     tools: tuple[JsonValue, ...] = ()
 
     @staticmethod
     def of(conversation: Conversation) -> "Prompt":
-        """All before the first answer that no logged tool result answers."""
+        """Return all of a conversation before its first answer that is not followed by a logged tool result."""
         messages = with_ids(conversation.messages)  # a server refuses calls and results without them
-        end = next(i for i in conversation.answer_indices if not has_result(messages, i))
-        records = [message.as_openai() for message in messages[:end]]
-        return Prompt(task=conversation.task, messages=records, tools=json.loads(conversation.tools or "[]"))
+        end = next(index for index in conversation.answer_indices if not has_result(messages, index))
+        return Prompt(
+            task=conversation.task,
+            messages=[message.as_openai() for message in messages[:end]],
+            tools=json.loads(conversation.tools or "[]"),
+        )
 
 
 class Workload(Section):
-    """What two sides must share to be compared."""
+    """The prompts, sampling and loads of a test. Two sides must share all of them to be compared."""
 
     prompts: Annotated[list[Prompt], Field(min_length=1)]
     generation: GenerationSettings = GenerationSettings()
@@ -45,30 +50,35 @@ class Workload(Section):
     repeats: Annotated[int, Field(ge=3)] = 6  # before the first look at the result: a load may get more
 
     @property
-    def greedy(self) -> bool:
+    def is_greedy(self) -> bool:
+        """Whether replies are decoded without sampling."""
         return not self.generation.temperature
 
-    def order(self, concurrency: int, repeat: int) -> list[int]:
-        """The prompts of one repeat: whole passes over all of them, shuffled alike for both sides."""
-        count, shuffler = len(self.prompts), random.Random(repeat)
-        passes = math.ceil(max(WAVES * concurrency, LEAST_REQUESTS) / count)
-        return [index for _ in range(passes) for index in shuffler.sample(range(count), count)]
+    def request_order(self, concurrency: int, repeat_index: int) -> list[int]:
+        """Return the prompt indices of one repeat: whole passes over all prompts, shuffled alike for both sides."""
+        num_prompts = len(self.prompts)
+        min_requests = max(REQUESTS_PER_CONNECTION * concurrency, MIN_REQUESTS)
+        rng = random.Random(repeat_index)
+        order = []
+        for _ in range(math.ceil(min_requests / num_prompts)):
+            order += rng.sample(range(num_prompts), num_prompts)
+        return order
 
 
-class Reply(Section):
-    """Times are in seconds since the request was sent."""
+class TimedReply(Section):
+    """The result of one request. Times are in seconds since the request was sent."""
 
-    prompt: Natural
-    error: str | None = None  # its kind, never the server's words
+    prompt: Natural  # the index in the workload's prompts
+    error: str | None = None  # the kind of failure, never the server's words
     text: str = ""
-    chunks: tuple[Amount, ...] = ()  # those that held text
-    finished: Amount = 0.0  # the chunk that said so: a last token may have no text
-    prompt_tokens: Natural | None = None
+    chunks: tuple[Amount, ...] = ()  # when each chunk with text arrived
+    finished: Amount = 0.0  # when the chunk with the finish reason arrived, as a last token may have no text
+    prompt_tokens: Natural | None = None  # this and the next are None if the server sent no `usage`
     tokens: Natural | None = None
 
 
 class EngineUse(Section):
-    """By how much the engine's counters rose. None is what it does not publish."""
+    """By how much the engine's counters rose during a repeat. A counter that it does not publish is None."""
 
     rounds: Amount | None = None
     accepted: Amount | None = None
@@ -79,55 +89,79 @@ class EngineUse(Section):
 
 
 class Repeat(Section):
-    replies: Annotated[list[Reply], Field(min_length=1)]
+    """One uninterrupted stretch of requests to one side at one load."""
+
+    replies: Annotated[list[TimedReply], Field(min_length=1)]
     seconds: Positive
     client_lag: Amount = 0.0  # by how many seconds the client itself was late, on average
     engine: EngineUse = EngineUse()
 
 
-class Measurement(Section):
+class SideMeasurement(Section):
+    """Every repeat that one server was put through. It is saved as `baseline.json` or `candidate.json`."""
+
     session: str  # shared by two sides that took turns
     url: str
     model: str | None
     workload: Workload
-    loads: list[list[Repeat]]  # by concurrency
+    loads: list[list[Repeat]]  # the repeats at each of `workload.concurrency`
 
     @property
-    def replies(self) -> list[Reply]:
-        return [reply for load in self.loads for repeat in load for reply in repeat.replies]
+    def replies(self) -> list[TimedReply]:
+        """The replies of every repeat at every load."""
+        return [reply for repeats in self.loads for reply in replies_of(repeats)]
 
     def repeats_at(self, concurrency: int) -> list[Repeat]:
+        """Return the repeats of one load."""
         return self.loads[self.workload.concurrency.index(concurrency)]
 
     @model_validator(mode="after")
-    def _whole(self) -> Self:
-        if len(self.loads) != len(self.workload.concurrency) or min(map(len, self.loads)) < self.workload.repeats:
+    def _require_complete(self) -> Self:
+        has_every_load = len(self.loads) == len(self.workload.concurrency)
+        if not has_every_load or any(len(repeats) < self.workload.repeats for repeats in self.loads):
             raise ValueError("a load or a repeat is missing")
-        if max(reply.prompt for reply in self.replies) >= len(self.workload.prompts):
+        if any(reply.prompt >= len(self.workload.prompts) for reply in self.replies):
             raise ValueError("a prompt is missing")
         return self
 
     def save(self, path: Path) -> None:
+        """Write the side as JSON, without indentation, as it holds the time of every chunk."""
         write_text(path, json.dumps({"format_version": FORMAT_VERSION, **self.model_dump()}) + "\n")
 
     @staticmethod
-    def load(path: Path) -> "Measurement":
+    def load(path: Path) -> "SideMeasurement":
+        """Read a side that `save` wrote, and refuse any other file."""
         cure = "Name a baseline.json or candidate.json that `drafthead bench --output` wrote, or measure again."
         try:
-            return Measurement.model_validate(read_versioned(path, FORMAT_VERSION))
+            return SideMeasurement.model_validate(read_versioned(path))
         except InputError as error:
             raise InputError(error.cause, cure) from None
         except ValidationError as error:
             problem = error.errors()[0]
-            where = ".".join(map(str, problem["loc"])) or "contents"
-            raise InputError(f"{path} is not a saved side ({where}: {problem['msg']})", cure) from None
+            key = ".".join(map(str, problem["loc"])) or "contents"
+            raise InputError(f"{path} is not a saved side ({key}: {problem['msg']})", cure) from None
 
 
-def require_same(ours: Workload, theirs: Workload, who: str) -> None:
-    for key, value in ours:
-        if value != (other := getattr(theirs, key)):
-            values = "" if key == "prompts" else f" ({value} against {other})"
+Sides = dict[str, SideMeasurement]  # by the side's name
+
+
+def replies_of(repeats: Iterable[Repeat]) -> list[TimedReply]:
+    """Return the replies of several repeats as one list."""
+    return [reply for repeat in repeats for reply in repeat.replies]
+
+
+def successful(replies: Iterable[TimedReply]) -> list[TimedReply]:
+    """Return the replies whose requests did not fail."""
+    return [reply for reply in replies if not reply.error]
+
+
+def require_same_workload(first: Workload, second: Workload, subject: str) -> None:
+    """Refuse two workloads that differ. `subject` names them in the message, as in "The two sides"."""
+    for key, value in first:
+        other_value = getattr(second, key)
+        if value != other_value:
+            values = "" if key == "prompts" else f" ({value} against {other_value})"
             raise InputError(
-                f"{who} differ in {key}{values}, so they cannot be compared",
+                f"{subject} differ in {key}{values}, so they cannot be compared",
                 "Measure both sides alike. Beside a saved result, an option that is left out takes the saved value.",
             )

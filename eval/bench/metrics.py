@@ -1,40 +1,54 @@
-"""From timed replies to figures."""
+"""The figures of one side, such as its latency and throughput, from its timed replies."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-from drafthead.eval.bench.measurement import Repeat, Reply
+from drafthead.eval.bench.measurement import Repeat, TimedReply, replies_of, successful
 
-Values = dict[str, float | None]  # None where there is nothing to measure it by
-LEAST_SAMPLES = {50: 1, 95: 20}  # a p95 of fewer would be little but the largest
+FigureValues = dict[str, float | None]  # by the figure's name; None where there is nothing to measure it by
+MIN_SAMPLES = {50: 1, 95: 20}  # for each percentile: a p95 of fewer would be little but the largest
+MORE_IS_WORSE = 1
+LESS_IS_WORSE = -1
 
 
 class Figure(NamedTuple):
+    """How a figure is shown, and which way it must not move."""
+
     label: str
-    form: str = ",.1f"
-    worse: int = 0  # 1 if more is worse, -1 if less is, 0 if it is only shown
+    number_format: str = ",.1f"
+    worse: int = 0  # the sign of a change for the worse, or 0 for a figure that is only shown
 
 
-TIMES = {
+TIME_LABELS = {
     "ttft": "time to first token",
     "tpot": "time per output token",
     "gap": "gap between chunks",
     "latency": "end-to-end latency",
 }
-OPENINGS = ("diverged_replies", "garbled_replies")
-AGREEMENT = ("different_replies", *OPENINGS)  # these compare the texts of two sides
-SHARES = ("error_rate", *AGREEMENT)  # these change by points, the others by a ratio
+BROKEN_REPLY_FIGURES = ("diverged_replies", "garbled_replies")
+AGREEMENT_FIGURES = ("different_replies", *BROKEN_REPLY_FIGURES)  # these compare the texts of two sides
+SHARE_FIGURES = ("error_rate", *AGREEMENT_FIGURES)  # these change by points, the others by a ratio
+
+
+def _time_figures() -> dict[str, Figure]:
+    figures = {}
+    for name, label in TIME_LABELS.items():
+        for percent in MIN_SAMPLES:
+            figures[f"{name}_p{percent}"] = Figure(f"{label} p{percent} (ms)", worse=MORE_IS_WORSE)
+    return figures
+
+
 FIGURES = {
-    **{f"{name}_p{p}": Figure(f"{label} p{p} (ms)", worse=1) for name, label in TIMES.items() for p in LEAST_SAMPLES},
-    "tokens_per_second": Figure("tokens/s", worse=-1),
-    "requests_per_second": Figure("requests/s", ",.2f", -1),
-    "error_rate": Figure("failed requests", ".1%", 1),
-    "different_replies": Figure("replies unlike the baseline's", ".1%", 1),
-    "diverged_replies": Figure("replies that diverge from their first tokens", ".1%", 1),
-    "garbled_replies": Figure("garbled replies", ".1%", 1),
+    **_time_figures(),
+    "tokens_per_second": Figure("tokens/s", worse=LESS_IS_WORSE),
+    "requests_per_second": Figure("requests/s", ",.2f", worse=LESS_IS_WORSE),
+    "error_rate": Figure("failed requests", ".1%", worse=MORE_IS_WORSE),
+    "different_replies": Figure("replies unlike the baseline's", ".1%", worse=MORE_IS_WORSE),
+    "diverged_replies": Figure("replies that diverge from their first tokens", ".1%", worse=MORE_IS_WORSE),
+    "garbled_replies": Figure("garbled replies", ".1%", worse=MORE_IS_WORSE),
     "requests": Figure("requests", ",.0f"),
-    "reply_tokens": Figure("mean tokens a reply", worse=-1),
+    "reply_tokens": Figure("mean tokens a reply", worse=LESS_IS_WORSE),
     "cost_per_million_tokens": Figure("cost of a million output tokens", ",.3f"),
     "acceptance_length": Figure("acceptance length", ".3f"),
     "kv_cache_peak": Figure("peak KV-cache use", ".1%"),
@@ -43,61 +57,88 @@ FIGURES = {
 }
 
 
-def of_replies(replies: Sequence[Reply], least: dict[int, int] = LEAST_SAMPLES) -> Values:
-    """What holds for any group of requests. Failed ones count in the error rate alone."""
-    good = [reply for reply in replies if not reply.error]
-    times = {
-        "ttft": [reply.chunks[0] for reply in good if reply.chunks],
-        # By `usage`, as a chunk holds every token that a round accepted.
-        "tpot": [
-            (reply.finished - reply.chunks[0]) / (reply.tokens - 1)
-            for reply in good
-            if len(reply.chunks) > 1 and reply.tokens and reply.tokens > 1
-        ],
-        "gap": [later - earlier for reply in good for earlier, later in pairwise(reply.chunks)],
-        "latency": [reply.finished for reply in good],
-    }
-    values: Values = {}
-    for name, seconds in times.items():
+def reply_figures(replies: Sequence[TimedReply], min_samples: Mapping[int, int] = MIN_SAMPLES) -> FigureValues:
+    """Return the figures that any group of requests has. Failed requests count in the error rate alone."""
+    answered = successful(replies)
+    values: FigureValues = {}
+    for name, seconds in _times(answered).items():
         seconds.sort()
-        for p, needed in least.items():
-            values[f"{name}_p{p}"] = 1000 * _percentile(seconds, p) if len(seconds) >= needed else None
-    return values | {
-        "error_rate": _ratio(len(replies) - len(good), len(replies)),
-        "requests": len(replies),
-        "reply_tokens": _ratio(_total([reply.tokens for reply in good]), len(good)),
+        for percent, needed in min_samples.items():
+            values[f"{name}_p{percent}"] = 1000 * _percentile(seconds, percent) if len(seconds) >= needed else None
+    values["error_rate"] = _ratio(len(replies) - len(answered), len(replies))
+    values["requests"] = len(replies)
+    values["reply_tokens"] = _ratio(_total([reply.tokens for reply in answered]), len(answered))
+    return values
+
+
+def load_figures(
+    repeats: Sequence[Repeat], hourly_price: float | None = None, min_samples: Mapping[int, int] = MIN_SAMPLES
+) -> FigureValues:
+    """Return the figures of one side at one load, pooled over its repeats. Those of agreement are not among them."""
+    replies = replies_of(repeats)
+    seconds = sum(repeat.seconds for repeat in repeats)
+    token_counts = [reply.tokens for reply in successful(replies)]
+    tokens_per_second = _ratio(_total(token_counts), seconds)
+    price_of_million_seconds = None if hourly_price is None else hourly_price * 1e6 / 3600
+    return {
+        **reply_figures(replies, min_samples),
+        "tokens_per_second": tokens_per_second,
+        "requests_per_second": len(token_counts) / seconds,
+        "cost_per_million_tokens": _ratio(price_of_million_seconds, tokens_per_second),
+        **_engine_figures(repeats),
     }
 
 
-def of_load(repeats: Sequence[Repeat], price: float | None = None, least: dict[int, int] = LEAST_SAMPLES) -> Values:
-    """`price` is that of an hour."""
-    replies, seconds = [reply for one in repeats for reply in one.replies], sum(one.seconds for one in repeats)
-    counts = [reply.tokens for reply in replies if not reply.error]
-    rate, engines = _ratio(_total(counts), seconds), [one.engine for one in repeats]
-    accepted = _ratio(_total([use.accepted for use in engines]), _total([use.rounds for use in engines]))
-    queue = _ratio(_total([use.queue_seconds for use in engines]), _total([use.queued for use in engines]))
-    return of_replies(replies, least) | {
-        "tokens_per_second": rate,
-        "requests_per_second": len(counts) / seconds,
-        "cost_per_million_tokens": _ratio(price and price * 1e6 / 3600, rate),
-        "acceptance_length": None if accepted is None else 1 + accepted,
-        "kv_cache_peak": max((use.kv_cache_peak for use in engines if use.kv_cache_peak is not None), default=None),
-        "queue_time": queue and 1000 * queue,
-        "preemptions": _total([use.preemptions for use in engines]),
+def _times(replies: Sequence[TimedReply]) -> dict[str, list[float]]:
+    """Return the samples of each kind of time, in seconds."""
+    times: dict[str, list[float]] = {name: [] for name in TIME_LABELS}
+    for reply in replies:
+        times["latency"].append(reply.finished)
+        if not reply.chunks:
+            continue
+        times["ttft"].append(reply.chunks[0])
+        times["gap"] += [later - earlier for earlier, later in pairwise(reply.chunks)]
+        # Tokens are counted by `usage`, as one chunk holds every token that a round accepted.
+        if len(reply.chunks) > 1 and reply.tokens and reply.tokens > 1:
+            times["tpot"].append((reply.finished - reply.chunks[0]) / (reply.tokens - 1))
+    return times
+
+
+def _engine_figures(repeats: Sequence[Repeat]) -> FigureValues:
+    """Return the figures that come from the engine's own counters."""
+    counters = [repeat.engine for repeat in repeats]
+
+    def total(name: str) -> float | None:
+        return _total([getattr(rises, name) for rises in counters])
+
+    accepted_per_round = _ratio(total("accepted"), total("rounds"))
+    mean_queue_seconds = _ratio(total("queue_seconds"), total("queued"))
+    cache_peaks = [rises.kv_cache_peak for rises in counters if rises.kv_cache_peak is not None]
+    return {
+        "acceptance_length": None if accepted_per_round is None else 1 + accepted_per_round,
+        "kv_cache_peak": max(cache_peaks, default=None),
+        "queue_time": None if mean_queue_seconds is None else 1000 * mean_queue_seconds,
+        "preemptions": total("preemptions"),
     }
 
 
-def _percentile(ordered: Sequence[float], p: int) -> float:
+def _percentile(ordered: Sequence[float], percent: int) -> float:
     """Interpolate as numpy does. Its own call costs more than all the rest of a repeat's figures."""
-    index, hundredths = divmod((len(ordered) - 1) * p, 100)
+    index, hundredths = divmod((len(ordered) - 1) * percent, 100)
     if not hundredths:
         return ordered[index]
     return ordered[index] + (ordered[index + 1] - ordered[index]) * hundredths / 100
 
 
 def _total(values: Sequence[float | None]) -> float | None:
-    return None if None in values else sum(filter(None, values))
+    """Return the sum, or None if any value is unknown."""
+    if None in values:
+        return None
+    return sum(value for value in values if value)
 
 
-def _ratio(part: float | None, whole: float | None) -> float | None:
-    return part / whole if part is not None and whole else None
+def _ratio(numerator: float | None, denominator: float | None) -> float | None:
+    """Return the quotient, or None if either number is unknown or the denominator is zero."""
+    if numerator is None or not denominator:
+        return None
+    return numerator / denominator

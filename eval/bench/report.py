@@ -1,32 +1,45 @@
-"""A comparison as JSON and as a page."""
+"""The result of an A/B test as JSON and as an HTML page."""
 
+from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from os.path import commonprefix
 from pathlib import Path
 from typing import Any
 
-from drafthead.eval.bench.comparison import Comparison
-from drafthead.eval.bench.measurement import FORMAT_VERSION, SIDES
+from drafthead.eval.bench.changes import RISK
+from drafthead.eval.bench.comparison import BenchResult
+from drafthead.eval.bench.measurement import SIDES, SideMeasurement, successful
 from drafthead.eval.bench.metrics import FIGURES
-from drafthead.eval.bench.stats import RISK
-from drafthead.eval.bench.verdict import change, errors_of, value, verdict_of
+from drafthead.eval.bench.verdict import error_counts, format_change, format_value, verdict_of
 from drafthead.eval.report.render import REPORT, Series, plot, render
-from drafthead.files import write_json, write_text
+from drafthead.files import FORMAT_VERSION, write_json, write_text
 
-# With a divisor that keeps an axis's numbers short.
-PLOTTED = {"tokens_per_second": 1, "tpot_p50": 1, "ttft_p95": 1000, "latency_p95": 1000}
-EXAMPLES = 3
+_PLOTTED_FIGURES = ("tokens_per_second", "tpot_p50", "ttft_p95", "latency_p95")
+_PLOTTED_IN_SECONDS = ("ttft_p95", "latency_p95")  # which keeps an axis's numbers short
+_MAX_EXAMPLES = 3
 
 
-def as_json(result: Comparison) -> dict[str, Any]:
-    workload, words = next(iter(result.sides.values())).workload, verdict_of(result)
-    sides = {name: {"url": one.url, "model": one.model, "errors": errors_of(one)} for name, one in result.sides.items()}
+@dataclass(frozen=True)
+class _DifferingReply:
+    """Two replies to one prompt: the text with which both begin, and then the rest of each."""
+
+    prompt: str
+    shared: str
+    baseline: str
+    candidate: str
+
+
+def summary_json(result: BenchResult) -> dict[str, Any]:
+    """Return the contents of `bench.json`, which holds no prompt and no reply."""
+    verdict = verdict_of(result)
+    workload = result.workload
+    sides = {name: _side_json(side) for name, side in result.sides.items()}
     return {
         "format_version": FORMAT_VERSION,
         "verdict": result.outcome,
         "difference": bool(result.differences) if result.checks else None,
-        "summary": [words.headline, *words.findings],
+        "summary": [verdict.headline, *verdict.findings],
         "workload": workload.model_dump() | {"prompts": len(workload.prompts)},
         **{name: sides.get(name) for name in SIDES},
         "guardrails": [asdict(check) for check in result.checks],
@@ -34,50 +47,66 @@ def as_json(result: Comparison) -> dict[str, Any]:
     }
 
 
-def save_report(result: Comparison, folder: Path) -> None:
-    write_json(folder / "bench.json", as_json(result))
+def save_result(result: BenchResult, folder: Path) -> None:
+    """Write each side's measurement, `bench.json` and the page into a folder."""
+    for name, side in result.sides.items():
+        side.save(folder / f"{name}.json")
+    write_json(folder / "bench.json", summary_json(result))
     page = render(
         "bench.html",
         **verdict_of(result)._asdict(),
         result=result,
-        workload=next(iter(result.sides.values())).workload,
+        workload=result.workload,
         plots=list(_plots(result)),
-        examples=list(_partings(result).values())[:EXAMPLES],
+        examples=_differing_replies(result)[:_MAX_EXAMPLES],
         confidence=1 - RISK,
         figures=FIGURES,
-        value=value,
-        change=change,
+        format_value=format_value,
+        format_change=format_change,
     )
     write_text(folder / REPORT, page)
 
 
-def _plots(result: Comparison) -> Iterator[str]:
-    levels = [load.concurrency for load in result.loads]
-    for name, unit in PLOTTED.items():
-        lines = {side: [getattr(load.figures[name], side) for load in result.loads] for side in result.sides}
-        if len(levels) > 1 and all(None not in line for line in lines.values()):
-            series = [Series(side, levels, [y / unit for y in line]) for side, line in lines.items()]
-            label = FIGURES[name].label.replace("(ms)", "(s)" if unit > 1 else "(ms)")
-            yield plot(series, "concurrency", label, ticks=levels, log_x=True, level=0)
+def _side_json(side: SideMeasurement) -> dict[str, Any]:
+    return {"url": side.url, "model": side.model, "errors": error_counts(side)}
 
 
-def _partings(result: Comparison) -> dict[int, dict[str, str]]:
-    """For each prompt, a greedy reply of the candidate that the baseline never gave, and where the two part."""
+def _plots(result: BenchResult) -> Iterator[str]:
+    """Yield a plot over the loads for each figure that every side has at every load."""
+    concurrencies = [load.concurrency for load in result.loads]
+    if len(concurrencies) < 2:
+        return
+    for name in _PLOTTED_FIGURES:
+        label = FIGURES[name].label
+        divisor = 1
+        if name in _PLOTTED_IN_SECONDS:
+            label = label.replace("(ms)", "(s)")
+            divisor = 1000
+        series = []
+        for side in result.sides:
+            values = [load.figures[name].on(side) for load in result.loads]
+            series.append(Series(side, concurrencies, [value / divisor for value in values if value is not None]))
+        if all(len(line.y) == len(concurrencies) for line in series):
+            yield plot(series, "concurrency", label, ticks=concurrencies, log_x=True, level=0)
+
+
+def _differing_replies(result: BenchResult) -> list[_DifferingReply]:
+    """Return, for each prompt that has one, a greedy reply of the candidate that the baseline never gave."""
     if not any(load.figures["different_replies"].candidate for load in result.loads):
-        return {}
-    baseline, candidate = result.sides.values()
-    known: dict[int, list[str]] = {}
-    for reply in baseline.replies:
-        if not reply.error:
-            known.setdefault(reply.prompt, []).append(reply.text)
-    partings = {}
-    for reply in candidate.replies:
-        if not reply.error and (texts := known.get(reply.prompt)) and reply.text not in texts:
-            shared = commonprefix([texts[0], reply.text])  # noqa: RUF071, as these are no paths
-            partings[reply.prompt] = {
-                "prompt": str(baseline.workload.prompts[reply.prompt].messages[-1]["content"]),
-                "shared": shared,
-                "baseline": texts[0].removeprefix(shared),
-                "candidate": reply.text.removeprefix(shared),
-            }
-    return partings
+        return []
+    baseline_texts = defaultdict(list)
+    for reply in successful(result.sides["baseline"].replies):
+        baseline_texts[reply.prompt].append(reply.text)
+    by_prompt = {}
+    for reply in successful(result.sides["candidate"].replies):
+        texts = baseline_texts[reply.prompt]
+        if not texts or reply.text in texts:
+            continue
+        shared = commonprefix([texts[0], reply.text])  # noqa: RUF071, as these are no paths
+        by_prompt[reply.prompt] = _DifferingReply(
+            prompt=str(result.workload.prompts[reply.prompt].messages[-1]["content"]),
+            shared=shared,
+            baseline=texts[0].removeprefix(shared),
+            candidate=reply.text.removeprefix(shared),
+        )
+    return list(by_prompt.values())
