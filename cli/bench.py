@@ -37,14 +37,25 @@ def bench(
     limit: Annotated[int | None, typer.Option(min=1, help="Use only the first prompts.")] = None,
     recipe: Annotated[str | None, typer.Option(help="Sample as this recipe or run does. Default: greedy.")] = None,
     max_new_tokens: Annotated[int | None, typer.Option(min=2, help="The longest reply. Default: 128.")] = None,
-    concurrency: Annotated[str | None, typer.Option(metavar="N,...", help="Requests in flight at each load. Default: 1,8,32.")] = None,
-    repeats: Annotated[int | None, typer.Option(min=3, max=1000, help="Repeats of each load before the first look at the result. Default: 6.")] = None,
-    max_repeats: Annotated[int | None, typer.Option(min=3, help="The most repeats of a load whose verdict noise still hides. Default: 48.")] = None,
+    concurrency: Annotated[
+        str | None, typer.Option(metavar="N,...", help="Requests in flight at each load. Default: 1,8,32.")
+    ] = None,
+    repeats: Annotated[
+        int | None,
+        typer.Option(min=3, max=1000, help="Repeats of each load before the first look at the result. Default: 6."),
+    ] = None,
+    max_repeats: Annotated[
+        int | None, typer.Option(min=3, help="The most repeats of a load whose verdict noise still hides. Default: 48.")
+    ] = None,
     model: Annotated[str | None, typer.Option(help="The model to ask for. Default: each server's first.")] = None,
     timeout: Annotated[float, typer.Option(help="Seconds that one whole reply may take.")] = 120,
     guardrails: Annotated[Path | None, typer.Option(help="A YAML file of lines like `latency_p95: 10%`.")] = None,
-    price: Annotated[float | None, typer.Option(help="The hourly price of one server, which gives the cost of tokens.")] = None,
-    output: Annotated[Path | None, typer.Option(file_okay=False, help="A folder for the report and each side's result.")] = None,
+    price: Annotated[
+        float | None, typer.Option(help="The hourly price of one server, which gives the cost of tokens.")
+    ] = None,
+    output: Annotated[
+        Path | None, typer.Option(file_okay=False, help="A folder for the report and each side's result.")
+    ] = None,
     as_json: flags.AsJson = False,
 ) -> None:
     """A/B test two OpenAI-compatible servers. Exits with 0 for go, and 1 for no-go or inconclusive."""

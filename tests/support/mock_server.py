@@ -19,7 +19,7 @@ class MockServer:
     rounds: int = 3
     chunk_tokens: int = 1
     reply: Callable[[str], str] = lambda prompt: f"On {prompt}: yes"
-    fault: Callable[[int], object] = lambda number: None  # by the request's number: a status, or a name below
+    fault: Callable[[int], object] = lambda number: None  # by the request's number: a status, or see `misbehave`
     usage: bool = True
     metrics: bool = True
     redirect_to: str | None = None  # the root that a 3xx status points to, if not this server's own
@@ -30,9 +30,11 @@ class MockServer:
     finished: int = 0
 
     def __enter__(self):
-        self.lock, self.closing = threading.Lock(), threading.Event()
+        self.lock = threading.Lock()
+        self.closing = threading.Event()
         self.http = _Listener(("127.0.0.1", 0), _Handler)
-        self.http.mock, self.url = self, f"http://127.0.0.1:{self.http.server_port}"
+        self.http.mock = self
+        self.url = f"http://127.0.0.1:{self.http.server_port}"
         threading.Thread(target=self.http.serve_forever, args=[0.01], daemon=True).start()
         return self
 
@@ -42,7 +44,7 @@ class MockServer:
         self.http.server_close()
 
     def exposition(self):
-        """Two engines share the work, and have served others before."""
+        """Return the page of `/metrics`, as from two engines that share the work and have served others before."""
         done = 100 + self.finished
         values = {
             "spec_decode_num_drafts_total": done * self.rounds,
@@ -53,12 +55,12 @@ class MockServer:
             "num_preemptions_total": 2 * done,
             "kv_cache_usage_perc": self.active / 50,
         }
-        return "".join(
-            f'vllm:{name}{{engine="{engine}",model_name="mock"}} {value / 2}\n'
-            for name, value in values.items()
-            for engine in (0, 1)
-            if self.chunk_tokens > 1 or "spec_decode" not in name
-        )
+        lines = []
+        for name, value in values.items():
+            if "spec_decode" in name and self.chunk_tokens <= 1:  # only a server with a drafter counts drafts
+                continue
+            lines += [f'vllm:{name}{{engine="{engine}",model_name="mock"}} {value / 2}\n' for engine in (0, 1)]
+        return "".join(lines)
 
 
 class _Listener(ThreadingHTTPServer):
@@ -87,11 +89,13 @@ class _Handler(BaseHTTPRequestHandler):
         mock = self.server.mock
         mock.paths.add(self.path)
         pages = {"/v1/models": json.dumps({"data": [{"id": "mock"}]}), "/health": "ok"}
-        pages |= {"/metrics": mock.exposition()} if mock.metrics else {}
+        if mock.metrics:
+            pages["/metrics"] = mock.exposition()
         self.answer(200 if self.path in pages else 404, pages.get(self.path, "Not found"))
 
     def do_POST(self):
-        mock, start = self.server.mock, time.perf_counter()
+        mock = self.server.mock
+        start = time.perf_counter()
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         request = SimpleNamespace(body=body, headers=self.headers, start=start, sent=[])
         with mock.lock:
@@ -119,10 +123,11 @@ class _Handler(BaseHTTPRequestHandler):
             mock.most_active = max(mock.most_active, mock.active)
         prompt = str(request.body["messages"][-1]["content"])
         self.delta({"role": "assistant", "content": ""})  # at once, as vLLM may: it is no token
-        for i, text in enumerate([mock.reply(prompt), *["."] * mock.rounds]):
-            time.sleep(mock.gap if i else mock.first_delay(prompt))
+        chunks = [mock.reply(prompt)] + ["."] * mock.rounds
+        for index, text in enumerate(chunks):
+            time.sleep(mock.gap if index else mock.first_delay(prompt))
             request.sent.append(time.perf_counter())
-            self.delta({"content": text}, "length" if i == mock.rounds else None)
+            self.delta({"content": text}, "length" if index == mock.rounds else None)
         with mock.lock:
             mock.active -= 1
             mock.finished += 1
@@ -132,7 +137,10 @@ class _Handler(BaseHTTPRequestHandler):
         self.event("[DONE]")
 
     def misbehave(self, mock, fault):
-        """All begin well. Then "cut" drops the connection, and "short" ends the response in good order."""
+        """Begin a reply, and then fail in the named way.
+
+        Beside the faults below, "cut" drops the connection, and "short" ends the response in good order.
+        """
         self.delta({"content": "Well"})
         if fault == "stall":
             mock.closing.wait()

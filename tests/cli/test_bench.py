@@ -13,8 +13,8 @@ from itertools import groupby
 import numpy as np
 import pytest
 
-from drafthead.eval.bench import lag, runner
-from drafthead.eval.bench.measurement import Measurement
+from drafthead.eval.bench import changes, runner
+from drafthead.eval.bench.measurement import SideMeasurement
 from support.browser import MARKUP, needs_browser, opened
 from support.mock_server import MockServer
 from support.runs import contents, edit_json, free_port
@@ -28,7 +28,7 @@ REQUESTS = 24  # of a load, in the runs below
 def bench(cli, tmp_path, monkeypatch):
     """A small run in `tmp_path`, in which only errors and wrong replies can trip a guardrail."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(lag, "LATE", math.inf)  # the mock servers share the client's process
+    monkeypatch.setattr(changes, "TOLERATED_LAG_SECONDS", math.inf)  # the mock servers share the client's process
     write_jsonl(tmp_path / "prompts.jsonl", [{"prompt": f"question {i}", "task": "ab"[i % 2]} for i in range(4)])
     (tmp_path / "loose.yaml").write_text("error_rate: 1%")
 
@@ -52,29 +52,29 @@ def test_percentiles_and_engine_figures_of_a_known_server(bench, server):
     def delay(prompt):
         return 0.12 if prompt.endswith("3") else 0.01
 
-    with MockServer(first_delay=delay, gap=0.012, chunk_tokens=3) as known:
-        done = bench(server.url, known.url, "--price=2")
+    with MockServer(first_delay=delay, gap=0.012, chunk_tokens=3) as speculative:
+        done = bench(server.url, speculative.url, "--price=2")
     (load,) = done.json["loads"]
-    found = {name: pair["candidate"] for name, pair in load["figures"].items()}
+    figures = {name: pair["candidate"] for name, pair in load["figures"].items()}
     # A loaded machine oversleeps, so the truth is when the mock says that it sent each chunk.
-    sent = 1000 * np.array([np.subtract(request.sent, request.start) for request in known.seen[-REQUESTS:]])
+    sent = 1000 * np.array([np.subtract(request.sent, request.start) for request in speculative.seen[-REQUESTS:]])
     for name, truth in [("ttft", sent[:, 0]), ("latency", sent[:, -1])]:
         for p in (50, 95):
-            assert found[f"{name}_p{p}"] >= np.percentile(truth, p)
-        assert found[f"{name}_p50"] < np.median(truth) + 100
-    assert found["ttft_p50"] >= 10
-    assert found["ttft_p95"] >= 120
-    assert found["gap_p50"] == pytest.approx(np.median(np.diff(sent)), rel=0.5)
-    assert found["tpot_p50"] == pytest.approx(np.median(sent[:, -1] - sent[:, 0]) / 9, rel=0.5)  # 9 tokens, 3 chunks
-    assert found["tokens_per_second"] == pytest.approx(10 * found["requests_per_second"])
-    assert found["requests_per_second"] < 2 * 1000 / sent[:, -1].mean()
-    assert found["cost_per_million_tokens"] == pytest.approx(2e6 / 3600 / found["tokens_per_second"])
-    assert [found[name] for name in ("acceptance_length", "queue_time", "preemptions")] == pytest.approx([3, 4, 48])
-    assert found["kv_cache_peak"] <= 0.02
-    assert known.most_active == 2
+            assert figures[f"{name}_p{p}"] >= np.percentile(truth, p)
+        assert figures[f"{name}_p50"] < np.median(truth) + 100
+    assert figures["ttft_p50"] >= 10
+    assert figures["ttft_p95"] >= 120
+    assert figures["gap_p50"] == pytest.approx(np.median(np.diff(sent)), rel=0.5)
+    assert figures["tpot_p50"] == pytest.approx(np.median(sent[:, -1] - sent[:, 0]) / 9, rel=0.5)  # 9 tokens, 3 chunks
+    assert figures["tokens_per_second"] == pytest.approx(10 * figures["requests_per_second"])
+    assert figures["requests_per_second"] < 2 * 1000 / sent[:, -1].mean()
+    assert figures["cost_per_million_tokens"] == pytest.approx(2e6 / 3600 / figures["tokens_per_second"])
+    assert [figures[name] for name in ("acceptance_length", "queue_time", "preemptions")] == pytest.approx([3, 4, 48])
+    assert figures["kv_cache_peak"] <= 0.02
+    assert speculative.most_active == 2
     assert load["by_task"]["b"]["requests"]["candidate"] == REQUESTS / 2
     assert load["figures"]["acceptance_length"]["baseline"] is None
-    assert (done.code, done.json["verdict"], found["different_replies"]) == (0, "go", 0)
+    assert (done.code, done.json["verdict"], figures["different_replies"]) == (0, "go", 0)
 
 
 def test_both_sides_get_the_same_requests_in_turns(bench, server, tmp_path):
@@ -88,9 +88,8 @@ def test_both_sides_get_the_same_requests_in_turns(bench, server, tmp_path):
     assert set(Counter(map(json.dumps, bodies)).values()) == {len(bodies) / 4}
     expected = {"temperature": 0.7, "top_p": 1, "top_k": 5, "repetition_penalty": 1, "max_tokens": 9, "model": "mock"}
     assert bodies[0].items() >= (expected | {"chat_template_kwargs": {"enable_thinking": False}}).items()
-    order = sorted(
-        (request.start, name) for name, mock in zip("AB", [server, other], strict=True) for request in mock.seen
-    )
+    order = [(request.start, "A") for request in server.seen] + [(request.start, "B") for request in other.seen]
+    order.sort()
     assert "".join(name for name, _ in groupby(name for _, name in order)) == "ABABAB"  # a b, A B, B A, A B
     assert done.json["loads"][0]["figures"]["different_replies"]["candidate"] is None
 
@@ -129,7 +128,7 @@ def test_noise_takes_more_repeats_and_then_is_inconclusive(bench, cli, server, t
 
 def test_an_interrupted_run_keeps_what_it_had_at_its_last_look(bench, cli, server, tmp_path, monkeypatch):
     (tmp_path / "loose.yaml").write_text("reply_tokens: 5%")
-    repeat = runner._Side.repeat
+    repeat = runner._LiveSide.take_repeat
 
     def interrupted(side, concurrency, number, advance):
         if number == 7:
@@ -137,7 +136,7 @@ def test_an_interrupted_run_keeps_what_it_had_at_its_last_look(bench, cli, serve
         unsteady.rounds = (1, 5)[number % 2]
         return repeat(side, concurrency, number, advance)
 
-    monkeypatch.setattr(runner._Side, "repeat", interrupted)
+    monkeypatch.setattr(runner._LiveSide, "take_repeat", interrupted)
     with MockServer() as unsteady:
         assert bench(server.url, unsteady.url, "--max-repeats=48").code == 130
     again = cli("bench", "--baseline=out", "--candidate=out", "--guardrails=loose.yaml", "--json")
@@ -220,10 +219,9 @@ def test_one_side_at_a_time(bench, cli, server, tmp_path):
     assert bench("out", "out").json == json.loads((tmp_path / "out/bench.json").read_text())
 
     # A saved side that took ten times as long, repeat for repeat.
-    saved = Measurement.load(tmp_path / "out/baseline.json")
-    saved.changed(loads=[[one.changed(seconds=10 * one.seconds) for one in saved.loads[0]]]).save(
-        tmp_path / "slow.json"
-    )
+    saved = SideMeasurement.load(tmp_path / "out/baseline.json")
+    slow_repeats = [repeat.changed(seconds=10 * repeat.seconds) for repeat in saved.loads[0]]
+    saved.changed(loads=[slow_repeats]).save(tmp_path / "slow.json")
     slow = cli("bench", "--baseline=out", "--candidate=slow.json")
     assert slow.code == 1
     assert "Tripped: at concurrency 2, tokens/s" in slow.out
@@ -236,7 +234,7 @@ def test_one_side_at_a_time(bench, cli, server, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("option", "guardrails", "said"),
+    ("option", "guardrails", "message"),
     [
         (f"--candidate=http://me:{KEY}@127.0.0.1:1", None, "DRAFTHEAD_CANDIDATE_API_KEY"),
         (f"--candidate=http://127.0.0.1:1/v1?key={KEY}", None, "DRAFTHEAD_CANDIDATE_API_KEY"),
@@ -254,12 +252,12 @@ def test_one_side_at_a_time(bench, cli, server, tmp_path):
         ("--limit=9", "# none", "no guardrails"),
     ],
 )
-def test_bad_input_is_refused_before_any_request(bench, server, tmp_path, option, guardrails, said):
+def test_bad_input_is_refused_before_any_request(bench, server, tmp_path, option, guardrails, message):
     if guardrails:
         (tmp_path / "loose.yaml").write_text(guardrails)
     done = bench(server.url, server.url, *option.split())
     assert (done.code, done.out, server.paths) == (2, "", set())
-    assert said in done.err
+    assert message in done.err
     assert KEY not in done.err
 
 
@@ -274,12 +272,12 @@ def test_ctrl_c_ends_it_quietly_and_torch_was_never_loaded(tmp_path):
             while not stuck.seen and running.poll() is None:
                 time.sleep(0.02)
             running.send_signal(signal.SIGINT)
-    said = (tmp_path / "log").read_text()
+    message = (tmp_path / "log").read_text()
     assert running.returncode == 130
-    assert "Traceback" not in said
+    assert "Traceback" not in message
     assert not contents(tmp_path / "out")
-    assert " openai\n" in said
-    assert " torch\n" not in said
+    assert " openai\n" in message
+    assert " torch\n" not in message
 
 
 @needs_browser

@@ -1,4 +1,4 @@
-"""How often `bench` says go, for simulated servers. Only the servers are made up: the rule and verdict are its own.
+"""How often `bench` says go. Only the servers are simulated: the stopping rule and the verdict are the real ones.
 
 Run this file for the whole table of docs/ab-testing.md.
 """
@@ -8,9 +8,9 @@ import random
 from collections import Counter
 from statistics import fmean
 
-from drafthead.eval.bench.comparison import compare
-from drafthead.eval.bench.measurement import Measurement, Prompt, Repeat, Reply, Workload
-from drafthead.eval.bench.stopping import StoppingRule
+from drafthead.eval.bench.comparison import compare_sides
+from drafthead.eval.bench.measurement import Prompt, Repeat, SideMeasurement, TimedReply, Workload
+from drafthead.eval.bench.runner import StoppingRule
 
 TRIALS = 200
 REQUESTS = 8  # in a repeat: the fewest that bench sends
@@ -27,33 +27,33 @@ CANDIDATES = {
 }
 
 
-class Server:
+class SimulatedServer:
     """Both times scatter, each on its own: for a whole repeat together, and by as much again for each request."""
 
-    def __init__(self, seed, scatter, paces=(1, 1)):
+    def __init__(self, seed, scatter, time_factors=(1, 1)):
         self.random = random.Random(seed)
         self.scatter = scatter
-        self.paces = paces
+        self.time_factors = time_factors
         self.loads = {concurrency: [] for concurrency in WORKLOAD.concurrency}
 
     def scattered(self, value):
         return value * math.exp(self.random.gauss(0, self.scatter))
 
     def repeat(self, concurrency):
-        first = self.scattered(self.paces[0] * FIRST_TOKEN_SECONDS)
-        rest = self.scattered(self.paces[1] * TOKEN_SECONDS * (TOKENS - 1))
+        first = self.scattered(self.time_factors[0] * FIRST_TOKEN_SECONDS)
+        rest = self.scattered(self.time_factors[1] * TOKEN_SECONDS * (TOKENS - 1))
         replies = []
         for _ in range(REQUESTS):
             start = self.scattered(first)
             end = start + self.scattered(rest)
-            replies.append(Reply(prompt=0, text="Hi", chunks=(start, end), finished=end, tokens=TOKENS))
+            replies.append(TimedReply(prompt=0, text="Hi", chunks=(start, end), finished=end, tokens=TOKENS))
         return Repeat(replies=replies, seconds=sum(reply.finished for reply in replies) / concurrency)
 
     def take(self, repeats, loads):
         for concurrency in loads:
             while len(self.loads[concurrency]) < repeats:
                 self.loads[concurrency].append(self.repeat(concurrency))
-        return Measurement(session="", url="", model=None, workload=WORKLOAD, loads=list(self.loads.values()))
+        return SideMeasurement(session="", url="", model=None, workload=WORKLOAD, loads=list(self.loads.values()))
 
 
 def run(servers, **settings):
@@ -68,9 +68,11 @@ def run(servers, **settings):
 def trial(candidate, scatter, number, in_turn=False):
     """Return the comparison of one run. `in_turn` saves the baseline first, as when only one server fits."""
     seed = f"{candidate} {scatter} {number}"
-    old = {"baseline": Server(f"{seed} baseline", scatter)}
-    new = {"candidate": Server(f"{seed} candidate", scatter, CANDIDATES[candidate])}
-    return compare(run(new, saved=run(old)) if in_turn else run(old | new))
+    baseline = {"baseline": SimulatedServer(f"{seed} baseline", scatter)}
+    challenger = {"candidate": SimulatedServer(f"{seed} candidate", scatter, CANDIDATES[candidate])}
+    if in_turn:
+        return compare_sides(run(challenger, saved_sides=run(baseline)))
+    return compare_sides(run(baseline | challenger))
 
 
 def outcomes(candidate, scatter, in_turn=False):
@@ -86,6 +88,6 @@ def outcomes(candidate, scatter, in_turn=False):
 
 if __name__ == "__main__":
     for name in CANDIDATES:
-        for size in (0.03, 0.05, 0.10, 0.15):
-            found, mean_repeats = outcomes(name, size)
-            print(f"{name}, scatter {size:.0%}: {dict(found)}, {mean_repeats:.0f} repeats", flush=True)
+        for scatter in (0.03, 0.05, 0.10, 0.15):
+            outcome_counts, mean_repeats = outcomes(name, scatter)
+            print(f"{name}, scatter {scatter:.0%}: {dict(outcome_counts)}, {mean_repeats:.0f} repeats", flush=True)

@@ -63,15 +63,15 @@ def call(cli, tmp_path, monkeypatch):
     return call
 
 
-@pytest.mark.parametrize("own_key", [None, "own-key"])
+@pytest.mark.parametrize("side_key", [None, "own-key"])
 @pytest.mark.parametrize("side", SIDES)
-def test_only_the_sides_own_key_is_sent(call, received, side, own_key, monkeypatch, tmp_path):
+def test_only_the_sides_own_key_is_sent(call, received, side, side_key, monkeypatch, tmp_path):
     for name, value in FOREIGN.items():
         monkeypatch.setenv(name, value)
     for other in set(SIDES) - {side}:
         monkeypatch.setenv(f"DRAFTHEAD_{other.upper()}_API_KEY", "foreign-side")
-    if own_key:
-        monkeypatch.setenv(f"DRAFTHEAD_{side.upper()}_API_KEY", own_key)
+    if side_key:
+        monkeypatch.setenv(f"DRAFTHEAD_{side.upper()}_API_KEY", side_key)
     (tmp_path / ".netrc").write_text("machine 127.0.0.1 login foreign password foreign\n")
     monkeypatch.setenv("NETRC", str(tmp_path / ".netrc"))
 
@@ -79,7 +79,7 @@ def test_only_the_sides_own_key_is_sent(call, received, side, own_key, monkeypat
         call(side, server.url)
 
     assert server.paths >= {"/v1/models", "/v1/chat/completions"}
-    assert {tuple(headers.get_all("Authorization")) for headers in received} == {(f"Bearer {own_key or 'EMPTY'}",)}
+    assert {tuple(headers.get_all("Authorization")) for headers in received} == {(f"Bearer {side_key or 'EMPTY'}",)}
     assert not [str(headers) for headers in received if "foreign" in str(headers)]
 
 
@@ -99,9 +99,9 @@ def test_no_request_goes_to_a_proxy_or_follows_a_redirect(call, side, monkeypatc
 @pytest.mark.parametrize("side", SIDES)
 def test_a_denial_stops_at_once_and_names_the_variable(call, side, status):
     with MockServer(fault=lambda number: status) as server:
-        said = call(side, server.url)
-    assert "denies access" in said
-    assert f"DRAFTHEAD_{side.upper()}_API_KEY" in said
+        message = call(side, server.url)
+    assert "denies access" in message
+    assert f"DRAFTHEAD_{side.upper()}_API_KEY" in message
     assert len(server.seen) <= 3
 
 
