@@ -1,4 +1,8 @@
-"""The target that an export is for: where it is, and whether it still has the weights that were trained for."""
+"""The target that an export is for: where it is, and whether it still has the weights that were trained for.
+
+One set of weights has up to two fingerprints: as it is, and cast to float16. So fingerprints come in sets, and two
+sets are of the same weights if they overlap. An empty set means that the weights are unknown.
+"""
 
 from dataclasses import replace
 from pathlib import Path
@@ -7,8 +11,7 @@ import torch
 
 from drafthead.configs.sections.target import TargetSettings
 from drafthead.export.manifest import Manifest, Measurement
-from drafthead.export.provenance import known_targets
-from drafthead.export.provenance.known_targets import KnownTarget
+from drafthead.export.provenance.known_targets import TargetNote, find_key, read_note, write_note
 from drafthead.export.provenance.local_paths import PLACEHOLDER, is_folder, public_name
 from drafthead.files import digest
 from drafthead.models.drafters.checkpoint import CONFIG, Record, TrainedDrafter, read_model
@@ -19,15 +22,20 @@ from drafthead.models.target.fingerprint import TargetIdentity, sample
 from drafthead.models.target.model import load_target
 from drafthead.run_dir import RunFolder
 
-MEASURE_AGAIN = "Run `drafthead eval --output DIR` with this target, and export again with `--evaluation DIR`."
+_EVALUATION_LEFT_OUT = (
+    "Its evaluation is left out, as it is not known to be of these weights. "
+    "Run `drafthead eval --output DIR` with this target, and export again with `--evaluation DIR`."
+)
 
 
 def renamed(record: Record, model: str) -> Record:
     """Return the record with another name or place for its target."""
-    return record.model_copy(update={"target": record.target.model_copy(update={"model": model})})
+    target = record.target.model_copy(update={"model": model})
+    return record.model_copy(update={"target": target})
 
 
 def is_missing(record: Record) -> bool:
+    """Return whether the recorded target is a folder that does not exist."""
     return is_folder(record.target.model) and not Path(record.target.model).exists()
 
 
@@ -36,116 +44,173 @@ def located(manifest: Manifest, export: Path) -> Record:
     record = manifest.record
     if not record.target.model.startswith(PLACEHOLDER):
         return record
-    known = known_targets.recall(manifest.target_key)
-    places = [known.folder] if known else []
-    run = RunFolder.holding(export)
-    if run.export == export.parent and (run.drafter / CONFIG).exists():
-        trained_for = read_model(Record, run.drafter / CONFIG).target
-        if trained_for.fingerprint == record.target.fingerprint:
-            places.append(trained_for.model)
-    existing = [place for place in places if Path(place).exists()]
-    return renamed(record, [*existing, *places, f"/{record.target.model}"][0])
+    places = _possible_places(manifest, export)
+    for place in places:
+        if Path(place).exists():
+            return renamed(record, place)
+    # An absolute path, so that it is reported as missing wherever the command runs.
+    return renamed(record, places[0] if places else f"/{record.target.model}")
 
 
 def key_for(record: Record) -> str | None:
-    """Return the key by which an export finds its local target again."""
+    """Return the key by which an export finds its local target again, and write the note if it is new."""
     folder = record.target.model
     if not is_folder(folder) or is_missing(record):
         return None
-    return known_targets.key_of(folder) or known_targets.remember(KnownTarget(folder=folder))
+    return find_key(folder) or write_note(TargetNote(folder=folder))
 
 
 def note_as_loaded(identity: TargetIdentity) -> None:
     """Note the fingerprints of a local model that was just loaded, so that no later export loads it to compare."""
-    if is_folder(identity.model) and (weights := Weights(Repository(identity.model))):
+    if weights := _local_weights(identity.model):
         fingerprints = sorted(_fingerprints(identity))
-        known_targets.remember(
-            KnownTarget(folder=identity.model, files=weights.fingerprint(), fingerprints=fingerprints)
-        )
+        write_note(TargetNote(folder=identity.model, files=weights.fingerprint(), fingerprints=fingerprints))
 
 
 def moved_to(drafter: TrainedDrafter, target: str) -> TrainedDrafter:
-    """Return the drafter with `target` in the place of its recorded one. Another model is refused."""
+    """Return the drafter with `target` in the place of its recorded one. An unrelated model is refused."""
     files = drafter.record.target_files(target)
-    _require_kin(drafter, files)
-    moved = drafter.record.target.model_copy(update=files.facts.model_dump())
-    return replace(drafter, record=drafter.record.model_copy(update={"target": moved}))
+    _require_related(drafter, files)
+    identity = drafter.record.target.model_copy(update=files.facts.model_dump())
+    return replace(drafter, record=drafter.record.model_copy(update={"target": identity}))
 
 
 def confirm(
     drafter: TrainedDrafter, target: str | None, measured: Measurement | None
 ) -> tuple[TrainedDrafter, Measurement | None, list[str]]:
-    """Compare the target as it is now with the one that was trained for, and with the one that was measured.
+    """Compare the target that will be served with the one that was trained for, and with the one that was measured.
 
-    Return the drafter for that target, the measurement if it holds for it, and cautions.
+    `target` takes the place of the recorded one. An unrelated model is refused, and a fine-tune gets a caution.
+    Return the drafter for the served target, the measurement if it holds for that target, and the cautions.
     """
     recorded = drafter.record.target
     if target:
         drafter = moved_to(drafter, target)
-    served, name = drafter.record.target, public_name(drafter.record.target.model)
-    trained_for = _fingerprints(recorded)
-    measured_on = {measured.target_fingerprint} if measured and measured.target_fingerprint else trained_for
-    present = _present_fingerprints(drafter.record) if measured_on else set()
-    if present and not present & trained_for:
-        _require_kin(drafter, TargetFiles(served.model))
-    elif present and not served.remote_code:  # the same weights may have been given another tokenizer
-        drafter.compare(TargetFiles(served.model).identity())
-    if not present and (served.model, served.revision) == (recorded.model, recorded.revision):
-        present = trained_for  # a revision on the Hub never changes, and a missing folder tells nothing
+    name = public_name(drafter.record.target.model)
+
+    trained_weights = _fingerprints(recorded)
+    measured_weights = {measured.target_fingerprint} if measured and measured.target_fingerprint else trained_weights
+    # With nothing to compare them with, as for an imported drafter, the served weights are not read.
+    served_weights = _check_served_weights(drafter, recorded) if measured_weights else set()
 
     cautions = []
-    if present & trained_for:
-        present |= trained_for
-    elif trained_for:
-        how = "differ from" if present else "were not compared with"
+    if trained_weights and not served_weights & trained_weights:
+        relation = "differ from" if served_weights else "were not compared with"
         cautions.append(
-            f"The weights of {name} {how} those that this drafter was trained for. "
+            f"The weights of {name} {relation} those that this drafter was trained for. "
             "Output stays correct, but acceptance may be lower."
         )
+
     # An export with an adapter serves the model that it merges itself, and only from the right weights.
     if measured is None or drafter.adapter:
         return drafter, measured, cautions
-    if present & measured_on or (not present and public_name(measured.target) == name):
-        return drafter, measured, cautions
-    cautions.append(f"Its evaluation is left out, as it is not known to be of these weights. {MEASURE_AGAIN}")
-    return drafter, None, cautions
+    if served_weights:
+        measurement_holds = bool(served_weights & measured_weights)
+    else:  # only the name is left to go by
+        measurement_holds = public_name(measured.target) == name
+    if not measurement_holds:
+        return drafter, None, [*cautions, _EVALUATION_LEFT_OUT]
+    return drafter, measured, cautions
 
 
-def _require_kin(drafter: TrainedDrafter, files: TargetFiles) -> None:
-    drafter.compare(files.identity(with_embedding=files.repository.is_local and bool(files.weights)))
+def _check_served_weights(drafter: TrainedDrafter, recorded: TargetIdentity) -> set[str]:
+    """Return the fingerprints of the drafter's present target, and refuse a model that the drafter does not fit.
+
+    `recorded` is the target that the drafter was trained for.
+    """
+    served = drafter.record.target
+    trained_weights = _fingerprints(recorded)
+    served_weights = _local_fingerprints(drafter.record)
+    if not served_weights:
+        # A revision on the Hub never changes, and a missing folder tells nothing.
+        is_as_recorded = served.model == recorded.model and served.revision == recorded.revision
+        return trained_weights if is_as_recorded else set()
+    if not served_weights & trained_weights:
+        _require_related(drafter, TargetFiles(served.model))
+        return served_weights
+    if not served.remote_code:  # the same weights may have been given another tokenizer
+        drafter.compare(TargetFiles(served.model).identity())
+    return served_weights | trained_weights
+
+
+def _possible_places(manifest: Manifest, export: Path) -> list[str]:
+    """Return where an export's local target may lie: by this user's note, and by the run that holds the export."""
+    places = []
+    if note := read_note(manifest.target_key):
+        places.append(note.folder)
+    run = RunFolder.holding(export)
+    drafter_config = run.drafter / CONFIG
+    if run.export == export.parent and drafter_config.exists():
+        trained_for = read_model(Record, drafter_config).target
+        if trained_for.fingerprint == manifest.record.target.fingerprint:
+            places.append(trained_for.model)
+    return places
+
+
+def _require_related(drafter: TrainedDrafter, files: TargetFiles) -> None:
+    """Refuse a model that is neither the drafter's target nor a fine-tune of it. No weights are downloaded."""
+    has_local_weights = files.repository.is_local and bool(files.weights)
+    drafter.compare(files.identity(with_embedding=has_local_weights))
 
 
 def _fingerprints(identity: TargetIdentity) -> set[str]:
-    return {found for found in (identity.fingerprint, identity.float16_fingerprint) if found}
+    return {fingerprint for fingerprint in (identity.fingerprint, identity.float16_fingerprint) if fingerprint}
 
 
-def _present_fingerprints(record: Record) -> set[str]:
-    """Return those that the target would have if it were loaded now, or none if its weights are not on this machine."""
+def _local_weights(model: str) -> Weights | None:
+    return Weights(Repository(model)) if is_folder(model) else None
+
+
+def _local_fingerprints(record: Record) -> set[str]:
+    """Return the fingerprints that the target would have if it were loaded now. It is loaded only as a last resort.
+
+    The set is empty if the target's weights are not in a folder on this machine.
+    """
     model = record.target.model
-    if not is_folder(model) or not (weights := Weights(Repository(model))):
+    weights = _local_weights(model)
+    if not weights:
         return set()
-    known = known_targets.recall(known_targets.key_of(model))
-    noted = set(known.fingerprints) if known and known.files == weights.fingerprint() else set()
-    noted = noted if noted & _fingerprints(record.target) else set()  # others may be of another dtype or quantisation
-    if noted and record.target.remote_code:  # opening it would need that code
+    noted = _noted_fingerprints(record.target, weights)
+    if noted and record.target.remote_code:  # opening the model would need that code
         return noted
     files = TargetFiles(model)
-    stored = set() if record.target_quantization else _fingerprints_of_files(files)
-    if stored or noted:
-        return stored or noted
+    sampled = set() if record.target_quantization else _sampled_fingerprints(files)
+    return sampled or noted or _loaded_fingerprints(record, files)
+
+
+def _noted_fingerprints(target: TargetIdentity, weights: Weights) -> set[str]:
+    """Return the fingerprints in the note about a target, if its files are unchanged and they are the recorded ones."""
+    note = read_note(find_key(target.model))
+    if note is None or note.files != weights.fingerprint():
+        return set()
+    fingerprints = set(note.fingerprints)
+    if not fingerprints & _fingerprints(target):  # they may be of another dtype or quantisation
+        return set()
+    return fingerprints
+
+
+def _sampled_fingerprints(files: TargetFiles) -> set[str]:
+    """Return the fingerprints from a few values of each stored tensor.
+
+    The set is empty if transformers converts the tensors as it loads them.
+    """
+    loaded_shapes = {name: tuple(weight.shape) for name, weight in files.skeleton.named_parameters()}
+    stored_shapes = {name: files.weights.shape(name) for name in files.weights}
+    if files.is_quantized or not loaded_shapes.items() <= stored_shapes.items():
+        return set()
+    samples = []
+    float16_samples = []
+    for name in loaded_shapes:
+        tensor = files.weights[name]
+        samples.append(sample(tensor))
+        float16_samples.append(sample(tensor, cast=torch.float16))
+    return {digest(sorted(samples)), digest(sorted(float16_samples))}
+
+
+def _loaded_fingerprints(record: Record, files: TargetFiles) -> set[str]:
+    """Load the target as it was loaded for training, and return its fingerprints. They are noted for the next time."""
     quantization = None if files.is_quantized else record.target_quantization
-    settings = {"model": model, "dtype": record.target_dtype, "quantization": quantization}
+    settings = {"model": record.target.model, "dtype": record.target_dtype, "quantization": quantization}
     identity = load_target(TargetSettings.model_validate(settings), files).identity
     note_as_loaded(identity)
     return _fingerprints(identity)
-
-
-def _fingerprints_of_files(files: TargetFiles) -> set[str]:
-    """Return them from a few values of each stored tensor, or none if transformers converts tensors as it loads."""
-    shapes = {name: tuple(weight.shape) for name, weight in files.skeleton.named_parameters()}
-    stored = {name: files.weights.shape(name) for name in files.weights}
-    if files.is_quantized or not shapes.items() <= stored.items():
-        return set()
-    casts = (None, torch.float16)
-    samples = [[sample(tensor, cast=cast) for cast in casts] for tensor in map(files.weights.__getitem__, shapes)]
-    return {digest(sorted(by_cast)) for by_cast in zip(*samples, strict=True)}

@@ -11,19 +11,20 @@ from drafthead.models.drafters.checkpoint import TrainedDrafter
 from drafthead.models.files.hub import Repository
 from drafthead.run_dir import RunFolder
 
-UNPREDICTED: dict[str, object] = {
-    **dict.fromkeys(["best_depth", "prediction", "tree_prediction", "pays", "heads_prediction"]),
-    "chain_predictions": [],
-}
 
+def stored_settings(drafter: TrainedDrafter, engine: Engine | None = None) -> ExportSettings:
+    """Return the export settings that come with a drafter, or the defaults if it has none.
 
-def stored_settings(drafter: TrainedDrafter, engine: Engine) -> ExportSettings:
+    Those of its own export count only if that is for `engine`. Without an `engine`, they always count.
+    """
     manifest = _manifest(drafter)
-    if manifest and manifest.engine == engine:
+    if manifest and engine in (None, manifest.engine):
         return manifest.settings
-    # A recipe.yaml beside someone else's checkpoint is another tool's.
-    if drafter.folder and drafter.record.training and (recipe := RunFolder.holding(drafter.folder).recipe).exists():
-        return read_recipe(recipe).export
+    # A recipe.yaml beside a checkpoint that drafthead did not train is another tool's.
+    if drafter.folder and drafter.record.training:
+        recipe_file = RunFolder.holding(drafter.folder).recipe
+        if recipe_file.exists():
+            return read_recipe(recipe_file).export
     return ExportSettings()
 
 
@@ -32,15 +33,17 @@ def stored_measurement(drafter: TrainedDrafter, engine: Engine) -> Measurement |
     if drafter.folder is None:
         return None
     manifest = _manifest(drafter)
-    exported = manifest.measured if manifest else None
-    if manifest and manifest.engine == engine and exported and exported.pays is not None:
-        return exported
-    evaluated = read_measurement(RunFolder.holding(drafter.folder).eval, drafter.fingerprint, engine)
-    return evaluated or (exported.model_copy(update=UNPREDICTED) if exported else None)
+    from_export = manifest.measured if manifest else None
+    is_for_this_engine = manifest is not None and manifest.engine == engine
+    if is_for_this_engine and from_export and from_export.pays is not None:
+        return from_export
+    if from_run := read_measurement(RunFolder.holding(drafter.folder).eval, drafter.fingerprint, engine):
+        return from_run
+    return from_export.without_predictions() if from_export else None
 
 
 def given_measurement(drafter: TrainedDrafter, engine: Engine, evaluation: Path) -> Measurement:
-    """`evaluation` is an `eval.json`, or its folder."""
+    """Return the drafter's figures from an `eval.json`, or its folder, that the user has named."""
     folder = evaluation.parent if evaluation.name == EVALUATION else evaluation
     if measured := read_measurement(folder, drafter.fingerprint, engine):
         return measured
@@ -48,4 +51,7 @@ def given_measurement(drafter: TrainedDrafter, engine: Engine, evaluation: Path)
 
 
 def _manifest(drafter: TrainedDrafter) -> Manifest | None:
-    return Manifest.of(Repository(str(drafter.folder.resolve()))) if drafter.folder else None
+    """Return the manifest of the export that the drafter was opened from, if it was opened from one."""
+    if drafter.folder is None:
+        return None
+    return Manifest.of(Repository(str(drafter.folder.resolve())))
