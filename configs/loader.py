@@ -10,7 +10,8 @@ import yaml
 from pydantic import BaseModel, ValidationError
 
 from drafthead.configs.defaults import FILLED_KEYS
-from drafthead.configs.engines import fit_engines
+from drafthead.configs.engines.fit import fit_engines
+from drafthead.configs.engines.registry import DEFAULT_ENGINE, ENGINE_SPECS
 from drafthead.configs.recipe_errors import explain, requirement
 from drafthead.configs.recipe_yaml import (
     COMMAND_LINE,
@@ -84,9 +85,10 @@ def is_saved_recipe(path: Path) -> bool:
 
 def override_export(settings: ExportSettings, overrides: Sequence[str]) -> ExportSettings:
     """Return export settings with overrides applied. The drafter is trained, so only an engine's keys are allowed."""
+    engine_prefixes = tuple(f"export.{engine}." for engine in ENGINE_SPECS)
     for override in overrides:
-        if not override.startswith(("export.vllm.", "export.nxdi.")):
-            cure = "Write it as in export.nxdi.tensor_parallel=32."
+        if not override.startswith(engine_prefixes):
+            cure = f"Write it as in export.{DEFAULT_ENGINE.name}.tensor_parallel=2."
             raise InputError(f"`{override}` is no setting of an engine", cure)
     # Validated as part of a recipe, so that a message names the whole key.
     values = {"target": {"model": "-"}, "export": settings.model_dump()}
@@ -110,6 +112,8 @@ def recipe_keys(model: type[BaseModel] = Recipe, prefix: str = "") -> Iterator[s
         for kind in (field.annotation, *get_args(field.annotation)):  # a section may be optional, or a list
             if isinstance(kind, type) and issubclass(kind, BaseModel):
                 yield from recipe_keys(kind, f"{prefix}{name}.")
+    if model is ExportSettings:  # engines can be registered late, so their sections are not among its fields
+        yield from recipe_keys(ExportSettings.engine_sections(), prefix)
 
 
 def shipped() -> dict[str, Path]:

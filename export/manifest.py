@@ -5,10 +5,10 @@ from typing import Self
 
 from pydantic import BaseModel
 
-from drafthead.configs.engines import Drafting
+from drafthead.configs.engines.base import Drafting
 from drafthead.configs.sections.base import Depth
 from drafthead.configs.sections.eval import Drafts
-from drafthead.configs.sections.export import Engine, ExportSettings
+from drafthead.configs.sections.export import EngineName, ExportSettings
 from drafthead.configs.sections.target import GenerationSettings
 from drafthead.files import write_versioned
 from drafthead.models.drafters.base import DrafterConfig
@@ -86,7 +86,7 @@ class Measurement(BaseModel, frozen=True):
 class Manifest(BaseModel, frozen=True):
     """The contents of an export's `drafthead.json`."""
 
-    engine: Engine
+    engine: EngineName
     settings: ExportSettings
     record: Record
     measured: Measurement | None

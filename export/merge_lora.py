@@ -18,9 +18,9 @@ from drafthead.models.causal_lm import probe_tokens, relative_error
 from drafthead.models.drafters.checkpoint import TrainedDrafter
 from drafthead.models.files.hub import Repository
 from drafthead.models.files.weights import Weights
+from drafthead.models.target import lora
 from drafthead.models.target.files import TEXT_FILES
 from drafthead.models.target.fingerprint import sample
-from drafthead.models.target import lora
 from drafthead.models.target.model import Target, load_target
 
 

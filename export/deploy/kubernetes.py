@@ -1,108 +1,81 @@
-"""Two deployments that differ only in speculation, for an A/B test."""
+"""Kubernetes manifests for an A/B test: two deployments that differ only in speculation.
 
+Their text is in `templates/kubernetes.yaml.jinja`.
+"""
+
+import math
 import re
 from pathlib import Path
-from typing import Any
 
 import yaml
+from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from drafthead.export.deploy.launch import VOLUME, Deployment
 from drafthead.files import digest
 from drafthead.models.drafters.checkpoint import Record, TrainedDrafter
 
 MANIFESTS = {"baseline": "kubernetes-baseline.yaml", "speculative": "kubernetes-speculative.yaml"}
-PORT = 8000
-CORES_PER_CHIP = 4  # logical ones, on Trainium2
-CHIP_GROUPS = (1, 4, 8, 16)  # the sets of connected chips that the Neuron driver hands out
-
-Resource = dict[str, Any]
+_LONGEST_LABEL = 40  # which leaves room for a suffix within Kubernetes' 63 characters
+_CORES_PER_CHIP = 4  # logical ones, on Trainium2
+_CHIP_GROUP_SIZES = (1, 4, 8, 16)  # the sets of connected chips that the Neuron driver hands out
 
 
 def target_folder(record: Record) -> str:
-    return f"{VOLUME}/{_label(record)}"
+    """Return where a pod finds a target that it does not download."""
+    return f"{VOLUME}/{_target_label(record)}"
 
 
 def drafter_folder(drafter: TrainedDrafter) -> str:
-    """Named by its weights, so that what was compiled for another drafter is never taken for its own."""
+    """Return where a pod finds the export.
+
+    The folder is named by the drafter's weights, so that what was compiled for another drafter is never reused.
+    """
     return f"{VOLUME}/drafter-{drafter.fingerprint[:8]}"
 
 
 def manifests(record: Record, deployment: Deployment) -> dict[str, str]:
-    return {
-        file: yaml.safe_dump_all(
-            _resources(record, deployment, variant), sort_keys=False, allow_unicode=True, width=120
+    """Return the text of the baseline's and the speculative server's manifests, by their file names."""
+    templates = Environment(
+        loader=PackageLoader("drafthead.export.deploy"), undefined=StrictUndefined, trim_blocks=True
+    )
+    templates.filters["quoted"] = _quoted
+    template = templates.get_template("kubernetes.yaml.jinja")
+    commands = {"baseline": deployment.baseline, "speculative": deployment.speculative}
+    texts = {}
+    for variant, command in commands.items():
+        texts[MANIFESTS[variant]] = template.render(
+            name=f"{_target_label(record)}-{variant}",
+            deployment=deployment,
+            command=command,
+            environment=_environment(record, deployment, command),
+            volume=VOLUME,
+            trainium_chips=_trainium_chips,
         )
-        for variant, file in MANIFESTS.items()
-    }
+    return texts
 
 
-def _label(record: Record) -> str:
-    """The target's name as Kubernetes allows it."""
-    name = re.sub("[^a-z0-9]+", "-", Path(record.target.model).name.lower())
-    return name.lstrip("-0123456789")[:40].rstrip("-") or "model"
+def _target_label(record: Record) -> str:
+    """Return the target's name as Kubernetes allows it: lower-case letters, digits and hyphens, a letter first."""
+    label = re.sub("[^a-z0-9]+", "-", Path(record.target.model).name.lower())
+    label = label.lstrip("-0123456789")
+    return label[:_LONGEST_LABEL].rstrip("-") or "model"
 
 
-def _resources(record: Record, deployment: Deployment, variant: str) -> list[Resource]:
-    name, trainium = f"{_label(record)}-{variant}", deployment.accelerator == "trainium"
-    command: list[str] = getattr(deployment, variant)
-    labels, health = {"app": name}, {"path": "/health", "port": PORT}
-    environment = dict(deployment.environment)
-    if trainium:  # what lies compiled there wins over any flag
-        environment["NEURON_COMPILED_ARTIFACTS"] = (
-            f"{VOLUME}/compiled/{digest([command, deployment.image, record.target.fingerprint])}"
-        )
-    token = {"name": "HF_TOKEN", "valueFrom": {"secretKeyRef": {"name": "hf-token", "key": "token", "optional": True}}}
-    container = {
-        "name": "vllm",
-        "image": deployment.image,
-        "command": [word.replace("$", "$$") for word in command],  # or Kubernetes would expand $(NAME)
-        "env": [*({"name": key, "value": value} for key, value in environment.items()), token],
-        "ports": [{"name": "http", "containerPort": PORT}],
-        "resources": {"claims": [{"name": "neuron"}]}
-        if trainium
-        else {"limits": {"nvidia.com/gpu": deployment.devices}},
-        "volumeMounts": [{"name": "models", "mountPath": VOLUME}, {"name": "shm", "mountPath": "/dev/shm"}],
-        # Compiling for Neuron can take hours.
-        "startupProbe": {"httpGet": {**health}, "periodSeconds": 30, "failureThreshold": 570 if trainium else 60},
-        "readinessProbe": {"httpGet": {**health}, "periodSeconds": 10, "timeoutSeconds": 5},
-        "livenessProbe": {"httpGet": {**health}, "periodSeconds": 60, "timeoutSeconds": 5},
-    }
-    pod: Resource = {
-        "enableServiceLinks": False,  # a service named `vllm` would set VLLM_PORT, which vLLM reads
-        "containers": [container],
-        "tolerations": [{"key": "aws.amazon.com/neuron" if trainium else "nvidia.com/gpu", "operator": "Exists"}],
-        "volumes": [
-            {"name": "models", "persistentVolumeClaim": {"claimName": "models"}},
-            {"name": "shm", "emptyDir": {"medium": "Memory"}},
-        ],
-    }
-    if trainium:
-        pod["resourceClaims"] = [{"name": "neuron", "resourceClaimTemplateName": name}]
-    template = {"metadata": {"labels": {**labels}}, "spec": pod}
-    # An update must free its accelerators before the new pod can have them.
-    workload = {
-        "replicas": 1,
-        "strategy": {"type": "Recreate"},
-        "selector": {"matchLabels": {**labels}},
-        "template": template,
-    }
-    service = {"selector": {**labels}, "ports": [{"name": "http", "port": PORT, "targetPort": "http"}]}
-    parts = [("apps/v1", "Deployment", workload), ("v1", "Service", service)]
-    parts += [("resource.k8s.io/v1", "ResourceClaimTemplate", _claim(deployment.devices))] * trainium
-    return [
-        {"apiVersion": api, "kind": kind, "metadata": {"name": name, "labels": {**labels}}, "spec": spec}
-        for api, kind, spec in parts
-    ]
+def _environment(record: Record, deployment: Deployment, command: list[str]) -> dict[str, str]:
+    """Return the container's environment variables."""
+    if deployment.accelerator != "trainium":
+        return deployment.environment
+    # What lies compiled in this folder wins over any flag, so each command gets a folder of its own.
+    cache_key = digest([command, deployment.image, record.target.fingerprint])
+    return deployment.environment | {"NEURON_COMPILED_ARTIFACTS": f"{VOLUME}/compiled/{cache_key}"}
 
 
-def _claim(cores: int) -> Resource:
-    chips = next(size for size in CHIP_GROUPS if size * CORES_PER_CHIP >= cores)
-    trainium2 = {"cel": {"expression": "device.attributes['neuron.aws.com'].instanceType == 'trn2.48xlarge'"}}
-    request = {
-        "deviceClassName": "neuron.aws.com",
-        "allocationMode": "ExactCount",
-        "count": chips,
-        "selectors": [trainium2],
-    }
-    connected = {"requests": ["neuron"], "matchAttribute": f"resource.aws.com/devicegroup{chips}_id"}
-    return {"spec": {"devices": {"requests": [{"name": "neuron", "exactly": request}], "constraints": [connected]}}}
+def _trainium_chips(num_cores: int) -> int:
+    """Return the size of the smallest group of chips that has this many logical cores."""
+    return min(size for size in _CHIP_GROUP_SIZES if size * _CORES_PER_CHIP >= num_cores)
+
+
+def _quoted(text: str) -> str:
+    """Return any text as a quoted YAML string on one line."""
+    style = "'" if text.isprintable() else '"'  # only double quotes can escape a line break
+    return yaml.safe_dump(text, default_style=style, allow_unicode=True, width=math.inf).rstrip("\n")

@@ -1,223 +1,181 @@
-"""An export's model card, in the Hugging Face Hub's format. It holds names and figures, and none of the user's text."""
+"""An export's model card, in the Hugging Face Hub's format. It holds names and figures, and none of the user's text.
+
+The card's wording is in `templates/model_card.md.jinja`. This file has its metadata, its Prometheus alert, and the
+functions that the template calls.
+"""
 
 import json
+import math
 import re
+from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import yaml
+from huggingface_hub import EvalResult, ModelCard, ModelCardData
 
-from drafthead.configs.engines import NAMES
+from drafthead.configs.engines.registry import engine_spec
 from drafthead.configs.sections.target import GenerationSettings
+from drafthead.configs.stored_keys import AUTHOR_ID_KEY, AUTHOR_NAME_KEY
 from drafthead.export.deploy.kubernetes import MANIFESTS, drafter_folder
-from drafthead.export.deploy.launch import Deployment, Launch
+from drafthead.export.deploy.launch import AcceptanceCounters, Launch
 from drafthead.export.manifest import Manifest, Measurement
 from drafthead.export.provenance.local_paths import is_folder, public_name
-from drafthead.models.drafters.checkpoint import Record, TrainedDrafter, Training
+from drafthead.models.drafters.checkpoint import TrainedDrafter, Training
 
 TITLES = {"eagle3": "EAGLE-3", "eagle": "EAGLE-1", "medusa": "Medusa", "draft_model": "Small-model"}
-ALERT_AT = 0.75  # of the measured gain
-UNMEASURED_FLOOR = 1.2
-NO_BASELINE = 'job!~".*baseline.*"'
+_TEMPLATE = Path(__file__).parent / "templates" / "model_card.md.jinja"
+_TASK = "text-generation"
+_ALERT_LOST_GAIN = 0.25  # the alert fires when this share of the measured gain is lost
+_ALERT_UNMEASURED_FLOOR = 1.2  # or below this acceptance length, if none was measured
 
 
 def card(drafter: TrainedDrafter, manifest: Manifest, launch: Launch) -> str:
-    record, title = manifest.record, f"{TITLES[manifest.drafter.method]} drafter for {NAMES[manifest.engine]}"
-    revision = f" at revision {_code(record.target.revision)}" if record.target.revision else ""
-    notes = [
-        launch.engine_versions,
-        *(caution for caution in launch.cautions if caution != launch.engine_versions),
-        f"It is meant for {_sampling((manifest.measured or record).generation)}, with no penalties. "
-        "A server applies the target's own generation_config.json unless told otherwise.",
-    ]
-    where = "Run the command in this folder"
-    if is_folder(model := record.target.model) and not record.adapter:
-        where += f", with the target's folder in the place of {_code(model)}"
-    parts = [
-        f"---\n{_yaml(_metadata(manifest, title))}---",
-        f"# {title}",
-        f"It drafts {_shape(manifest.drafting.depth, manifest.drafting.tree)} per round for "
-        f"{_code(public_name(model))}{revision}. Exported by drafthead {record.drafthead_version}.",
-        *("## Data", _data(record)),
-        *("## Acceptance", _acceptance(manifest)),
-        *("## Serving", f"{where}:", _block(launch.command, "sh"), "\n".join(f"- {_escaped(note)}" for note in notes)),
-        *(f"{caption}:\n\n{_block(command, 'sh')}" for caption, command in launch.other_commands.items()),
-        *(["## Kubernetes", _kubernetes(drafter, launch.deployment)] if launch.deployment else []),
-        *("## Alert", *_alert(manifest, launch)),
-    ]
-    return "\n\n".join(parts) + "\n"
-
-
-def _metadata(manifest: Manifest, title: str) -> dict[str, Any]:
-    model, measured = manifest.record.target.model, manifest.measured
-    keys: dict[str, Any] = {} if is_folder(model) else {"base_model": model}  # the Hub refuses a path
-    keys["pipeline_tag"] = "text-generation"
-    keys["tags"] = ["speculative-decoding", "drafthead", manifest.drafter.method, manifest.engine]
-    if measured and (score := manifest.score):
-        name = f"Acceptance length with {_shape(score.depth, score.paths)}"
-        result = {
-            "task": {"type": "text-generation"},
-            "dataset": {"type": "custom", "name": _prompt_set(measured)},
-            "metrics": [{"type": "acceptance_length", "name": name, "value": round(score.acceptance_length, 3)}],
-        }
-        keys["model-index"] = [{"name": title, "results": [result]}]
-    return keys
-
-
-def _data(record: Record) -> str:
-    training = record.training
-    if training is None:
-        return f"Unknown: it was converted from {_code(str(record.imported_from))}, whose licence still applies."
-    prompts = ", ".join(map(_code, training.sources)) or "the target's own"
-    sentences = [f"Trained for {training.best_step} steps on {training.supervised_tokens:,} reply tokens."]
-    if training.longest_sample:
-        sentences.append(f"The longest sample had {training.longest_sample:,} tokens.")
-    sentences += [_authors(training), f"Prompts: {prompts}."]
-    if training.init:
-        sentences.append(f"It continues {_code(training.init)}, whose licence still applies.")
-    return " ".join(sentences)
-
-
-def _authors(training: Training) -> str:
-    """Say who wrote the replies that it was trained on."""
-    settings = training.settings
-    if training.written_tokens is None or training.logged_tokens is None:
-        if not settings["data.regenerate"]:
-            return "The replies were written by the sources' authors."
-        if settings.get("data.server.model"):
-            return "The replies were regenerated by a server's model, but for any logged tool calls."
-        return "The replies were regenerated, but for any logged tool calls."
-    author = settings.get("data.author")
-    writer = f"{_code(author)}, which is not the target" if author else "the target"
-    parts = []
-    if training.written_tokens:
-        parts.append(f"{training.written_tokens:,} were written by {writer}")
-    if training.logged_tokens:
-        parts.append(f"{training.logged_tokens:,} are logged: kept as the sources give them")
-    return f"Of the data's reply tokens, {', and '.join(parts)}."
-
-
-def _acceptance(manifest: Manifest) -> str:
-    measured, score, tree = manifest.measured, manifest.score, manifest.drafting.tree
-    if measured and measured.looping_replies and not measured.chains:
-        return f"Not measured: all {measured.looping_replies} replies of its evaluation repeat themselves in a loop."
-    if measured is None or score is None:
-        command = f"drafthead eval --depth {manifest.drafting.depth} --output DIR"
-        return f"Not measured. Run `{command}`, and export again with `--evaluation DIR`."
-    interval = f" (95% interval {score.ci95[0]:.2f} to {score.ci95[1]:.2f})" if measured.prompts > 1 else ""
-    rates = ", ".join(f"{rate:.1%}" for rate in score.per_depth)
-    sampled = " and sampled drafts" * (measured.drafts == "sampled" and not score.paths)
-    precision = manifest.record.target_quantization or measured.dtype
-    sentences = [
-        f"Acceptance length **{score.acceptance_length:.3f}** tokens per verification{interval}, with "
-        f"{_shape(score.depth, score.paths)}{sampled}. Rounds that accept at least 1, 2, ... drafts: {rates}.",
-        f"Measured by `drafthead eval` with {_code(public_name(measured.target))} in {precision}, "
-        f"at {_sampling(measured.generation)}, on {measured.prompts} "
-        f"prompts ({_code(_prompt_set(measured))}) with replies of up to {measured.max_new_tokens} tokens.",
-        _overlap(measured.trained_on_prompts),
-    ]
-    if measured.looping_replies:
-        sentences.append(f"Replies that repeat themselves in a loop are left out: {measured.looping_replies}.")
-    if tree != score.paths:
-        sentences.append("The served tree contains those drafts, and more.")
-    sentences.append("It is not a speed-up.")
-    if served := measured.prediction_for(manifest.drafting):
-        sentences.append(f"That is predicted to be {served.words}.")
-    elif measured.prediction:
-        sentences.append(f"That is predicted to be {measured.prediction}, with a chain of {measured.best_depth}.")
-    return " ".join(sentences)
-
-
-def _overlap(trained_on_prompts: int | None) -> str:
-    if trained_on_prompts is None:
-        return "Whether it was trained on any of those prompts is unknown."
-    if trained_on_prompts == 0:
-        return "It was trained on none of those prompts."
-    return f"**It was trained on {trained_on_prompts} of the evaluation's prompts, so this figure is too good.**"
-
-
-def _shape(depth: int, tree: list[list[int]] | None) -> str:
-    return f"a tree of {len(tree)} tokens ({depth} deep)" if tree else f"a chain of {depth} token{'s' * (depth > 1)}"
-
-
-def _kubernetes(drafter: TrainedDrafter, deployment: Deployment) -> str:
-    needs = [f"this folder as {_code(drafter_folder(drafter))}"]
-    needs += [f"the target as {_code(deployment.target_folder)}"] if deployment.target_folder else []
-    text = (
-        f"`{MANIFESTS['baseline']}` and `{MANIFESTS['speculative']}` differ only in speculation. Both mount the "
-        f"PersistentVolumeClaim `models`, which must be shareable and hold {' and '.join(needs)}."
+    """Return the text of an export's `README.md`."""
+    method = manifest.drafter.method
+    title = f"{TITLES.get(method, method)} drafter for {engine_spec(manifest.engine).title}"
+    model_card = ModelCard.from_template(
+        _metadata(manifest, title),
+        template_path=str(_TEMPLATE),
+        title=title,
+        manifest=manifest,
+        launch=launch,
+        target_name=public_name(manifest.record.target.model),
+        manifest_files=MANIFESTS,
+        drafter_folder=drafter_folder(drafter),
+        alert_rule=_alert_rule(manifest, launch.counters) if launch.counters else None,
+        alert_lost_gain=_ALERT_LOST_GAIN,
+        alert_unmeasured_floor=_ALERT_UNMEASURED_FLOOR,
+        **_TEMPLATE_FUNCTIONS,
     )
-    if deployment.accelerator == "trainium":
-        text += " They claim Trainium2 chips through Neuron's DRA driver, on EKS 1.34 or newer."
-    else:
-        text += " A gated target takes its token from the Secret `hf-token`, key `token`."
-    if deployment.image.startswith("REGISTRY/"):
-        text += " In `image`, REGISTRY stands for the host of AWS's public container gallery or of your mirror: "
-        text += "replace it, or export with `export.nxdi.image` set."
-    return text
+    return str(model_card)
 
 
-def _alert(manifest: Manifest, launch: Launch) -> list[str]:
-    known = manifest.score
-    floor = 1 + ALERT_AT * (known.acceptance_length - 1) if known else UNMEASURED_FLOOR
-
-    def rate(counter: str) -> str:
-        labels = f"{_model_matcher(manifest.record.target.model)}, {NO_BASELINE}"
-        return f"sum by (job) (rate(vllm:{counter}{{{labels}}}[15m]))"
-
-    text = "This Prometheus rule fires when acceptance " + (
-        f"has lost {1 - ALERT_AT:.0%} of its measured gain." if known else f"is below {floor}."
+def _metadata(manifest: Manifest, title: str) -> ModelCardData:
+    """Return the card's YAML header, which the Hub reads."""
+    model = manifest.record.target.model
+    metadata = ModelCardData(
+        base_model=None if is_folder(model) else model,  # the Hub refuses a path
+        pipeline_tag=_TASK,
+        tags=["speculative-decoding", "drafthead", manifest.drafter.method, manifest.engine],
     )
-    if launch.counts_drafts:
-        length = f"1 + {rate('spec_decode_num_accepted_tokens_total')} / {rate('spec_decode_num_drafts_total')}"
-    else:
-        old = manifest.settings.nxdi.generation == 1
-        steps = "time_per_output_token_seconds_count" if old else "inter_token_latency_seconds_count"
-        length = f"{rate('generation_tokens_total')} / {rate(steps)}"
-        text += " vLLM does not see NxDI's drafts, so it counts tokens per decoding step."
-        text += (
-            "" if launch.deployment else " `inference_demo` has no metrics, so your own server must export these two."
+    score = manifest.score
+    if manifest.measured and score:
+        acceptance = EvalResult(
+            task_type=_TASK,
+            dataset_type="custom",
+            dataset_name=_describe_prompt_set(manifest.measured),
+            metric_type="acceptance_length",
+            metric_name=f"Acceptance length with {_describe_drafts(score.depth, score.paths)}",
+            metric_value=round(score.acceptance_length, 3),
         )
-    rule = {"alert": "SpeculativeAcceptanceLow", "expr": f"{length} < {floor:.2f}", "for": "30m"}
+        metadata.model_name = title
+        metadata.eval_results = [acceptance]
+    return metadata
+
+
+def _alert_rule(manifest: Manifest, counters: AcceptanceCounters) -> str:
+    """Return a Prometheus rule file that fires when a server's acceptance length has fallen."""
+    floor = _ALERT_UNMEASURED_FLOOR
+    if score := manifest.score:
+        floor = 1 + (1 - _ALERT_LOST_GAIN) * (score.acceptance_length - 1)
+    model_label = engine_spec(manifest.engine).metrics.model_label
+    model_matcher = _model_matcher(model_label, manifest.record.target.model)
+    selector = f'{{{model_matcher}, job!~".*baseline.*"}}'
+    tokens = f"sum by (job) (rate({counters.tokens}{selector}[15m]))"
+    rounds = f"sum by (job) (rate({counters.rounds}{selector}[15m]))"
+    acceptance_length = f"1 + {tokens} / {rounds}" if counters.counts_only_drafts else f"{tokens} / {rounds}"
+    rule = {"alert": "SpeculativeAcceptanceLow", "expr": f"{acceptance_length} < {floor:.2f}", "for": "30m"}
     rule_file = {"groups": [{"name": "drafthead", "rules": [rule]}]}
-    return [text, _block(_yaml(rule_file).rstrip(), "yaml")]
+    return yaml.safe_dump(rule_file, sort_keys=False, allow_unicode=True, width=math.inf).rstrip()
 
 
-def _model_matcher(model: str) -> str:
+def _model_matcher(label: str, model: str) -> str:
     """Return PromQL that selects the target. A local one is served under its name, or under its whole path."""
     if not is_folder(model):
-        return f"model_name={json.dumps(model, ensure_ascii=False)}"
-    name = re.sub(r"[\\.+*?()|\[\]{}^$]", r"\\\g<0>", public_name(model))
-    return f"model_name=~{json.dumps(f'(.*/)?{name}', ensure_ascii=False)}"
+        return f"{label}={json.dumps(model, ensure_ascii=False)}"
+    # `re.escape` would also escape spaces, which Prometheus's regular expressions do not need.
+    escaped_name = re.sub(r"[\\.+*?()|\[\]{}^$]", r"\\\g<0>", public_name(model))
+    pattern = f"(.*/)?{escaped_name}"
+    return f"{label}=~{json.dumps(pattern, ensure_ascii=False)}"
 
 
-def _prompt_set(measured: Measurement) -> str:
-    name = measured.prompt_set or "unnamed"
-    return "drafthead's model-written prompts" if name == "shipped" else name
+def _describe_authors(training: Training) -> str:
+    """Return the sentence that says who wrote the replies that the drafter was trained on."""
+    settings = training.settings
+    if training.written_tokens is None or training.logged_tokens is None:  # the first release did not count them
+        if not settings["data.regenerate"]:
+            return "The replies were written by the sources' authors."
+        if settings.get(AUTHOR_ID_KEY):
+            return "The replies were regenerated by a server's model, except for any logged tool calls."
+        return "The replies were regenerated, except for any logged tool calls."
+    clauses = []
+    if training.written_tokens:
+        other_model = settings.get(AUTHOR_NAME_KEY)
+        author = f"{_code(other_model)}, which is not the target" if other_model else "the target"
+        clauses.append(f"{training.written_tokens:,} were written by {author}")
+    if training.logged_tokens:
+        clauses.append(f"{training.logged_tokens:,} are logged: kept as the sources give them")
+    return f"Of the data's reply tokens, {', and '.join(clauses)}."
 
 
-def _sampling(settings: GenerationSettings) -> str:
-    rest = f", top_p {settings.top_p:g} and top_k {settings.top_k}" if settings.temperature else ""
-    return f"temperature {settings.temperature:g}{rest}"
+def _describe_drafts(depth: int, tree: list[list[int]] | None) -> str:
+    if tree:
+        return f"a tree of {len(tree)} tokens ({depth} deep)"
+    return f"a chain of {depth} tokens" if depth > 1 else f"a chain of {depth} token"
 
 
-def _yaml(value: object) -> str:
-    return yaml.safe_dump(value, sort_keys=False, allow_unicode=True, width=2**20)
+def _describe_prompt_set(measured: Measurement) -> str:
+    if measured.prompt_set == "shipped":
+        return "drafthead's model-written prompts"
+    return measured.prompt_set or "unnamed"
 
 
-def _fence(text: str, shortest: int) -> str:
-    return "`" * max(shortest, 1 + max(map(len, re.findall("`+", text)), default=0))
-
-
-def _block(text: str, language: str) -> str:
-    return f"{_fence(text, 3)}{language}\n{text}\n{_fence(text, 3)}"
+def _describe_sampling(settings: GenerationSettings) -> str:
+    if not settings.temperature:
+        return "temperature 0"
+    return f"temperature {settings.temperature:g}, top_p {settings.top_p:g} and top_k {settings.top_k}"
 
 
 def _code(text: str) -> str:
-    padding = " " * ("`" in text)
-    return _fence(text, 1) + padding + " ".join(text.splitlines()) + padding + _fence(text, 1)
+    """Return any text as inline Markdown code, on one line."""
+    fence = _fence(text, min_length=1)
+    padding = " " if "`" in text else ""  # so that the text's own backticks cannot join the fence
+    one_line = " ".join(text.splitlines())
+    return f"{fence}{padding}{one_line}{padding}{fence}"
 
 
-def _escaped(note: str) -> str:
-    """Notes are ours, but may end in the user's JSON."""
-    words, brace, rest = note.partition("{")
-    return words + (_code(brace + rest) if brace else "")
+def _code_list(texts: Iterable[str]) -> str:
+    return ", ".join(_code(text) for text in texts)
+
+
+def _code_block(text: str, language: str) -> str:
+    """Return any text as a fenced block of Markdown code."""
+    fence = _fence(text, min_length=3)
+    return f"{fence}{language}\n{text}\n{fence}"
+
+
+def _fence(text: str, min_length: int) -> str:
+    """Return a run of backticks that is longer than any in the text."""
+    longest_run = max((len(run) for run in re.findall("`+", text)), default=0)
+    return "`" * max(min_length, longest_run + 1)
+
+
+def _note(text: str) -> str:
+    """Return a caution as Markdown. Its words are drafthead's, but it may end in the user's JSON."""
+    words, brace, rest = text.partition("{")
+    return words + _code(brace + rest) if brace else words
+
+
+_TEMPLATE_FUNCTIONS: dict[str, Any] = {
+    "code": _code,
+    "code_block": _code_block,
+    "code_list": _code_list,
+    "describe_authors": _describe_authors,
+    "describe_drafts": _describe_drafts,
+    "describe_prompt_set": _describe_prompt_set,
+    "describe_sampling": _describe_sampling,
+    "is_folder": is_folder,
+    "note": _note,
+    "public_name": public_name,
+}

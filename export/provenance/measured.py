@@ -4,97 +4,77 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel
-
-from drafthead.configs.sections.export import Engine
 from drafthead.errors import InputError
 from drafthead.export.manifest import Measurement, Prediction
 from drafthead.files import read_versioned
+from drafthead.models.costs.speedup import Range, Speedup, SpeedupFigures, fastest_tree_index
 
 EVALUATION = "eval.json"
 
-Range = tuple[float, float]
 
-
-class _Load(BaseModel, frozen=True):
-    concurrency: int
-    per_token_range: list[Range]  # this and the next are for each depth, from 1
-    end_to_end_range: list[Range]
-
-
-class _Served(BaseModel, frozen=True):
-    all_heads: bool
-    per_token_range: Range
-    end_to_end_range: Range
-
-
-class _Speed(BaseModel, frozen=True):
-    device: str
-    estimated: bool
-    concurrency: int
-    best_depth: int
-    per_token: float
-    per_token_range: Range
-    trees_per_token: list[float]
-    pays: bool
-    by_load: list[_Load]
-    served: _Served | None = None
-
-    def __str__(self) -> str:
-        return self._words(self.per_token_range)
-
-    def of_chains(self) -> list[Prediction]:
-        load = next(load for load in self.by_load if load.concurrency == self.concurrency)
-        return list(map(self._prediction, load.per_token_range, load.end_to_end_range))
-
-    def of_all_heads(self) -> Prediction | None:
-        if self.served is None or not self.served.all_heads:
-            return None
-        return self._prediction(self.served.per_token_range, self.served.end_to_end_range)
-
-    def _prediction(self, per_token: Range, end_to_end: Range) -> Prediction:
-        return Prediction(words=self._words(per_token), pays=min(per_token[0], end_to_end[0]) > 1)
-
-    def _words(self, per_token: Range) -> str:
-        low, high = per_token
-        how = "an estimate" if self.estimated else "drafthead's own decoder, timed"
-        return f"{low:.2f}x to {high:.2f}x per token at concurrency {self.concurrency} on {self.device} ({how})"
-
-
-def read_measurement(folder: Path, fingerprint: str, engine: Engine) -> Measurement | None:
-    """Return what the folder's evaluation says of this drafter, or None if it holds none that can be read."""
+def read_measurement(folder: Path, fingerprint: str, engine: str) -> Measurement | None:
+    """Return what a folder's evaluation says of the drafter with this fingerprint, or None if it says nothing usable."""
     try:
         stored = read_versioned(folder / EVALUATION)
-        own = next((entry for entry in stored.get("drafters", [stored]) if entry["drafter"] == fingerprint), None)
-        return measurement(own, engine) if own else None
+        evaluations = stored.get("drafters", [stored])  # a comparison holds several
+        for evaluation in evaluations:
+            if evaluation["drafter"] == fingerprint:
+                return measurement(evaluation, engine)
     except (InputError, KeyError, TypeError, ValueError):
         return None
+    return None
 
 
-def measurement(evaluation: Mapping[str, Any], engine: Engine) -> Measurement:
+def measurement(evaluation: Mapping[str, Any], engine: str) -> Measurement:
     """Pick an export's figures from one drafter's evaluation, as `eval.json` holds it.
 
     Without a prediction for this engine, no depth is chosen: one that suits other hardware may be slower here.
     """
-    predicted = (evaluation.get("speedup_by_engine") or {}).get(engine)
-    speed = _Speed.model_validate(predicted) if predicted else None
     scores = evaluation.get("without_loops") or evaluation  # a loop is easy to draft, and flatters any drafter
     trees = scores["trees"]
-    if speed and speed.trees_per_token:
-        # Of two trees that are equally fast, the larger is taken.
-        paced = zip(speed.trees_per_token, trees, strict=True)
-        pace, tree = max(paced, key=lambda pair: (pair[0], pair[1]["nodes"]))
-    else:
-        pace, tree = None, min(trees, key=lambda tree: tree["nodes"], default=None)
-    chosen = {
+    fields = {
         "prompts": scores["prompts"],
-        "chains": scores["by_depth"] if scores["prompts"] else [],
-        "tree": tree if scores["prompts"] else None,
-        "tree_prediction": f"{pace:.2f}x" if speed and pace and pace >= speed.per_token else None,
-        "best_depth": speed.best_depth if speed else None,
-        "prediction": str(speed) if speed else None,
-        "pays": speed.pays if speed else None,
-        "chain_predictions": speed.of_chains() if speed else [],
-        "heads_prediction": speed.of_all_heads() if speed else None,
+        "chains": scores["by_depth"],
+        "tree": min(trees, key=lambda tree: tree["nodes"], default=None),
+        "tree_prediction": None,
+        "best_depth": None,
+        "prediction": None,
     }
-    return Measurement.model_validate({**evaluation, **chosen})
+    speedups = evaluation.get("speedup_by_engine") or {}
+    if stored_speedup := speedups.get(engine):
+        speedup = Speedup.model_validate(stored_speedup)
+        fields |= _predicted_fields(speedup) | _fastest_tree_fields(speedup, trees)
+    if not scores["prompts"]:  # every reply was a loop
+        fields |= {"chains": [], "tree": None}
+    # The other fields, such as the evaluation's conditions, have the same names in both files.
+    return Measurement.model_validate({**evaluation, **fields})
+
+
+def _predicted_fields(speedup: Speedup) -> dict[str, Any]:
+    load = speedup.chosen_load
+    depths = range(1, len(load.per_token_range) + 1)
+    return {
+        "best_depth": speedup.best_depth,
+        "prediction": _describe(speedup, speedup.per_token_range),
+        "pays": speedup.pays,
+        "chain_predictions": [_prediction(speedup, load.chain(depth)) for depth in depths],
+        "heads_prediction": _prediction(speedup, speedup.served) if speedup.served.all_heads else None,
+    }
+
+
+def _fastest_tree_fields(speedup: Speedup, trees: list[dict[str, Any]]) -> dict[str, Any]:
+    if not speedup.trees_per_token:
+        return {}
+    index = fastest_tree_index(speedup.trees_per_token, [tree["nodes"] for tree in trees])
+    per_token = speedup.trees_per_token[index]
+    keeps_up_with_chain = per_token >= speedup.per_token
+    return {"tree": trees[index], "tree_prediction": f"{per_token:.2f}x" if keeps_up_with_chain else None}
+
+
+def _prediction(speedup: Speedup, figures: SpeedupFigures) -> Prediction:
+    return Prediction(words=_describe(speedup, figures.per_token_range), pays=figures.pays)
+
+
+def _describe(speedup: Speedup, per_token_range: Range) -> str:
+    low, high = per_token_range
+    return f"{low:.2f}x to {high:.2f}x per token at concurrency {speedup.concurrency} on {speedup.hardware_label}"

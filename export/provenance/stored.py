@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from drafthead.configs.loader import read_recipe
-from drafthead.configs.sections.export import Engine, ExportSettings
+from drafthead.configs.sections.export import ExportSettings
 from drafthead.errors import InputError
 from drafthead.export.manifest import Manifest, Measurement
 from drafthead.export.provenance.measured import EVALUATION, read_measurement
@@ -12,7 +12,7 @@ from drafthead.models.files.hub import Repository
 from drafthead.run_dir import RunFolder
 
 
-def stored_settings(drafter: TrainedDrafter, engine: Engine | None = None) -> ExportSettings:
+def stored_settings(drafter: TrainedDrafter, engine: str | None = None) -> ExportSettings:
     """Return the export settings that come with a drafter, or the defaults if it has none.
 
     Those of its own export count only if that is for `engine`. Without an `engine`, they always count.
@@ -28,7 +28,7 @@ def stored_settings(drafter: TrainedDrafter, engine: Engine | None = None) -> Ex
     return ExportSettings()
 
 
-def stored_measurement(drafter: TrainedDrafter, engine: Engine) -> Measurement | None:
+def stored_measurement(drafter: TrainedDrafter, engine: str) -> Measurement | None:
     """Return the drafter's figures, with a predicted speed only if that is known to be for this engine's hardware."""
     if drafter.folder is None:
         return None
@@ -42,7 +42,7 @@ def stored_measurement(drafter: TrainedDrafter, engine: Engine) -> Measurement |
     return from_export.without_predictions() if from_export else None
 
 
-def given_measurement(drafter: TrainedDrafter, engine: Engine, evaluation: Path) -> Measurement:
+def given_measurement(drafter: TrainedDrafter, engine: str, evaluation: Path) -> Measurement:
     """Return the drafter's figures from an `eval.json`, or its folder, that the user has named."""
     folder = evaluation.parent if evaluation.name == EVALUATION else evaluation
     if measured := read_measurement(folder, drafter.fingerprint, engine):

@@ -36,7 +36,8 @@ def predict(run, engine, **changes):
 
 
 def predict_chains(run, engine, ranges, **changes):
-    load = {"concurrency": 1, "per_token_range": ranges, "end_to_end_range": ranges}
+    stored_load = evaluation(run)["speedup_by_engine"][engine]["by_load"][0]
+    load = stored_load | {"concurrency": 1, "per_token_range": ranges, "end_to_end_range": ranges}
     predict(run, engine, by_load=[load], **changes)
 
 

@@ -12,7 +12,9 @@ def test_figures_of_known_times():
         TimedReply(prompt=0, chunks=[i / 1000, i / 1000 + 0.03, i / 1000 + 0.06], finished=i / 1000 + 0.06, tokens=7)
         for i in range(101)
     ]
-    figures = load_figures([Repeat(replies=[*replies, TimedReply(prompt=0, error="HTTP 500")], seconds=7)], price=3.6)
+    figures = load_figures(
+        [Repeat(replies=[*replies, TimedReply(prompt=0, error="HTTP 500")], seconds=7)], hourly_price=3.6
+    )
     expected = {"ttft_p50": 50, "ttft_p95": 95, "latency_p50": 110, "latency_p95": 155, "gap_p95": 30, "tpot_p50": 10}
     expected |= {"tokens_per_second": 101, "requests_per_second": 101 / 7, "error_rate": 1 / 102}
     expected |= {"cost_per_million_tokens": 1000 / 101, "acceptance_length": None}
