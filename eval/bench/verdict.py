@@ -180,7 +180,7 @@ def _remarks(result: BenchResult) -> Iterator[str]:
         if acceptance := _acceptance_range(result, side):
             yield f"The {side}'s acceptance length is {acceptance}."
         elif side == "candidate":
-            yield "The candidate's /metrics shows no drafts: it does not speculate, or its engine's counters are unknown."
+            yield "The candidate's /metrics shows no drafts: it does not speculate, or its engine lacks the counters."
     if len({side.session for side in result.sides.values()}) > 1:
         yield "The sides were measured at different times. Whatever else changed in between counts as a difference."
 

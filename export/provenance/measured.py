@@ -13,7 +13,7 @@ EVALUATION = "eval.json"
 
 
 def read_measurement(folder: Path, fingerprint: str, engine: str) -> Measurement | None:
-    """Return what a folder's evaluation says of the drafter with this fingerprint, or None if it says nothing usable."""
+    """Return what a folder's evaluation says of the drafter with this fingerprint, or None if nothing usable."""
     try:
         stored = read_versioned(folder / EVALUATION)
         evaluations = stored.get("drafters", [stored])  # a comparison holds several
