@@ -1,37 +1,73 @@
-"""The methods, and the defaults that follow them."""
+"""The table of drafting methods: for each, its recipe keys, its defaults, its checks and where its network lives.
 
-from typing import Literal, NamedTuple
+Nothing here imports torch, so a recipe is checked at once. The other half of a method is its network, which follows
+the contract in `models/drafters/base.py`.
+"""
 
-# Best first: an unset method is the first that the engines serve.
-Method = Literal["eagle3", "eagle", "medusa", "draft_model"]
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated, Literal
+
+from pydantic import AfterValidator, BeforeValidator
+
+from drafthead.configs.sections.base import Section, as_list, ascending
+from drafthead.errors import InputError
+
+if TYPE_CHECKING:
+    from drafthead.configs.schema import Recipe
+
+    Method = str
+else:
+    Method = Literal["eagle3", "eagle", "medusa", "draft_model"]
+
 Norm = Literal["norm_before_fc", "fc_norm", "norm_before_residual", "norm_output"]  # vLLM's names and meanings
 
 
-class MethodDefaults(NamedTuple):
-    rate_at_unit_width: float
-    keys: tuple[str, ...]  # those that it takes, of the recipe keys that not every method does
+class MethodSettings(Section):
+    """The keys that one method adds to the recipe's `drafter` section.
+
+    Each needs a default, and a field or property of the same name in the method's `DrafterConfig`.
+    """
+
+    @property
+    def switches(self) -> tuple[str, ...]:
+        """The departures from the plain method that these settings ask for, each of which an engine must support."""
+        return ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class MethodSpec:
+    """One row of the table of methods."""
+
+    name: str  # the value of drafter.method
+    title: str | None = None  # what a model card calls it, if not by its name
+    network: str | type  # its `Drafter` class, or "module:Class" to put off importing torch
+    settings: type[MethodSettings] = MethodSettings
+    optional_keys: tuple[str, ...] = ()  # those of OPTIONAL_KEYS that it takes
+    check: Callable[["Recipe"], None] | None = None  # raises InputError for a recipe that it cannot follow
+
+    fixed_depth: bool = False  # it cannot draft beyond the depth that it was trained for
+    starts_from_language_model: bool = False  # it needs a drafter.init, which may be a plain causal LM
+
+    # Defaults of the recipe.
+    base_learning_rate: float = 0.025  # it is divided by the square root of the target's hidden size
+    large_target_depth: int = 5
+    optimizer: Literal["adamw", "muon"] = "adamw"
     teacher_temperature: float = 0.5
-    unroll_depth: int | None = None  # if not the drafter's depth
+    unroll_depth: int | None = None  # None stands for drafter.depth
     regression_weight: float = 0.0
     feature_noise: float = 0.0
-    optimizer: str = "adamw"
 
 
-_EAGLE_KEYS = ("train.unroll_depth", "train.feature_noise")
-METHOD_DEFAULTS: dict[Method, MethodDefaults] = {
-    "eagle3": MethodDefaults(0.025, (*_EAGLE_KEYS, "drafter.taps", "drafter.norms"), optimizer="muon"),
-    "eagle": MethodDefaults(
-        0.025,
-        (*_EAGLE_KEYS, "train.regression_weight"),
-        teacher_temperature=1.0,
-        unroll_depth=1,
-        regression_weight=10.0,
-        feature_noise=0.1,
-        optimizer="muon",
-    ),
-    "medusa": MethodDefaults(0.075, ("train.joint",)),
-    "draft_model": MethodDefaults(0.001, ("train.lora",), teacher_temperature=1.0, unroll_depth=1),
-}
+# The keys of the common sections that a method takes only if it lists them.
+OPTIONAL_KEYS = (
+    "drafter.taps",
+    "train.feature_noise",
+    "train.joint",
+    "train.lora",
+    "train.regression_weight",
+    "train.unroll_depth",
+)
 # The keys whose defaults follow the method.
 METHOD_KEYS = (
     "train.optimizer",
@@ -45,3 +81,95 @@ METHOD_KEYS = (
     "train.joint.learning_rate",
     "train.joint.heads_first",
 )
+
+
+class Eagle3Settings(MethodSettings):
+    """The recipe keys that only EAGLE-3 takes."""
+
+    norms: Annotated[list[Norm], BeforeValidator(as_list), AfterValidator(ascending)] = []
+    """The optional norms of an `eagle3` drafter. See [Levers](methods.md#levers)."""
+
+    @property
+    def switches(self) -> tuple[str, ...]:
+        return tuple(self.norms)
+
+
+def _require_start(recipe: "Recipe") -> None:
+    if not recipe.drafter.init:
+        raise InputError(
+            "A draft model starts from a small language model",
+            "Name one that shares the target's tokenizer in drafter.init.",
+        )
+
+
+# Best first: an unset drafter.method is the first that the engines serve.
+_BUILT_IN = (
+    MethodSpec(
+        name="eagle3",
+        title="EAGLE-3",
+        network="drafthead.models.drafters.eagle3:Eagle3",
+        settings=Eagle3Settings,
+        optional_keys=("drafter.taps", "train.unroll_depth", "train.feature_noise"),
+        optimizer="muon",
+    ),
+    MethodSpec(
+        name="eagle",
+        title="EAGLE-1",
+        network="drafthead.models.drafters.eagle:Eagle",
+        optional_keys=("train.unroll_depth", "train.feature_noise", "train.regression_weight"),
+        optimizer="muon",
+        teacher_temperature=1.0,
+        unroll_depth=1,
+        regression_weight=10.0,
+        feature_noise=0.1,
+    ),
+    MethodSpec(
+        name="medusa",
+        title="Medusa",
+        network="drafthead.models.drafters.medusa:Medusa",
+        optional_keys=("train.joint",),
+        fixed_depth=True,
+        base_learning_rate=0.075,
+        large_target_depth=4,
+    ),
+    MethodSpec(
+        name="draft_model",
+        title="Small-model",
+        network="drafthead.models.drafters.draft_model:DraftModel",
+        optional_keys=("train.lora",),
+        check=_require_start,
+        starts_from_language_model=True,
+        base_learning_rate=0.001,
+        teacher_temperature=1.0,
+        unroll_depth=1,
+    ),
+)
+METHODS: dict[str, MethodSpec] = {spec.name: spec for spec in _BUILT_IN}
+METHOD_DEFAULTS = METHODS
+
+
+def register_method(spec: MethodSpec) -> None:
+    """Add a method, so that recipes and stored drafters may name it in this process."""
+    if spec.name in METHODS:
+        raise ValueError(f"A method named {spec.name} is registered already.")
+    METHODS[spec.name] = spec
+
+
+def unregister_method(name: str) -> None:
+    """Remove a method that `register_method` added."""
+    del METHODS[name]
+
+
+def method_settings_classes() -> list[type[MethodSettings]]:
+    """Return the classes whose fields are further keys of the recipe's `drafter` section."""
+    return list(dict.fromkeys(spec.settings for spec in METHODS.values()))
+
+
+def _require_registered(name: object) -> object:
+    if not isinstance(name, str) or name not in METHODS:
+        *others, last = map(repr, METHODS)
+        raise ValueError(f"Input should be {', '.join(others)} or {last}")
+    return name
+
+
+MethodName = Annotated[str, BeforeValidator(_require_registered)]

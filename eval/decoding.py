@@ -1,6 +1,10 @@
-"""Speculative decoding of one prompt, as an engine does it. Replay is checked against this."""
+"""Speculative decoding of one prompt, as an engine does it. Replay is checked against this.
 
-from collections.abc import Callable, Iterator
+In each round the drafter proposes a tree of tokens, the target reads them all in one pass, and a lossless rule decides
+which drafts stand. The rule is `Matching` for greedy drafts and `Rejection` for sampled ones.
+"""
+
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -14,106 +18,9 @@ from drafthead.models.decoding.tree import Tree, require_tree_attention, tree_in
 from drafthead.models.drafters.base import Drafter
 from drafthead.models.target.model import Target
 
-# One round's drafts: the drafter runs level by level over the inner nodes of a tree.
-
-Guess = Callable[[Tensor, int], Tensor]  # from logits [rows, draft vocabulary], this many draft ids for each row
-
-
-def likeliest(logits: Tensor, count: int) -> Tensor:
-    """By repeated argmax: `topk` would break ties otherwise than replay does."""
-    found = [logits.argmax(-1, keepdim=True)]
-    while len(found) < count:
-        logits = logits.scatter(-1, found[-1], -torch.inf)
-        found.append(logits.argmax(-1, keepdim=True))
-    return torch.cat(found, dim=-1)
-
-
-@torch.no_grad()
-def propose(
-    drafter: Drafter, text: list[int], features: Features, tree: Tree, cache: KVCache, guess: Guess = likeliest
-) -> list[int]:
-    """The token of each path behind `text`. `features` are of the rows that the target has verified since last time."""
-    device, known = features.final.device, len(text) - 1
-    positions = torch.arange(known - len(features.final), known, device=device)
-    unread = torch.tensor(text[-len(positions) - 1 :], device=device)
-    tokens, carried = unread[1:], drafter.read(features, unread[:-1])
-    visible = torch.arange(known, device=device) <= positions[:, None]
-    drafts: list[int] = []
-    rows: dict[int, int] = {}  # for each node of the newest level, the row of its parent
-    stepped: list[int] = []  # the nodes that have a slot in the cache
-    for level, parents in enumerate(tree.parents_by_level):
-        if level > 0:
-            stepped += parents
-            tokens = torch.tensor([drafts[node - 1] for node in parents], device=device)
-            carried = carried[[rows[node] for node in parents]]
-            positions = torch.full_like(tokens, known + level - 1)
-            above = tree.ancestors[parents][:, stepped].to(device)
-            visible = torch.cat([above.new_ones(len(parents), known), above], dim=1)
-        states, carried = (
-            part[-len(parents) :] for part in drafter.step(level, tokens, carried, positions, visible, cache)
-        )
-        rows = {child: row for row, parent in enumerate(parents) for child in tree.children[parent]}
-        ranks = [tree.paths[child - 1][-1] for child in rows]
-        guesses = guess(drafter.logits(states, level), max(ranks) + 1)
-        drafts += drafter.vocabulary[guesses[list(rows.values()), ranks]].tolist()
-    cache.truncate(known)  # entries made from the drafter's own guesses give way to the target's features
-    return drafts
-
-
-# The two lossless rules by which the target accepts drafts.
-
-DRAFT_STREAM, TEST_STREAM = 1, 2  # of `draws`
-
-
-class Matching:
-    """Greedy drafts: the target chooses as it would alone, and a draft stands if it is that token."""
-
-    def __init__(self, request: Request, settings: GenerationSettings, seed: int) -> None:
-        self.settings, self.uniform = settings, draws(request.prompt, request.max_new_tokens, seed)
-
-    def guess(self, logits: Tensor, count: int) -> Tensor:
-        return likeliest(logits, count)
-
-    def verify(self, tree: Tree, drafts: list[int], logits: Tensor, written: int) -> tuple[list[int], int]:
-        """The accepted nodes from the root down, and the target's own token. `logits` has a row for each node."""
-        chosen = choose(logits, self.settings, self.uniform[[written + len(path) for path in tree.nodes]]).tolist()
-        nodes = [0]
-        while hits := [child for child in tree.children[nodes[-1]] if drafts[child - 1] == chosen[nodes[-1]]]:
-            nodes.append(hits[0])
-        return nodes, chosen[nodes[-1]]
-
-
-class Rejection(Matching):
-    """Sampled drafts, in a chain: one stands with probability p/q, and else the target draws from what p has over q."""
-
-    def __init__(self, request: Request, settings: GenerationSettings, seed: int, depth: int, vocabulary: Tensor):
-        super().__init__(request, settings, seed)
-        most = request.max_new_tokens * depth
-        self.draws, self.tests = (iter(draws(request.prompt, most, seed, s)) for s in (DRAFT_STREAM, TEST_STREAM))
-        self.vocabulary = vocabulary
-        self.laws: list[Tensor] = []  # of this round's drafts
-
-    def guess(self, logits: Tensor, count: int) -> Tensor:
-        self.laws.append(draft_law(logits, self.settings))
-        return pick(self.laws[-1], next(self.draws)[None])[:, None]
-
-    def verify(self, tree: Tree, drafts: list[int], logits: Tensor, written: int) -> tuple[list[int], int]:
-        p, accepted = law(logits, self.settings), 0
-        q = torch.zeros_like(p)  # the last row stays empty: behind all drafts, the target draws from p itself
-        if drafts:
-            q[:-1, self.vocabulary] = torch.cat(self.laws)
-        self.laws.clear()
-        while accepted < len(drafts) and self.stands(p[accepted, drafts[accepted]], q[accepted, drafts[accepted]]):
-            accepted += 1
-        own = pick(self.remainder(p[accepted], q[accepted])[None], self.uniform[written + accepted][None])
-        return list(range(accepted + 1)), int(own)
-
-    def stands(self, p: Tensor, q: Tensor) -> bool:
-        return bool(float(next(self.tests)) * q < p)
-
-    def remainder(self, p: Tensor, q: Tensor) -> Tensor:
-        excess = (p - q).clamp(min=0)
-        return excess if excess.any() else p  # they differed only by rounding
+# Streams of a reply's random numbers, beside the target's own: for sampling drafts, and for accepting them.
+DRAFT_STREAM = 1
+ACCEPT_STREAM = 2
 
 
 def decode(
@@ -125,40 +32,156 @@ def decode(
     seed: int = 0,
     sampled_drafts: bool = False,
 ) -> Iterator[list[int]]:
-    """Yield the prefill's token, then each round's: the accepted drafts and one of the target's own."""
-    taps, budget = drafter.config.taps, request.max_new_tokens
+    """Yield the prefill's token, and then each round's tokens: the accepted drafts and one of the target's own."""
     assert not (sampled_drafts and tree.branches)
-    rule = Matching(request, settings, seed)
     if sampled_drafts:
-        rule = Rejection(request, settings, seed, tree.depth, drafter.vocabulary)
-    slots = len(request.prompt) + budget + len(tree)
-    target_cache, draft_cache = KVCache(slots), KVCache(slots)
+        rule: Matching = Rejection(request, settings, seed, tree.depth, drafter.vocabulary)
+    else:
+        rule = Matching(request, settings, seed)
+    taps = drafter.config.taps
+    capacity = len(request.prompt) + request.max_new_tokens + len(tree)
+    target_cache = KVCache(capacity)
+    drafter_state = drafter.start(capacity)
 
+    # `features` are always those of the rows that the target has verified and the drafter has not read yet.
     features = target.finite(target.run(torch.tensor([request.prompt]), taps, target_cache)[0], request.prompt)
-    text = [*request.prompt, rule.verify(Tree(), [], target.teacher.logits(features.final[-1:]), 0)[1]]
-    yield text[-1:]
+    _, first_token = rule.verify(Tree(), [], target.teacher.logits(features.final[-1:]), num_written=0)
+    text = [*request.prompt, first_token]
+    yield [first_token]
 
-    while (written := len(text) - len(request.prompt)) < budget and text[-1] not in target.stop_tokens:
-        fitting, known = tree.cut(budget - written - 1), len(text) - 1
-        drafts = propose(drafter, text, features, fitting, draft_cache, rule.guess) if fitting else []
-        features = _read(target, [text[-1], *drafts], fitting, taps, target_cache, known)
-        nodes, own = rule.verify(fitting, drafts, target.teacher.logits(features.final), written)
-        emitted = [*(drafts[node - 1] for node in nodes[1:]), own]
-        length = next((i + 1 for i, token in enumerate(emitted) if token in target.stop_tokens), len(emitted))
-        target_cache.keep_slots(known, nodes)
-        text, features = text + emitted[:length], features[torch.tensor(nodes)]
-        yield emitted[:length]
+    while text[-1] not in target.stop_tokens:
+        num_written = len(text) - len(request.prompt)
+        if num_written >= request.max_new_tokens:
+            return
+        round_tree = tree.cut(request.max_new_tokens - num_written - 1)
+        drafts = []
+        if round_tree.paths:
+            unread_tokens = torch.tensor(text[-len(features.final) - 1 :], device=features.final.device)
+            with torch.no_grad():
+                drafter.extend(drafter_state, unread_tokens, features)
+                drafts = drafter.propose(drafter_state, round_tree, rule.choose_drafts)
+
+        num_cached = len(text) - 1
+        features = _run_target(target, [text[-1], *drafts], round_tree, taps, target_cache, num_cached)
+        nodes, target_token = rule.verify(round_tree, drafts, target.teacher.logits(features.final), num_written)
+        target_cache.keep_slots(num_cached, nodes)
+        features = features[torch.tensor(nodes)]
+
+        accepted = [drafts[node - 1] for node in nodes[1:]]
+        emitted = _up_to_stop([*accepted, target_token], target.stop_tokens)
+        text += emitted
+        yield emitted
 
 
 def require_decodable(target: Target, drafter: Drafter, tree: Tree) -> None:
+    """Refuse a tree that the target's or the drafter's attention cannot follow."""
     if tree.branches:
         require_tree_attention(target.identity.model, target.model)
         drafter.require_trees()
 
 
-def _read(target: Target, tokens: list[int], tree: Tree, taps: tuple[int, ...], cache: KVCache, known: int) -> Features:
-    """One pass over all nodes. A chain is ordinary text, which needs no mask of ours."""
+def likeliest(logits: Tensor, count: int) -> Tensor:
+    """Return the ids [rows, count] of each row's largest logits. `topk` would break ties otherwise than replay does."""
+    ids = [logits.argmax(-1, keepdim=True)]
+    while len(ids) < count:
+        logits = logits.scatter(-1, ids[-1], -torch.inf)
+        ids.append(logits.argmax(-1, keepdim=True))
+    return torch.cat(ids, dim=-1)
+
+
+@torch.no_grad()
+def propose(drafter: Drafter, text: list[int], features: Features, tree: Tree, cache: KVCache) -> list[int]:
+    """Use `support.twins.first_drafts`."""
+    state = drafter.start()
+    drafter.extend(state, torch.tensor(text, device=features.final.device), features)
+    return drafter.propose(state, tree, likeliest)
+
+
+class Matching:
+    """The rule for greedy drafts: the target chooses as it would alone, and a draft stands if it is that token."""
+
+    def __init__(self, request: Request, settings: GenerationSettings, seed: int) -> None:
+        self.settings = settings
+        self.target_uniforms = draws(request.prompt, request.max_new_tokens, seed)  # one for each token of the reply
+
+    def choose_drafts(self, logits: Tensor, count: int) -> Tensor:
+        """Return `count` draft ids for each row of the drafter's logits."""
+        return likeliest(logits, count)
+
+    def verify(self, tree: Tree, drafts: list[int], logits: Tensor, num_written: int) -> tuple[list[int], int]:
+        """Return the accepted nodes from the root down, and the target's own token after them.
+
+        `logits` are the target's, with a row for each node. `num_written` is the length of the reply so far.
+        """
+        uniforms = self.target_uniforms[[num_written + len(path) for path in tree.nodes]]
+        target_tokens = choose(logits, self.settings, uniforms).tolist()
+        nodes = [0]
+        while True:
+            target_token = target_tokens[nodes[-1]]
+            matches = [child for child in tree.children[nodes[-1]] if drafts[child - 1] == target_token]
+            if not matches:
+                return nodes, target_token
+            nodes.append(matches[0])
+
+
+class Rejection(Matching):
+    """The rule for a chain of sampled drafts, with p the target's distribution and q the drafter's.
+
+    A draft stands with probability p/q. At the first that does not, the target draws from what p has over q.
+    """
+
+    def __init__(self, request: Request, settings: GenerationSettings, seed: int, depth: int, vocabulary: Tensor):
+        super().__init__(request, settings, seed)
+        max_drafts = request.max_new_tokens * depth
+        self.draft_uniforms = iter(draws(request.prompt, max_drafts, seed, DRAFT_STREAM))
+        self.accept_uniforms = iter(draws(request.prompt, max_drafts, seed, ACCEPT_STREAM))
+        self.vocabulary = vocabulary
+        self.round_probs: list[Tensor] = []  # from which this round's drafts were sampled
+
+    def choose_drafts(self, logits: Tensor, count: int) -> Tensor:
+        probs = draft_law(logits, self.settings)
+        self.round_probs.append(probs)
+        return pick(probs, next(self.draft_uniforms)[None])[:, None]
+
+    def verify(self, tree: Tree, drafts: list[int], logits: Tensor, num_written: int) -> tuple[list[int], int]:
+        p = law(logits, self.settings)
+        q = torch.zeros_like(p)  # the last row stays empty: after all drafts, the target draws from p itself
+        if drafts:
+            q[:-1, self.vocabulary] = torch.cat(self.round_probs)
+        self.round_probs.clear()
+        num_accepted = 0
+        for draft in drafts:
+            if not self.accepts(p[num_accepted, draft], q[num_accepted, draft]):
+                break
+            num_accepted += 1
+        residual = self.residual(p[num_accepted], q[num_accepted])
+        target_token = pick(residual[None], self.target_uniforms[num_written + num_accepted][None])
+        return list(range(num_accepted + 1)), int(target_token)
+
+    def accepts(self, p: Tensor, q: Tensor) -> bool:
+        """Decide whether a draft stands, given its probability under the target and under the drafter."""
+        return bool(float(next(self.accept_uniforms)) * q < p)
+
+    def residual(self, p: Tensor, q: Tensor) -> Tensor:
+        """Return the weights from which the target draws after a rejected draft."""
+        excess = (p - q).clamp(min=0)
+        return excess if excess.any() else p  # they differed only by rounding
+
+
+def _run_target(
+    target: Target, tokens: list[int], tree: Tree, taps: tuple[int, ...], cache: KVCache, num_cached: int
+) -> Features:
+    """Run the target once over the tokens of all nodes. A chain is ordinary text, which needs no mask of ours."""
+    input_ids = torch.tensor([tokens])
     if not tree.branches:
-        return target.run(torch.tensor([tokens]), taps, cache)[0]
-    visible = torch.cat([tree.ancestors.new_ones(len(tokens), known), tree.ancestors], dim=1)
-    return target.run(torch.tensor([tokens]), taps, cache, *tree_inputs(target.model, visible))[0]
+        return target.run(input_ids, taps, cache)[0]
+    attention_mask = torch.cat([tree.ancestors.new_ones(len(tokens), num_cached), tree.ancestors], dim=1)
+    return target.run(input_ids, taps, cache, *tree_inputs(target.model, attention_mask))[0]
+
+
+def _up_to_stop(tokens: list[int], stop_tokens: frozenset[int]) -> list[int]:
+    """Return the tokens up to and including the first stop token."""
+    for index, token in enumerate(tokens):
+        if token in stop_tokens:
+            return tokens[: index + 1]
+    return tokens

@@ -1,8 +1,9 @@
-"""Show that a drafter read back from an export proposes what the trained one does."""
+"""Show that a drafter which is read back from an export proposes what the trained one does."""
 
 import copy
 
 import torch
+from torch import Tensor
 
 from drafthead.errors import CheckError
 from drafthead.export.state_dict.vocabulary import full_head
@@ -10,42 +11,64 @@ from drafthead.models.batch import Document, Features, pack
 from drafthead.models.drafters.base import Drafter
 
 PROBE_TOKENS = 48
-TOLERANCE = 1e-3  # of the largest logit; folding a scale into a weight changes the rounding
+TOLERANCE = 1e-3  # as a share of the largest logit; folding a scale into a weight changes the rounding
 
 
 @torch.no_grad()
 def require_same_proposals(trained: Drafter, read_back: Drafter) -> None:
-    """Both run on random features, so an export never loads the target."""
-    config, generator = trained.config, torch.Generator().manual_seed(0)
+    """Raise CheckError unless both drafters give the same logits. They run on random features, without the target."""
+    config = trained.config
+    generator = torch.Generator().manual_seed(0)
 
-    def noise(rows: int) -> torch.Tensor:
-        return torch.randn(rows, config.hidden_size, generator=generator)
+    def random_rows(count: int) -> Tensor:
+        return torch.randn(count, config.hidden_size, generator=generator)
 
-    taps = {layer: noise(PROBE_TOKENS - 1) for layer in sorted({*config.taps, *read_back.config.taps})}
+    taps = {layer: random_rows(PROBE_TOKENS - 1) for layer in sorted({*config.taps, *read_back.config.taps})}
+    features = Features(random_rows(PROBE_TOKENS - 1), taps)
     document = Document.of_reply([0], range(1, PROBE_TOKENS))
-    batch = pack([document], [Features(noise(PROBE_TOKENS - 1), taps)], config.depth, torch.device("cpu"))
-    # Where the export has a copy of the target's embedding or head, both use that.
-    embedding = getattr(read_back, "own_embedding", noise(PROBE_TOKENS))
-    owners = [found for found in (read_back, trained) if not found.config.borrows_head]
-    if len(owners) == 1:
-        head = full_head(owners[0].head(0), owners[0].vocabulary, config.vocab_size).cpu()
+    batch = pack([document], [features], config.depth, torch.device("cpu"))
+
+    # Where only one of them has a copy of the target's embedding or head, the other borrows that.
+    embedding = getattr(read_back, "own_embedding", random_rows(PROBE_TOKENS))
+    if config.borrows_head == read_back.config.borrows_head:
+        head = random_rows(PROBE_TOKENS)
     else:
-        head = noise(PROBE_TOKENS)
-    # A copy, which leaves the caller's drafter on its device; the memo spares copying the largest tensors.
-    shared = [getattr(trained, name, None) for name in ("embedding", "target_head", "own_embedding")]
-    trained = copy.deepcopy(trained, {id(tensor): tensor for tensor in shared}).tie_to_target(embedding, head)
-    ours, theirs = trained.unroll(batch), read_back.tie_to_target(embedding, head).unroll(batch)
-    for level in range(config.depth):
-        expected, found = trained.logits(ours[:, level], level), read_back.logits(theirs[:, level], level)
-        # The same logit for each token of the export, and the same best one.
-        kept = trained.draft_ids(read_back.vocabulary[: found.shape[1]])
-        # A trained token may be absent only if its logit is the mean, as that of a scattered row is.
-        lost = read_back.draft_ids(trained.vocabulary[: expected.shape[1]]) < 0
-        gaps = [expected[:, kept] - found, found.amax(1) - expected.amax(1), expected[:, lost] - found.mean(1)[:, None]]
-        error = torch.cat([gap.flatten() for gap in gaps]).abs().max()
-        if (kept < 0).any() or not error <= TOLERANCE * expected.abs().max():
+        owner = read_back if config.borrows_head else trained
+        head = full_head(owner.head(0), owner.vocabulary, config.vocab_size).cpu()
+    trained = _copy(trained).tie_to_target(embedding, head)
+    read_back.tie_to_target(embedding, head)
+
+    trained_states = trained.unroll(batch)
+    read_back_states = read_back.unroll(batch)
+    for depth_index in range(config.depth):
+        previous_tokens = batch.previous_tokens[:, depth_index]
+        expected = trained.logits(trained_states[:, depth_index], depth_index, previous_tokens)
+        actual = read_back.logits(read_back_states[:, depth_index], depth_index, previous_tokens)
+        if not _logits_agree(trained, expected, read_back, actual):
             raise CheckError(
-                f"Read back, the export proposes other tokens than the drafter at depth {level + 1}, "
+                f"Read back, the export proposes other tokens than the drafter at depth {depth_index + 1}, "
                 "so it was not written",
                 "The drafter itself is untouched. Please report this to drafthead.",
             )
+
+
+def _copy(drafter: Drafter) -> Drafter:
+    """Copy a drafter, so that the caller's stays on its device. The largest tensors are shared, and not copied."""
+    shared = [getattr(drafter, name, None) for name in ("embedding", "target_head", "own_embedding")]
+    return copy.deepcopy(drafter, memo={id(tensor): tensor for tensor in shared})
+
+
+def _logits_agree(trained: Drafter, expected: Tensor, read_back: Drafter, actual: Tensor) -> bool:
+    """Return whether the export has the trained logit for each of its tokens, and the same best logit."""
+    trained_ids = trained.draft_ids(read_back.vocabulary[: actual.shape[1]])
+    if (trained_ids < 0).any():
+        return False
+    # A trained token may be absent only if its logit is the mean, as that of a row which an export fills in is.
+    is_absent = read_back.draft_ids(trained.vocabulary[: expected.shape[1]]) < 0
+    differences = [
+        expected[:, trained_ids] - actual,
+        expected.amax(1) - actual.amax(1),
+        expected[:, is_absent] - actual.mean(1, keepdim=True),
+    ]
+    error = torch.cat([difference.flatten() for difference in differences]).abs().max()
+    return bool(error <= TOLERANCE * expected.abs().max())

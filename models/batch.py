@@ -1,6 +1,7 @@
-"""Documents, and their packing into one row without padding. Every shift by one happens here.
+"""Documents, the target's hidden states of their rows, and their packing into one batch without padding.
 
-A document of tokens x0..x4 whose reply is x2..x4 has four rows; its last token is only ever a label.
+Every shift by one happens here. A document of tokens x0..x4 whose reply is x2..x4 has four rows; its last token is only
+ever a label.
 
     row            0   1   2   3
     tokens         x0  x1  x2  x3      and the target's features at the same position
@@ -9,9 +10,17 @@ A document of tokens x0..x4 whose reply is x2..x4 has four rows; its last token 
 At anchor t the target has read row t and written `next_tokens[t]`. Depth k (from 1) then works on row t+k:
 it is fed `tokens[t+k]`, predicts `next_tokens[t+k]`, and is taught by the target's state at t+k. Here
 anchor 1 predicts x3 and x4 at depths 1 and 2, and anchor 2 predicts x4 at depth 1.
+
+Neighbouring anchors thus work on the same row at different depths. Whatever depends on that row alone is computed once,
+in a *slot* that they share. Anchors with gaps between them share nothing, and get a slot for each depth:
+
+    slot                     0   1   2   3   4   5   6   7   8
+    row, anchors 0, 1, 2     1   2   3   4   5
+    row, anchors 0, 4, 9     1   2   3   5   6   7   10  11  12
 """
 
 import math
+from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
@@ -22,31 +31,32 @@ from torch import Tensor
 
 from drafthead.models.device import upload
 
-# The target's hidden states, as drafters read them.
-
 
 @dataclass(frozen=True)
 class Features:
-    """Tap `i` is the input of the target's layer `i`; `final` is its state after the last norm."""
+    """The target's hidden states of some rows, as drafters read them."""
 
-    final: Tensor  # [..., hidden]
-    taps: dict[int, Tensor]  # each [..., hidden]
+    final: Tensor  # [..., hidden]: the state after the last norm
+    taps: dict[int, Tensor]  # each [..., hidden]: tap i is the input of the target's layer i
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Features":
+        """Return the features with each of their tensors changed."""
         return Features(change(self.final), {layer: change(state) for layer, state in self.taps.items()})
 
     def __getitem__(self, index: int | slice | Tensor | tuple[int | slice | Tensor, ...]) -> "Features":
         return self.map(lambda state: state[index])
 
     def states(self) -> list[Tensor]:
+        """Return the final state and then each tap."""
         return [self.final, *self.taps.values()]
 
     def to(self, device: torch.device | str) -> "Features":
+        """Return the features on this device, without waiting for a GPU."""
         return self.map(lambda state: upload(state, torch.device(device)))
 
     def split(self, lengths: Sequence[int]) -> list["Features"]:
         """Return views of consecutive runs of rows."""
-        return [self[start:stop] for start, stop in pairwise([0, *accumulate(lengths)])]
+        return [self[rows] for rows in _consecutive_slices(lengths)]
 
     def finite_rows(self) -> Tensor:
         """Return whether each row is finite in every state."""
@@ -54,28 +64,33 @@ class Features:
 
     @staticmethod
     def cat(parts: Sequence["Features"]) -> "Features":
-        return Features(
-            torch.cat([part.final for part in parts]),
-            {layer: torch.cat([part.taps[layer] for part in parts]) for layer in parts[0].taps},
-        )
+        """Join the rows of several features, which must have the same taps."""
+        final = torch.cat([part.final for part in parts])
+        taps = {layer: torch.cat([part.taps[layer] for part in parts]) for layer in parts[0].taps}
+        return Features(final, taps)
 
 
 @dataclass(frozen=True)
 class Document:
+    """One tokenised conversation."""
+
     tokens: Tensor  # [length] ids
     supervised: Tensor  # [length] bool: the tokens of replies
 
     @staticmethod
     def of_reply(prompt: Sequence[int], reply: Sequence[int]) -> "Document":
-        return Document(torch.tensor([*prompt, *reply]), torch.arange(len(prompt) + len(reply)) >= len(prompt))
+        """Return the document of one prompt and its reply."""
+        tokens = torch.tensor([*prompt, *reply])
+        return Document(tokens, supervised=torch.arange(len(tokens)) >= len(prompt))
 
     def __len__(self) -> int:
         return len(self.tokens)
 
     def valid(self, depth: int) -> Tensor:
-        """[rows, depth]: whether everything from a row's next token to that depth's label is one reply."""
-        written = torch.cat([self.supervised[1:], self.supervised.new_zeros(depth)])
-        return written.unfold(0, depth + 1, 1).cummin(dim=1).values[:, 1:]
+        """Return [rows, depth]: whether everything from a row's next token to that depth's label is one reply."""
+        next_is_supervised = torch.cat([self.supervised[1:], self.supervised.new_zeros(depth)])
+        windows = next_is_supervised.unfold(0, depth + 1, 1)
+        return windows.cummin(dim=1).values[:, 1:]
 
 
 @dataclass(frozen=True)
@@ -88,93 +103,155 @@ class Span:
 
 @dataclass(frozen=True)
 class Batch:
+    """The rows of several documents, end to end, and the anchors from which a drafter drafts."""
+
     tokens: Tensor  # [rows]
     next_tokens: Tensor  # [rows]
     positions: Tensor  # [rows], from 0 in each document
     features: Features  # [rows, hidden]
-    anchors: Tensor  # [anchors]: the rows that have a label at depth 1
-    valid: Tensor  # [anchors, depth]
+    anchors: Tensor  # [anchors], ascending: the rows that have a label at depth 1, or some of them
+    valid: Tensor  # [anchors, depth]: whether that depth has a label
     depth_rows: Tensor  # [anchors, depth]: the row of each depth, or the anchor's own where it is not valid
     spans: list[Span]
     anchor_rows: list[int]  # `anchors` on the host, which can then cut the batch without waiting for the device
+    has_gaps: bool = False  # whether `select_anchors` has left out some anchors
 
     @property
     def depth(self) -> int:
+        """The number of depths that each anchor is unrolled to."""
         return self.valid.shape[1]
 
     @property
     def labels(self) -> Tensor:
+        """The token [anchors, depth] that each depth should predict."""
         return self.next_tokens[self.depth_rows]
 
     @property
+    def previous_tokens(self) -> Tensor:
+        """The token [anchors, depth] before each label. At depth 1 that is the one which the target has written."""
+        return self.tokens[self.depth_rows]
+
+    @property
     def lengths(self) -> list[int]:
-        """The rows of each document."""
+        """The number of rows of each document."""
         return [span.rows.stop - span.rows.start for span in self.spans]
+
+    @property
+    def slot_stride(self) -> int:
+        """The number of slots from one anchor's first depth to the next anchor's."""
+        return self.depth if self.has_gaps else 1
+
+    def slots(self, depth_index: int) -> slice:
+        """Return the slots of all anchors at one depth. One that is not valid may lie in the slot of another row."""
+        return slice(depth_index, depth_index + len(self.anchors) * self.slot_stride, self.slot_stride)
+
+    def slot_rows(self) -> Tensor:
+        """Return the row [slots] that each slot works on. A slot that no valid depth uses has some anchor's first."""
+        first_rows = self.depth_rows[:, :1]
+        if self.has_gaps:
+            return self.depth_rows.maximum(first_rows).flatten()
+        beyond_last_anchor = self.depth_rows[-1:, 1:].maximum(first_rows[-1:])
+        return torch.cat([first_rows.flatten(), beyond_last_anchor.flatten()])
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
         """Return the batch with each of its tensors changed."""
-        changed: dict[str, Any] = {name: change(own) for name, own in vars(self).items() if isinstance(own, Tensor)}
+        tensors = {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
+        changed: dict[str, Any] = {name: change(tensor) for name, tensor in tensors.items()}
         return replace(self, features=self.features.map(change), **changed)
 
     def to(self, device: torch.device) -> "Batch":
         """Return the batch on this device, without waiting for a GPU."""
         return self.map(lambda tensor: upload(tensor, device))
 
-    def pieces(self, most: float) -> list["Batch"]:
-        """Share the anchors evenly among batches of at most so many. Each has the rows that its own need."""
-        count = math.ceil(len(self.anchors) / most)
-        edges = [len(self.anchors) * i // count for i in range(count + 1)] if count > 1 else []
-        return [self._piece(slice(*pair)) for pair in pairwise(edges)] or [self]
+    def select_anchors(self, indices: Sequence[int]) -> "Batch":
+        """Return the batch with all its rows, and only the anchors at these ascending indices into `anchors`."""
+        if len(indices) == len(self.anchors):
+            return self
+        selected = upload(torch.tensor(indices, dtype=torch.long), self.anchors.device)
+        spans = []
+        for span in self.spans:
+            anchors = slice(bisect_left(indices, span.anchors.start), bisect_left(indices, span.anchors.stop))
+            spans.append(Span(span.rows, anchors))
+        return replace(
+            self,
+            anchors=self.anchors[selected],
+            valid=self.valid[selected],
+            depth_rows=self.depth_rows[selected],
+            spans=spans,
+            anchor_rows=[self.anchor_rows[index] for index in indices],
+            has_gaps=True,
+        )
 
-    def _piece(self, own: slice) -> "Batch":
-        spans = [span for span in self.spans if span.anchors.start < own.stop and own.start < span.anchors.stop]
-        rows = slice(spans[0].rows.start, min(spans[-1].rows.stop, self.anchor_rows[own.stop - 1] + self.depth + 1))
-        return Batch(
+    def pieces(self, max_anchors: float) -> list["Batch"]:
+        """Share the anchors evenly among batches of at most so many. Each has only the rows that its anchors need."""
+        num_pieces = math.ceil(len(self.anchors) / max_anchors)
+        if num_pieces <= 1:
+            return [self]
+        edges = [len(self.anchors) * index // num_pieces for index in range(num_pieces + 1)]
+        return [self._piece(slice(start, stop)) for start, stop in pairwise(edges)]
+
+    def _piece(self, anchors: slice) -> "Batch":
+        spans = [span for span in self.spans if span.anchors.start < anchors.stop and anchors.start < span.anchors.stop]
+        last_row = self.anchor_rows[anchors.stop - 1] + self.depth
+        rows = slice(spans[0].rows.start, min(spans[-1].rows.stop, last_row + 1))
+        return replace(
+            self,
             tokens=self.tokens[rows],
             next_tokens=self.next_tokens[rows],
             positions=self.positions[rows],
             features=self.features[rows],
-            anchors=self.anchors[own] - rows.start,
-            valid=self.valid[own],
-            depth_rows=self.depth_rows[own] - rows.start,
-            spans=[Span(_within(span.rows, rows), _within(span.anchors, own)) for span in spans],
-            anchor_rows=[row - rows.start for row in self.anchor_rows[own]],
+            anchors=self.anchors[anchors] - rows.start,
+            valid=self.valid[anchors],
+            depth_rows=self.depth_rows[anchors] - rows.start,
+            spans=[Span(_within(span.rows, rows), _within(span.anchors, anchors)) for span in spans],
+            anchor_rows=[row - rows.start for row in self.anchor_rows[anchors]],
         )
 
 
-def _within(part: slice, whole: slice) -> slice:
-    return slice(max(part.start, whole.start) - whole.start, min(part.stop, whole.stop) - whole.start)
-
-
 def pack(documents: Sequence[Document], features: Sequence[Features] | None, depth: int, device: torch.device) -> Batch:
-    """Join documents, each with the features of its rows (all its tokens but the last). None leaves those empty."""
+    """Join documents into a batch, each with the features of its rows (all its tokens but the last).
+
+    Without `features`, the batch gets empty ones.
+    """
     valid_by_document = [document.valid(depth) for document in documents]
-    row_starts = [0, *accumulate(len(valid) for valid in valid_by_document)]
-    anchor_starts = [0, *accumulate(int(valid[:, 0].sum()) for valid in valid_by_document)]
-    valid = torch.cat(valid_by_document)
-    anchors = valid[:, 0].nonzero().squeeze(1)
-    return Batch(
+    row_slices = _consecutive_slices([len(valid) for valid in valid_by_document])
+    anchor_slices = _consecutive_slices([int(valid[:, 0].sum()) for valid in valid_by_document])
+    valid_by_row = torch.cat(valid_by_document)
+    anchors = valid_by_row[:, 0].nonzero().squeeze(1)
+    valid = valid_by_row[anchors]
+    batch = Batch(
         tokens=torch.cat([document.tokens[:-1] for document in documents]),
         next_tokens=torch.cat([document.tokens[1:] for document in documents]),
         positions=torch.cat([torch.arange(len(document) - 1) for document in documents]),
-        features=Features(torch.empty(len(valid), 0), {}) if features is None else Features.cat(features),
+        features=Features(torch.empty(len(valid_by_row), 0), {}) if features is None else Features.cat(features),
         anchors=anchors,
-        valid=valid[anchors],
-        depth_rows=anchors[:, None] + torch.arange(1, depth + 1) * valid[anchors],
-        spans=[Span(slice(*row_starts[i : i + 2]), slice(*anchor_starts[i : i + 2])) for i in range(len(documents))],
+        valid=valid,
+        depth_rows=anchors[:, None] + torch.arange(1, depth + 1).where(valid, 0),
+        spans=list(map(Span, row_slices, anchor_slices)),
         anchor_rows=anchors.tolist(),
-    ).to(device)
+    )
+    return batch.to(device)
 
 
 def fill(order: Iterable[int], lengths: Sequence[int], budget: int) -> Iterator[list[int]]:
-    """Group documents up to a budget of tokens. None is ever split: a longer one goes alone."""
+    """Group documents, in this order, up to a budget of tokens. None is ever split: a longer one goes alone."""
     group: list[int] = []
-    used = 0
+    num_tokens = 0
     for index in order:
-        if group and used + lengths[index] > budget:
+        if group and num_tokens + lengths[index] > budget:
             yield group
-            group, used = [], 0
+            group = []
+            num_tokens = 0
         group.append(index)
-        used += lengths[index]
+        num_tokens += lengths[index]
     if group:
         yield group
+
+
+def _consecutive_slices(lengths: Sequence[int]) -> list[slice]:
+    return [slice(start, stop) for start, stop in pairwise([0, *accumulate(lengths)])]
+
+
+def _within(part: slice, whole: slice) -> slice:
+    """Return where the overlap of two slices lies, counted from the start of `whole`."""
+    return slice(max(part.start, whole.start) - whole.start, min(part.stop, whole.stop) - whole.start)

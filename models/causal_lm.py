@@ -1,4 +1,8 @@
-"""What speculative decoding needs of a language model, whether it is the target or drafts for one."""
+"""What speculative decoding needs of a transformers language model, whether it is the target or drafts for one.
+
+That is: checks that refuse other kinds of model, ways to reach its parts in any architecture, and a pass over a packed
+batch in which no document sees another.
+"""
 
 import inspect
 import math
@@ -14,38 +18,63 @@ from drafthead.models.batch import Batch
 
 CHOOSE_A_DECODER = "Choose a decoder-only model whose layers all use attention."
 PLAIN_CACHES = {"DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer"}  # the last borrows another layer's
+SHORTEST_SHARE = 0.75  # the least length of a text in a padded pass, as a share of the longest
 
 
 def require_decoder(name: str, config: PreTrainedConfig) -> None:
+    """Refuse a config that is not that of a decoder-only causal LM."""
     if config.is_encoder_decoder:
         raise InputError(f"{name} is an encoder-decoder, not a causal LM", CHOOSE_A_DECODER)
-    if any(str(kind).endswith("ForMaskedLM") for kind in config.architectures or ()):
+    if any(str(architecture).endswith("ForMaskedLM") for architecture in config.architectures or ()):
         raise InputError(f"{name} is an encoder, not a causal LM", CHOOSE_A_DECODER)
-    brings_class = "AutoModelForCausalLM" in getattr(config, "auto_map", ())
-    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and not brings_class:
+    has_remote_class = "AutoModelForCausalLM" in getattr(config, "auto_map", ())
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and not has_remote_class:
         raise InputError(f"{name} is a {config.model_type} model, not a causal LM", CHOOSE_A_DECODER)
 
 
 def require_rollback(name: str, model: PreTrainedModel) -> None:
-    kinds = {type(layer).__name__ for layer in DynamicCache(config=model.config).layers}
-    attends = hasattr(model.config.get_text_config(decoder=True).per_layer_config[0], "num_attention_heads")
-    if not attends or getattr(model, "_is_stateful", False) or kinds - PLAIN_CACHES:
+    """Refuse a model whose memory of a text is more than keys and values, which can be cut back."""
+    cache_classes = {type(layer).__name__ for layer in DynamicCache(config=model.config).layers}
+    first_layer = model.config.get_text_config(decoder=True).per_layer_config[0]
+    has_attention = hasattr(first_layer, "num_attention_heads")
+    if not has_attention or getattr(model, "_is_stateful", False) or cache_classes - PLAIN_CACHES:
         raise InputError(f"{name} keeps a state that cannot be rolled back after a rejected draft", CHOOSE_A_DECODER)
 
 
 @torch.no_grad()
 def require_causal(name: str, model: PreTrainedModel) -> None:
-    """transformers also loads encoders as causal LMs, and no config key tells them apart reliably."""
-    probe = probe_tokens(model)[:, 1:]  # token 0 often pads, and its embedding may be zeros
-    texts = probe, torch.cat([probe[:, :1], probe[:, 1:] // 2], dim=1)
-    if relative_error(*(decoder_of(model)(input_ids=text, use_cache=False).last_hidden_state[:, 0] for text in texts)):
+    """Refuse a model whose first token's state depends on later tokens.
+
+    transformers also loads encoders as causal LMs, and no config key tells them apart reliably.
+    """
+    text = probe_tokens(model)[:, 1:]  # token 0 often pads, and its embedding may be zeros
+    other_text = torch.cat([text[:, :1], text[:, 1:] // 2], dim=1)
+    decoder = decoder_of(model)
+    first_state = decoder(input_ids=text, use_cache=False).last_hidden_state[:, 0]
+    other_first_state = decoder(input_ids=other_text, use_cache=False).last_hidden_state[:, 0]
+    if relative_error(first_state, other_first_state):
         raise InputError(f"{name} is an encoder, not a causal LM", CHOOSE_A_DECODER)
 
 
 def probe_tokens(model: PreTrainedModel) -> Tensor:
-    """[1, 16], spread over the vocabulary."""
-    table = model.get_output_embeddings() or model.get_input_embeddings()  # a tied draft model keeps only one
-    return torch.linspace(0, len(table.get_parameter("weight")) - 1, 16, device=input_device(model)).long()[None]
+    """Return token ids [1, 16] that are spread over the model's vocabulary."""
+    last_id = len(head_weight(model)) - 1
+    return torch.linspace(0, last_id, 16, device=input_device(model)).long()[None]
+
+
+def relative_error(actual: Tensor, expected: Tensor, roundings: int = 4) -> float:
+    """Return the largest difference relative to the largest value, or 0 if so many `roundings` explain it."""
+    largest = expected.float().abs().max().clamp(min=torch.finfo(torch.float32).tiny)  # all may be 0
+    error = float((actual.float() - expected).abs().max() / largest)
+    tolerance = roundings * max(2.5e-5, torch.finfo(expected.dtype).eps)
+    return 0 if error <= tolerance else error
+
+
+def head_weight(model: PreTrainedModel) -> Tensor:
+    """Return the weight of the model's head. A draft model with tied weights keeps it only as its embedding."""
+    head = model.get_output_embeddings() or model.get_input_embeddings()
+    weight: Tensor = head.get_parameter("weight")
+    return weight
 
 
 def input_device(model: PreTrainedModel) -> torch.device:
@@ -54,64 +83,64 @@ def input_device(model: PreTrainedModel) -> torch.device:
     return torch.device("cpu") if device.type == "meta" else device  # offloaded: its hooks move the input
 
 
-def relative_error(found: Tensor, expected: Tensor, roundings: int = 4) -> float:
-    """The largest difference relative to the largest value, or 0 where rounding in `expected` explains it."""
-    largest = expected.float().abs().max().clamp(min=torch.finfo(torch.float32).tiny)  # all may be 0
-    error = float((found.float() - expected).abs().max() / largest)
-    return 0 if error <= roundings * max(2.5e-5, torch.finfo(expected.dtype).eps) else error
-
-
 def cache_keyword(model: PreTrainedModel) -> str:
-    """transformers is renaming the argument."""
+    """Return the name of the argument that takes the model's cache, which transformers is renaming."""
     return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
 
 
 def decoder_of(model: PreTrainedModel) -> nn.Module:
-    """The model without its head. Where transformers cannot name it, it returns the whole model."""
+    """Return the model without its head."""
     decoder: nn.Module = model.get_decoder()
-    inner = (child for child in model.children() if isinstance(child, PreTrainedModel))
-    return next(inner, model) if decoder is model else decoder
+    if decoder is not model:
+        return decoder
+    # transformers returns the whole model where it cannot name the decoder.
+    inner_models = [child for child in model.children() if isinstance(child, PreTrainedModel)]
+    return inner_models[0] if inner_models else model
 
 
 def layers_of(name: str, model: PreTrainedModel) -> nn.ModuleList:
-    count = model.config.get_text_config(decoder=True).num_hidden_layers
+    """Return the model's decoder layers. `name` is what an error calls the model."""
+    num_layers = model.config.get_text_config(decoder=True).num_hidden_layers
     for module in decoder_of(model).modules():
-        if isinstance(module, nn.ModuleList) and len(module) == count:
+        if isinstance(module, nn.ModuleList) and len(module) == num_layers:
             return module
     raise InputError(f"{name} has no list of decoder layers to read hidden states from", CHOOSE_A_DECODER)
 
 
 def resident(module: nn.Module, name: str) -> Tensor:
-    """A module's own parameter with its values, even if a device map keeps those on the CPU or on disk."""
+    """Return a module's own parameter with its values, even if a device map keeps those on the CPU or on disk."""
     if not module.get_parameter(name).is_meta:
         return module.get_parameter(name)
     with align_module_device(module, torch.device("cpu")):
         return module.get_parameter(name).detach().clone()
 
 
-# Run a transformers model over a packed batch, so that no document sees another in any architecture.
-
-SHORTEST_SHARE = 0.75  # of the longest document of a pass
-
-
 def like_lengths(lengths: Sequence[int], budget: float = math.inf) -> list[list[int]]:
     """Group the indices of texts so that little is padding, and no group of several exceeds a budget of tokens."""
+
+    def fits(index: int, group: list[int]) -> bool:
+        longest = lengths[group[0]]
+        return lengths[index] >= SHORTEST_SHARE * longest and longest * (len(group) + 1) <= budget
+
     groups: list[list[int]] = []
-    for text in sorted(range(len(lengths)), key=lambda i: -lengths[i]):
-        longest = lengths[groups[-1][0]] if groups else math.inf
-        if lengths[text] >= SHORTEST_SHARE * longest and longest * (len(groups[-1]) + 1) <= budget:
-            groups[-1].append(text)
+    for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
+        if groups and fits(index, groups[-1]):
+            groups[-1].append(index)
         else:
-            groups.append([text])
+            groups.append([index])
     return groups
 
 
 def final_states(model: PreTrainedModel, batch: Batch) -> Tensor:
-    """[rows, hidden], with gradients. Documents of like length share a pass, padded on the right: no mask needed."""
+    """Return the model's final states [rows, hidden] of a packed batch, with gradients.
+
+    Documents of similar length share a pass. They are padded on the right, so no architecture needs a mask.
+    """
     texts = batch.tokens.to(input_device(model)).split(batch.lengths)
     states: dict[int, Tensor] = {}
     for group in like_lengths(batch.lengths):
-        padded = nn.utils.rnn.pad_sequence([texts[i] for i in group], batch_first=True)
-        output = decoder_of(model)(input_ids=padded, use_cache=False).last_hidden_state
-        states |= {i: rows[: len(texts[i])] for i, rows in zip(group, output, strict=True)}
-    return torch.cat([states[i] for i in range(len(texts))]).to(batch.tokens.device, torch.float32)
+        padded = nn.utils.rnn.pad_sequence([texts[index] for index in group], batch_first=True)
+        padded_states = decoder_of(model)(input_ids=padded, use_cache=False).last_hidden_state
+        for index, rows in zip(group, padded_states, strict=True):
+            states[index] = rows[: len(texts[index])]
+    return torch.cat([states[index] for index in range(len(texts))]).to(batch.tokens.device, torch.float32)

@@ -1,217 +1,297 @@
-"""The loss of a step: on the draft's logits and, for a feature predictor, by regression on the target's state.
+"""The loss of a micro-batch: a criterion on the draft's logits, and the losses that the method adds to it.
 
-Logits are formed in chunks. Autograd would keep them all until the backward pass, so the gradient is taken along
-with the loss.
+Logits are formed in chunks. Autograd would keep them all until the backward pass, so their gradient is taken along with
+the loss. `models/batch.py` explains the slots by which the chunks go.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from drafthead.configs.sections.train import TrainSettings
-from drafthead.models.batch import Batch
+from drafthead.models.batch import Batch, Document
 from drafthead.models.device import training_precision
 from drafthead.models.drafters.base import Drafter
 from drafthead.models.parts import compiled, recomputed, running
 from drafthead.models.target.embed_head import Teacher
+from drafthead.train.criteria import CRITERIA, TeacherTargets
 from drafthead.train.dataloader import Source
 from drafthead.train.sampler import most_anchors
 
-# How far a draft distribution is from what it is taught: each row's loss, and its gradient at the draft's logits.
-
-LK_DECAY = 3.0  # how soon, as acceptance rises, KL gives way to it
-
-
-class TeacherTargets(NamedTuple):
-    """The same for each depth that predicts a row. What the criterion does not need is left empty."""
-
-    labels: Tensor  # [rows, 1, 1]: the written token, as an index into the taught vocabulary
-    law: Tensor  # [rows, 1, taught]: the target's distribution, renormalised
-    mass: Tensor  # [rows, 1, 1]: the share of the taught tokens in its whole distribution
-
-
-class Criterion(NamedTuple):
-    """`measure` takes the draft's log-probabilities [rows, depths, taught], and may overwrite them."""
-
-    measure: Callable[[Tensor, TeacherTargets], tuple[Tensor, Tensor]]
-    needs_law: bool = True
-    needs_mass: bool = False
-
-
-def _soft(log_draft: Tensor, lesson: TeacherTargets) -> tuple[Tensor, Tensor]:
-    return -(lesson.law @ log_draft.mT)[:, 0], log_draft.exp_().sub_(lesson.law)
-
-
-def _hard(log_draft: Tensor, lesson: TeacherTargets) -> tuple[Tensor, Tensor]:
-    written = lesson.labels.expand(-1, log_draft.shape[1], 1)
-    own = log_draft.gather(-1, written)
-    return -own[..., 0], log_draft.exp_().scatter_(-1, written, own.expm1())
-
-
-def _lk(log_draft: Tensor, lesson: TeacherTargets) -> tuple[Tensor, Tensor]:
-    """The hybrid of the LK paper: KL while little is accepted, and then the rate of rejection itself."""
-    law, draft = lesson.law, log_draft.exp()
-    divergence = (torch.xlogy(law, law) - law * log_draft).sum(-1, keepdim=True)
-    whole = law * lesson.mass
-    acceptance, short = torch.minimum(draft, whole).sum(-1, keepdim=True), draft * (draft < whole)
-    blend = torch.exp(-LK_DECAY * acceptance)
-    losses = blend * divergence + (1 - blend) * (1 - acceptance)
-    return losses[..., 0], blend * (draft - law) + (1 - blend) * (draft * short.sum(-1, keepdim=True) - short)
-
-
-CRITERIA = {"soft": Criterion(_soft), "hard": Criterion(_hard, needs_law=False), "lk": Criterion(_lk, needs_mass=True)}
-
-
 CHUNK_LOGITS = {"cpu": 2**22, "cuda": 2**27}
-FEWEST_ROWS = 96  # below this, a chunk's time goes on reading the head and adding to its gradient
+OTHER_CHUNK_LOGITS = 2**23
+MIN_CHUNK_ROWS = 96  # below this, a chunk's time goes on reading the head and adding to its gradient
+ANCHOR_STREAM = 1  # sets the sampling of a document's anchors apart from its noise, which has the same seed
 
 
 def chunk_rows(device: torch.device, vocab_size: int) -> int:
-    """How many states go through a head at once."""
-    return max(FEWEST_ROWS, CHUNK_LOGITS.get(device.type, 2**23) // vocab_size)
+    """Return how many states go through a head at once."""
+    return max(MIN_CHUNK_ROWS, CHUNK_LOGITS.get(device.type, OTHER_CHUNK_LOGITS) // vocab_size)
 
 
 class Objective(torch.nn.Module):
-    """Owns all trainable weights, so that a distributed wrapper takes it as it is."""
+    """The training loss as a module. It owns all trainable weights, so a distributed wrapper takes it as it is."""
 
     def __init__(
         self, drafter: Drafter, source: Source, teacher: Teacher, vocabulary: Tensor, settings: TrainSettings
     ) -> None:
-        """`vocabulary` holds the tokens that are taught, ascending."""
+        """`vocabulary` is the loss vocabulary: the target's ids of the tokens that are taught, ascending."""
         super().__init__()
-        self.drafter, self.source, self.vocabulary, self.settings = drafter, source, vocabulary, settings
+        self.drafter = drafter
+        self.source = source
+        self.vocabulary = vocabulary
+        self.settings = settings
         self.criterion = CRITERIA[settings.loss or "soft"]
+        self.temperature = settings.teacher_temperature or 1
+        self.dtype: torch.dtype = getattr(torch, training_precision(settings.precision, vocabulary.device))
         self.whole_teacher = teacher
         self.teacher = teacher.restricted(vocabulary) if len(vocabulary) < len(teacher.weight) else teacher
-        self.temperature, self.regression_weight = settings.teacher_temperature or 1, settings.regression_weight
-        self.dtype: torch.dtype = getattr(torch, training_precision(settings.precision, vocabulary.device))
-        self.chunk_rows = chunk_rows(
-            vocabulary.device, len(teacher.weight if self.criterion.needs_mass else vocabulary)
-        )
-        # A borrowed head is sharpened like the teacher, so that the target's own state minimises both losses.
-        borrowed = drafter.config.borrows_head
-        self.frozen_head = self.teacher.weight.float() * (teacher.scale / self.temperature) if borrowed else None
+        num_teacher_logits = len(teacher.weight) if self.criterion.needs_mass else len(vocabulary)
+        self.chunk_rows = chunk_rows(vocabulary.device, num_teacher_logits)
+        # A borrowed head is sharpened like the teacher, so that the target's own state minimises the loss.
+        self.sharpening = teacher.scale / self.temperature
+        self.frozen_head = self.teacher.weight.float() * self.sharpening if drafter.config.borrows_head else None
 
     def trained_state(self) -> dict[str, Tensor]:
-        """What a checkpoint holds. Frozen weights are made again, as they were made at first."""
+        """Return what a checkpoint holds. Frozen weights are left out, and made again as they were made at first."""
         state = self.drafter.state_dict(keep_vars=True) | self.source.state_dict(keep_vars=True)
         frozen = {weight for weight in self.parameters() if not weight.requires_grad}
         return {name: tensor.detach() for name, tensor in state.items() if tensor not in frozen}
 
     @contextmanager
     def tuned(self) -> Iterator[None]:
-        """While this lasts, its parts are compiled or recomputed. No result changes."""
-        with ExitStack() as held:
+        """Compile or recompute parts of the step while this context lasts, as the settings ask. No result changes."""
+        with ExitStack() as stack:
             if self.settings.compile:
-                held.enter_context(running([*self.drafter.fusable(), (self, "measure")], compiled))
+                stack.enter_context(running([*self.drafter.fusable(), (self, "losses_and_gradients")], compiled))
             if self.settings.activation_checkpointing:
-                held.enter_context(running([*self.drafter.recomputable(), *self.source.recomputable()], recomputed))
+                stack.enter_context(running([*self.drafter.recomputable(), *self.source.recomputable()], recomputed))
             yield
 
+    def with_sampled_anchors(self, batch: Batch, seeds: Sequence[Sequence[int]]) -> Batch:
+        """Return the batch with only the anchors that the method trains on.
+
+        Each document has its own seed, so its anchors do not depend on the rank or the micro-batch that it lands in.
+        """
+        indices: list[int] = []
+        for span, seed in zip(batch.spans, seeds, strict=True):
+            sampled = self._sample_anchors(span.anchors.stop - span.anchors.start, seed)
+            indices.extend(span.anchors.start + index for index in sampled)
+        return batch.select_anchors(indices)
+
+    def count_labels(self, document: Document, depth: int, seed: Sequence[int]) -> Tensor:
+        """Return how many labels [depth] a document has at the anchors that `with_sampled_anchors` keeps of it."""
+        valid_by_row = document.valid(depth)
+        valid = valid_by_row[valid_by_row[:, 0]]
+        sampled = self._sample_anchors(len(valid), seed)
+        if len(sampled) < len(valid):
+            valid = valid[list(sampled)]
+        return valid.sum(0)
+
     def pieces(self, batch: Batch) -> list[Batch]:
-        """What to run at once."""
+        """Cut a micro-batch into the pieces that are run at once."""
         longest = max(batch.lengths)
         return batch.pieces(most_anchors(self.settings, self.drafter.config, self.vocabulary.device, longest))
-
-    def teach(self, final: Tensor, labels: Tensor) -> TeacherTargets:
-        """From these final states of the target."""
-        final = final[:, None]
-        law = mass = final[..., :0]
-        if self.criterion.needs_mass:
-            logits = self.whole_teacher.logits(final).div_(self.temperature)
-            taught = logits[..., self.vocabulary]
-            law, mass = taught.softmax(-1), (taught.logsumexp(-1) - logits.logsumexp(-1)).exp()[..., None]
-        elif self.criterion.needs_law:
-            law = self.teacher.logits(final).div_(self.temperature).softmax(-1)
-        return TeacherTargets(labels[:, None, None], law, mass)
-
-    def measure(self, logits: Tensor, lesson: TeacherTargets) -> tuple[Tensor, Tensor]:
-        """The loss of each of `logits` [rows, depths, taught], and its gradient there. It overwrites them."""
-        wide = logits.float()
-        losses, gradients = self.criterion.measure(torch.log_softmax(wide, -1, out=wide), lesson)
-        return losses, gradients.to(logits.dtype)
 
     def forward(
         self, batch: Batch, scales: Tensor, noisy: Batch | None = None, done: float = 1.0
     ) -> tuple[Tensor, Tensor]:
-        """The loss, which is `scales @ sums`, and those sums over rows: each depth's, then the source's.
+        """Return the loss, which is `scales @ sums`, and those sums: that of each depth, and then the source's own.
 
-        The drafter reads what the source makes of `noisy` or `batch`, and is always taught by `batch`.
+        The drafter reads what the source makes of `noisy` or else of `batch`, and is always taught by `batch`.
+        `done` is the share of the steps that are done.
         """
-        (read, own_loss), depth_scales = self.source(noisy or batch, done), scales[:-1]
-        with torch.autocast(batch.tokens.device.type, torch.bfloat16, enabled=self.dtype != torch.float32):
-            states, frozen = self.drafter.unroll(read), self.frozen_head
-        heads = dict.fromkeys(self.drafter.head(level) if frozen is None else frozen for level in range(batch.depth))
-        loss, sums = _ChunkedLoss.apply(self, batch, depth_scales, states, *heads)  # type: ignore[no-untyped-call]
-        if self.regression_weight:
-            wanted = batch.features.final[batch.depth_rows].float()
-            size = wanted.square().mean(-1, keepdim=True).sqrt()  # so that one weight suits targets of any scale
-            errors = torch.nn.functional.smooth_l1_loss(states / size, wanted / size, reduction="none").mean(-1)
-            regression = self.regression_weight * (errors * batch.valid).sum(0)
-            loss, sums = loss + regression @ depth_scales, sums + regression.detach()
-        return loss + own_loss * scales[-1], torch.cat([sums, own_loss.detach()[None]])
+        depth_scales = scales[:-1]
+        inputs, source_loss = self.source(noisy or batch, done)
+        with self.autocast():
+            states = self.drafter.unroll(inputs)
+        heads = self._heads(batch.depth)
+        loss, sums, token_losses = _LogitLoss.apply(  # type: ignore[no-untyped-call]
+            self, batch, depth_scales, states, len(heads), *heads, *self._bias_weights(batch)
+        )
+        for aux_loss in self.drafter.aux_losses(states, batch, token_losses, self.settings):
+            aux_sums = aux_loss.weight * aux_loss.losses.where(batch.valid, 0).sum(0)
+            loss = loss + aux_sums @ depth_scales
+            sums = sums + aux_sums.detach()
+        return loss + source_loss * scales[-1], torch.cat([sums, source_loss.detach()[None]])
+
+    def autocast(self) -> torch.autocast:
+        """Return the context in which products are formed in the training precision."""
+        return torch.autocast(self.vocabulary.device.type, torch.bfloat16, enabled=self.dtype != torch.float32)
+
+    def teacher_targets(self, final: Tensor, labels: Tensor) -> TeacherTargets:
+        """Return what the rows with these final states of the target and these labels teach."""
+        final = final[:, None]
+        probs = mass = final[..., :0]
+        if self.criterion.needs_mass:
+            whole_logits = self.whole_teacher.logits(final).div_(self.temperature)
+            logits = whole_logits[..., self.vocabulary]
+            probs = logits.softmax(-1)
+            mass = (logits.logsumexp(-1) - whole_logits.logsumexp(-1)).exp()[..., None]
+        elif self.criterion.needs_probs:
+            probs = self.teacher.logits(final).div_(self.temperature).softmax(-1)
+        return TeacherTargets(labels[:, None, None], probs, mass)
+
+    def losses_and_gradients(self, logits: Tensor, targets: TeacherTargets) -> tuple[Tensor, Tensor]:
+        """Return the loss of each of `logits` [rows, depths, loss vocabulary] and its gradient. It overwrites them."""
+        float_logits = logits.float()
+        log_probs = torch.log_softmax(float_logits, -1, out=float_logits)
+        losses, gradients = self.criterion.losses_and_gradients(log_probs, targets)
+        return losses, gradients.to(logits.dtype)
+
+    def logit_bias(self, previous_tokens: Tensor) -> Tensor | None:
+        """Return the drafter's bias [rows, loss vocabulary], on the scale of the head that the loss uses."""
+        with torch.enable_grad(), self.autocast():
+            bias = self.drafter.logit_bias(previous_tokens)
+            if bias is None or self.frozen_head is None:
+                return bias
+            return bias[:, self.vocabulary] * self.sharpening
+
+    def _heads(self, depth: int) -> list[Tensor]:
+        """Return one head for all depths, or one for each."""
+        if self.frozen_head is not None:
+            return [self.frozen_head]
+        return list(dict.fromkeys(self.drafter.head(depth_index) for depth_index in range(depth)))
+
+    def _bias_weights(self, batch: Batch) -> list[Tensor]:
+        """Return the weights that the drafter's bias on the logits may depend on."""
+        if self.drafter.logit_bias(batch.tokens[:1]) is None:
+            return []
+        return [weight for weight in self.drafter.parameters() if weight.requires_grad]
+
+    def _sample_anchors(self, num_anchors: int, seed: Sequence[int]) -> Sequence[int]:
+        return self.drafter.sample_anchors(num_anchors, np.random.default_rng([*seed, ANCHOR_STREAM]))
 
 
-class _ChunkedLoss(torch.autograd.Function):
+class _Grid:
+    """Lays the predictions of a batch out as [slots, columns], so that those of one slot share what they are taught."""
+
+    def __init__(self, batch: Batch, num_heads: int) -> None:
+        self.batch = batch
+        self.rows = batch.slot_rows()
+        # A column for each depth would be mostly empty if the anchors have gaps. Only separate heads need that.
+        self.is_flat = batch.has_gaps and num_heads == 1
+
+    def by_slot(self, by_anchor: Tensor) -> Tensor:
+        """Turn [anchors, depth, ...] into [slots, columns, ...], with zeros where no prediction lies."""
+        if self.is_flat:
+            return by_anchor.flatten(0, 1)[:, None]
+        by_slot = by_anchor.new_zeros(len(self.rows), *by_anchor.shape[1:])
+        for depth_index in range(self.batch.depth):
+            by_slot[self.batch.slots(depth_index), depth_index] = by_anchor[:, depth_index]
+        return by_slot
+
+    def by_anchor(self, by_slot: Tensor) -> Tensor:
+        """Undo `by_slot`."""
+        depth = self.batch.depth
+        if self.is_flat:
+            return by_slot.view(len(self.batch.anchors), depth, *by_slot.shape[2:])
+        return torch.stack([by_slot[self.batch.slots(index), index] for index in range(depth)], dim=1)
+
+
+class _LogitLoss(torch.autograd.Function):
+    """The criterion on all of a batch's logits. The forward pass also works out every gradient."""
+
     @staticmethod
     def forward(
-        ctx: Any, objective: Objective, batch: Batch, depth_scales: Tensor, states: Tensor, *heads: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """There is one head for all depths, or one for each."""
-        vocabulary, dtype, levels = objective.vocabulary, objective.dtype, batch.depth // len(heads)
-        # Neighbouring anchors predict one row at different depths. Lined up by that row, they share its lesson.
-        states, valid = _by_row(states.to(dtype)), _by_row(batch.valid)
-        last = batch.depth_rows[-1] if len(batch.anchors) else batch.anchors.new_zeros(batch.depth)
-        rows = torch.cat([batch.depth_rows[:, 0], last[1:]])
-        labels = torch.searchsorted(vocabulary, batch.next_tokens[rows]).clamp(max=len(vocabulary) - 1)
-        # A token outside the draft vocabulary has no logit here, so its row teaches nothing.
-        taught = valid & (vocabulary[labels] == batch.next_tokens[rows])[:, None]
-        weights = (taught * depth_scales)[..., None]
-        losses, state_grads = (states.new_empty(shape, dtype=torch.float32) for shape in (valid.shape, states.shape))
-        head_grads = [torch.zeros_like(head) if head.requires_grad else None for head in heads]
-        heads, size = tuple(head.to(dtype) for head in heads), max(1, objective.chunk_rows // levels)
-        room = states.new_empty(min(size, len(rows)), levels, len(vocabulary))  # fresh pages cost a CPU a twentieth
-        for chunk in (slice(start, start + size) for start in range(0, len(rows), size)):
-            with torch.autocast(rows.device.type, torch.bfloat16, enabled=dtype != torch.float32):
-                lesson = objective.teach(batch.features.final[rows[chunk]], labels[chunk])
-            for i, (head, head_grad) in enumerate(zip(heads, head_grads, strict=True)):
-                own = chunk, slice(i * levels, (i + 1) * levels)
-                logits = torch.matmul(states[own].contiguous(), head.T, out=room[: len(lesson.labels)])
-                losses[own], logit_grads = objective.measure(logits, lesson)
-                # The weights go on the narrow side of each product, which spares a pass over the logits.
-                state_grads[own] = (logit_grads @ head) * weights[own]
-                if head_grad is not None:
-                    _add_product(head_grad, logit_grads.flatten(0, 1).T, (states[own] * weights[own]).flatten(0, 1))
-        sums = (losses * taught).sum(0)
-        ctx.grads = [_by_anchor(state_grads), *head_grads]
-        ctx.mark_non_differentiable(sums)
-        return (sums * depth_scales).sum(), sums
+        ctx: Any,
+        objective: Objective,
+        batch: Batch,
+        depth_scales: Tensor,
+        states: Tensor,
+        num_heads: int,
+        *weights: Tensor,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the loss, its unscaled sum at each depth, and that of each prediction [anchors, depth].
+
+        `weights` are the heads, and then the weights behind the drafter's bias on the logits.
+        """
+        vocabulary = objective.vocabulary
+        grid = _Grid(batch, num_heads)
+        written_tokens = batch.next_tokens[grid.rows]
+        labels = torch.searchsorted(vocabulary, written_tokens).clamp(max=len(vocabulary) - 1)
+        # A token outside the loss vocabulary has no logit here, so its row teaches nothing.
+        is_taught = grid.by_slot(batch.valid) & (vocabulary[labels] == written_tokens)[:, None]
+        scales = depth_scales.where(is_taught.view(-1, batch.depth), 0).view(*is_taught.shape, 1)
+
+        chunks = _Chunks(objective, grid.by_slot(states.to(objective.dtype)), weights[:num_heads], weights[num_heads:])
+        for slots in chunks.slices():
+            rows = grid.rows[slots]
+            with objective.autocast():
+                targets = objective.teacher_targets(batch.features.final[rows], labels[slots])
+            bias = objective.logit_bias(batch.tokens[rows]) if chunks.bias_weights else None
+            chunks.add(slots, targets, bias, scales[slots])
+
+        losses = chunks.losses * is_taught
+        sums = losses.view(-1, batch.depth).sum(0)
+        token_losses = grid.by_anchor(losses)
+        ctx.gradients = [grid.by_anchor(chunks.state_gradients), None, *chunks.head_gradients, *chunks.bias_gradients]
+        ctx.mark_non_differentiable(sums, token_losses)
+        ctx.set_materialize_grads(False)
+        return (sums * depth_scales).sum(), sums, token_losses
 
     @staticmethod
-    def backward(ctx: Any, *output_grads: Tensor) -> tuple[Tensor | None, ...]:
-        grads = vars(ctx).pop("grads")  # autograd copies a gradient that something else still holds
-        return None, None, None, *(None if grad is None else grad.mul_(output_grads[0]) for grad in grads)
+    def backward(ctx: Any, *output_gradients: Tensor) -> tuple[Tensor | None, ...]:
+        gradients = vars(ctx).pop("gradients")  # autograd copies a gradient that something else still holds
+        scaled = [None if gradient is None else gradient.mul_(output_gradients[0]) for gradient in gradients]
+        return None, None, None, *scaled
 
 
-def _by_row(by_anchor: Tensor) -> Tensor:
-    """Move each depth along by its level, which takes depth - 1 more places. What enters another reply is not valid."""
-    anchors, depth, *rest = by_anchor.shape
-    by_row = by_anchor.new_zeros(anchors + depth - 1, depth, *rest)
-    for level in range(depth):
-        by_row[level : level + anchors, level] = by_anchor[:, level]
-    return by_row
+class _Chunks:
+    """Gathers the losses and the gradients of a grid of states [slots, columns, hidden], some slots at a time."""
 
+    def __init__(
+        self, objective: Objective, states: Tensor, heads: Sequence[Tensor], bias_weights: Sequence[Tensor]
+    ) -> None:
+        self.objective = objective
+        self.states = states
+        self.losses = states.new_empty(states.shape[:2], dtype=torch.float32)
+        self.state_gradients = states.new_empty(states.shape, dtype=torch.float32)
+        self.head_gradients = [torch.zeros_like(head) if head.requires_grad else None for head in heads]
+        self.heads = [head.to(objective.dtype) for head in heads]
+        self.bias_weights = bias_weights
+        self.bias_gradients: list[Tensor | None] = [None] * len(bias_weights)
+        self.columns_per_head = states.shape[1] // len(heads)
+        self.chunk_slots = max(1, objective.chunk_rows // self.columns_per_head)
+        # All chunks use one buffer, as fresh pages cost a CPU a twentieth of its time.
+        num_slots = min(self.chunk_slots, len(states))
+        self.logits_buffer = states.new_empty(num_slots, self.columns_per_head, len(objective.vocabulary))
 
-def _by_anchor(by_row: Tensor) -> Tensor:
-    places, depth = by_row.shape[:2]
-    return torch.stack([by_row[level : level + places - depth + 1, level] for level in range(depth)], dim=1)
+    def slices(self) -> list[slice]:
+        """Return the slots of each chunk."""
+        return [slice(start, start + self.chunk_slots) for start in range(0, len(self.states), self.chunk_slots)]
+
+    def add(self, slots: slice, targets: TeacherTargets, bias: Tensor | None, scales: Tensor) -> None:
+        """Run one chunk through each head. `scales` [slots, columns, 1] are its predictions' weights in the loss."""
+        for index, (head, head_gradient) in enumerate(zip(self.heads, self.head_gradients, strict=True)):
+            columns = slice(index * self.columns_per_head, (index + 1) * self.columns_per_head)
+            states = self.states[slots, columns]
+            head_scales = scales[:, columns]
+            logits = torch.matmul(states.contiguous(), head.T, out=self.logits_buffer[: len(states)])
+            if bias is not None:
+                logits += bias[:, None]
+            self.losses[slots, columns], logit_gradients = self.objective.losses_and_gradients(logits, targets)
+            # The scales go on the narrow side of each product, which spares a pass over the logits.
+            self.state_gradients[slots, columns] = (logit_gradients @ head) * head_scales
+            if head_gradient is not None:
+                _add_product(head_gradient, logit_gradients.flatten(0, 1).T, (states * head_scales).flatten(0, 1))
+            if bias is not None and bias.requires_grad:
+                self._add_bias_gradients(bias, (logit_gradients * head_scales).sum(1))
+
+    def _add_bias_gradients(self, bias: Tensor, gradient_at_bias: Tensor) -> None:
+        gradients = torch.autograd.grad(bias, self.bias_weights, gradient_at_bias, retain_graph=True, allow_unused=True)
+        for index, gradient in enumerate(gradients):
+            total = self.bias_gradients[index]
+            if gradient is not None:
+                self.bias_gradients[index] = gradient if total is None else total + gradient
 
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
-    """The sum stays in float32 whatever the product is formed in."""
+    """Add a matrix product to `total`, which stays in float32 whatever the product is formed in."""
     if left.dtype == total.dtype:
         total.addmm_(left, right)
     else:

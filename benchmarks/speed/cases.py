@@ -10,6 +10,7 @@ from safetensors.torch import save_file
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+from drafthead.configs.sections.drafter import DrafterSettings
 from drafthead.configs.sections.target import TargetSettings
 from drafthead.models.batch import Document
 from drafthead.models.causal_lm import decoder_of
@@ -38,7 +39,7 @@ def open_target(name, device, precision):
 
 
 def taps_of(target):
-    return Eagle3.architecture(target.layer_config)["taps"]
+    return Eagle3.architecture(DrafterSettings(), target.layer_config)["taps"]
 
 
 def texts(target, count, length):

@@ -4,10 +4,11 @@ import torch
 from transformers import AutoConfig
 from worker import serve
 
+from drafthead.configs.sections.drafter import DrafterSettings
 from drafthead.configs.sections.train import TrainSettings
 from drafthead.models.batch import Document, Features, pack
-from drafthead.models.drafters.base import DrafterConfig
 from drafthead.models.drafters.eagle3 import Eagle3
+from drafthead.models.drafters.eagle_config import EagleConfig
 from drafthead.models.target.embed_head import Teacher
 from drafthead.train.dataloader import Source
 from drafthead.train.loss import Objective
@@ -16,7 +17,7 @@ from drafthead.train.sampler import deal, micro_batch_tokens
 
 def new_drafter(target, depth, vocab_size, draft_vocab_size):
     sizes = {"hidden_size": target.hidden_size, "vocab_size": vocab_size, "draft_vocab_size": draft_vocab_size}
-    return Eagle3(DrafterConfig(method="eagle3", depth=depth, **sizes, **Eagle3.architecture(target)))
+    return Eagle3(EagleConfig(method="eagle3", depth=depth, **sizes, **Eagle3.architecture(DrafterSettings(), target)))
 
 
 def prepare(case, mode):

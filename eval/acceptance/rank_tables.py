@@ -1,4 +1,4 @@
-"""One drafter on the target's replies: a table for each, from which any chain or tree is then walked."""
+"""One drafter on the target's replies: a table for each reply, from which any chain or tree is then walked."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,8 +7,8 @@ import torch
 
 from drafthead.configs.sections.target import GenerationSettings
 from drafthead.eval.acceptance.breakdown import Walked
-from drafthead.eval.acceptance.replay import rank_table, sampled_hits, walk
-from drafthead.eval.decoding import TEST_STREAM
+from drafthead.eval.acceptance.replay import count_leading_hits, rank_table, sampled_hits, walk
+from drafthead.eval.decoding import ACCEPT_STREAM
 from drafthead.eval.references import Turn
 from drafthead.models.batch import Document, Features, pack
 from drafthead.models.decoding.sampling import draws
@@ -19,33 +19,37 @@ from drafthead.models.target.model import Target
 
 @dataclass(frozen=True)
 class Table:
+    """How well a drafter predicts one reply from each of its anchors."""
+
     turn: Turn
-    ranks: list[list[int]]  # [anchors, depth]
-    leading_hits: list[int]  # of the deepest chain, greedy or sampled
-    covered: int  # tokens of the reply that lie in the draft vocabulary
+    ranks: list[list[int]]  # [anchors, depth]: the rank of the written token among the drafter's guesses
+    leading_hits: list[int]  # [anchors]: the accepted drafts of the deepest chain, greedy or sampled
+    covered: int  # the tokens of the reply that lie in the draft vocabulary
 
 
 @torch.no_grad()
 def tabulate(
     target: Target, drafter: Drafter, turn: Turn, features: Features, depth: int, sampling: GenerationSettings | None
 ) -> Table:
-    """`sampling` is given if a chain's drafts are sampled."""
-    covered = int((drafter.draft_ids(torch.tensor(turn.reply, device=target.device)) >= 0).sum())
+    """Return the drafter's table of one reply. `sampling` is given if a chain's drafts are sampled."""
+    reply_ids = drafter.draft_ids(torch.tensor(turn.reply, device=target.device))
     batch = pack([Document.of_reply(turn.request.prompt, turn.reply)], [features], depth, target.device)
     states = drafter.unroll(batch)
     ranks = rank_table(drafter, batch, states)
-    hits = ranks == 0
     if sampling:
-        # Drawn depth by depth, so that a depth's figure does not change with how many are scored.
-        coins = draws(turn.request.prompt, ranks.numel(), 0, TEST_STREAM).view(depth, len(ranks)).T
-        hits = sampled_hits(drafter, batch, states, target.teacher, sampling, coins)
-    return Table(turn, ranks.tolist(), hits.cumprod(dim=1).sum(dim=1).tolist(), covered)
+        # Drawn depth by depth, so that a depth's figure does not change with how many depths are scored.
+        uniforms = draws(turn.request.prompt, ranks.numel(), seed=0, stream=ACCEPT_STREAM).view(depth, len(ranks)).T
+        hits = sampled_hits(drafter, batch, states, target.teacher, sampling, uniforms)
+    else:
+        hits = ranks == 0
+    return Table(turn, ranks.tolist(), count_leading_hits(hits), covered=int((reply_ids >= 0).sum()))
 
 
 def walk_chain(tables: Sequence[Table], depth: int) -> list[Walked]:
+    """Return the rounds of each reply with a chain of this depth."""
     return [Walked(table.turn, walk([min(hits, depth) for hits in table.leading_hits])) for table in tables]
 
 
 def walk_tree(tables: Sequence[Table], tree: Tree) -> list[Walked]:
-    """A tree's drafts are always the likeliest ones."""
+    """Return the rounds of each reply with this tree, whose drafts are always the likeliest ones."""
     return [Walked(table.turn, walk([tree.accepts(ranks) for ranks in table.ranks])) for table in tables]

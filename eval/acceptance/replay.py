@@ -1,12 +1,15 @@
 """Acceptance without decoding: rank the tokens that the target wrote, then walk them as an engine would.
 
-It is exact because lossless decoding emits the target's own text whatever the drafter; a depth only counts
-when the earlier ones were right, so its inputs are the teacher-forced ones; and a drafter's state at an anchor
-does not depend on where earlier rounds ended.
+This is exact for three reasons:
+
+- Lossless decoding emits the target's own text, whatever the drafter.
+- A depth counts only when the earlier ones were right, so its inputs are the teacher-forced ones.
+- A drafter's state at an anchor does not depend on where earlier rounds ended.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,79 +21,118 @@ from drafthead.models.decoding.tree import RANKS
 from drafthead.models.drafters.base import Drafter
 from drafthead.models.target.embed_head import Teacher
 
-# The rank of a token outside the draft vocabulary, past the reply's end, or behind one that no tree holds.
+# The rank of a token outside the draft vocabulary, past the reply's end, or after one that no tree holds.
 NEVER = 2**30
 CHUNK_LOGITS = 2**23
 
-Rounds = list[int]  # the drafts accepted in each verification
+Rounds = list[int]  # the number of drafts accepted in each verification
+
+
+def replay(drafter: Drafter, batch: Batch) -> list[Rounds]:
+    """Return the rounds of a greedy chain in each document, with all of its replies together."""
+    leading_hits = count_leading_hits(rank_table(drafter, batch) == 0)
+    rounds_by_document = []
+    for span in batch.spans:
+        rounds: Rounds = []
+        for reply in _replies(batch.anchor_rows, span.anchors):
+            rounds += walk(leading_hits[reply])
+        rounds_by_document.append(rounds)
+    return rounds_by_document
+
+
+def walk(leading_hits: Sequence[int]) -> Rounds:
+    """Return the rounds of one reply, from the number of leading hits at each of its anchors.
+
+    The reply's first token comes from the prefill and its last counts as the target's own, so each round emits its
+    accepted drafts and one more.
+    """
+    rounds = []
+    anchor = 0
+    while anchor < len(leading_hits):
+        num_accepted = min(leading_hits[anchor], len(leading_hits) - anchor - 1)
+        rounds.append(num_accepted)
+        anchor += num_accepted + 1
+    return rounds
+
+
+def count_leading_hits(hits: Tensor) -> list[int]:
+    """Return for each anchor of `hits` [anchors, depth] how many depths are hits before the first miss."""
+    return hits.cumprod(dim=1).sum(dim=1).tolist()
 
 
 @torch.no_grad()
 def rank_table(drafter: Drafter, batch: Batch, states: Tensor | None = None) -> Tensor:
-    """[anchors, depth]: how many draft tokens come before the written one. As in argmax, ties go to the first.
+    """Return how many draft tokens come before the written one, as [anchors, depth]. Ties go to the lower id.
 
     `states` is the drafter's unroll of the batch, if that is at hand.
     """
-    states = drafter.unroll(batch) if states is None else states
-    ids = torch.arange(len(drafter.vocabulary), device=batch.anchors.device)
+    if states is None:
+        states = drafter.unroll(batch)
+    draft_ids = torch.arange(len(drafter.vocabulary), device=batch.anchors.device)
     ranks = torch.full_like(batch.labels, NEVER)
-    for rows, level, logits, label in _draft_logits(drafter, batch, states, lambda level: ranks[:, level] < RANKS):
-        own = logits.gather(1, label)
-        # Negated, so that a logit that is not a number counts against the label.
-        ranks[rows, level] = (~((logits < own) | ((logits == own) & (ids >= label)))).sum(1)
+    is_reached = torch.ones_like(batch.anchors, dtype=torch.bool)
+    for depth_index in range(batch.depth):
+        for anchors, logits, labels in _logit_chunks(drafter, batch, states, depth_index, is_reached):
+            label_logits = logits.gather(1, labels)
+            is_not_ahead = (logits < label_logits) | ((logits == label_logits) & (draft_ids >= labels))
+            # Counted by negation, so that a logit that is not a number counts against the label.
+            ranks[anchors, depth_index] = (~is_not_ahead).sum(1)
+        is_reached = ranks[:, depth_index] < RANKS
     return ranks
 
 
 @torch.no_grad()
 def sampled_hits(
-    drafter: Drafter, batch: Batch, states: Tensor, teacher: Teacher, settings: GenerationSettings, coins: Tensor
+    drafter: Drafter, batch: Batch, states: Tensor, teacher: Teacher, settings: GenerationSettings, uniforms: Tensor
 ) -> Tensor:
-    """[anchors, depth]: whether a chain of sampled drafts is accepted this far, given a number in [0, 1) for each.
+    """Return whether a chain of sampled drafts is accepted up to each [anchors, depth], given a number in [0, 1) each.
 
     A verification emits x with probability p(x), and emits it as an accepted draft with min(p(x), q(x)). So once x
     is written, it was a draft with probability min(1, q(x) / p(x)).
     """
-    hits, written = torch.zeros_like(batch.valid), torch.zeros(len(batch.tokens), device=batch.tokens.device)
-    for rows in batch.depth_rows[:, 0].split(max(1, CHUNK_LOGITS // len(teacher.weight))):
-        p = law(teacher.logits(batch.features.final[rows]), settings)
-        written[rows] = p.gather(1, batch.next_tokens[rows, None]).squeeze(1)
-    thresholds = coins.to(written.device) * written[batch.depth_rows]
-    for rows, level, logits, label in _draft_logits(drafter, batch, states, lambda level: hits[:, level]):
-        hits[rows, level] = thresholds[rows, level] < draft_law(logits, settings).gather(1, label).squeeze(1)
+    target_probs = torch.zeros(len(batch.tokens), device=batch.tokens.device)  # of each row's next token
+    for rows in batch.depth_rows[:, 0].split(_chunk_rows(len(teacher.weight))):
+        probs = law(teacher.logits(batch.features.final[rows]), settings)
+        target_probs[rows] = probs.gather(1, batch.next_tokens[rows, None]).squeeze(1)
+    thresholds = uniforms.to(target_probs.device) * target_probs[batch.depth_rows]
+
+    hits = torch.zeros_like(batch.valid)
+    is_reached = torch.ones_like(batch.anchors, dtype=torch.bool)
+    for depth_index in range(batch.depth):
+        for anchors, logits, labels in _logit_chunks(drafter, batch, states, depth_index, is_reached):
+            label_probs = draft_law(logits, settings).gather(1, labels).squeeze(1)
+            hits[anchors, depth_index] = thresholds[anchors, depth_index] < label_probs
+        is_reached = hits[:, depth_index]
     return hits
 
 
-def _draft_logits(
-    drafter: Drafter, batch: Batch, states: Tensor, alive: Callable[[int], Tensor]
-) -> Iterator[tuple[Tensor, int, Tensor, Tensor]]:
-    """Chunks of (anchors, level, logits, draft ids of the labels), for the anchors still `alive` after a level."""
-    labels = drafter.draft_ids(batch.labels)
-    for level in range(batch.depth):
-        wanted = batch.valid[:, level] & (labels[:, level] >= 0) & (alive(level - 1) if level else True)
-        for rows in wanted.nonzero().squeeze(1).split(max(1, CHUNK_LOGITS // len(drafter.vocabulary))):
-            yield rows, level, drafter.logits(states[rows, level], level), labels[rows, level, None]
+class _LogitChunk(NamedTuple):
+    anchors: Tensor  # [n] indices into the batch's anchors
+    logits: Tensor  # [n, draft vocabulary]
+    labels: Tensor  # [n, 1] draft ids
 
 
-def walk(leading_hits: Sequence[int]) -> Rounds:
-    """The rounds of one reply, from the number of leading hits at each of its anchors.
+def _logit_chunks(
+    drafter: Drafter, batch: Batch, states: Tensor, depth_index: int, is_reached: Tensor
+) -> Iterator[_LogitChunk]:
+    """Yield the logits of one depth, for the anchors that reach it and whose label the drafter could propose."""
+    rows = batch.depth_rows[:, depth_index]
+    labels = drafter.draft_ids(batch.next_tokens[rows])
+    previous_tokens = batch.previous_tokens[:, depth_index]
+    is_scored = is_reached & batch.valid[:, depth_index] & (labels >= 0)
+    for anchors in is_scored.nonzero().squeeze(1).split(_chunk_rows(len(drafter.vocabulary))):
+        logits = drafter.logits(states[anchors, depth_index], depth_index, previous_tokens[anchors])
+        yield _LogitChunk(anchors, logits, labels[anchors, None])
 
-    The reply's first token comes from the prefill and its last counts as the target's own, so each round
-    emits its accepted drafts and one more.
-    """
-    rounds, anchor = [], 0
-    while anchor < len(leading_hits):
-        rounds.append(min(leading_hits[anchor], len(leading_hits) - anchor - 1))
-        anchor += rounds[-1] + 1
-    return rounds
+
+def _chunk_rows(vocab_size: int) -> int:
+    return max(1, CHUNK_LOGITS // vocab_size)
 
 
-def replay(drafter: Drafter, batch: Batch) -> list[Rounds]:
-    """The rounds of a greedy chain in each document, all of its replies together."""
-    leading_hits = (rank_table(drafter, batch) == 0).cumprod(dim=1).sum(dim=1).tolist()
-    anchors = batch.anchor_rows
-    documents = []
-    for span in batch.spans:
-        first, end = span.anchors.start, span.anchors.stop
-        starts = [i for i in range(first, end) if i == first or anchors[i] != anchors[i - 1] + 1]
-        documents.append([n for start, stop in pairwise([*starts, end]) for n in walk(leading_hits[start:stop])])
-    return documents
+def _replies(anchor_rows: list[int], anchors: slice) -> list[slice]:
+    """Split one document's anchors into its replies, which are runs of consecutive rows."""
+    starts = []
+    for index in range(anchors.start, anchors.stop):
+        if index == anchors.start or anchor_rows[index] != anchor_rows[index - 1] + 1:
+            starts.append(index)
+    return [slice(start, stop) for start, stop in pairwise([*starts, anchors.stop])]

@@ -1,126 +1,124 @@
-"""The attention of a drafter's Llama-type layer, in both views of the contract."""
+"""The attention of an EAGLE's Llama layer, both for the unroll and for a cached step."""
 
-import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
-from transformers import PreTrainedConfig
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from drafthead.models.batch import Batch
-from drafthead.models.decoding.kv_cache import key_value_shape
 from drafthead.models.decoding.tree import within_window
-from drafthead.models.drafters.base import DrafterConfig
+from drafthead.models.drafters.eagle_config import STATIC_ROPE as STATIC_ROPE
+from drafthead.models.drafters.eagle_config import EagleConfig
+from drafthead.models.drafters.eagle_config import layer_like as layer_like
 from drafthead.models.drafters.ttt_attention import Context, KeysValues, attend
 
-# The other kinds change their frequencies with the length of the input, so unroll and step would differ.
-STATIC_ROPE = ("default", "linear", "llama3", "yarn")
 
-
-def layer_like(target: PreTrainedConfig) -> dict[str, Any]:
-    """The settings of a Llama layer as large as one of the target's. Engines want Llama for any target."""
-    hidden, heads = target.hidden_size, target.num_attention_heads
-    key_heads, head_size = key_value_shape(target)
-    heads = max(count for count in range(1, heads + 1) if hidden % count == 0)  # a Llama config insists on it
-    width = getattr(target, "intermediate_size", None)
-    rope = getattr(target, "rope_parameters", None) or {}
-    rope = dict(rope.get("full_attention", rope))
-    if rope.pop("partial_rotary_factor", 1) != 1 or rope.get("rope_type") not in STATIC_ROPE:
-        rope = {"rope_type": "default", "rope_theta": rope.get("rope_theta", 10000.0)}
-    return {
-        # A mixture of experts may give the width of one small expert.
-        "intermediate_size": width if isinstance(width, int) and width >= 2 * hidden else 4 * hidden,
-        "num_attention_heads": heads,
-        "num_key_value_heads": math.gcd(heads, key_heads),
-        "head_dim": head_size,
-        "hidden_act": "silu",
-        "rms_norm_eps": getattr(target, "rms_norm_eps", 1e-6),
-        "max_position_embeddings": getattr(target, "max_position_embeddings", None) or 2**17,
-        "rope_parameters": rope,
-    }
-
-
-class TokenShares(NamedTuple):
-    """The part of each projection that comes from the tokens, with its bias."""
+class TokenProjections(NamedTuple):
+    """The part of each projection that comes from the token embeddings, with the projection's bias."""
 
     queries: Tensor | None = None
     keys: Tensor | None = None
     values: Tensor | None = None
 
 
-NO_SHARES = TokenShares()
-
-
-def _project(projection: nn.Linear, inputs: Tensor, share: Tensor | None) -> Tensor:
-    """With a `share`, the inputs are only the last part of what the projection reads."""
-    if share is None:
-        return linear(inputs, projection.weight, projection.bias)
-    return torch.addmm(share, inputs, projection.weight[:, -inputs.shape[1] :].T)
+NO_TOKEN_PROJECTIONS = TokenProjections()
 
 
 class Attention(nn.Module):
-    def __init__(self, config: DrafterConfig, input_size: int) -> None:
+    """Grouped-query attention with RoPE, whose input may be wider than its output."""
+
+    def __init__(self, config: EagleConfig, input_size: int) -> None:
         super().__init__()
-        layer, bias = config.llama(), "attention_bias" in config.switches
+        layer = config.llama()
+        has_bias = "attention_bias" in config.switches
         self.head_size: int = layer.to_dict()["head_dim"]
         self.window = config.window
-        queries = layer.num_attention_heads * self.head_size
-        keys = layer.to_dict()["num_key_value_heads"] * self.head_size
-        self.q_proj = nn.Linear(input_size, queries, bias)
-        self.k_proj = nn.Linear(input_size, keys, bias)
-        self.v_proj = nn.Linear(input_size, keys, bias)
-        self.o_proj = nn.Linear(queries, config.hidden_size, bias)
-        norm = nn.RMSNorm if "qk_norm" in config.switches else nn.Identity
-        self.q_norm, self.k_norm = (norm(self.head_size, layer.rms_norm_eps) for _ in range(2))
+        query_size = layer.num_attention_heads * self.head_size
+        key_size = layer.to_dict()["num_key_value_heads"] * self.head_size
+        self.q_proj = nn.Linear(input_size, query_size, bias=has_bias)
+        self.k_proj = nn.Linear(input_size, key_size, bias=has_bias)
+        self.v_proj = nn.Linear(input_size, key_size, bias=has_bias)
+        self.o_proj = nn.Linear(query_size, config.hidden_size, bias=has_bias)
+        norm_class = nn.RMSNorm if "qk_norm" in config.switches else nn.Identity
+        self.q_norm = norm_class(self.head_size, layer.rms_norm_eps)
+        self.k_norm = norm_class(self.head_size, layer.rms_norm_eps)
         self.rotary = LlamaRotaryEmbedding(layer)
 
-    def token_shares(self, embedded: Tensor | None, batch: Batch) -> list[TokenShares]:
-        """Return what the tokens add to the projections: of all rows' keys and values, and then of each depth.
+    def project_tokens(self, embedded: Tensor | None, batch: Batch) -> tuple[TokenProjections, list[TokenProjections]]:
+        """Return what the tokens add to the projections: to the keys and values of all rows, and at each depth.
 
         `embedded` [rows, width] is the first part of each row's input, or None if no part depends on the token alone.
-        An anchor's later depths are fed the tokens of the anchors that follow it, so each is projected only once.
+        Neighbouring anchors are fed the same token at different depths, and each token is projected only once.
         """
         if embedded is None:
-            return [NO_SHARES] * (batch.depth + 1)
+            return NO_TOKEN_PROJECTIONS, [NO_TOKEN_PROJECTIONS] * batch.depth
         width = embedded.shape[1]
-        keys, values = (linear(embedded, own.weight[:, :width], own.bias) for own in (self.k_proj, self.v_proj))
-        fed = torch.cat([batch.anchors, batch.depth_rows[-1:, :-1].flatten()])  # the last anchor's depths go beyond
-        queries = linear(embedded.index_select(0, fed), self.q_proj.weight[:, :width], self.q_proj.bias)
-        shares = [TokenShares(None, keys, values), TokenShares(queries[: len(batch.anchors)])]
-        places = torch.arange(len(batch.anchors), device=fed.device)
-        for level in range(1, batch.depth):
-            ahead = level * batch.valid[:, level]  # a depth that is not valid stays at its anchor, in its document
-            own_keys, own_values = (own.index_select(0, batch.anchors + ahead) for own in (keys, values))
-            shares.append(TokenShares(queries.index_select(0, places + ahead), own_keys, own_values))
-        return shares
+        keys = linear(embedded, self.k_proj.weight[:, :width], self.k_proj.bias)
+        values = linear(embedded, self.v_proj.weight[:, :width], self.v_proj.bias)
+        # A slot is fed the token of its row, which is the next token of the row before.
+        fed_tokens = embedded.index_select(0, batch.slot_rows() - 1)
+        queries = linear(fed_tokens, self.q_proj.weight[:, :width], self.q_proj.bias)
 
-    def keys_values(self, inputs: Tensor, positions: Tensor, shares: TokenShares = NO_SHARES) -> KeysValues:
-        keys, values = _project(self.k_proj, inputs, shares.keys), _project(self.v_proj, inputs, shares.values)
-        return self._rotate(self.k_norm(self._heads(keys)), positions), self._heads(values)
+        by_depth = [TokenProjections(queries[batch.slots(0)])]
+        first_slots = torch.arange(0, len(batch.anchors) * batch.slot_stride, batch.slot_stride, device=keys.device)
+        for depth_index in range(1, batch.depth):
+            offsets = torch.where(batch.valid[:, depth_index], depth_index, 0)  # if not valid, stay in the document
+            rows = batch.anchors + offsets
+            depth_keys = keys.index_select(0, rows)
+            depth_values = values.index_select(0, rows)
+            by_depth.append(TokenProjections(queries.index_select(0, first_slots + offsets), depth_keys, depth_values))
+        return TokenProjections(keys=keys, values=values), by_depth
 
-    def queries(self, inputs: Tensor, positions: Tensor, share: Tensor | None = None) -> Tensor:
-        return self._rotate(self.q_norm(self._heads(_project(self.q_proj, inputs, share))), positions)
+    def keys_values(
+        self, inputs: Tensor, positions: Tensor, from_tokens: TokenProjections = NO_TOKEN_PROJECTIONS
+    ) -> KeysValues:
+        """Return the rotated keys and the values of these inputs."""
+        keys = _project(self.k_proj, inputs, from_tokens.keys)
+        values = _project(self.v_proj, inputs, from_tokens.values)
+        return self._rotate(self.k_norm(self._split_heads(keys)), positions), self._split_heads(values)
 
-    def cached(self, inputs: Tensor, positions: Tensor, context: KeysValues, visible: Tensor) -> Tensor:
-        return self._merge(attend(self.queries(inputs, positions), *context, within_window(visible, self.window)))
+    def queries(self, inputs: Tensor, positions: Tensor, from_tokens: Tensor | None = None) -> Tensor:
+        """Return the rotated queries [n, heads, head size] of these inputs."""
+        queries = _project(self.q_proj, inputs, from_tokens)
+        return self._rotate(self.q_norm(self._split_heads(queries)), positions)
+
+    def cached(self, inputs: Tensor, positions: Tensor, cached: KeysValues, attention_mask: Tensor) -> Tensor:
+        """Return the attention's output in a step, over the cache's keys and values, which end with the inputs' own."""
+        queries = self.queries(inputs, positions)
+        return self._merge_heads(attend(queries, *cached, within_window(attention_mask, self.window)))
 
     def unrolled(
-        self, inputs: Tensor, positions: Tensor, share: Tensor | None, context: Context, chain: Sequence[KeysValues]
+        self,
+        inputs: Tensor,
+        positions: Tensor,
+        from_tokens: Tensor | None,
+        context: Context,
+        chain: Sequence[KeysValues],
     ) -> Tensor:
-        return self._merge(context.attend(self.queries(inputs, positions, share), chain, self.window))
+        """Return the attention's output at one depth of the unroll. `chain` has an entry for each depth from 2 on."""
+        queries = self.queries(inputs, positions, from_tokens)
+        return self._merge_heads(context.attend(queries, chain, self.window))
 
-    def _heads(self, projected: Tensor) -> Tensor:
+    def _split_heads(self, projected: Tensor) -> Tensor:
         return torch.unflatten(projected, 1, (-1, self.head_size))
 
-    def _merge(self, heads: Tensor) -> Tensor:
+    def _merge_heads(self, heads: Tensor) -> Tensor:
         output: Tensor = self.o_proj(heads.flatten(1))
         return output
 
     def _rotate(self, heads: Tensor, positions: Tensor) -> Tensor:
+        """Apply RoPE. Negating half of the sines spares negating half of every head."""
         cos, sin = (table.transpose(0, 1) for table in self.rotary(heads, positions[None]))
         half = self.head_size // 2
         sin[..., :half].neg_()
         return torch.mul(heads, cos).addcmul_(heads.roll(half, -1), sin)
+
+
+def _project(projection: nn.Linear, inputs: Tensor, from_tokens: Tensor | None) -> Tensor:
+    """Apply a projection. If the tokens' part is given, `inputs` are only the rest of what the projection reads."""
+    if from_tokens is None:
+        return linear(inputs, projection.weight, projection.bias)
+    return torch.addmm(from_tokens, inputs, projection.weight[:, -inputs.shape[1] :].T)

@@ -1,63 +1,72 @@
-"""The contract that every method fulfils. The trainer, evaluator and decoder know nothing else of a drafter.
+"""The contract that every method fulfils. The trainer, evaluator, planner and decoder know nothing else of a drafter.
 
-A method is one network with two views. `unroll` is teacher-forced and covers every anchor and depth in one
-pass; training and replay use it. `step` is cached, as in an engine; decoding uses it. Tests hold them equal.
-Depths are counted from 1 in prose; a `level` is a depth minus 1, the index into tensors.
+A method is one network with two views:
+
+- `unroll` is teacher-forced, and covers any set of anchors at every depth in one pass. Training and replay use it.
+- `start`, `extend` and `propose` draft round by round, as an engine does. Decoding uses them.
+
+Both must draft the same tokens, and tests/models/drafters/test_base.py holds that for every method. A method must
+write the abstract methods. All others have defaults, and `AutoregressiveDrafter` writes the second view for a network
+that drafts one depth at a time.
+
+Depths are counted from 1 in prose. A `depth_index` is a depth minus 1, the index into tensors.
 """
 
-import copy
 from abc import ABC, abstractmethod
-from typing import Any, ClassVar, Literal, get_args
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
+import numpy as np
 import torch
-from pydantic import BaseModel
 from torch import Tensor, nn
-from transformers import LlamaConfig, PreTrainedConfig
+from transformers import PreTrainedConfig, PreTrainedModel
 
-from drafthead.configs.engines import Shape
-from drafthead.configs.methods import Method, Norm
-from drafthead.configs.sections.base import Count, Natural
+from drafthead.configs.sections.drafter import DrafterSettings
+from drafthead.configs.sections.train import TrainSettings
 from drafthead.models.batch import Batch, Features
+from drafthead.models.costs.activations import ActivationLoad, decoder_layer_bytes
+from drafthead.models.costs.sizes import multiplied_weights
+from drafthead.models.costs.text import Text, attention_flops
 from drafthead.models.decoding.kv_cache import KVCache
+from drafthead.models.decoding.tree import Tree
+from drafthead.models.drafters.config import DrafterConfig as DrafterConfig
 from drafthead.models.parts import Part
 
-# Departures from the plain methods. All but the norms come only with other trainers' drafters.
-Switch = Literal[Norm, "qk_norm", "attention_bias", "fc_bias", "own_embedding", "own_head"]
+Switch = str
+# A deeper draft counts only when those before it are accepted, so it weighs less in the loss.
+DEPTH_DECAY = 0.8
+
+# Takes logits [nodes, draft vocabulary] and a count, and returns that many draft ids for each node, the best first.
+ChooseDrafts = Callable[[Tensor, int], Tensor]
 
 
-class DrafterConfig(BaseModel, frozen=True, extra="forbid"):
-    method: Method
-    depth: Count  # the drafts per round that it is meant for
-    hidden_size: Count
-    vocab_size: Count  # the target's
-    draft_vocab_size: Count
-    borrows_head: bool = False  # it proposes through the target's head, and so from the whole vocabulary
-    taps: tuple[Natural, ...] = ()  # the target layers whose inputs it reads, ascending
-    layer: dict[str, Any] = {}  # the sizes and RoPE settings of its decoder layer, if it has one
-    window: Count | None = None  # that layer's sliding window
-    blocks: Count = 1  # in each Medusa head
-    switches: tuple[Switch, ...] = ()
-    language_model: dict[str, Any] = {}  # a draft model's transformers config; `hidden_size` is then its own
+class AuxLoss(NamedTuple):
+    """A loss of the method's own, which is added to the loss on its logits."""
 
-    @property
-    def norms(self) -> list[str]:
-        return sorted(set(self.switches) & set(get_args(Norm)))
+    weight: float
+    losses: Tensor  # [anchors, depth]; the entries that are not valid are ignored
 
-    @property
-    def shape(self) -> Shape:
-        sizes = {"sliding_window": self.window, "several_blocks": self.blocks > 1}
-        traits = {*self.switches, *(name for name, unusual in sizes.items() if unusual)}
-        return Shape(traits, self.taps, self.language_model)
 
-    def llama(self) -> LlamaConfig:
-        return LlamaConfig(hidden_size=self.hidden_size, **copy.deepcopy(self.layer))
+class DraftPass(NamedTuple):
+    """One forward pass of a drafter in a round, for one sequence."""
+
+    depth_index: int  # of the first drafts that it gives
+    num_tokens: int  # that go through the layers
+    num_scored: int  # that go through the head
+    is_own_launch: bool = True  # False if it waits for no earlier draft, so that an engine runs it with the pass before
 
 
 class Drafter(nn.Module, ABC):
-    fixed_depth: ClassVar[bool] = False  # whether it has no way to draft beyond its trained depth
+    """A network that drafts tokens for a target."""
+
+    config_class: ClassVar[type[DrafterConfig]] = DrafterConfig
+
     vocabulary: Tensor  # [draft vocabulary]: the target's id of each draft token, ascending
     embedding: Tensor  # borrowed from the target, like its head: neither trained nor saved
     target_head: Tensor
+    if TYPE_CHECKING:
+        read: Any
+        step: Any
 
     def __init__(self, config: DrafterConfig) -> None:
         super().__init__()
@@ -66,25 +75,24 @@ class Drafter(nn.Module, ABC):
         if "own_embedding" in config.switches:
             self.register_buffer("own_embedding", torch.empty(config.vocab_size, config.hidden_size))
 
-    def tie_to_target(self, embedding: Tensor, head: Tensor) -> "Drafter":
-        """Move beside the target's embedding and head, and use them where it has none of its own."""
-        self.to(embedding.device)
-        self.embedding, self.target_head = getattr(self, "own_embedding", embedding.detach()), head.detach()
-        return self
+    @property
+    def fixed_depth(self) -> bool:
+        """Use `config.max_depth`."""
+        return self.config.spec.fixed_depth
 
-    def draft_ids(self, tokens: Tensor) -> Tensor:
-        """The draft id of each target token, or -1 for one outside the draft vocabulary."""
-        index = torch.searchsorted(self.vocabulary, tokens.contiguous()).clamp(max=len(self.vocabulary) - 1)
-        return index.where(self.vocabulary[index] == tokens, -1)
-
-    def logits(self, states: Tensor, level: int) -> Tensor:
-        head = self.head(level)
-        return nn.functional.linear(states.to(head.dtype), head)
+    # Making a drafter.
 
     @classmethod
-    def architecture(cls, target: PreTrainedConfig) -> dict[str, Any]:
-        """The fields of its config that follow from the method and this target."""
-        return {}
+    def architecture(cls, settings: DrafterSettings, target: PreTrainedConfig) -> dict[str, Any]:
+        """Return the config's fields that follow from the method's own recipe keys and from the target's layers."""
+        return settings.method_settings.model_dump()
+
+    def tie_to_target(self, embedding: Tensor, head: Tensor) -> Self:
+        """Move to the device of the target's embedding and head, and use them where the drafter has none of its own."""
+        self.to(embedding.device)
+        self.embedding = getattr(self, "own_embedding", embedding.detach())
+        self.target_head = head.detach()
+        return self
 
     def initialize(self, head: Tensor, sample: Batch) -> None:
         """Set new weights for training, from the target's head rows [draft vocabulary, hidden] and some data."""
@@ -92,46 +100,194 @@ class Drafter(nn.Module, ABC):
     def condition(self, sample: Batch) -> None:
         """Get trained weights ready for more training on such data, without changing what they compute."""
 
-    def cached_layers(self) -> PreTrainedConfig | None:
-        """The config of the layers whose keys and values `step` caches."""
-        return None
+    def without_copy(self, name: str) -> Self:
+        """Return a drafter that borrows the target's tensor in place of its frozen `own_embedding` or `own_head`."""
+        config = self.config
+        if name not in config.switches:
+            return self
+        changes = {
+            "switches": tuple(switch for switch in config.switches if switch != name),
+            "borrows_head": config.borrows_head or name == "own_head",
+        }
+        drafter = type(self)(config.model_copy(update=changes))
+        drafter.load_state_dict({key: tensor for key, tensor in self.state_dict().items() if key != name})
+        return drafter.eval()
 
-    def recomputable(self) -> list[Part]:
-        """The parts of `unroll` whose activations are worth not keeping."""
-        return []
+    def draft_head_names(self) -> list[str]:
+        """Return the names of the weights with a row for each draft token. Without any, the vocabulary is fixed."""
+        if self.config.borrows_head:
+            return []
+        heads = set(self.heads_of_all_depths())
+        return [name for name, weight in self.named_parameters() if weight in heads]
 
-    def fusable(self) -> list[Part]:
-        """The parts of `unroll` that are worth compiling. They take only tensors, so no batch compiles them anew."""
-        return []
+    def identifying_weights(self) -> list[Tensor]:
+        """Return all trained weights, in a form that an export does not change. The fingerprint is made from them."""
+        return list(self.parameters())
 
-    def entry_weights(self) -> int:
-        """How many weights `read` multiplies by."""
-        return 0
-
-    def shared_weights(self) -> int:
-        """Return how many weights `unroll` multiplies an anchor by only once, for all depths."""
-        return 0
-
-    def require_trees(self) -> None:
-        """Refuse if `step` can follow only a chain."""
+    # From states to logits, in both views.
 
     @abstractmethod
-    def head(self, level: int) -> Tensor:
-        """[draft vocabulary, hidden]: the weight that turns this depth's states into logits."""
+    def head(self, depth_index: int) -> Tensor:
+        """Return the weight [draft vocabulary, hidden] that turns this depth's states into logits."""
+
+    def heads_of_all_depths(self) -> list[Tensor]:
+        """Return the distinct heads: one for all depths, or one for each."""
+        return list(dict.fromkeys(self.head(depth_index) for depth_index in range(self.config.depth)))
+
+    def logit_bias(self, previous_tokens: Tensor) -> Tensor | None:
+        """Return what is added to the logits [n, draft vocabulary] of the drafts that follow these n target tokens."""
+        return None
+
+    def logits(self, states: Tensor, depth_index: int, previous_tokens: Tensor | None = None) -> Tensor:
+        """Return the logits [n, draft vocabulary] of n states. Without `previous_tokens`, they lack `logit_bias`."""
+        head = self.head(depth_index)
+        logits = nn.functional.linear(states.to(head.dtype), head)
+        bias = None if previous_tokens is None else self.logit_bias(previous_tokens)
+        return logits if bias is None else logits + bias
+
+    def draft_ids(self, tokens: Tensor) -> Tensor:
+        """Return the draft id of each target token, or -1 for a token outside the draft vocabulary."""
+        ids = torch.searchsorted(self.vocabulary, tokens.contiguous()).clamp(max=len(self.vocabulary) - 1)
+        return ids.where(self.vocabulary[ids] == tokens, -1)
+
+    # The teacher-forced view: training and replay.
 
     @abstractmethod
     def unroll(self, batch: Batch) -> Tensor:
-        """[anchors, depth, hidden]: the state from which each of `batch.labels` would be proposed."""
+        """Return the states [anchors, depth, hidden] from which `batch.labels` would be proposed.
 
-    @abstractmethod
-    def read(self, features: Features, tokens: Tensor) -> Tensor:
-        """Turn n rows, as the target's features and their own tokens, into `step`'s `carried` at depth 1."""
-
-    @abstractmethod
-    def step(
-        self, level: int, tokens: Tensor, carried: Tensor, positions: Tensor, visible: Tensor, cache: KVCache
-    ) -> tuple[Tensor, Tensor]:
-        """Append n slots to the cache, and return their states and what they carry to the next depth.
-
-        `tokens` [n] are those that follow `positions` [n]; `visible` [n, cached + n] is the ancestor mask.
+        An anchor's states must not depend on which other anchors the batch has, nor on features after its own row.
         """
+
+    def sample_anchors(self, num_anchors: int, rng: np.random.Generator) -> Sequence[int]:
+        """Return which of a document's anchors a training step uses, ascending: `config.max_anchors`, at random."""
+        limit = self.config.max_anchors
+        if limit is None or num_anchors <= limit:
+            return range(num_anchors)
+        return sorted(rng.choice(num_anchors, limit, replace=False).tolist())
+
+    def depth_weights(self, depth: int) -> Tensor:
+        """Return the relative weight [depth] of each depth in the loss, on the CPU."""
+        weights: Tensor = DEPTH_DECAY ** torch.arange(depth)
+        return weights
+
+    def aux_losses(self, states: Tensor, batch: Batch, token_losses: Tensor, settings: TrainSettings) -> list[AuxLoss]:
+        """Return the method's own losses, from the `states` of `unroll`.
+
+        `batch` has the original target's features, without noise. `token_losses` [anchors, depth] is the loss on the
+        logits, without gradients: a confidence head can learn from it.
+        """
+        return []
+
+    def recomputable(self) -> list[Part]:
+        """Return the parts of `unroll` that train.activation_checkpointing recomputes in the backward pass."""
+        return []
+
+    def fusable(self) -> list[Part]:
+        """Return the parts of `unroll` that train.compile compiles. They take only tensors, so they compile once."""
+        return []
+
+    def lora_model(self) -> PreTrainedModel:
+        """Return the model that train.lora puts its adapter on. A method that takes that key must override this."""
+        raise NotImplementedError(f"{self.config.method} has no model for an adapter.")
+
+    # The round-by-round view: decoding.
+
+    @abstractmethod
+    def start(self, capacity: int = 0) -> Any:
+        """Return the state of a new sequence, which only `extend` and `propose` look into.
+
+        `capacity` is the number of tokens that the sequence is expected to reach.
+        """
+
+    @abstractmethod
+    def extend(self, state: Any, tokens: Tensor, features: Features) -> None:
+        """Add the n rows that the target has verified since the last round.
+
+        `features` are those of the n rows. `tokens` [n + 1] are the rows' tokens and then the root: the token that the
+        target has just written.
+        """
+
+    @abstractmethod
+    def propose(self, state: Any, tree: Tree, choose: ChooseDrafts) -> list[int]:
+        """Return one round's drafts: a target token for each of `tree.paths`. The state is left as it was found.
+
+        Pick them with `draft_children`, once for each depth and in order, so that sampled drafts can be verified.
+        """
+
+    def draft_children(
+        self, tree: Tree, depth_index: int, states: Tensor, parent_tokens: Tensor, choose: ChooseDrafts
+    ) -> list[int]:
+        """Return the tokens of a tree's nodes at one depth, given the state and the token of each of their parents."""
+        parent_rows = []
+        ranks = []
+        for row, parent in enumerate(tree.parents_by_level[depth_index]):
+            for child in tree.children[parent]:
+                parent_rows.append(row)
+                ranks.append(tree.paths[child - 1][-1])
+        draft_ids = choose(self.logits(states, depth_index, parent_tokens), max(ranks) + 1)
+        return self.vocabulary[draft_ids[parent_rows, ranks]].tolist()
+
+    def require_trees(self) -> None:
+        """Raise InputError if `propose` can follow only a chain."""
+
+    # Costs. The defaults suit a network that drafts a whole block in one pass.
+
+    def cached_layers(self) -> PreTrainedConfig | None:
+        """Return the config of the attention layers whose keys and values an engine caches, if there are any."""
+        return None
+
+    def body_weights(self) -> int:
+        """Return the number of weights that a token goes through in one pass, without the head and any embedding."""
+        return multiplied_weights(self, self.heads_of_all_depths())
+
+    def passes(self, tree: Tree, num_verified: int) -> list[DraftPass]:
+        """Return the forward passes of a round that reads so many verified rows and then drafts this tree."""
+        num_parents = sum(map(len, tree.parents_by_level))
+        return [DraftPass(depth_index=0, num_tokens=num_verified + self.config.depth, num_scored=num_parents)]
+
+    def rehearse(
+        self, draft_pass: DraftPass, tokens: Tensor, features: Features, context: int, cache: KVCache
+    ) -> Callable[[], object]:
+        """Return a function that does the work of one of `passes` once, and waits for the device, so as to be timed.
+
+        `tokens` [sequences, num_tokens] are made up, and `features` are those of one row, to be repeated. Each sequence
+        has `context` earlier tokens. `cache` is scratch room for keys and values, which the caller keeps between calls.
+        """
+
+        def extend_by(num_rows: int) -> None:
+            first = tokens.new_zeros(num_rows + 1)
+            self.extend(state, tokens[0, first], features[first[1:]])
+
+        def run() -> None:
+            for _ in tokens:  # a drafter has no batch, so the sequences take turns
+                extend_by(max(1, draft_pass.num_tokens - self.config.depth))
+                self.propose(state, chain, lambda logits, count: logits.topk(count).indices)
+
+        chain = Tree.chain(min(draft_pass.num_scored, self.config.max_depth))
+        state = self.start(context + tokens.numel())
+        extend_by(max(1, context))
+        return run
+
+    def training_flops(self, text: Text, depth: int) -> float:
+        """Return the arithmetic of `unroll` and its backward pass, without the head and without recomputing.
+
+        A weight costs a token 2 FLOPs forward, 2 for the gradient at its input and, if it is trained, 2 for its own.
+        """
+        return (6 * self.body_weights() + self.training_attention_flops(text)) * text.anchors * depth
+
+    def training_attention_flops(self, text: Text) -> float:
+        """Return what one token's attention costs in all of `cached_layers`, forward and backward."""
+        layers = self.cached_layers()
+        if layers is None:
+            return 0
+        return 3 * attention_flops(self.config.hidden_size, layers.num_hidden_layers, text)
+
+    def activation_bytes(self, load: ActivationLoad) -> float:
+        """Return what autograd keeps of one `unroll`, beside the states that it returns."""
+        num_tokens = load.anchors * load.depth
+        layers = self.cached_layers()
+        if layers is None:
+            return num_tokens * self.config.hidden_size * 2 * load.value_bytes
+        num_layers: int = layers.num_hidden_layers
+        return num_tokens * num_layers * decoder_layer_bytes(layers, load.value_bytes)

@@ -21,8 +21,8 @@ from drafthead.files import (
     write_versioned,
 )
 from drafthead.models.device import process
-from drafthead.models.drafters.base import Drafter, DrafterConfig
-from drafthead.models.drafters.registry import build
+from drafthead.models.drafters.base import Drafter
+from drafthead.models.drafters.registry import build, parse_config
 from drafthead.models.files.tensors import read_tensors, write_tensors
 from drafthead.models.target.files import TargetFiles
 from drafthead.models.target.fingerprint import TargetIdentity, sample
@@ -33,6 +33,7 @@ from drafthead.models.target.model import Target, load_target
 FORMAT_VERSION = 1
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
 HISTORY = "trained_on.json"  # hashes of users' prompts, which must not leave the run folder
+FIRST_RELEASE_PREFIXES = ("mlp.", "blocks.", "lm.")  # of the only weights that the first release fingerprinted
 Stored = TypeVar("Stored", bound=BaseModel)
 
 
@@ -48,6 +49,7 @@ class Drift(BaseModel, frozen=True):
     @computed_field  # type: ignore[prop-decorator]
     @property
     def within_limit(self) -> bool:
+        """Whether both figures are within the recipe's limits."""
         return self.kl <= self.max_kl and self.top1_agreement >= self.min_agreement
 
     def __str__(self) -> str:
@@ -59,6 +61,8 @@ class Drift(BaseModel, frozen=True):
 
 
 class Training(BaseModel, frozen=True):
+    """How drafthead trained a drafter."""
+
     id: str  # one per training from scratch; also its W&B run
     settings: dict[str, Any]  # all that the weights depend on
     sources: list[str]  # their file names; none when the target wrote its own prompts
@@ -75,7 +79,7 @@ class Training(BaseModel, frozen=True):
 
 
 class Record(BaseModel, frozen=True):
-    """Travels with the weights, into exports too."""
+    """What a drafter was trained for, and how. It travels with the weights, into exports too."""
 
     drafthead_version: str = __version__
     target: TargetIdentity
@@ -88,26 +92,29 @@ class Record(BaseModel, frozen=True):
     imported_from: str | None = None  # its hub id, or its folder's name
 
     def target_files(self, model: str | None = None) -> TargetFiles:
-        """Its own target, or `model` in its place."""
-        own = self.target
-        if model is None and Path(own.model).is_absolute() and not Path(own.model).exists():
-            raise InputError(
-                f"The target {Path(own.model).name} is not in {own.model}", "Name its folder with --target."
-            )
-        return TargetFiles(model or own.model, own.revision if model in (None, own.model) else None)
+        """Return the files of the drafter's own target, or those of `model` in its place."""
+        if model is not None and model != self.target.model:
+            return TargetFiles(model)
+        path = Path(self.target.model)
+        if model is None and path.is_absolute() and not path.exists():
+            raise InputError(f"The target {path.name} is not in {self.target.model}", "Name its folder with --target.")
+        return TargetFiles(self.target.model, self.target.revision)
 
     def read_adapter(self, folder: Path) -> Adapter | None:
-        """From the folder of the drafter or export that this describes."""
+        """Return the target's adapter, if it has one, from the folder of the drafter or export that this describes."""
         if self.adapter is None:
             return None
         place = (folder / ADAPTER).resolve()
-        if not place.is_dir() or (adapter := Adapter.read(place)).fingerprint != self.adapter:
+        adapter = Adapter.read(place) if place.is_dir() else None
+        if adapter is None or adapter.fingerprint != self.adapter:
             raise unreadable(place, "it is not the adapter that this drafter was trained with")
         return adapter
 
 
 @dataclass(frozen=True)
 class TrainedDrafter:
+    """A drafter's network, with its record and with the adapter that its target must be served with."""
+
     network: Drafter
     record: Record
     adapter: Adapter | None = None
@@ -115,27 +122,37 @@ class TrainedDrafter:
 
     @property
     def drift(self) -> Drift | None:
+        """How far joint training moved the target, or None if the target was not trained."""
         return self.record.training.drift if self.record.training else None
 
     @property
     def training(self) -> Training:
-        """Of a drafter that drafthead trained."""
+        """How the drafter was trained. Only a drafter that drafthead trained has this."""
         assert self.record.training is not None
         return self.record.training
 
     @property
     def fingerprint(self) -> str:
-        """Of matrices that every format stores unchanged, so that a drafter and its exports share it."""
+        """A digest of a sample of every trained weight, which a drafter and its exports share."""
+        return self.fingerprints[-1]
+
+    @property
+    def fingerprints(self) -> list[str]:
+        """Every fingerprint by which stored files may name this drafter: today's, and that of the first release."""
+        samples = [sample(weight) for weight in self.network.identifying_weights()]
+        fingerprints = [digest([values for values in samples if any(values)])]  # an export may add weights of zeros
         weights = self.network.named_parameters()
-        return digest([sample(weight) for name, weight in weights if name.startswith(("mlp.", "blocks.", "lm."))])
+        if old_samples := [sample(weight) for name, weight in weights if name.startswith(FIRST_RELEASE_PREFIXES)]:
+            fingerprints.append(digest(old_samples))
+        return fingerprints
 
     @property
     def is_plain_language_model(self) -> bool:
         """Whether it is a small model as published, which has not been trained to draft."""
-        return self.record.training is None and bool(self.network.config.language_model)
+        return self.record.training is None and self.network.config.spec.starts_from_language_model
 
     def save(self, folder: Path, history: Mapping[str, Any] | None = None) -> None:
-        """Without a new `history` of the prompts that it was trained on, it takes along that of its own folder."""
+        """Write the drafter's folder. Without a new `history` of its training prompts, the old one is copied."""
         if history is None and self.folder and (self.folder / HISTORY).exists():
             history = read_versioned(self.folder / HISTORY)
         config = {"drafter": self.network.config.model_dump(), **self.record.model_dump()}
@@ -149,10 +166,11 @@ class TrainedDrafter:
 
     @staticmethod
     def load(folder: Path) -> "TrainedDrafter":
+        """Read a folder that `save` wrote."""
         stored = read_versioned(folder / CONFIG, FORMAT_VERSION)
         with _validating(folder / CONFIG):
             record = Record.model_validate(stored)
-            network = build(DrafterConfig.model_validate(stored.get("drafter", {})))
+            network = build(parse_config(stored.get("drafter", {})))
         weights = read_tensors(folder / WEIGHTS)
         try:
             network.load_state_dict(weights)
@@ -161,14 +179,17 @@ class TrainedDrafter:
         return TrainedDrafter(network.eval(), record, record.read_adapter(folder), folder)
 
     def load_target(self, model: str | None = None) -> Target:
-        """Load its own target, or `model` in its place, for evaluation: in float32 on a CPU.
+        """Load the drafter's own target, or `model` in its place, for evaluation: in float32 on a CPU.
 
-        Its adapter is merged only into the weights that it was made for: any other model may hold it already.
+        The drafter's adapter is merged only into the weights that it was made for: any other model may hold it already.
         """
         files = self.record.target_files(model)
-        dtype = "float32" if process().device.type == "cpu" else self.record.target_dtype
-        settings = {"model": files.facts.model, "revision": files.repository.revision, "dtype": dtype}
-        settings["quantization"] = None if files.is_quantized else self.record.target_quantization
+        settings = {
+            "model": files.facts.model,
+            "revision": files.repository.revision,
+            "dtype": "float32" if process().device.type == "cpu" else self.record.target_dtype,
+            "quantization": None if files.is_quantized else self.record.target_quantization,
+        }
         target = load_target(TargetSettings.model_validate(settings), files)
         if self.adapter and target.merged != self.record.adapter and self.record.target.has_weights_of(target.identity):
             target = target.adapted(self.adapter)
@@ -176,7 +197,7 @@ class TrainedDrafter:
         return target
 
     def attach(self, target: Target) -> str | None:
-        """Get ready to draft for `target`. Refuses another model; returns a warning for a fine-tune."""
+        """Get ready to draft for `target`. Refuse another model than its own, and return a warning for a fine-tune."""
         warning = self.compare(target.identity)
         if self.record.adapter and self.record.adapter == target.merged:
             warning = None
@@ -188,25 +209,31 @@ class TrainedDrafter:
         self.network.tie_to_target(target.embedding, target.teacher.weight).eval()
         return warning
 
-    def compare(self, given: TargetIdentity) -> str | None:
-        return self.record.target.compare(given, reads_states=not self.network.config.language_model)
+    def compare(self, target: TargetIdentity) -> str | None:
+        """Refuse a target that the drafter cannot draft for, and return a warning if it is not exactly its own."""
+        return self.record.target.compare(target, reads_states=self.network.config.reads_hidden_states)
 
 
 def finished_settings(folder: Path) -> dict[str, Any] | None:
-    """What the drafter in this folder was trained with, if there is one."""
-    training = read_model(Record, folder / CONFIG).training if (folder / CONFIG).exists() else None
+    """Return the settings that the drafter in this folder was trained with, or None if there is none."""
+    if not (folder / CONFIG).exists():
+        return None
+    training = read_model(Record, folder / CONFIG).training
     return training.settings if training else None
 
 
-def read_model(kind: type[Stored], path: Path) -> Stored:
+def read_model(model_class: type[Stored], path: Path) -> Stored:
+    """Read a versioned JSON file as this pydantic model, and report a file that does not fit as damaged."""
     with _validating(path):
-        return kind.model_validate(read_versioned(path, FORMAT_VERSION))
+        return model_class.model_validate(read_versioned(path, FORMAT_VERSION))
 
 
 @contextmanager
 def _validating(path: Path) -> Iterator[None]:
+    """Turn a validation error into the error for a damaged file."""
     try:
         yield
     except ValidationError as error:
         problem = error.errors()[0]
-        raise damaged(path, f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}") from None
+        key = ".".join(map(str, problem["loc"]))
+        raise damaged(path, f"{key}: {problem['msg']}") from None

@@ -1,4 +1,4 @@
-"""What the EAGLEs share: one Llama decoder layer that is fed its own output at later depths."""
+"""What EAGLE-1 and EAGLE-3 share: one Llama decoder layer that is fed its own output at later depths."""
 
 from abc import abstractmethod
 from typing import Any
@@ -8,101 +8,149 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 from transformers.models.llama.modeling_llama import LlamaMLP
 
+from drafthead.configs.sections.drafter import DrafterSettings
 from drafthead.models.batch import Batch
+from drafthead.models.costs.activations import ActivationLoad, attention_sizes, decoder_layer_bytes
 from drafthead.models.decoding.kv_cache import KVCache
-from drafthead.models.drafters.attention import Attention, layer_like
-from drafthead.models.drafters.base import Drafter, DrafterConfig
+from drafthead.models.drafters.attention import Attention
+from drafthead.models.drafters.autoregressive import AutoregressiveDrafter
+from drafthead.models.drafters.eagle_config import EagleConfig, layer_like
 from drafthead.models.drafters.ttt_attention import Context, KeysValues
 from drafthead.models.parts import Part
 
 
-class EagleLayer(Drafter):
+class EagleBase(AutoregressiveDrafter):
+    """A linear layer `fc` that fuses several inputs, and one decoder layer."""
+
+    config_class = EagleConfig
+    config: EagleConfig
     # The inputs of `fc` differ tenfold in size, and the largest would drown the others. Exports fold this into `fc`.
     fc_scales: Tensor
 
-    def __init__(self, config: DrafterConfig, fc_inputs: int, attention_inputs: int) -> None:
+    def __init__(self, config: EagleConfig, num_fc_inputs: int, num_attention_inputs: int) -> None:
+        """Each input of `fc` and of the attention is as wide as the hidden size."""
         super().__init__(config)
-        hidden, layer = config.hidden_size, config.llama()
-        self.register_buffer("fc_scales", torch.ones(fc_inputs))
-        self.fc = nn.Linear(fc_inputs * hidden, hidden, bias="fc_bias" in config.switches)
-        self.self_attn = Attention(config, attention_inputs * hidden)
-        self.post_attention_layernorm = nn.RMSNorm(hidden, layer.rms_norm_eps)
+        hidden_size = config.hidden_size
+        layer = config.llama()
+        self.register_buffer("fc_scales", torch.ones(num_fc_inputs))
+        self.fc = nn.Linear(num_fc_inputs * hidden_size, hidden_size, bias="fc_bias" in config.switches)
+        self.self_attn = Attention(config, num_attention_inputs * hidden_size)
+        self.post_attention_layernorm = nn.RMSNorm(hidden_size, layer.rms_norm_eps)
         self.mlp = LlamaMLP(layer)
 
     @classmethod
-    def architecture(cls, target: PreTrainedConfig) -> dict[str, Any]:
-        return {"layer": layer_like(target)}
+    def architecture(cls, settings: DrafterSettings, target: PreTrainedConfig) -> dict[str, Any]:
+        return {"layer": layer_like(target), "switches": settings.method_settings.switches}
 
     @torch.no_grad()
     def condition(self, sample: Batch) -> None:
-        before = self.fc_scales.clone()
+        old_scales = self.fc_scales.clone()
         self._balance(self._fc_inputs(sample))
-        self.fc.weight.mul_((before / self.fc_scales).repeat_interleave(self.config.hidden_size))
+        self.fc.weight.mul_((old_scales / self.fc_scales).repeat_interleave(self.config.hidden_size))
+
+    def identifying_weights(self) -> list[Tensor]:
+        # An export folds the scales into `fc`, and may add columns of zeros for taps that its engine always reads.
+        by_input = self.fc.weight.split(self.config.hidden_size, dim=1)
+        folded = [columns * scale for columns, scale in zip(by_input, self.fc_scales, strict=True)]
+        return folded + [weight for weight in self.parameters() if weight is not self.fc.weight]
+
+    def unroll(self, batch: Batch) -> Tensor:
+        # Rows meet only through the first depth's keys and values, so all else runs on the anchors alone.
+        attention = self.self_attn
+        inputs, residual = self._layer_input(batch.next_tokens, self.read(batch.features, batch.tokens))
+        of_rows, of_depths = attention.project_tokens(self._token_input(batch.next_tokens), batch)
+        context = Context.of(attention.keys_values(inputs, batch.positions, of_rows), batch)
+        inputs = inputs.index_select(0, batch.anchors)
+        residual = residual.index_select(0, batch.anchors)
+        positions = batch.positions[batch.anchors]
+        chain: list[KeysValues] = []
+        states_by_depth = []
+        for depth_index in range(batch.depth):
+            token_queries = of_depths[depth_index].queries
+            attended = attention.unrolled(inputs, positions + depth_index, token_queries, context, tuple(chain))
+            states, hidden = self._layer_output(self._feed_forward(residual + attended))
+            states_by_depth.append(states)
+            next_index = depth_index + 1
+            if next_index < batch.depth:
+                inputs, residual = self._layer_input(batch.tokens[batch.depth_rows[:, next_index]], hidden)
+                chain.append(attention.keys_values(inputs, positions + next_index, of_depths[next_index]))
+        return torch.stack(states_by_depth, dim=1)
+
+    def recomputable(self) -> list[Part]:
+        return [(self.self_attn, "unrolled"), (self, "_feed_forward")]
+
+    def fusable(self) -> list[Part]:
+        return [
+            (self, "_layer_input"),
+            (self, "_feed_forward"),
+            (self, "_layer_output"),
+            (self.self_attn, "queries"),
+            (self.self_attn, "keys_values"),
+        ]
+
+    def step(
+        self,
+        depth_index: int,
+        tokens: Tensor,
+        hidden: Tensor,
+        positions: Tensor,
+        attention_mask: Tensor,
+        cache: KVCache,
+    ) -> tuple[Tensor, Tensor]:
+        inputs, residual = self._layer_input(tokens, hidden)
+        embedded = self._token_input(tokens)
+        if embedded is not None:
+            inputs = torch.cat([embedded, inputs], dim=-1)
+        keys, values = self.self_attn.keys_values(inputs, positions)
+        # The cache holds [1, heads, slots, head size].
+        keys, values = cache.update(keys.transpose(0, 1)[None], values.transpose(0, 1)[None], layer_idx=0)
+        cached = (keys[0].transpose(0, 1), values[0].transpose(0, 1))
+        attended = self.self_attn.cached(inputs, positions, cached, attention_mask)
+        return self._layer_output(self._feed_forward(residual + attended))
 
     def cached_layers(self) -> PreTrainedConfig:
         layer = self.config.llama()
         layer.num_hidden_layers = 1
         return layer
 
-    def recomputable(self) -> list[Part]:
-        return [(self.self_attn, "unrolled"), (self, "_feed_forward")]
-
-    def fusable(self) -> list[Part]:
-        own = [(self, name) for name in ("_enter", "_feed_forward", "_leave")]
-        return [*own, (self.self_attn, "queries"), (self.self_attn, "keys_values")]
-
-    def unroll(self, batch: Batch) -> Tensor:
-        # Rows meet only through the first depth's keys and values, so all else runs on the anchors alone.
-        inputs, residual = self._enter(batch.next_tokens, self.read(batch.features, batch.tokens))
-        row_shares, *shares = self.self_attn.token_shares(self._token_input(batch.next_tokens), batch)
-        context = Context.of(self.self_attn.keys_values(inputs, batch.positions, row_shares), batch)
-        inputs, residual = (rows.index_select(0, batch.anchors) for rows in (inputs, residual))
-        positions = batch.positions[batch.anchors]
-        chain: list[KeysValues] = []
-        states = []
-        for level in range(batch.depth):
-            attended = self.self_attn.unrolled(inputs, positions + level, shares[level].queries, context, tuple(chain))
-            state, carried = self._leave(self._feed_forward(residual + attended))
-            states.append(state)
-            if level + 1 < batch.depth:
-                inputs, residual = self._enter(batch.tokens[batch.depth_rows[:, level + 1]], carried)
-                chain.append(self.self_attn.keys_values(inputs, positions + level + 1, shares[level + 1]))
-        return torch.stack(states, dim=1)
-
-    def step(
-        self, level: int, tokens: Tensor, carried: Tensor, positions: Tensor, visible: Tensor, cache: KVCache
-    ) -> tuple[Tensor, Tensor]:
-        inputs, residual = self._enter(tokens, carried)
-        if (embedded := self._token_input(tokens)) is not None:
-            inputs = torch.cat([embedded, inputs], dim=-1)
-        keys, values = (states.transpose(0, 1)[None] for states in self.self_attn.keys_values(inputs, positions))
-        keys, values = (states[0].transpose(0, 1) for states in cache.update(keys, values, layer_idx=0))
-        attended = self.self_attn.cached(inputs, positions, (keys, values), visible)
-        return self._leave(self._feed_forward(residual + attended))
+    def activation_bytes(self, load: ActivationLoad) -> float:
+        hidden_size = self.config.hidden_size
+        value_bytes = load.value_bytes
+        layer = self.config.llama()
+        query_size, _ = attention_sizes(layer)
+        # Of every row: the inputs of `fc`, two norms, and what joins their outputs.
+        row_bytes = hidden_size * (max(len(self.config.taps), 2) * value_bytes + 16 + 2 * value_bytes)
+        anchor_bytes = decoder_layer_bytes(layer, value_bytes) + 4 * value_bytes * hidden_size
+        kernel_bytes = 2 * query_size * value_bytes  # the attention kernel's queries and outputs cover prompt rows too
+        depth_bytes = load.anchors * anchor_bytes + load.rows * kernel_bytes
+        num_kept_depths = 1 if load.checkpointing else load.depth
+        return load.rows * row_bytes + num_kept_depths * depth_bytes
 
     @abstractmethod
     def _fc_inputs(self, sample: Batch) -> list[Tensor]:
-        """At the anchors only: the first token of a text has outsized features in most models."""
+        """Return the inputs of `fc` at the anchors only, as the first token of a text has outsized features."""
 
     @abstractmethod
-    def _enter(self, tokens: Tensor, carried: Tensor) -> tuple[Tensor, Tensor]:
-        """What attention reads behind `_token_input`, and the residual to which its result is added."""
+    def _layer_input(self, tokens: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        """Return what attention reads after `_token_input`, and the residual to which its output is added."""
 
     def _token_input(self, tokens: Tensor) -> Tensor | None:
         """Return the first part of what attention reads, if that depends on the token alone."""
         return None
 
     @abstractmethod
-    def _leave(self, output: Tensor) -> tuple[Tensor, Tensor]:
-        """From the layer's output, the state that the head reads, and what is carried to the next depth."""
+    def _layer_output(self, output: Tensor) -> tuple[Tensor, Tensor]:
+        """Turn the layer's output into the states that the head reads, and the `hidden` that the next depth reads."""
 
-    def _fuse(self, parts: list[Tensor]) -> Tensor:
-        fused: Tensor = self.fc(torch.cat([part.float() * self.fc_scales[i] for i, part in enumerate(parts)], dim=-1))
+    def _fuse(self, fc_inputs: list[Tensor]) -> Tensor:
+        scaled = [fc_input.float() * self.fc_scales[index] for index, fc_input in enumerate(fc_inputs)]
+        fused: Tensor = self.fc(torch.cat(scaled, dim=-1))
         return fused.float()  # the residual stream stays float32 under autocast
 
-    def _balance(self, parts: list[Tensor]) -> None:
-        self.fc_scales.copy_(torch.stack([part.float().square().mean().rsqrt() for part in parts]))
+    def _balance(self, fc_inputs: list[Tensor]) -> None:
+        """Set the scales so that each of these inputs gets an RMS of 1."""
+        self.fc_scales.copy_(torch.stack([fc_input.float().square().mean().rsqrt() for fc_input in fc_inputs]))
 
-    def _feed_forward(self, state: Tensor) -> Tensor:
-        output: Tensor = state + self.mlp(self.post_attention_layernorm(state))
+    def _feed_forward(self, residual: Tensor) -> Tensor:
+        output: Tensor = residual + self.mlp(self.post_attention_layernorm(residual))
         return output

@@ -30,7 +30,7 @@ def written_by(rule, tree):
     while (written := len(text) - 1) < LENGTH:
         fitting, tokens = tree.cut(LENGTH - written - 1), text[-1:]
         for path in fitting.paths:
-            guesses = rule.guess(DRAFTER[tokens[fitting.nodes[path[:-1]]]][None], path[-1] + 1)
+            guesses = rule.choose_drafts(DRAFTER[tokens[fitting.nodes[path[:-1]]]][None], path[-1] + 1)
             tokens.append(int(DRAFT_VOCABULARY[guesses[0, -1]]))
         nodes, own = rule.verify(fitting, tokens[1:], TARGET[tokens], written)
         text += [*(tokens[node] for node in nodes[1:]), own]
@@ -69,7 +69,8 @@ def test_a_tree_of_greedy_drafts_keeps_it_too():
 
 
 @pytest.mark.parametrize(
-    "fault", [{"remainder": lambda rule, p, q: p}, {"stands": lambda rule, p, q: bool(next(rule.tests) * p < q)}]
+    "fault",
+    [{"residual": lambda rule, p, q: p}, {"accepts": lambda rule, p, q: bool(next(rule.accept_uniforms) * p < q)}],
 )
 def test_a_broken_rule_does_not(fault):
     settings, broken = GenerationSettings(temperature=0.8), type("Broken", (Rejection,), fault)

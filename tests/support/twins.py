@@ -2,7 +2,7 @@
 
 import torch
 
-from drafthead.eval.decoding import propose
+from drafthead.eval.decoding import likeliest
 from drafthead.models.batch import Document, pack
 from drafthead.models.decoding.kv_cache import KVCache
 from drafthead.models.decoding.tree import Tree
@@ -42,6 +42,14 @@ def batch_of(target, drafter, documents, depth=3):
     return pack(documents, features, depth, target.device)
 
 
+@torch.no_grad()
+def first_drafts(drafter, text, features, tree):
+    """Return the greedy drafts of a first round after `text`, given the features of all its tokens but the last."""
+    state = drafter.start()
+    drafter.extend(state, torch.tensor(text, device=features.final.device), features)
+    return drafter.propose(state, tree, likeliest)
+
+
 def stepped_states(drafter, tokens, features, anchor, depth):
     """The states of one anchor, from a fresh cache that is fed one token at a time."""
     cache, states = KVCache(), []
@@ -65,7 +73,7 @@ def assert_engine_agrees(engine, folder, target, drafter):
             text = document.tokens[: end + 1]
             hidden = [state[0] for state in target.model(text[None, :-1], output_hidden_states=True).hidden_states]
             features = target.features(text, drafter.config.taps)
-            ours = propose(drafter, text.tolist(), features, Tree.chain(3), KVCache())
+            ours = first_drafts(drafter, text.tolist(), features, Tree.chain(3))
             assert engine(folder, target.model, text.tolist(), hidden, 3) == ours
             chains.add(tuple(ours))
     assert len(chains) > 5

@@ -1,0 +1,92 @@
+"""The shape of a drafter: all that is needed to build its network. It is stored beside the weights."""
+
+import copy
+from typing import Any, ClassVar, Self
+
+from pydantic import BaseModel, model_validator
+from transformers import LlamaConfig, PreTrainedConfig
+
+from drafthead.configs.engines.base import DrafterShape
+from drafthead.configs.methods import METHODS, MethodName, MethodSpec
+from drafthead.configs.sections.base import MAX_DEPTH, Count, Natural
+
+
+class DrafterConfig(BaseModel, frozen=True, extra="forbid"):
+    """The fields that every method has. A method's subclass adds its own, and overrides the traits that differ."""
+
+    # Whether it reads the target's hidden states. If not, it suits any target with the same tokenizer.
+    reads_hidden_states: ClassVar[bool] = True
+    # Whether it looks tokens up in the target's embedding, of which some exports then need a copy.
+    reads_embedding: ClassVar[bool] = True
+    # Whether unrolling fewer anchors takes less memory, so that a long document is worth training in pieces.
+    unrolls_in_pieces: ClassVar[bool] = True
+    # What `switches` may hold.
+    allowed_switches: ClassVar[tuple[str, ...]] = ("own_embedding",)
+
+    method: MethodName
+    depth: Count  # the drafts per round that it is meant for
+    hidden_size: Count
+    vocab_size: Count  # the target's
+    draft_vocab_size: Count
+    borrows_head: bool = False  # it proposes through the target's head, and so from the whole vocabulary
+    taps: tuple[Natural, ...] = ()  # the target layers whose inputs it reads, ascending
+    switches: tuple[str, ...] = ()  # its departures from the plain method, each of which an engine must support
+
+    # BEGIN fields that are moving to the subclasses
+    layer: dict[str, Any] = {}
+    window: Count | None = None
+    blocks: Count = 1
+    language_model: dict[str, Any] = {}
+
+    @property
+    def norms(self) -> list[str]:
+        """Use `recipe_settings`."""
+        return sorted(switch for switch in self.switches if "norm" in switch and switch != "qk_norm")
+
+    def llama(self) -> LlamaConfig:
+        """Use `EagleConfig.llama`."""
+        return LlamaConfig(hidden_size=self.hidden_size, **copy.deepcopy(self.layer))
+
+    # END
+
+    @model_validator(mode="after")
+    def _check_switches(self) -> Self:
+        for switch in self.switches:
+            if switch not in self.allowed_switches and type(self) is not DrafterConfig:
+                raise ValueError(f"{self.method} has no switch {switch}")
+        return self
+
+    @classmethod
+    def of_language_model(cls, method: str, depth: int, model_config: PreTrainedConfig) -> Self:
+        """Return the shape of a drafter that starts from this causal LM, for a method whose spec says that it does."""
+        raise NotImplementedError(f"{method} does not start from a language model.")
+
+    @property
+    def spec(self) -> MethodSpec:
+        """The method's row in the table of methods."""
+        return METHODS[self.method]
+
+    @property
+    def max_depth(self) -> int:
+        """The greatest depth that it can draft to."""
+        return self.depth if self.spec.fixed_depth else MAX_DEPTH
+
+    @property
+    def max_anchors(self) -> int | None:
+        """The most anchors of a document that one training step uses, or None for all of them."""
+        return None
+
+    @property
+    def shape(self) -> DrafterShape:
+        """All that an engine must support beyond the plain method."""
+        if type(self) is DrafterConfig:
+            sizes = {"sliding_window": self.window, "several_blocks": self.blocks > 1}
+            return DrafterShape({*self.switches, *filter(sizes.get, sizes)}, self.taps, self.language_model)
+        return DrafterShape(set(self.switches), self.taps)
+
+    def recipe_settings(self) -> dict[str, object]:
+        """Return the keys of the recipe's `drafter` section that these weights fix, with their values."""
+        settings: dict[str, object] = {"method": self.method, "taps": list(self.taps) or None}
+        for name in self.spec.settings.model_fields:
+            settings[name] = getattr(self, name)
+        return settings

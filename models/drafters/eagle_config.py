@@ -1,0 +1,80 @@
+"""The shape of an EAGLE-1 or EAGLE-3 drafter, and the Llama layer that suits a target."""
+
+import copy
+import math
+from typing import Any, ClassVar, get_args
+
+from transformers import LlamaConfig, PreTrainedConfig
+
+from drafthead.configs.engines.base import DrafterShape
+from drafthead.configs.methods import Norm
+from drafthead.configs.sections.base import Count
+from drafthead.models.decoding.kv_cache import key_value_shape
+from drafthead.models.drafters.config import DrafterConfig
+
+# The other kinds change their frequencies with the length of the input, so replay and decoding would differ.
+STATIC_ROPE = ("default", "linear", "llama3", "yarn")
+
+
+class EagleConfig(DrafterConfig, frozen=True):
+    """The shape of an EAGLE-1 or EAGLE-3 drafter."""
+
+    # All but the norms come only with other trainers' drafters.
+    allowed_switches: ClassVar[tuple[str, ...]] = (
+        *get_args(Norm),
+        "qk_norm",
+        "attention_bias",
+        "fc_bias",
+        "own_embedding",
+        "own_head",
+    )
+
+    layer: dict[str, Any]  # the sizes and RoPE settings of its decoder layer, as keys of a Llama config
+    window: Count | None = None  # that layer's sliding window
+
+    @property
+    def norms(self) -> list[str]:
+        """The optional norms among its switches, as the recipe lists them."""
+        return sorted(set(self.switches) & set(get_args(Norm)))
+
+    @property
+    def shape(self) -> DrafterShape:
+        traits = set(self.switches)
+        if self.window:
+            traits.add("sliding_window")
+        return DrafterShape(traits, self.taps)
+
+    def llama(self) -> LlamaConfig:
+        """Return the transformers config of its decoder layer."""
+        return LlamaConfig(hidden_size=self.hidden_size, **copy.deepcopy(self.layer))
+
+
+def layer_like(target: PreTrainedConfig) -> dict[str, Any]:
+    """Return the settings of a Llama layer as large as one of the target's. Engines want Llama for any target."""
+    hidden_size = target.hidden_size
+    num_key_heads, head_size = key_value_shape(target)
+    # A Llama config insists that the heads divide the hidden size.
+    num_heads = max(count for count in range(1, target.num_attention_heads + 1) if hidden_size % count == 0)
+    mlp_size = getattr(target, "intermediate_size", None)
+    if not isinstance(mlp_size, int) or mlp_size < 2 * hidden_size:  # a mixture may give the width of one small expert
+        mlp_size = 4 * hidden_size
+    return {
+        "intermediate_size": mlp_size,
+        "num_attention_heads": num_heads,
+        "num_key_value_heads": math.gcd(num_heads, num_key_heads),
+        "head_dim": head_size,
+        "hidden_act": "silu",
+        "rms_norm_eps": getattr(target, "rms_norm_eps", 1e-6),
+        "max_position_embeddings": getattr(target, "max_position_embeddings", None) or 2**17,
+        "rope_parameters": _rope_like(target),
+    }
+
+
+def _rope_like(target: PreTrainedConfig) -> dict[str, Any]:
+    """Return the target's RoPE settings if a drafter can use them, and else plain RoPE with the same base."""
+    parameters = getattr(target, "rope_parameters", None) or {}
+    rope = dict(parameters.get("full_attention", parameters))
+    is_partial = rope.pop("partial_rotary_factor", 1) != 1
+    if is_partial or rope.get("rope_type") not in STATIC_ROPE:
+        return {"rope_type": "default", "rope_theta": rope.get("rope_theta", 10000.0)}
+    return rope
