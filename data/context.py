@@ -1,15 +1,17 @@
-"""Read and check all that the data stage starts from, before anything is written."""
+"""All that a run's stages start from: the recipe, the target and the selected data, read and checked up front.
+
+Nothing is written here, so a run that is refused leaves its output folder as it was.
+"""
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from drafthead.configs.defaults import resolved
 from drafthead.configs.engines import fit_engines
 from drafthead.configs.schema import Recipe
 from drafthead.data.chat.tokenization import Chat
 from drafthead.data.regenerate.author import author_settings, probe_server
-from drafthead.data.shards import DataFolder
+from drafthead.data.shards import DataFolder, Settings
 from drafthead.data.splits.first_release import without_its_defaults
 from drafthead.data.splits.history import History, history_of
 from drafthead.data.splits.lengths import Ruler
@@ -27,16 +29,18 @@ from drafthead.run_dir import RunFolder
 TOKENIZER_PROBE = " The naïve  fox's 12345 JUMPS,\n\n\tover def f(x): ﬁ 你好"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class RunContext:
+    """What the data stage and the training stage of one run share."""
+
     recipe: Recipe  # with its defaults filled in
     target: TargetManager
     chat: Chat
     selection: Selection
-    settings: dict[str, Any]  # all that the prepared tokens depend on
-    note: str | None  # of a default that gave way to an engine
+    settings: Settings  # all that the prepared tokens depend on
+    note: str | None  # tells the user of a default that gave way to an engine
     drafter: DrafterConfig  # the shape of what will be trained, or of what it continues
-    start: TrainedDrafter | None  # that of drafter.init
+    start: TrainedDrafter | None  # the drafter that drafter.init names
 
 
 def as_given(recipe: Recipe) -> Recipe:
@@ -45,52 +49,85 @@ def as_given(recipe: Recipe) -> Recipe:
 
 
 def plan_data(recipe: Recipe, target: Target | None = None, start: TrainedDrafter | None = None) -> RunContext:
-    """What is quick to check comes first: the target's config, then the files, then the target's weights."""
+    """Read and check a run's inputs, and return its context. All ranks must call this.
+
+    `target` is one that the caller has already loaded, and `start` is the opened drafter of `drafter.init`. What is
+    quick to check comes first: the target's config, then the server and the sources, then the target's weights.
+    """
     if recipe.drafter.init and start is None:
         raise InputError("drafter.init has not been opened", "Plan the run with drafthead.train.warm_start.plan_run.")
     if not recipe.data.sources and not recipe.data.regenerate:
         raise InputError("data.regenerate=false needs answers to keep", "Name files in data.sources.")
-    given = as_given(recipe)
-    manager = TargetManager(given.target, RunFolder(given.output).data, target)
-    shape = start.network.config.shape if start else None
-    recipe, note = fit_engines(given, (target.identity if target else manager.files.facts), shape)
+    users_recipe = as_given(recipe)
+    manager = TargetManager(users_recipe.target, RunFolder(users_recipe.output).data, target)
+    target_facts = target.identity if target else manager.files.facts
+    start_shape = start.network.config.shape if start else None
+    recipe, note = fit_engines(users_recipe, target_facts, start_shape)
     recipe.check_method()
+
     folder = DataFolder(manager.folder)
     probe_server(recipe, folder)
-    sources, ends = Sources.read(recipe), manager.ends
+    sources = Sources.read(recipe)
+
+    embed_head = manager.ends  # this loads the weights, unless an earlier run has cached what is needed of them
     if start:
-        start.compare(ends.identity)
-    chat = Chat(ends, recipe.generation, folder.day())
+        start.compare(embed_head.identity)
+    chat = Chat(embed_head, recipe.generation, folder.day())
     chat.check()
-    text = [ends.identity.tokenizer_fingerprint, ends.tokenizer.encode(TOKENIZER_PROBE)]
-    of_target = {
-        "target.model": digest([ends.identity.fingerprint, manager.files.config_fingerprint, text]),
-        "target.adapter": ends.adapter and ends.adapter.fingerprint,
-        **dotted("target", recipe.target.model_dump(include={"dtype", "quantization"})),
-        **author_settings(recipe, chat, manager),
-    }
-    ruler = Ruler(recipe, ends.tokenizer, ends.max_positions)
-    selection = select(recipe, sources, manager.files, ruler, _ancestors(start, folder), of_target)
+    target_settings = _target_settings(recipe, manager) | author_settings(recipe, chat, manager)
+
+    ruler = Ruler(recipe, embed_head.tokenizer, embed_head.max_positions)
+    selection = select(recipe, sources, manager.files, ruler, _inherited_history(start, folder), target_settings)
     selection.recipe.check_method()  # again, with the depth that was chosen
     if refusal := selection.refusal():
         raise refusal
-    recipe, settings = resolved(selection.recipe, given), selection.settings
-    # Shards keep the size that they were begun with, so that a smaller batch costs no reply.
-    if (stored := folder.settings()) and stored == settings | {"data.batch_size": stored.get("data.batch_size")}:
-        settings = stored
-    layer = manager.files.config.per_layer_config[0]
-    drafter = start.network.config if start else configure(recipe.drafter, ends.identity, layer)
-    return RunContext(recipe, manager, chat, selection, settings, note, drafter, start)
+    recipe = resolved(selection.recipe, users_recipe)
+
+    if start:
+        drafter = start.network.config
+    else:
+        drafter = configure(recipe.drafter, embed_head.identity, manager.files.config.per_layer_config[0])
+    return RunContext(
+        recipe=recipe,
+        target=manager,
+        chat=chat,
+        selection=selection,
+        settings=_with_stored_shard_size(selection.settings, folder),
+        note=note,
+        drafter=drafter,
+        start=start,
+    )
 
 
-def inherited_file(start: TrainedDrafter, folder: DataFolder) -> Path:
-    """A run keeps its start's history, so that its split holds when the start's run is gone."""
+def inherited_history_file(start: TrainedDrafter, folder: DataFolder) -> Path:
+    """Return where a warm start keeps what its start was trained on, so that its split holds when that run is gone."""
     training = start.record.training
-    return folder.root / f"inherited-{digest(training and training.id)}.json"
+    training_id = training.id if training else None
+    return folder.root / f"inherited-{digest(training_id)}.json"
 
 
-def _ancestors(start: TrainedDrafter | None, folder: DataFolder) -> History:
+def _inherited_history(start: TrainedDrafter | None, folder: DataFolder) -> History:
+    """Return the prompts that the drafter has been trained on before this run."""
     if start is None or start.is_plain_language_model:
         return History()
-    kept = inherited_file(start, folder)
-    return History.read(kept) if kept.exists() else history_of(start)
+    path = inherited_history_file(start, folder)
+    return History.read(path) if path.exists() else history_of(start)
+
+
+def _target_settings(recipe: Recipe, manager: TargetManager) -> Settings:
+    """Return the settings of prepared data that identify the target: by its contents, and not by its name."""
+    embed_head = manager.ends
+    tokenizer = [embed_head.identity.tokenizer_fingerprint, embed_head.tokenizer.encode(TOKENIZER_PROBE)]
+    return {
+        "target.model": digest([embed_head.identity.fingerprint, manager.files.config_fingerprint, tokenizer]),
+        "target.adapter": embed_head.adapter.fingerprint if embed_head.adapter else None,
+        **dotted("target", recipe.target.model_dump(include={"dtype", "quantization"})),
+    }
+
+
+def _with_stored_shard_size(settings: Settings, folder: DataFolder) -> Settings:
+    """Return the stored settings if only `data.batch_size` differs, so that a smaller batch costs no reply."""
+    stored = folder.settings()
+    if stored and stored == settings | {"data.batch_size": stored.get("data.batch_size")}:
+        return stored
+    return settings

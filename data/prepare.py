@@ -1,24 +1,29 @@
-"""The data stage. Each shard is written whole, by one rank, so a second run does only what is missing."""
+"""The data stage: split the conversations, write their replies into shards, and make the hidden states ready.
+
+Each shard is written whole, by one rank, so a second run does only what is missing.
+"""
 
 from dataclasses import dataclass
 from itertools import compress
+from typing import NamedTuple
 
 import numpy as np
 
-from drafthead.data.context import RunContext, inherited_file
+from drafthead.data.chat.conversation import Conversation
+from drafthead.data.context import RunContext, inherited_history_file
 from drafthead.data.dataset import PreparedDataset
-from drafthead.data.hidden_states.cache import cache_features, keeps_written_features
-from drafthead.data.hidden_states.source import CachedHiddenStates, HiddenStateSource, LiveHiddenStates
-from drafthead.data.output_dir import claim_folder
+from drafthead.data.hidden_states.choice import prepare_source, should_cache_while_generating
+from drafthead.data.hidden_states.source import HiddenStateSource
+from drafthead.data.output_dir import prepare_output_dir
 from drafthead.data.reader import read_conversations
-from drafthead.data.regenerate.jobs import Job, write_shards
+from drafthead.data.regenerate.jobs import ShardJob, write_shards
 from drafthead.data.regenerate.magpie import write_prompts
 from drafthead.data.shards import Counts, DataFolder, write_prompts_file
 from drafthead.data.skipped import Skipped
 from drafthead.data.splits.duplicates import Texts
 from drafthead.data.splits.history import History
 from drafthead.data.splits.lengths import Losses
-from drafthead.data.splits.pool import Pool
+from drafthead.data.splits.pool import Indices, Pool
 from drafthead.data.splits.selection import seen_in
 from drafthead.data.splits.splitter import Split, measured_count
 from drafthead.errors import InputError
@@ -28,107 +33,193 @@ from drafthead.models.device import if_out_of_memory
 from drafthead.progress import SILENT, Progress
 from drafthead.run_dir import locked
 
-SELF_WRITTEN_SAMPLES = 2000
+SELF_WRITTEN_SAMPLES = 2000  # the training prompts that the target writes if there is no source and no data.max_samples
 LESS_MEMORY = "Lower data.batch_size, or set data.features=live, target.device_map or data.server."
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class PreparedData:
+    """The result of the data stage, which is what training reads."""
+
     train: PreparedDataset
     validation: PreparedDataset
-    hidden_states: HiddenStateSource  # of both
+    hidden_states: HiddenStateSource  # of both datasets
     counts: Counts  # of the training set
-    history: History  # of a drafter that has been trained on it
+    history: History  # the prompts that a drafter has seen once it is trained on this
 
 
-def prepare_data(plan: RunContext, force: bool = False, progress: Progress = SILENT) -> PreparedData:
-    with locked(plan.recipe.output), if_out_of_memory("preparing the data", LESS_MEMORY):
-        folder = claim_folder(plan, force, progress)
-        _require_shared(folder, folder.settings())
-        if plan.note:
-            progress.note(plan.note)
-        counts, history, cached = plan.target.on_holders(lambda: _prepare(plan, folder, progress))
-    hidden_states = CachedHiddenStates(plan) if cached else LiveHiddenStates(plan)
+def prepare_data(context: RunContext, force: bool = False, progress: Progress = SILENT) -> PreparedData:
+    """Prepare the run's data in its output folder, or finish doing so, and return it. All ranks must call this.
+
+    `force` allows setting aside a training that was made from other data.
+    """
+    with locked(context.recipe.output), if_out_of_memory("preparing the data", LESS_MEMORY):
+        folder = prepare_output_dir(context, force, progress)
+        _require_shared_disk(folder, contents=folder.settings())
+        if context.note:
+            progress.note(context.note)
+        written = context.target.on_holders(lambda: _write_data(context, folder, progress))
+    hidden_states = written.source_class(context)
     train = PreparedDataset(folder.shards("train"), hidden_states)
     validation = PreparedDataset(folder.shards("validation"), hidden_states)
-    _require_shared(folder, [train.lengths, validation.lengths])
-    return PreparedData(train, validation, hidden_states, counts, history)
+    _require_shared_disk(folder, contents=[train.lengths, validation.lengths])
+    return PreparedData(
+        train=train, validation=validation, hidden_states=hidden_states, counts=written.counts, history=written.history
+    )
 
 
-def _prepare(plan: RunContext, folder: DataFolder, progress: Progress) -> tuple[Counts, History, bool]:
-    settings, selection, ancestors = plan.recipe.data, plan.selection, plan.selection.ancestors
-    if plan.start and not ancestors.is_empty and ranks.is_first():
-        write_versioned(inherited_file(plan.start, folder), ancestors.as_json())
-    pool, usable, parts = selection.pool, selection.usable, selection.split
-    skipped = selection.skipped + Skipped()  # a copy, as the plan may be used again
-    if not settings.sources:
-        pool = _own_prompts(plan, folder, progress)
-        usable = selection.splitter.usable(pool, skipped)
-        parts = selection.splitter.split(pool, usable, settings, skipped, seen_in(pool, ancestors))
-    _explain_split(plan, parts, progress)
-    for path, indices in [(folder.held_out, parts.held_out), (folder.validation, parts.validation)]:
+class _WrittenData(NamedTuple):
+    """What the ranks that hold the target tell the others. It is pickled, so it holds a source's class."""
+
+    counts: Counts
+    history: History
+    source_class: type[HiddenStateSource]
+
+
+class _SplitPool(NamedTuple):
+    """The conversations of a run, and what becomes of each."""
+
+    pool: Pool
+    usable: Indices
+    split: Split
+    skipped: Skipped
+
+
+def _write_data(context: RunContext, folder: DataFolder, progress: Progress) -> _WrittenData:
+    settings = context.recipe.data
+    selection = context.selection
+    ancestors = selection.ancestors
+    if context.start and not ancestors.is_empty and ranks.is_first():
+        write_versioned(inherited_history_file(context.start, folder), ancestors.as_json())
+
+    if settings.sources:
+        conversations = _SplitPool(selection.pool, selection.usable, selection.split, selection.skipped)
+    else:
+        conversations = _self_written_conversations(context, folder, progress)
+    pool = conversations.pool
+    split = conversations.split
+    _note_missing_splits(context, split, progress)
+    _note_trained_evaluation_prompts(context, progress)
+    _note_source_shares(context, pool, split, progress)
+    for path, indices in [(folder.held_out, split.held_out), (folder.validation, split.validation)]:
         if len(indices) and ranks.is_first():
             write_prompts_file(path, pool.read(indices))
-    if any(source.weight for source in settings.sources):
-        sources = pool.rows["source"]
-        taken, there = (np.bincount(own, minlength=len(settings.sources)) for own in (sources[parts.train], sources))
-        shares = (f"{count:,} of {whole:,}" for count, whole in zip(taken, there, strict=True))
-        progress.note(f"By their weights, and with no repeats, the sources give {', '.join(shares)} conversations.")
-    jobs, size = [], plan.settings["data.batch_size"]
-    for part, indices in zip(folder.PARTS, (parts.train, parts.validation), strict=True):
-        by_length = indices[pool.rows["opening"][indices].argsort(kind="stable")]
-        for number, start in enumerate(range(0, len(by_length), size)):
-            own = by_length[start : start + size]
-            jobs.append(Job(folder.shard(part, number), own, measured=part == "validation"))
-    most_rows = sum(pool.most_tokens(job.indices, settings) for job in jobs)
-    write_shards(plan, pool, jobs, keeps_written_features(plan, folder, most_rows), progress)
-    counts, checked = map(folder.counts, folder.PARTS)
-    counts = Counts.of(skipped) + counts
+
+    shard_size = context.settings["data.batch_size"]
+    jobs = _shard_jobs(folder, "train", pool, indices=split.train, shard_size=shard_size)
+    jobs += _shard_jobs(folder, "validation", pool, indices=split.validation, shard_size=shard_size)
+    max_rows = sum(pool.most_tokens(job.indices, settings) for job in jobs)
+    keep_features = should_cache_while_generating(context, folder, max_rows)
+    write_shards(context, pool, jobs, keep_features=keep_features, progress=progress)
+
+    return _WrittenData(
+        counts=_checked_counts(context, folder, conversations, progress),
+        history=History.of_pool(pool, conversations.usable, split.train) | ancestors,
+        source_class=prepare_source(context, folder, progress),
+    )
+
+
+def _shard_jobs(folder: DataFolder, split: str, pool: Pool, *, indices: Indices, shard_size: int) -> list[ShardJob]:
+    """Cut a split into shards of prompts of similar length, which batch well."""
+    by_length = indices[pool.rows["opening"][indices].argsort(kind="stable")]
+    jobs = []
+    for number, start in enumerate(range(0, len(by_length), shard_size)):
+        shard = folder.shard(split, number)
+        jobs.append(ShardJob(shard, by_length[start : start + shard_size], measured=split == "validation"))
+    return jobs
+
+
+def _checked_counts(context: RunContext, folder: DataFolder, conversations: _SplitPool, progress: Progress) -> Counts:
+    """Return the counts of the written training set, or raise if too little of it is left."""
+    counts = Counts.of(conversations.skipped) + folder.counts("train")
     if not counts.samples:
         raise InputError(f"Nothing is left to train on ({counts.left_out})", "Change that setting, or give other data.")
-    if refusal := selection.refusal_after(Losses.counted(counts, len(parts.train))):
+    losses = Losses.counted(counts, len(conversations.split.train))
+    if refusal := context.selection.refusal_after(losses):
         raise refusal
-    if checked.skipped:
-        progress.note(f"Skipped in validation: {checked.left_out}.")
-    history = History.of_pool(pool, usable, parts.train) | ancestors
-    return counts, history, cache_features(plan, folder, progress)
+    validation_counts = folder.counts("validation")
+    if validation_counts.skipped:
+        progress.note(f"Skipped in validation: {validation_counts.left_out}.")
+    return counts
 
 
-def _explain_split(plan: RunContext, parts: Split, progress: Progress) -> None:
-    """Say why a measured set is missing, or cannot be trusted."""
-    settings, selection, init = plan.recipe.data, plan.selection, plan.recipe.drafter.init
-    missing = ["validation"] * (settings.validation_samples != 0 and not len(parts.validation))
-    missing += ["held-out"] * (bool(settings.sources) and settings.held_out_samples != 0 and not len(parts.held_out))
-    if missing:
-        prompts = "different prompts" if selection.ancestors.is_empty else f"prompts that {init} was not trained on"
-        progress.note(f"There is no {' and no '.join(missing)} set, as the data has too few {prompts}.")
-    if plan.recipe.eval.prompts and not selection.ancestors.is_empty:
-        evaluation = selection.splitter.evaluation
-        if count := selection.ancestors.search(Texts.of(evaluation), evaluation)[0].sum():
-            progress.note(f"{init} was trained on {count} prompts of eval.prompts. The evaluation will count them.")
-
-
-def _require_shared(folder: DataFolder, seen: object) -> None:
-    if len(set(ranks.gather([digest(seen)]))) > 1:
-        raise InputError(f"The ranks see different files in {folder.root}", "Put `output` on a disk that all share.")
-
-
-def _own_prompts(plan: RunContext, folder: DataFolder, progress: Progress) -> Pool:
-    settings, selection, ancestors = plan.recipe.data, plan.selection, plan.selection.ancestors
+def _self_written_conversations(context: RunContext, folder: DataFolder, progress: Progress) -> _SplitPool:
+    """Return the prompts of a run that has no sources. The target writes them once, and later starts read them."""
+    settings = context.recipe.data
+    selection = context.selection
     if ranks.is_first() and not folder.written_prompts.exists():
-        samples, seeds = settings.max_samples or SELF_WRITTEN_SAMPLES, selection.pool.read(selection.usable)
-        count = samples + measured_count(settings.validation_samples, samples)
-        # With its ancestors' seed, it would write their prompts again, and leave none to validate on.
-        seed_offset = 0 if ancestors.is_empty else int(ancestors.fingerprint, 16)
-        seeded = settings.changed(seed=settings.seed + seed_offset)
-        prompts = write_prompts(plan.target.whole(), plan.chat, seeds, count, seeded, progress)
-        is_measured = selection.splitter.asks_evaluation_prompt(Pool.of_conversations(prompts, settings))
-        write_prompts_file(folder.written_prompts, list(compress(prompts, ~is_measured)))
+        write_prompts_file(folder.written_prompts, _generate_prompts(context, progress))
     ranks.wait()
     pool = Pool.of_conversations(read_conversations(folder.written_prompts), settings)
-    if shared := selection.splitter.asks_evaluation_prompt(pool).sum():
+    if num_shared := selection.splitter.asks_evaluation_prompt(pool).sum():
         raise InputError(
-            f"{shared} prompts of eval.prompts are already training data in {folder.written_prompts}",
+            f"{num_shared} prompts of eval.prompts are already training data in {folder.written_prompts}",
             "Pass output=ANOTHER_FOLDER, where they will be left out, or evaluate on other prompts.",
         )
-    return pool
+    skipped = selection.skipped + Skipped()  # a copy, as splitting adds to it and the context may be used again
+    usable = selection.splitter.usable(pool, skipped)
+    split = selection.splitter.split(pool, usable, settings, skipped, seen_in(pool, selection.ancestors))
+    return _SplitPool(pool, usable, split, skipped)
+
+
+def _generate_prompts(context: RunContext, progress: Progress) -> list[Conversation]:
+    """Have the target write enough prompts for training and validation, and return those that are not evaluated on."""
+    settings = context.recipe.data
+    selection = context.selection
+    num_train = settings.max_samples or SELF_WRITTEN_SAMPLES
+    # With its ancestors' seed, the target would write their prompts again, and leave none to validate on.
+    seed_offset = 0 if selection.ancestors.is_empty else int(selection.ancestors.fingerprint, 16)
+    prompts = write_prompts(
+        context.target.whole(),
+        context.chat,
+        seeds=selection.pool.read(selection.usable),
+        count=num_train + measured_count(settings.validation_samples, num_train),
+        settings=settings.changed(seed=settings.seed + seed_offset),
+        progress=progress,
+    )
+    is_evaluated = selection.splitter.asks_evaluation_prompt(Pool.of_conversations(prompts, settings))
+    return list(compress(prompts, ~is_evaluated))
+
+
+def _note_missing_splits(context: RunContext, split: Split, progress: Progress) -> None:
+    settings = context.recipe.data
+    missing = []
+    if settings.validation_samples != 0 and not len(split.validation):
+        missing.append("validation")
+    if settings.sources and settings.held_out_samples != 0 and not len(split.held_out):
+        missing.append("held-out")
+    if not missing:
+        return
+    if context.selection.ancestors.is_empty:
+        prompts = "different prompts"
+    else:
+        prompts = f"prompts that {context.recipe.drafter.init} was not trained on"
+    progress.note(f"There is no {' and no '.join(missing)} set, as the data has too few {prompts}.")
+
+
+def _note_trained_evaluation_prompts(context: RunContext, progress: Progress) -> None:
+    ancestors = context.selection.ancestors
+    if not context.recipe.eval.prompts or ancestors.is_empty:
+        return
+    prompts = context.selection.splitter.evaluation
+    is_trained_on, _ = ancestors.search(Texts.of(prompts), prompts)
+    if count := is_trained_on.sum():
+        init = context.recipe.drafter.init
+        progress.note(f"{init} was trained on {count} prompts of eval.prompts. The evaluation will count them.")
+
+
+def _note_source_shares(context: RunContext, pool: Pool, split: Split, progress: Progress) -> None:
+    sources = context.recipe.data.sources
+    if not any(source.weight for source in sources):
+        return
+    source_of_row = pool.rows["source"]
+    num_taken = np.bincount(source_of_row[split.train], minlength=len(sources))
+    num_available = np.bincount(source_of_row, minlength=len(sources))
+    shares = [f"{taken:,} of {available:,}" for taken, available in zip(num_taken, num_available, strict=True)]
+    progress.note(f"By their weights, and with no repeats, the sources give {', '.join(shares)} conversations.")
+
+
+def _require_shared_disk(folder: DataFolder, contents: object) -> None:
+    """Raise unless every rank has read the same contents from the folder."""
+    if len(set(ranks.gather([digest(contents)]))) > 1:
+        raise InputError(f"The ranks see different files in {folder.root}", "Put `output` on a disk that all share.")

@@ -2,12 +2,10 @@
 
 import shutil
 from contextlib import suppress
-from itertools import count
 from pathlib import Path
-from typing import Any
 
 from drafthead.configs.loader import is_saved_recipe
-from drafthead.data.shards import DataFolder, is_cache
+from drafthead.data.shards import DataFolder, Settings, is_cache
 from drafthead.files import digest
 from drafthead.run_dir import RunFolder
 
@@ -17,61 +15,69 @@ def set_training_aside(run: RunFolder) -> None:
 
     The latest finished training lies directly in `replaced`. Every other gets a numbered folder there.
     """
+    numbered_folder = _first_free_path(run.replaced, prefix="training-")
     if run.drafter.exists():
-        _move_training(RunFolder(run.replaced), _unused(run.replaced, "training-{}"))
+        _move_training(RunFolder(run.replaced), numbered_folder)
         _move_training(run, run.replaced)
     else:
-        _move_training(run, _unused(run.replaced, "training-{}"))
+        _move_training(run, numbered_folder)
 
 
 def keep_users_recipe(run: RunFolder) -> None:
     """Copy a recipe that the user has put in the place of the saved one, which is about to be written there."""
     if not run.recipe.is_file() or is_saved_recipe(run.recipe):
         return
-    if all(kept.read_bytes() != run.recipe.read_bytes() for kept in run.replaced.glob("recipe-*.yaml")):
-        run.replaced.mkdir(exist_ok=True)
-        shutil.copy(run.recipe, _unused(run.replaced, "recipe-{}.yaml"))
+    content = run.recipe.read_bytes()
+    if any(copy.read_bytes() == content for copy in run.replaced.glob("recipe-*.yaml")):
+        return
+    run.replaced.mkdir(exist_ok=True)
+    shutil.copy(run.recipe, _first_free_path(run.replaced, prefix="recipe-", suffix=".yaml"))
 
 
-def set_data_aside(run: RunFolder, settings: dict[str, Any]) -> None:
+def set_data_aside(run: RunFolder, settings: Settings) -> None:
     """Move the data that was made with these settings, as its replies may have taken days. Its cache is deleted."""
-    aside = place_of_data(run, settings)
+    folder = place_of_data(run, settings)
     for path in DataFolder(run.data).files():
         if is_cache(path):
             path.unlink()
             continue
-        aside.mkdir(parents=True, exist_ok=True)
-        place = aside / path.name
-        shutil.move(path, _unused(aside, f"{path.name}.{{}}") if _is_taken(place) else place)
+        folder.mkdir(parents=True, exist_ok=True)
+        destination = folder / path.name
+        if _is_taken(destination):
+            destination = _first_free_path(folder, prefix=f"{path.name}.")
+        shutil.move(path, destination)
 
 
-def bring_data_back(run: RunFolder, settings: dict[str, Any]) -> None:
+def bring_data_back(run: RunFolder, settings: Settings) -> None:
     """Bring back the data that was once made with these settings, if there is any."""
-    aside = place_of_data(run, settings)
-    for path in DataFolder(aside).files():
-        if not _is_taken(run.data / path.name):
-            shutil.move(path, run.data / path.name)
-    with suppress(OSError):  # it is not there, or it holds other files too
-        aside.rmdir()
+    folder = place_of_data(run, settings)
+    for path in DataFolder(folder).files():
+        destination = run.data / path.name
+        if not _is_taken(destination):
+            shutil.move(path, destination)
+    with suppress(OSError):  # the folder is not there, or it holds other files too
+        folder.rmdir()
 
 
-def place_of_data(run: RunFolder, settings: dict[str, Any]) -> Path:
+def place_of_data(run: RunFolder, settings: Settings) -> Path:
     """Return the folder to which data with these settings is set aside."""
     return run.replaced / f"data-{digest(settings)}"
 
 
-def _move_training(run: RunFolder, folder: Path) -> None:
+def _move_training(run: RunFolder, destination: Path) -> None:
     for path in (run.drafter, run.checkpoints, run.metrics, run.eval, run.export):
         if _is_taken(path):
-            folder.mkdir(parents=True, exist_ok=True)
-            shutil.move(path, folder / path.name)
+            destination.mkdir(parents=True, exist_ok=True)
+            shutil.move(path, destination / path.name)
 
 
-def _unused(folder: Path, pattern: str) -> Path:
-    """Return the first free path of this pattern, with numbers from 1."""
-    paths = (folder / pattern.format(number) for number in count(1))
-    return next(path for path in paths if not _is_taken(path))
+def _first_free_path(folder: Path, prefix: str, suffix: str = "") -> Path:
+    """Return the free path in the folder that has the lowest number, from 1, between this prefix and suffix."""
+    number = 1
+    while _is_taken(path := folder / f"{prefix}{number}{suffix}"):
+        number += 1
+    return path
 
 
 def _is_taken(path: Path) -> bool:
-    return path.exists() or path.is_symlink()
+    return path.exists() or path.is_symlink()  # a broken link does not "exist"

@@ -1,4 +1,12 @@
-"""Prepared data on disk: shards of token ids, each beside an optional file of its features."""
+"""Prepared data on disk: a folder of shards, with a manifest of the settings that they were made with.
+
+A shard such as `train-00003` is up to four files.
+
+    .safetensors            its documents' token ids, end to end
+    .features.safetensors   the target's hidden states, if they are cached. They can always be computed again
+    .json                   its counts. This file is written last, and marks the shard as done
+    .replies.jsonl          the journal of a server's replies, until the shard holds them all
+"""
 
 import json
 import re
@@ -6,6 +14,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from datetime import date, datetime
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -19,28 +28,31 @@ from drafthead.data.skipped import Skipped
 from drafthead.errors import first_line
 from drafthead.files import damaged, read_versioned, write_text, write_versioned
 from drafthead.models.batch import Document, Features
-from drafthead.models.files.tensors import open_tensors, read_tensors, write_cache_in_parts, write_tensors
+from drafthead.models.files.tensors import is_intact, open_tensors, read_tensors, write_cache_in_parts, write_tensors
 from drafthead.models.target.embed_head import RECORD, TENSORS
 
-SPEEDS = "speeds.json"
 Settings = dict[str, Any]  # all that a stage's result depends on, by dotted key
+SPEEDS_FILE = "speeds.json"
 _SHARD_FILE = re.compile(r"(train|validation)-\d{5,}\.(json|safetensors|features\.safetensors|replies\.jsonl)")
 
 
 class Counts(BaseModel, frozen=True):
+    """How much data some shards hold, and what was left out of them. Counts can be added."""
+
     samples: int = 0  # conversations
     tokens: int = 0
     supervised_tokens: int = 0
-    # The supervised tokens by their origin. Both are None if a shard was stored without these counts.
+    # The supervised tokens by their origin. Both are None if the first release stored any of the shards.
     written_tokens: int | None = 0  # regenerated, by the target or by the server's model
     logged_tokens: int | None = 0  # kept as the sources give them
     cut_replies: int = 0
     lost_to_length: float = 0.0  # conversations, each by the share of its turns that did not fit
     skipped: dict[str, int] = {}  # by reason
-    skipped_at: dict[str, list[str]] = {}  # the first files and lines of each
+    skipped_at: dict[str, list[str]] = {}  # the first files and lines of each reason
 
     @staticmethod
     def of(left_out: Skipped, **numbers: float | None) -> "Counts":
+        """Return the counts with these skipped conversations, and with these values for the other fields."""
         return Counts.model_validate(numbers | {"skipped": left_out.counts, "skipped_at": left_out.places})
 
     @property
@@ -50,114 +62,153 @@ class Counts(BaseModel, frozen=True):
 
     @property
     def left_out(self) -> Skipped:
+        """The skipped conversations with their places, in the form that can be added and printed."""
         return Skipped(Counter(self.skipped), self.skipped_at)
 
     def __add__(self, other: "Counts") -> "Counts":
-        pairs = {name: (value, getattr(other, name)) for name, value in self if not isinstance(value, dict)}
-        sums = {name: None if None in pair else sum(pair) for name, pair in pairs.items()}
+        sums = {}
+        for name, value in self.model_dump(exclude={"skipped", "skipped_at"}).items():
+            other_value = getattr(other, name)
+            sums[name] = None if value is None or other_value is None else value + other_value
         return Counts.of(self.left_out + other.left_out, **sums)
 
 
 @dataclass(frozen=True)
 class Shard:
-    stem: Path
+    """The files of one batch of conversations, which one rank writes whole."""
+
+    stem: Path  # their path without a suffix
 
     @property
-    def done(self) -> bool:
-        return self._file("json").exists()
-
-    @property
-    def journal(self) -> Path:
-        """A server's replies, until the shard is written."""
-        return self._file("replies.jsonl")
+    def tokens_file(self) -> Path:
+        """The file of its documents."""
+        return self._with_suffix("safetensors")
 
     @property
     def features_file(self) -> Path:
-        return self._file("features.safetensors")
+        """The file of its cached hidden states."""
+        return self._with_suffix("features.safetensors")
+
+    @property
+    def counts_file(self) -> Path:
+        """The file of its counts, which marks it as done."""
+        return self._with_suffix("json")
+
+    @property
+    def journal(self) -> Path:
+        """The file that holds a server's replies until the shard is written with all of them."""
+        return self._with_suffix("replies.jsonl")
+
+    @property
+    def done(self) -> bool:
+        """Whether the shard has been written whole."""
+        return self.counts_file.exists()
 
     @property
     def may_gain_replies(self) -> bool:
-        """Whether it is done but for refused turns, and its journal still holds the other replies."""
+        """Whether the shard is done but for refused turns, and its journal still holds the other replies."""
         return self.done and self.journal.exists() and self.counts().has_refusals
 
     def write(self, dialogues: Sequence[Dialogue]) -> None:
-        documents = [document for dialogue in dialogues for document in dialogue.documents]
-        keys = [key for dialogue in dialogues for key in dialogue.conversation.prompt_keys]
-        nothing = torch.zeros(0, dtype=torch.bool)  # `cat` needs something, and a shard may be empty
-        tokens = torch.cat([nothing, *(document.tokens for document in documents)]).int()
-        supervised = torch.cat([nothing, *(document.supervised for document in documents)])
-        lengths = torch.tensor([len(document) for document in documents], dtype=torch.int64)
-        self._file("json").unlink(missing_ok=True)  # it is not done again until all of it is replaced
-        write_tensors(
-            self._file("safetensors"),
-            {"tokens": tokens, "supervised": supervised, "lengths": lengths, "prompt_keys": torch.tensor(keys)},
-        )
-        features = [part for dialogue in dialogues for part in dialogue.features if part is not None]
-        self._file("features.safetensors").unlink(missing_ok=True)
+        """Store the dialogues' documents in place of any earlier ones, with their hidden states if all have them."""
+        documents: list[Document] = []
+        features: list[Features] = []
+        prompt_keys: list[int] = []
+        for dialogue in dialogues:
+            documents += dialogue.documents
+            features += [states for states in dialogue.features if states is not None]
+            prompt_keys += dialogue.conversation.prompt_keys
+        empty = torch.zeros(0, dtype=torch.bool)  # `cat` needs a tensor, and a shard may have no document
+        tensors = {
+            "tokens": torch.cat([empty, *(document.tokens for document in documents)]).int(),
+            "supervised": torch.cat([empty, *(document.supervised for document in documents)]),
+            "lengths": torch.tensor([len(document) for document in documents], dtype=torch.int64),
+            "prompt_keys": torch.tensor(prompt_keys),
+        }
+        counts = _count(dialogues, supervised=tensors["supervised"])
+
+        self.counts_file.unlink(missing_ok=True)  # it is not done again until all of it is replaced
+        write_tensors(self.tokens_file, tensors)
+        self.features_file.unlink(missing_ok=True)
         if features and len(features) == len(documents):
             self.write_features(features)
-        logged_tokens = sum(dialogue.logged_tokens for dialogue in dialogues)
-        counts = Counts.of(
-            unusable(dialogues),
-            samples=sum(bool(dialogue.documents) for dialogue in dialogues),
-            tokens=len(tokens),
-            supervised_tokens=int(supervised.sum()),
-            written_tokens=int(supervised.sum()) - logged_tokens,
-            logged_tokens=logged_tokens,
-            cut_replies=sum(dialogue.cut_replies for dialogue in dialogues),
-            lost_to_length=sum(dialogue.lost_to_length for dialogue in dialogues),
-        )
-        write_versioned(self._file("json"), counts.model_dump())
+        write_versioned(self.counts_file, counts.model_dump())
         if not counts.has_refusals:
             self.journal.unlink(missing_ok=True)
 
     def reopen_if_refused(self) -> None:
-        """So that a mended server is asked again. The journal still holds all that it has answered."""
+        """Mark the shard as not done if a server refused any turn, so that the next run asks for those again.
+
+        The journal still holds every reply that the server gave.
+        """
         if self.done and self.counts().has_refusals:
-            self._file("json").unlink()
+            self.counts_file.unlink()
 
     def counts(self) -> Counts:
-        unknown = {"written_tokens": None, "logged_tokens": None}
+        """Read the counts of a shard that is done."""
+        absent_in_first_release = {"written_tokens": None, "logged_tokens": None}
         try:
-            return Counts.model_validate(unknown | read_versioned(self._file("json")))
+            return Counts.model_validate(absent_in_first_release | read_versioned(self.counts_file))
         except ValidationError as error:
-            raise damaged(self._file("json"), first_line(error)) from None
+            raise damaged(self.counts_file, first_line(error)) from None
 
     def documents(self) -> list[Document]:
-        stored = read_tensors(self._file("safetensors"))
+        """Read all documents of the shard."""
+        stored = read_tensors(self.tokens_file)
         lengths = stored["lengths"].tolist()
-        return list(map(Document, stored["tokens"].long().split(lengths), stored["supervised"].split(lengths)))
+        all_tokens = stored["tokens"].long().split(lengths)
+        all_supervised = stored["supervised"].split(lengths)
+        return [Document(tokens, supervised) for tokens, supervised in zip(all_tokens, all_supervised, strict=True)]
 
-    def document(self, tokens: slice) -> Document:
-        with open_tensors(self._file("safetensors")) as file:
-            return Document(file.get_slice("tokens")[tokens].long(), file.get_slice("supervised")[tokens].clone())
+    def document(self, positions: slice) -> Document:
+        """Read only the document at these positions among the shard's tokens."""
+        with open_tensors(self.tokens_file) as file:
+            tokens = file.get_slice("tokens")[positions].long()
+            supervised = file.get_slice("supervised")[positions].clone()
+        return Document(tokens, supervised)
 
     def lengths(self) -> Tensor:
-        return read_tensors(self._file("safetensors"))["lengths"].clone()
-
-    def feature_rows(self) -> int:
-        """Return the number of rows in its cache. A document's last token has none."""
-        return int((self.lengths() - 1).sum())
+        """Read the number of tokens in each document."""
+        return read_tensors(self.tokens_file)["lengths"].clone()
 
     def prompt_keys(self) -> list[int]:
-        return read_tensors(self._file("safetensors"))["prompt_keys"].tolist()
+        """Read the hashes of the prompts that the shard's conversations ask."""
+        return read_tensors(self.tokens_file)["prompt_keys"].tolist()
+
+    def feature_rows(self) -> int:
+        """Return the number of rows of hidden states that the shard has. A document's last token has none."""
+        return int((self.lengths() - 1).sum())
 
     def has_features(self, taps: Sequence[int]) -> bool:
+        """Return whether the shard's hidden states are cached, at least at these layers."""
         if not self.features_file.exists():
             return False
         with open_tensors(self.features_file) as file:
-            return {f"tap.{layer}" for layer in taps} <= set(file.keys())
+            return {_tap_name(layer) for layer in taps} <= set(file.keys())
+
+    def has_damaged_features(self) -> bool:
+        """Return whether the shard has a file of hidden states that is corrupt, or that belongs to other documents."""
+        if not self.features_file.exists():
+            return False
+        if not is_intact(self.features_file):
+            return True
+        num_rows = self.feature_rows()
+        with open_tensors(self.features_file) as file:
+            names = file.keys()
+            return "final" not in names or any(file.get_slice(name).get_shape()[:1] != [num_rows] for name in names)
 
     def write_features(self, parts: Iterable[Features]) -> None:
-        """Store the features of all the shard's rows, which come in order. They need not fit in memory together."""
-        named = ({"final": part.final} | {f"tap.{i}": state for i, state in part.taps.items()} for part in parts)
-        write_cache_in_parts(self.features_file, self.feature_rows(), named)
+        """Store the hidden states of all the shard's rows, which come in order and need not fit in memory together."""
+        write_cache_in_parts(self.features_file, self.feature_rows(), map(_by_stored_name, parts))
 
     def features(self, rows: slice, taps: Sequence[int]) -> Features:
+        """Read these rows of the cached hidden states: the final ones, and those at these layers."""
         with open_tensors(self.features_file) as file:
-            return Features(file.get_slice("final")[rows], {i: file.get_slice(f"tap.{i}")[rows] for i in taps})
+            final = file.get_slice("final")[rows]
+            tapped = {layer: file.get_slice(_tap_name(layer))[rows] for layer in taps}
+        return Features(final, tapped)
 
-    def _file(self, suffix: str) -> Path:
+    def _with_suffix(self, suffix: str) -> Path:
         return self.stem.with_name(f"{self.stem.name}.{suffix}")
 
 
@@ -171,7 +222,9 @@ class StoredDocument:
 
 
 class DataFolder:
-    PARTS = "train", "validation"
+    """The `data` folder of a run, or one that was set aside."""
+
+    PARTS = ("train", "validation")
 
     def __init__(self, root: Path) -> None:
         self.root = root
@@ -179,10 +232,10 @@ class DataFolder:
         self.held_out = root / "held_out.jsonl"
         self.validation = root / "validation.jsonl"
         self.written_prompts = root / "prompts.jsonl"
-        self.speeds = root / SPEEDS
+        self.speeds = root / SPEEDS_FILE
 
-    def settings(self) -> dict[str, Any] | None:
-        """What the data here was made from, if there is any."""
+    def settings(self) -> Settings | None:
+        """Return the settings that the data here was made with, or None if there is no data."""
         if not self.manifest.exists():
             return None
         settings = read_versioned(self.manifest).get("settings")
@@ -191,48 +244,87 @@ class DataFolder:
         return settings
 
     def day(self) -> datetime:
-        """That on which data was first made here, for templates that print the date."""
-        stored = read_versioned(self.manifest).get("day") if self.manifest.exists() else None
+        """Return the day on which data was first made here, or else today. Some chat templates print the date."""
+        if not self.manifest.exists():
+            return datetime.fromisoformat(date.today().isoformat())
         try:
-            return datetime.fromisoformat(stored or date.today().isoformat())
-        except (TypeError, ValueError):
-            raise damaged(self.manifest, "its day is no date") from None
+            return datetime.fromisoformat(read_versioned(self.manifest)["day"])
+        except (KeyError, TypeError, ValueError):
+            raise damaged(self.manifest, "it has no valid day") from None
 
-    def begin(self, settings: dict[str, Any]) -> None:
+    def begin(self, settings: Settings) -> None:
+        """Write the manifest for data with these settings. The day stays what it was."""
         day = self.day().date().isoformat()
         write_versioned(self.manifest, {"day": day, "settings": settings})
 
     def files(self) -> list[Path]:
-        """All that the data stage writes here beside the manifest. Any other file is the user's."""
-        return sorted(path for path in self.root.glob("*") if self._is_own(path.name) and path.exists())
+        """Return the files that the data stage has written here, but for the manifest. Any other is the user's."""
+        return sorted(path for path in self.root.glob("*") if self._is_stage_file(path.name) and path.exists())
 
     def leftovers(self) -> list[Path]:
-        """Of writes that were killed. safetensors has temporary names of its own."""
-        names = {path: path.name[1:].removesuffix(".partial") for path in self.root.glob(".*.partial")}
-        partial = [path for path, name in names.items() if self._is_own(name) or name == self.manifest.name]
-        return [*self.root.glob(".tmp??????"), *partial]
+        """Return the temporary files that killed writes have left here."""
+        paths = list(self.root.glob(".tmp??????"))  # safetensors has temporary names of its own
+        for path in self.root.glob(".*.partial"):
+            final_name = path.name.removeprefix(".").removesuffix(".partial")
+            if self._is_stage_file(final_name) or final_name == self.manifest.name:
+                paths.append(path)
+        return paths
 
     def cached_bytes(self) -> int:
+        """Return the size of the files here that can be computed again."""
         return sum(path.stat().st_size for path in self.files() if is_cache(path))
 
-    def shard(self, part: str, index: int) -> Shard:
-        return Shard(self.root / f"{part}-{index:05d}")
+    def shard(self, split: str, index: int) -> Shard:
+        """Return the shard with this number in the split `train` or `validation`, whether or not it exists."""
+        return Shard(self.root / f"{split}-{index:05d}")
 
-    def counts(self, part: str) -> Counts:
-        return sum((shard.counts() for shard in self.shards(part)), Counts())
+    def shards(self, split: str) -> list[Shard]:
+        """Return the shards of the split `train` or `validation` that are done, in order."""
+        return [Shard(path.with_suffix("")) for path in self.files() if path.match(f"{split}-*.json")]
 
-    def shards(self, part: str) -> list[Shard]:
-        return [Shard(path.with_suffix("")) for path in self.files() if path.match(f"{part}-*.json")]
+    def all_shards(self) -> list[Shard]:
+        """Return the shards of both splits that are done."""
+        return list(chain.from_iterable(map(self.shards, self.PARTS)))
 
-    def _is_own(self, name: str) -> bool:
-        prompts = self.held_out.name, self.validation.name, self.written_prompts.name
-        return bool(_SHARD_FILE.fullmatch(name)) or name in (*prompts, RECORD, TENSORS, SPEEDS)
+    def counts(self, split: str) -> Counts:
+        """Return the sum of the counts of a split's shards."""
+        return sum((shard.counts() for shard in self.shards(split)), Counts())
+
+    def _is_stage_file(self, name: str) -> bool:
+        prompt_files = (self.held_out.name, self.validation.name, self.written_prompts.name)
+        return bool(_SHARD_FILE.fullmatch(name)) or name in (*prompt_files, RECORD, TENSORS, SPEEDS_FILE)
 
 
 def is_cache(path: Path) -> bool:
-    return path.name.endswith(("features.safetensors", TENSORS, RECORD, SPEEDS))
+    """Return whether this file of a data folder can be computed again, with no reply lost."""
+    return path.name.endswith(("features.safetensors", TENSORS, RECORD, SPEEDS_FILE))
 
 
 def write_prompts_file(path: Path, conversations: Sequence[Conversation]) -> None:
-    records = (found.as_prompt_record() for found in conversations)
-    write_text(path, "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records))
+    """Write the conversations' prompts as JSON lines, which any command can read as a source."""
+    lines = [json.dumps(conversation.as_prompt_record(), ensure_ascii=False) + "\n" for conversation in conversations]
+    write_text(path, "".join(lines))
+
+
+def _count(dialogues: Sequence[Dialogue], supervised: Tensor) -> Counts:
+    """Return the counts of a shard, given the mask of the supervised tokens in all its documents."""
+    supervised_tokens = int(supervised.sum())
+    logged_tokens = sum(dialogue.logged_tokens for dialogue in dialogues)
+    return Counts.of(
+        unusable(dialogues),
+        samples=sum(bool(dialogue.documents) for dialogue in dialogues),
+        tokens=len(supervised),
+        supervised_tokens=supervised_tokens,
+        written_tokens=supervised_tokens - logged_tokens,
+        logged_tokens=logged_tokens,
+        cut_replies=sum(dialogue.cut_replies for dialogue in dialogues),
+        lost_to_length=sum(dialogue.lost_to_length for dialogue in dialogues),
+    )
+
+
+def _tap_name(layer: int) -> str:
+    return f"tap.{layer}"
+
+
+def _by_stored_name(features: Features) -> dict[str, Tensor]:
+    return {"final": features.final} | {_tap_name(layer): states for layer, states in features.taps.items()}

@@ -1,1 +1,1 @@
-"""The target's hidden states for the prepared data."""
+"""The target's hidden states for the prepared data: where they come from, and their cache on disk."""

@@ -1,117 +1,97 @@
-"""Whether to keep the target's hidden states on disk, and computing those that writing has not left there."""
+"""The cache of hidden states on disk: how much room it takes, filling it, and dropping its damaged files.
+
+Each shard has one file in it. With the target's embedding and head beside them, training needs no layer of the target.
+"""
 
 import shutil
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
-import torch
+from pydantic import ValidationError
 
 from drafthead.data.context import RunContext
-from drafthead.data.hidden_states.cache_choice import AUTO_SHARE, CROWDED, CacheCase
-from drafthead.data.hidden_states.speeds import measured_speeds
-from drafthead.data.shards import DataFolder
-from drafthead.errors import InputError
+from drafthead.data.hidden_states.cache_cost import TYPICAL_ROW as TYPICAL_ROW
+from drafthead.data.hidden_states.speeds import Speeds
+from drafthead.data.shards import DataFolder, Shard
+from drafthead.errors import InputError, listed
+from drafthead.files import read_versioned
 from drafthead.models import ranks
 from drafthead.models.batch import Document, Features, fill
-from drafthead.models.costs.flops import Text, drafter_flops, pass_flops
-from drafthead.models.costs.sizes import model_size
-from drafthead.models.device import device_memory, process
-from drafthead.models.drafters.registry import build
-from drafthead.models.target.device_map import may_shard, weight_bytes
 from drafthead.models.target.model import Target, pass_tokens
 from drafthead.progress import Progress
 
-# For the choice of features, which does not depend much on it: a row in a reply of a middling document.
-TYPICAL_ROW = Text(rows=1, anchors=1, length=512)
+
+def row_bytes(context: RunContext) -> int:
+    """Return the size of one token's hidden states: the final one, and one for each tap."""
+    return (len(context.drafter.taps) + 1) * context.target.ends.embedding[0].nbytes
 
 
-def keeps_written_features(plan: RunContext, folder: DataFolder, most_rows: int) -> bool:
-    """Return whether the features that the target computes as it writes replies are to be stored."""
-    data = plan.recipe.data
-    if data.features != "auto":
-        return data.features == "cached" and _has_room(plan, folder, most_rows, share=1)
-    uncomputed = 0 if data.regenerate and not data.server else most_rows
-    return _auto_caches(plan, folder, _case(plan, most_rows, most_rows, most_rows, uncomputed))
+def has_room(context: RunContext, folder: DataFolder, num_rows: float, disk_share: float = 1) -> bool:
+    """Return whether a cache of so many rows fits this share of the free disk.
+
+    All ranks must call this. They vote, as they see the disk at different moments.
+    """
+    fits = _cache_bytes(context, num_rows) <= disk_share * _free_bytes(folder)
+    return all(ranks.gather([fits]))
 
 
-def cache_features(plan: RunContext, folder: DataFolder, progress: Progress) -> bool:
-    """Complete the cache if it is to be used, and say whether it is. One that is complete already is used."""
-    wanted, taps = plan.recipe.data.features, plan.drafter.taps
-    if wanted == "live":
-        return False
-    rows = {shard: int((shard.lengths() - 1).sum()) for part in folder.PARTS for shard in folder.shards(part)}
-    missing = [shard for shard, count in rows.items() if count and not shard.has_features(taps)]
-    total, epoch, absent = (sum(map(rows.__getitem__, own)) for own in (rows, folder.shards("train"), missing))
-    ranks.wait()
-    if missing and wanted == "auto" and not _auto_caches(plan, folder, _case(plan, total, epoch, absent, absent)):
-        return False
-    if missing and not _has_room(plan, folder, total, share=1):
+def require_room(context: RunContext, folder: DataFolder, num_rows: int) -> None:
+    """Raise `InputError` unless a cache of so many rows fits the disk. All ranks must call this."""
+    if not has_room(context, folder, num_rows):
         raise InputError(
-            f"Cached features take {_bytes(plan, total) / 1e9:.1f} GB, "
-            f"and {folder.root} has room for {_room(folder) / 1e9:.1f} GB",
+            f"Cached features take {_cache_bytes(context, num_rows) / 1e9:.1f} GB, "
+            f"and {folder.root} has room for {_free_bytes(folder) / 1e9:.1f} GB",
             "Set data.features=live, which keeps the replies, or choose an output on a larger disk.",
         )
-    if own := ranks.share(missing):
-        with progress.task("Caching features", len(own)) as advance:
-            target = plan.target.whole()
-            for shard in own:
-                shard.write_features(_on_host(target, shard.documents(), taps))
+
+
+def fill_cache(context: RunContext, missing: Sequence[Shard], progress: Progress) -> None:
+    """Store the hidden states of these shards, and the target's embedding and head. All ranks must call this."""
+    if shards := ranks.share(missing):
+        with progress.task("Caching features", len(shards)) as advance:
+            target = context.target.whole()
+            for shard in shards:
+                shard.write_features(_compute_in_passes(target, shard.documents(), context.drafter.taps))
                 advance(1, "")
     if ranks.is_first():
-        plan.target.save_ends()
+        context.target.save_ends()
     ranks.wait()
-    return True
 
 
-def _on_host(target: Target, documents: Sequence[Document], taps: Sequence[int]) -> Iterator[Features]:
-    """Return the documents' features in parts, so that memory holds those of one pass at a time."""
-    lengths = [len(document) - 1 for document in documents]
-    passes = fill(range(len(documents)), lengths, pass_tokens(target.device))
-    return (Features.cat(target.features_of([documents[i].tokens for i in own], taps)).to("cpu") for own in passes)
+def drop_damaged_cache(folder: DataFolder, progress: Progress) -> None:
+    """Delete each damaged file of the cache, so that the data stage finds it missing and computes it again."""
+    damaged = []
+    if folder.speeds.exists() and not _holds_speeds(folder.speeds):
+        damaged.append(folder.speeds)
+    damaged += [shard.features_file for shard in folder.all_shards() if shard.has_damaged_features()]
+    for path in damaged:
+        path.unlink()
+    if damaged:
+        names = listed([str(path) for path in damaged], most=1)
+        progress.note(f"Dropped damaged files of the cache, which are rebuilt as needed: {names}.")
 
 
-def _auto_caches(plan: RunContext, folder: DataFolder, case: CacheCase) -> bool:
-    if not _has_room(plan, folder, case.rows, AUTO_SHARE):
-        return False
-    if case.needs_speeds:
-        return case.is_faster(measured_speeds(folder, plan.target.ends.embedding.dtype))
-    return case.saves_passes
+def _compute_in_passes(target: Target, documents: Sequence[Document], taps: Sequence[int]) -> Iterator[Features]:
+    """Yield the documents' hidden states on the host, so that memory holds those of one pass at a time."""
+    num_rows = [len(document) - 1 for document in documents]
+    for indices in fill(range(len(documents)), num_rows, pass_tokens(target.device)):
+        texts = [documents[index].tokens for index in indices]
+        yield Features.cat(target.features_of(texts, taps)).to("cpu")
 
 
-def _case(plan: RunContext, rows: int, epoch: int, unwritten: int, uncomputed: int) -> CacheCase:
-    """Describe this run, of which one `epoch` trains on so many rows."""
-    recipe, ends, files = plan.recipe.with_method_defaults(), plan.target.ends, plan.target.files
-    train, size = recipe.train, model_size(files.skeleton)
-    with torch.device("meta"):
-        table = torch.empty(ends.embedding.shape)
-        drafter = build(plan.drafter).tie_to_target(table, table)
-    depth, taught = train.unroll_depth or recipe.drafter.depth, recipe.drafter.vocab_size or len(table)
-    large = ends.device.type == "cuda" and weight_bytes(recipe.target, files) > CROWDED * device_memory(ends.device)
-    return CacheCase(
-        row_bytes=_row_bytes(plan),
-        pass_flops=pass_flops(size, TYPICAL_ROW),
-        step_flops=drafter_flops(drafter, depth, taught, size.width, TYPICAL_ROW),
-        rows=rows,
-        unwritten=unwritten,
-        uncomputed=uncomputed,
-        trained=train.max_steps * (train.batch_tokens or 0) if train.max_steps else train.epochs * epoch,
-        caching_share=1 / process().num_processes if plan.target.spread else 1,
-        crowded=any(ranks.gather([large])) and not (process().num_processes > 1 and may_shard(recipe)),
-    )
+def _cache_bytes(context: RunContext, num_rows: float) -> float:
+    embedding_and_head = 2 * context.target.ends.embedding.nbytes
+    return num_rows * row_bytes(context) + embedding_and_head
 
 
-def _has_room(plan: RunContext, folder: DataFolder, rows: float, share: float) -> bool:
-    """Return whether a cache fits this share of the disk. It is a vote, as ranks see the disk at different moments."""
-    return all(ranks.gather([_bytes(plan, rows) <= share * _room(folder)]))
-
-
-def _row_bytes(plan: RunContext) -> int:
-    return (len(plan.drafter.taps) + 1) * plan.target.ends.embedding[0].nbytes
-
-
-def _bytes(plan: RunContext, rows: float) -> float:
-    return rows * _row_bytes(plan) + 2 * plan.target.ends.embedding.nbytes
-
-
-def _room(folder: DataFolder) -> int:
-    """What is cached already counts as room, so that a resumed run decides as the first one did."""
+def _free_bytes(folder: DataFolder) -> int:
+    """Return the free disk. What is cached already counts, so that a resumed run decides as the first one did."""
     return shutil.disk_usage(folder.root).free + folder.cached_bytes()
+
+
+def _holds_speeds(path: Path) -> bool:
+    try:
+        Speeds.model_validate(read_versioned(path))
+    except (InputError, ValidationError):
+        return False
+    return True

@@ -1,4 +1,4 @@
-"""How fast the ranks compute, and how fast they write and read a run's disk."""
+"""Measure how fast the ranks compute, and how fast they write and read a run's disk."""
 
 import os
 import tempfile
@@ -15,31 +15,37 @@ from drafthead.models import ranks
 from drafthead.models.costs.flops import matmul_flops
 from drafthead.models.device import process
 
-PROBE_BYTES = 2**27  # for each rank
+PROBE_BYTES = 2**27  # that each rank writes and reads
 CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 MATMUL_SHARE = 0.5  # of `torch.mm`'s speed, which whole passes are taken to reach
 
 
 class Speeds(BaseModel, frozen=True):
-    """Each rate is for a second of all ranks together."""
+    """What the hardware does in a second, with all ranks together, and how much memory it has."""
 
     flops: float
     write: float  # bytes
-    read: float
-    host_memory: float  # of the machine that has least. Files that it holds are read without the disk
+    read: float  # bytes
+    host_memory: float  # bytes, of the machine that has least. Files that fit are read without the disk
 
 
 def measured_speeds(folder: DataFolder, dtype: torch.dtype) -> Speeds:
-    """Return the speeds of this hardware. They are kept, so that a resumed run decides as the first one did."""
-    device, rank_count = process().device, process().num_processes
-    name = ranks.gather([torch.cuda.get_device_name(device) if device.type == "cuda" else device.type])[0]
-    hardware = f"{rank_count} x {name}"
+    """Return the speeds of this hardware. All ranks must call this.
+
+    They are stored in the folder, so that a resumed run on the same hardware decides as the first one did.
+    """
+    hardware = _hardware_name()
     stored = read_versioned(folder.speeds) if folder.speeds.exists() else {}
     if all(ranks.gather([stored.get("hardware") == hardware])):
         return Speeds.model_validate(stored)
-    flops = MATMUL_SHARE * rank_count * min(ranks.gather([matmul_flops(device, dtype)]))
-    write, read = disk_speeds(folder.root)
-    speeds = Speeds(flops=flops, write=write, read=read, host_memory=min(ranks.gather([host_memory()])))
+    slowest_rank_flops = min(ranks.gather([matmul_flops(process().device, dtype)]))
+    write_speed, read_speed = disk_speeds(folder.root)
+    speeds = Speeds(
+        flops=MATMUL_SHARE * process().num_processes * slowest_rank_flops,
+        write=write_speed,
+        read=read_speed,
+        host_memory=min(ranks.gather([host_memory()])),
+    )
     if ranks.is_first():
         write_versioned(folder.speeds, {"hardware": hardware, **speeds.model_dump()})
     ranks.wait()
@@ -54,18 +60,31 @@ def host_memory() -> int:
 
 def disk_speeds(folder: Path) -> tuple[float, float]:
     """Return the bytes a second that all ranks together write to the folder's disk, and read from it."""
-    content = os.urandom(PROBE_BYTES)  # some file systems compress
+    content = os.urandom(PROBE_BYTES)  # random, as some file systems compress
     with tempfile.TemporaryFile(dir=folder) as file:
         ranks.wait()
         started = time.perf_counter()
         file.write(content)
         file.flush()
         os.fsync(file.fileno())
-        writing = max(ranks.gather([time.perf_counter() - started]))
-        if hasattr(os, "posix_fadvise"):  # or the file is read from memory. macOS has no such call
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        writing_seconds = _seconds_of_slowest_rank(started)
+
+        if hasattr(os, "posix_fadvise"):  # macOS has no such call
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)  # or the file is read from memory
         file.seek(0)
         started = time.perf_counter()
         file.read()
-        reading = max(ranks.gather([time.perf_counter() - started]))
-    return ranks.count() * PROBE_BYTES / writing, ranks.count() * PROBE_BYTES / reading
+        reading_seconds = _seconds_of_slowest_rank(started)
+    total_bytes = ranks.count() * PROBE_BYTES
+    return total_bytes / writing_seconds, total_bytes / reading_seconds
+
+
+def _hardware_name() -> str:
+    """Return the number of ranks and the first one's device, as in `8 x NVIDIA H100`."""
+    device = process().device
+    device_name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+    return f"{process().num_processes} x {ranks.gather([device_name])[0]}"
+
+
+def _seconds_of_slowest_rank(started: float) -> float:
+    return max(ranks.gather([time.perf_counter() - started]))

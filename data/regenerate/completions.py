@@ -1,161 +1,242 @@
-"""What to send an OpenAI-compatible server, how to read its answer as token ids, and what a given one understands."""
+"""The completion API: what to send a server, how to read its answer as token ids, and what a given server accepts."""
 
 import json
 import re
-from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from drafthead.configs.sections.target import GenerationSettings
 from drafthead.data.chat.conversation import Message
 from drafthead.data.chat.tokenization import Chat
 from drafthead.data.regenerate.local import Reply, Request
-from drafthead.data.regenerate.openai_client import Endpoint, Failure
+from drafthead.data.regenerate.openai_client import Endpoint, RequestError
+from drafthead.errors import InputError
 from drafthead.files import digest
 
-COMPLETIONS, CHAT = "/completions", "/chat/completions"
-NO_ROUTE = (404, 405, 501)
-EMPTY = "its reply is empty"
+COMPLETIONS = "/completions"
+CHAT = "/chat/completions"
 PROBE = "Seven quick zebras jumped over 12 lazy foxes, and after that they"
+PROBE_REPLY_TOKENS = 8
+# How many of the prompt's last tokens a reply's text is decoded behind, to see whether it kept its leading space.
+CONTEXT_TOKENS = 4
+
+
+class EmptyReplyError(RequestError):
+    """The server's reply has no token but a stop token."""
+
+    def __init__(self) -> None:
+        super().__init__("its reply is empty")
 
 
 class Choice(NamedTuple):
+    """The one completion in a server's answer, from either route."""
+
     text: str
-    ids: list[int]  # empty if the server gives none
-    stopped: bool
-    stop: object  # the token or string that it stopped at, if the server says
-    whole: bool  # the text is all that was written: no reasoning or tool call was parsed out of it
+    token_ids: list[int]  # empty if the server gives none
+    stopped: bool  # it ended by itself, and not at the limit
+    stopped_at: object  # the token id or string that ended it, if the server says
+    text_is_whole: bool  # no reasoning or tool call was parsed out of the text
 
     @staticmethod
-    def of(answer: Any) -> "Choice":
+    def parse(answer: Any) -> "Choice":
+        """Read a server's JSON answer. `Endpoint.post` takes an ordinary exception here for a malformed answer."""
         choice = answer["choices"][0]
-        reason, ids, message = choice["finish_reason"], choice.get("token_ids") or [], choice.get("message") or {}
-        text = message.get("content") or "" if message else choice["text"]
-        if reason in (None, "abort", "error") or type(text) is not str or any(type(token) is not int for token in ids):
-            raise ValueError
-        if reason == "content_filter":
-            raise Failure("its content filter ended the reply", 400)
-        stop = choice.get("stop_reason", choice.get("matched_stop"))  # vLLM's name, and SGLang's
-        whole = not any(map(message.get, ("reasoning", "reasoning_content", "tool_calls")))
-        return Choice(text, ids, reason in ("stop", "eos", "eos_token", "tool_calls"), stop, whole)
+        finish_reason = choice["finish_reason"]
+        token_ids = choice.get("token_ids") or []
+        message = choice.get("message") or {}
+        text = (message.get("content") or "") if message else choice["text"]
+        if finish_reason in (None, "abort", "error"):
+            raise ValueError("The reply was aborted.")
+        if type(text) is not str or any(type(token) is not int for token in token_ids):
+            raise TypeError("The reply holds values of the wrong type.")
+        if finish_reason == "content_filter":
+            raise RequestError("its content filter ended the reply")
+        return Choice(
+            text=text,
+            token_ids=token_ids,
+            stopped=finish_reason in ("stop", "eos", "eos_token", "tool_calls"),
+            stopped_at=choice.get("stop_reason", choice.get("matched_stop")),  # servers differ in its name
+            text_is_whole=not any(message.get(field) for field in ("reasoning", "reasoning_content", "tool_calls")),
+        )
 
 
 @dataclass(frozen=True)
 class Dialect:
+    """The form of request that one server accepts, with the translation between our token ids and its JSON."""
+
     chat: Chat
     generation: GenerationSettings
     seed: int
     model: str
     route: str = COMPLETIONS
-    left_out: tuple[str, ...] = ()  # fields that the server refuses
-    token_ids: bool = False  # it gives them
+    left_out: tuple[str, ...] = ()  # the optional fields that the server refuses
+    returns_token_ids: bool = False
 
-    @property
+    @cached_property
     def probe(self) -> Request:
-        return Request(self.chat.tokenizer.encode(PROBE), 8, (Message("user", PROBE),))
+        """A short request that any working server answers."""
+        return Request(self.chat.tokenizer.encode(PROBE), PROBE_REPLY_TOKENS, history=(Message("user", PROBE),))
+
+    def without(self, *fields: str) -> "Dialect":
+        """Return the dialect that also leaves out these optional fields."""
+        return replace(self, left_out=(*self.left_out, *fields))
 
     def body(self, request: Request) -> dict[str, Any]:
-        """It spells out all that a server would otherwise take from its model's generation config."""
-        body = {key: value for key, value in self._optional(request).items() if key not in self.left_out}
-        body |= {"model": self.model, "max_tokens": request.max_new_tokens}
-        body |= self.generation.model_dump(include={"temperature", "top_p"})
-        body |= {"top_k": self.generation.top_k} if self.generation.top_k else {}
+        """Return the JSON to send. It spells out all that a server would take from its model's generation config."""
+        body = self.optional_fields(request)
+        body["model"] = self.model
+        body["max_tokens"] = request.max_new_tokens
+        body["temperature"] = self.generation.temperature
+        body["top_p"] = self.generation.top_p
+        if self.generation.top_k:
+            body["top_k"] = self.generation.top_k
         if self.route == COMPLETIONS:
-            return body | {"prompt": request.prompt}
-        given = {"tools": request.tools and json.loads(request.tools), "chat_template_kwargs": self.chat.arguments}
+            body["prompt"] = request.prompt
+            return body
         body["messages"] = [message.as_openai() for message in request.history]
-        return body | {key: value for key, value in given.items() if value}
+        if tools := json.loads(request.tools or "[]"):
+            body["tools"] = tools
+        if self.chat.arguments:
+            body["chat_template_kwargs"] = self.chat.arguments
+        return body
+
+    def optional_fields(self, request: Request) -> dict[str, Any]:
+        """Return the fields that a strict server may refuse, and without which a reply still follows the recipe."""
+        fields: dict[str, Any] = {"min_p": 0, "repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
+        if not self.generation.top_k:
+            fields["top_k"] = -1
+        fields["seed"] = int(digest([self.seed, request.prompt]), 16) % 2**31
+        fields["stop_token_ids"] = sorted(self.chat.stop_tokens)
+        fields["skip_special_tokens"] = False
+        fields["spaces_between_special_tokens"] = False
+        fields["return_token_ids"] = True
+        return {name: value for name, value in fields.items() if name not in self.left_out}
 
     def reply(self, request: Request, choice: Choice) -> Reply:
-        stops = self.chat.stop_tokens
-        if not (choice.ids or choice.whole):
-            raise Failure("it parses reasoning or tool calls out of a reply, and gives no token ids", 400)
-        tokens = choice.ids or self._encode(request.prompt[-4:], choice.text)
-        if not self._known(tokens):
-            raise Failure("it wrote an id outside the target's vocabulary", 400)
-        if choice.stopped and choice.stop is None:  # then the token with which the template ends its turns
-            ends = [token for token in (self.chat.end_of_turn, self.chat.tokenizer.eos_token_id) if token in stops]
-            tokens = tokens + ends[:1]
-        elif choice.stopped and isinstance(choice.stop, int) and choice.stop in stops:
-            tokens = [*tokens, choice.stop]
-        end = next((i + 1 for i, token in enumerate(tokens) if token in stops), len(tokens))
-        tokens = tokens[: min(end, request.max_new_tokens)]
+        """Return a completion as the target's token ids, or raise `RequestError` if it cannot be trained on."""
+        if not choice.token_ids and not choice.text_is_whole:
+            raise RequestError("it parses reasoning or tool calls out of a reply, and gives no token ids")
+        tokens = choice.token_ids or self._encode(choice.text, context=request.prompt[-CONTEXT_TOKENS:])
+        if not self.in_vocabulary(tokens):
+            raise RequestError("it wrote an id outside the target's vocabulary")
+        tokens = self._cut_at_first_stop(tokens + self._stop_token_of(choice))[: request.max_new_tokens]
         if self.is_empty(tokens):
-            raise Failure(EMPTY, 400)
-        return Reply(tokens, finished=not stops.isdisjoint(tokens[-1:]), features=None)
+            raise EmptyReplyError
+        finished = bool(tokens) and tokens[-1] in self.chat.stop_tokens
+        return Reply(tokens, finished=finished, features=None)
 
     def is_empty(self, tokens: list[int]) -> bool:
         """Return whether a reply is missing. Only a base model may stop at once, as its text may be complete."""
         return not self.chat.is_base and self.chat.stop_tokens.issuperset(tokens)
 
-    async def agreed_with(self, endpoint: Endpoint) -> "Dialect":
-        """Offer less and less, until the server answers."""
-        failures = []
-        for route in (COMPLETIONS, CHAT):
-            dialect, offered = replace(self, route=route), list(self._optional(self.probe))
-            while True:
-                try:
-                    choice = await endpoint.call(route, dialect.body(self.probe) | {"temperature": 0}, Choice.of)
-                except Failure as failure:
-                    if failure.may_pass:
-                        raise
-                    failures.append(failure)
-                    if re.search("out.of.vocab", str(failure)):
-                        raise _other_tokenizer(endpoint, str(failure)) from None
-                    if failure.status in NO_ROUTE or not offered:
-                        break
-                    named = [name for name in offered if name in str(failure)] or offered
-                    dialect = replace(dialect, left_out=(*dialect.left_out, *named))
-                    offered = [name for name in offered if name not in named]
-                else:
-                    await dialect._check_tokenizer(endpoint, choice)
-                    return replace(dialect, token_ids=bool(choice.ids))
-        raise max(reversed(failures), key=lambda failure: failure.status not in NO_ROUTE)
-
-    async def _check_tokenizer(self, endpoint: Endpoint, choice: Choice) -> None:
-        if not self._known(choice.ids):
-            raise _other_tokenizer(endpoint, "it writes ids outside the vocabulary")
-        ours = self._decode(choice.ids)
-        if choice.ids and _letters(choice.text) not in _letters(ours):
-            raise _other_tokenizer(endpoint, f"its ids for {choice.text!r} read as {ours!r}")
-        if self.route == COMPLETIONS:
-            with suppress(Failure):  # not every server can echo; vLLM does so only when it returns no ids
-                body = replace(self, left_out=(*self.left_out, "return_token_ids")).body(self.probe)
-                echo = (await endpoint.call(self.route, body | {"echo": True, "max_tokens": 1}, Choice.of)).text
-                if len(echo) > len(PROBE) / 2 and _letters(PROBE) not in _letters(echo):
-                    raise _other_tokenizer(endpoint, f"it reads the ids of {PROBE!r} as {echo!r}")
-
-    def _optional(self, request: Request) -> dict[str, Any]:
-        """Fields that a strict server may refuse, and without which a reply still follows the recipe."""
-        neutral = {"min_p": 0, "repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
-        return (neutral if self.generation.top_k else neutral | {"top_k": -1}) | {
-            "seed": int(digest([self.seed, request.prompt]), 16) % 2**31,
-            "stop_token_ids": sorted(self.chat.stop_tokens),
-            "skip_special_tokens": False,
-            "spaces_between_special_tokens": False,
-            "return_token_ids": True,
-        }
-
-    def _encode(self, before: list[int], text: str) -> list[int]:
-        """SentencePiece puts a space before a text on its own; behind a line break it does not."""
-        options = []
-        for lead in ("", "\n"):
-            head, whole = (self.chat.tokenizer.encode(part, add_special_tokens=False) for part in (lead, lead + text))
-            options.append(list(whole[len(head) :]))
-        return next((ids for ids in options if self._decode(before + ids) == self._decode(before) + text), options[0])
-
-    def _decode(self, tokens: list[int]) -> str:
-        return str(self.chat.tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
-
-    def _known(self, tokens: list[int]) -> bool:
+    def in_vocabulary(self, tokens: list[int]) -> bool:
+        """Return whether the target's tokenizer has all of these ids."""
         return not tokens or 0 <= min(tokens) <= max(tokens) < len(self.chat.tokenizer)
 
+    def decode(self, tokens: list[int]) -> str:
+        """Return the exact text of these ids, special tokens included."""
+        return str(self.chat.tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
 
-def _letters(text: str) -> str:
-    """Servers differ in spacing, and in how they show a character that is cut in two."""
+    def _stop_token_of(self, choice: Choice) -> list[int]:
+        """Return the stop token that ended a completion, which servers may leave out, as a list of at most one."""
+        if not choice.stopped:
+            return []
+        if choice.stopped_at is None:  # then take the token with which the template ends its turns
+            candidates = [self.chat.end_of_turn, self.chat.tokenizer.eos_token_id]
+        else:
+            candidates = [choice.stopped_at]
+        return [token for token in candidates if isinstance(token, int) and token in self.chat.stop_tokens][:1]
+
+    def _cut_at_first_stop(self, tokens: list[int]) -> list[int]:
+        for position, token in enumerate(tokens):
+            if token in self.chat.stop_tokens:
+                return tokens[: position + 1]
+        return tokens
+
+    def _encode(self, text: str, context: list[int]) -> list[int]:
+        """Return ids that read as `text` when they follow `context`.
+
+        SentencePiece puts a space before a text that stands alone, but not before one that follows a line break.
+        """
+        encodings = [self._encode_behind(prefix, text) for prefix in ("", "\n")]
+        for tokens in encodings:
+            if self.decode(context + tokens) == self.decode(context) + text:
+                return tokens
+        return encodings[0]
+
+    def _encode_behind(self, prefix: str, text: str) -> list[int]:
+        prefix_tokens = self.chat.tokenizer.encode(prefix, add_special_tokens=False)
+        all_tokens = self.chat.tokenizer.encode(prefix + text, add_special_tokens=False)
+        return list(all_tokens[len(prefix_tokens) :])
+
+
+def negotiate(endpoint: Endpoint, preferred: Dialect) -> Dialect:
+    """Return the dialect that the server accepts, having checked that its tokenizer is the target's.
+
+    Token ids on the completions route come first, and the chat route second.
+    """
+    try:
+        return _negotiate_fields(endpoint, preferred)
+    except RequestError as error:
+        if error.is_transient:
+            raise
+        completions_error = error
+    try:
+        return _negotiate_fields(endpoint, replace(preferred, route=CHAT))
+    except RequestError as error:
+        # A refusal says more than a missing route does.
+        raise (completions_error if error.is_missing_route else error) from None
+
+
+def _negotiate_fields(endpoint: Endpoint, dialect: Dialect) -> Dialect:
+    """Send the probe until it is answered, each time without the optional fields that the last refusal named."""
+    while True:
+        try:
+            choice = endpoint.post(dialect.route, dialect.body(dialect.probe) | {"temperature": 0}, Choice.parse)
+            break
+        except RequestError as error:
+            if error.is_transient or error.is_missing_route:
+                raise
+            if re.search("out.of.vocab", str(error)):
+                raise _other_tokenizer_error(endpoint, str(error)) from None
+            optional_fields = list(dialect.optional_fields(dialect.probe))
+            if not optional_fields:
+                raise
+            named_fields = [name for name in optional_fields if name in str(error)]
+            dialect = dialect.without(*(named_fields or optional_fields))
+    _check_written_ids(endpoint, dialect, choice)
+    if dialect.route == COMPLETIONS:
+        _check_echo(endpoint, dialect)
+    return replace(dialect, returns_token_ids=bool(choice.token_ids))
+
+
+def _check_written_ids(endpoint: Endpoint, dialect: Dialect, choice: Choice) -> None:
+    """Refuse a server whose token ids, as the target's tokenizer reads them, are not its text."""
+    if not dialect.in_vocabulary(choice.token_ids):
+        raise _other_tokenizer_error(endpoint, "it writes ids outside the vocabulary")
+    our_text = dialect.decode(choice.token_ids)
+    if choice.token_ids and _alphanumerics(choice.text) not in _alphanumerics(our_text):
+        raise _other_tokenizer_error(endpoint, f"its ids for {choice.text!r} read as {our_text!r}")
+
+
+def _check_echo(endpoint: Endpoint, dialect: Dialect) -> None:
+    """Refuse a server that reads our token ids as another text. One that cannot echo a prompt passes."""
+    body = dialect.without("return_token_ids").body(dialect.probe)  # some echo only when they return no ids
+    try:
+        echo = endpoint.post(dialect.route, body | {"echo": True, "max_tokens": 1}, Choice.parse).text
+    except RequestError:
+        return
+    has_echoed = len(echo) > len(PROBE) / 2
+    if has_echoed and _alphanumerics(PROBE) not in _alphanumerics(echo):
+        raise _other_tokenizer_error(endpoint, f"it reads the ids of {PROBE!r} as {echo!r}")
+
+
+def _alphanumerics(text: str) -> str:
+    """Return only the letters and digits. Servers differ in spacing, and in how they show half a character."""
     return re.sub("[^0-9A-Za-z]", "", text)
 
 
-def _other_tokenizer(endpoint: Endpoint, evidence: str) -> Exception:
-    cure = "Serve target.model there, or name the right one in data.server.model."
+def _other_tokenizer_error(endpoint: Endpoint, evidence: str) -> InputError:
+    cure = "Serve target.model there, or name the right model in data.server.model."
     return endpoint.error(f"has another tokenizer than the target: {evidence}", cure)

@@ -1,22 +1,25 @@
-"""Write the shards that are missing: with the target's replies, a server's, or the data's own."""
+"""Write the shards that are missing: with the target's replies, a server's, or the answers in the data."""
 
 import math
 from collections import Counter
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import closing
+from dataclasses import dataclass
 from functools import partial
-from itertools import chain
+from itertools import chain, pairwise
 from typing import NamedTuple
 
 import torch
 
+from drafthead.configs.stored_keys import AUTHOR_NAME_KEY
+from drafthead.data.chat.conversation import Conversation
 from drafthead.data.context import RunContext
 from drafthead.data.output_dir import trained_with
-from drafthead.data.regenerate.author import AUTHOR, author_key
+from drafthead.data.regenerate.author import author_id
 from drafthead.data.regenerate.journal import Journal, JournaledGenerator
-from drafthead.data.regenerate.local import LocalGenerator
-from drafthead.data.regenerate.served_model import identify, immediate_stop
+from drafthead.data.regenerate.local import LocalGenerator, OnProgress
+from drafthead.data.regenerate.served_model import ServedModel, identify, immediate_stop
 from drafthead.data.regenerate.server import Server
 from drafthead.data.regenerate.turns import TOO_SHORT, Dialogue, ReplyGenerator, answer, is_fault, written_turns
 from drafthead.data.shards import Counts, DataFolder, Shard
@@ -24,43 +27,43 @@ from drafthead.data.skipped import Skipped
 from drafthead.data.splits.pool import Indices, Pool
 from drafthead.errors import InputError
 from drafthead.models import ranks
-from drafthead.progress import Progress
+from drafthead.progress import Advance, Progress
 from drafthead.run_dir import RunFolder
 
 
-class Job(NamedTuple):
+class ShardJob(NamedTuple):
+    """A shard, and the conversations that go into it."""
+
     shard: Shard
     indices: Indices  # of its conversations in the pool
-    measured: bool  # only text that the loaded target wrote has an acceptance length
+    measured: bool  # its acceptance length is measured, so the loaded target must write all its replies
 
 
-def write_shards(plan: RunContext, pool: Pool, jobs: Sequence[Job], keep_features: bool, progress: Progress) -> None:
-    """It stops as soon as it is sure that too many conversations cannot be used."""
-    settings = plan.recipe.data
+def write_shards(
+    context: RunContext, pool: Pool, jobs: Sequence[ShardJob], *, keep_features: bool, progress: Progress
+) -> None:
+    """Write every shard that is not done, sharing the work among the ranks.
+
+    Raise `InputError` as soon as it is certain that too many conversations cannot be used.
+    """
+    settings = context.recipe.data
     if ranks.is_first():
-        _ask_again(plan, pool, jobs, progress)
+        _ask_again_for_refused_replies(context, pool, jobs, progress)
     ranks.wait()
-    served = [job for job in jobs if settings.regenerate and settings.server and not job.measured]
-    written = [job for job in jobs if job.measured or (settings.regenerate and not settings.server)]
-    kept = [job for job in jobs if not (job.measured or settings.regenerate)]
-    # All ranks look before any writes, and so agree on what is missing.
-    kept = [job for job in kept if not job.shard.done]
-    if not _hold_only_empty_replies(served):
-        served = [job for job in served if not job.shard.done]
-    begun = {job.shard: job for job in written if job.shard.journal.exists() and not job.shard.done}  # by a server
-    groups = _unfinished_groups([job for job in written if job.shard not in begun], plan.target.ends.device)
-    ranks.wait()
-    served = served if ranks.is_first() else []  # it only waits for the server, and one rank is enough for that
-    own_kept, own_begun, own_groups = ranks.share(kept), ranks.share(list(begun.values())), ranks.share(groups)
-    if total := sum(len(job.indices) for job in chain(served, own_kept, own_begun, *own_groups)):
-        with progress.task("Writing replies" if settings.regenerate else "Tokenizing", total) as advance:
-            write = partial(_write, plan, pool, lambda done: advance(done, ""))
-            write_group = partial(_write_group, plan, pool, lambda done: advance(done, ""), keep_features)
-            with closing(_write_by_server(plan, served, write, progress)) as by_server:
-                tokenized = (write(job, None) for job in own_kept)
-                continued = (write(job, _continuing_writer(plan, job)) for job in own_begun)
-                by_target = chain.from_iterable(map(write_group, own_groups))
-                _require_usable(chain(by_server, tokenized, continued, by_target), jobs, settings.max_unusable)
+    work = _work_of_this_rank(context, jobs)
+    if work.num_conversations:
+        title = "Writing replies" if settings.regenerate else "Tokenizing"
+        with progress.task(title, work.num_conversations) as advance:
+            writer = _ShardWriter(context, pool, progress, advance)
+            with closing(writer.write_by_server(work.by_server)) as written_by_server:
+                # All of this is lazy, so that each shard is checked before the next is written.
+                written = chain(
+                    written_by_server,
+                    map(writer.tokenize, work.to_tokenize),
+                    map(writer.finish_by_target, work.begun_by_server),
+                    *(writer.write_by_target(group, keep_features) for group in work.groups_by_target),
+                )
+                _require_usable(written, jobs, settings.max_unusable)
     ranks.wait()
     _require_usable(jobs, jobs, settings.max_unusable)
 
@@ -73,138 +76,233 @@ def shards_per_group(device: torch.device) -> int:
     return 2 if device.type == "cpu" else 16
 
 
-def _ask_again(plan: RunContext, pool: Pool, jobs: Sequence[Job], progress: Progress) -> None:
-    """Ask for the replies that a server refused or left empty, unless a training already rests on the data."""
-    gaps = [job for job in jobs if job.shard.may_gain_replies]
-    if not gaps or trained_with(RunFolder(plan.recipe.output)) is not None:
-        return
-    with progress.task("Asking again for missing replies", sum(len(job.indices) for job in gaps)) as advance:
-        write = partial(_write, plan, pool, lambda done: advance(done, ""))
-        if plan.recipe.data.server is None:
-            for job in gaps:
-                write(job, _continuing_writer(plan, job))
-            return
-        try:
-            list(_write_by_server(plan, gaps, write, progress))
-        except InputError as error:  # the data can be used as it is, so the server may have been shut down
-            progress.note(f"The missing replies stay missing: {error.cause}.")
+@dataclass(frozen=True)
+class _Work:
+    """The shards that one rank must write, by where their replies come from."""
+
+    by_server: Sequence[ShardJob]
+    to_tokenize: Sequence[ShardJob]  # they keep the answers in the data
+    begun_by_server: Sequence[ShardJob]  # the loaded target writes what their journals lack
+    groups_by_target: Sequence[Sequence[ShardJob]]
+
+    @property
+    def num_conversations(self) -> int:
+        jobs = chain(self.by_server, self.to_tokenize, self.begun_by_server, *self.groups_by_target)
+        return sum(len(job.indices) for job in jobs)
 
 
-def _hold_only_empty_replies(jobs: Sequence[Job]) -> bool:
-    """Return whether a server's empty replies left nothing to train on. It is asked again then."""
-    if not all(job.shard.done for job in jobs):
+def _work_of_this_rank(context: RunContext, jobs: Sequence[ShardJob]) -> _Work:
+    """Return this rank's share of the unfinished jobs. All ranks must call this together."""
+    settings = context.recipe.data
+    by_server = []
+    to_tokenize = []
+    begun_by_server = []
+    by_target = []
+    for job in jobs:
+        if not job.measured and not settings.regenerate:
+            to_tokenize.append(job)
+        elif not job.measured and settings.server:
+            by_server.append(job)
+        elif job.shard.journal.exists() and not job.shard.done:
+            begun_by_server.append(job)
+        else:
+            by_target.append(job)
+    to_tokenize = _unfinished(to_tokenize)
+    if not _hold_only_empty_replies(by_server):
+        by_server = _unfinished(by_server)
+    groups = _unfinished_groups(by_target, context.target.ends.device)
+    ranks.wait()  # all ranks look before any writes, and so agree on what is missing
+    return _Work(
+        by_server=by_server if ranks.is_first() else [],  # one rank is enough to wait for a server
+        to_tokenize=ranks.share(to_tokenize),
+        begun_by_server=ranks.share(begun_by_server),
+        groups_by_target=ranks.share(groups),
+    )
+
+
+def _unfinished(jobs: Sequence[ShardJob]) -> list[ShardJob]:
+    return [job for job in jobs if not job.shard.done]
+
+
+def _hold_only_empty_replies(jobs: Sequence[ShardJob]) -> bool:
+    """Return whether the shards are done, but a server's empty replies left nothing in them to train on."""
+    if _unfinished(jobs):
         return False
     counts = sum((job.shard.counts() for job in jobs), Counts())
     return not counts.samples and TOO_SHORT in counts.skipped
 
 
-def _continuing_writer(plan: RunContext, job: Job) -> ReplyGenerator:
-    settings = plan.recipe.data
-    writer = LocalGenerator(plan.target.whole(), plan.recipe.generation, settings.seed, settings.batch_size)
-    return JournaledGenerator(writer, Journal(job.shard.journal))
-
-
-def _unfinished_groups(jobs: Sequence[Job], device: torch.device) -> list[Sequence[Job]]:
+def _unfinished_groups(jobs: Sequence[ShardJob], device: torch.device) -> list[Sequence[ShardJob]]:
     """Cut the jobs into even groups, of which every rank gets as many, and return those that have work left.
 
     Rounding depends on which rows share a step. So a CPU runs a stopped group again from its start, which gives the
     very numbers of an uninterrupted run. A GPU cannot repeat its rounding anyway, and runs only what is missing.
     """
     if device.type != "cpu":
-        jobs = [job for job in jobs if not job.shard.done]
-    count = ranks.count() * math.ceil(len(jobs) / ranks.count() / shards_per_group(device))
-    groups = (jobs[len(jobs) * i // count : len(jobs) * (i + 1) // count] for i in range(count))
-    return [group for group in groups if not all(job.shard.done for job in group)]
+        jobs = _unfinished(jobs)
+    if not jobs:
+        return []
+    groups_per_rank = math.ceil(len(jobs) / ranks.count() / shards_per_group(device))
+    num_groups = ranks.count() * groups_per_rank
+    boundaries = [len(jobs) * i // num_groups for i in range(num_groups + 1)]
+    groups = [jobs[start:stop] for start, stop in pairwise(boundaries)]
+    return [group for group in groups if _unfinished(group)]
 
 
-def _require_usable(written: Iterable[Job], jobs: Sequence[Job], max_unusable: float) -> None:
-    total, left_out = sum(len(job.indices) for job in jobs if not job.measured), Skipped()
+def _ask_again_for_refused_replies(
+    context: RunContext, pool: Pool, jobs: Sequence[ShardJob], progress: Progress
+) -> None:
+    """Ask for the replies that a server refused or left empty, unless a training already rests on the data."""
+    incomplete = [job for job in jobs if job.shard.may_gain_replies]
+    if not incomplete or trained_with(RunFolder(context.recipe.output)) is not None:
+        return
+    num_conversations = sum(len(job.indices) for job in incomplete)
+    with progress.task("Asking again for missing replies", num_conversations) as advance:
+        writer = _ShardWriter(context, pool, progress, advance)
+        if context.recipe.data.server is None:
+            for job in incomplete:
+                writer.finish_by_target(job)
+            return
+        try:
+            list(writer.write_by_server(incomplete))
+        except InputError as error:  # the data can be used as it is, so the server may have been shut down
+            progress.note(f"The missing replies stay missing: {error.cause}.")
+
+
+def _require_usable(written: Iterable[ShardJob], all_jobs: Sequence[ShardJob], max_unusable: float) -> None:
+    """Go through the written shards, and raise once their faults exceed `max_unusable` of all training data."""
+    num_conversations = sum(len(job.indices) for job in all_jobs if not job.measured)
+    skipped = Skipped()
     for job in written:
-        left_out += Skipped() if job.measured else job.shard.counts().left_out
-        faults = Counter({reason: count for reason, count in left_out.counts.items() if is_fault(reason)})
-        if faults.total() > max_unusable * total:
-            for other in jobs if ranks.is_first() else ():
-                other.shard.reopen_if_refused()
+        if job.measured:
+            continue
+        skipped += job.shard.counts().left_out
+        faults = Counter({reason: count for reason, count in skipped.counts.items() if is_fault(reason)})
+        if faults.total() > max_unusable * num_conversations:
+            _reopen_refused_shards(all_jobs)
             raise InputError(
-                f"At least {faults.total()} of {total} conversations cannot be used: "
-                f"{Skipped(faults, left_out.places)}",
-                "Mend that, or go on without them: data.max_unusable=1.",
+                f"At least {faults.total()} of {num_conversations} conversations cannot be used: "
+                f"{Skipped(faults, skipped.places)}",
+                "Fix that, or go on without them: data.max_unusable=1.",
             )
 
 
-def _write_group(
-    plan: RunContext, pool: Pool, advance: Callable[[float], None], keep_features: bool, jobs: Sequence[Job]
-) -> Iterator[Job]:
-    """Have the target answer several shards in one continuous batch, and store each as soon as it is whole.
-
-    A shard that was stored before stays as it is.
-    """
-    settings, taps = plan.recipe.data, plan.drafter.taps if keep_features else None
-    writer = LocalGenerator(plan.target.whole(), plan.recipe.generation, settings.seed, settings.batch_size, taps)
-    unfinished = [(job, [Dialogue(found, job.measured) for found in pool.read(job.indices)]) for job in jobs]
-    dialogues = [dialogue for _, own in unfinished for dialogue in own]
-    each = len(dialogues) / sum(len(dialogue.conversation.answer_indices) for dialogue in dialogues)
-
-    def store_finished() -> Iterator[Job]:
-        for job, own in list(unfinished):
-            if all(dialogue.done for dialogue in own):
-                unfinished[:] = [other for other in unfinished if other[0] is not job]
-                if not job.shard.done:
-                    job.shard.write(own)
-                for dialogue in own:
-                    dialogue.features.clear()
-                yield job
-
-    for i, _, request, reply in written_turns(dialogues, plan.chat, writer, settings, lambda n: advance(n * each)):
-        dialogues[i].add(request.prompt, reply)
-        yield from store_finished()
-    yield from store_finished()
+def _reopen_refused_shards(jobs: Sequence[ShardJob]) -> None:
+    if ranks.is_first():
+        for job in jobs:
+            job.shard.reopen_if_refused()
 
 
-def _write(
-    plan: RunContext, pool: Pool, advance: Callable[[float], None], job: Job, author: ReplyGenerator | None
-) -> Job:
-    conversations, settings = pool.read(job.indices), plan.recipe.data
-    each = len(conversations) / sum(len(found.answer_indices) for found in conversations)
-    dialogues = answer(conversations, plan.chat, author, settings, lambda n: advance(n * each))
-    tokens = sum(len(document) for dialogue in dialogues for document in dialogue.documents)
-    if not (job.shard.done and job.shard.counts().tokens == tokens):  # writing it again would cost its features
-        job.shard.write(dialogues)
-    return job
+@dataclass(frozen=True)
+class _ShardWriter:
+    """The four ways to write shards. Each returns or yields a job once its shard is stored."""
 
+    context: RunContext
+    pool: Pool
+    progress: Progress
+    advance: Advance  # by conversations
 
-def _has_unknown_author(plan: RunContext) -> bool:
-    """Return whether the first release began the data. It names no author, and so goes on with its server's model."""
-    return DataFolder(plan.target.folder).counts("train").written_tokens is None
+    def tokenize(self, job: ShardJob) -> ShardJob:
+        """Write a shard with the answers that its conversations already have."""
+        return self._write(job, generator=None)
 
+    def finish_by_target(self, job: ShardJob) -> ShardJob:
+        """Write a shard with the replies in its journal, and the loaded target's for the rest."""
+        return self._write(job, JournaledGenerator(self._local_generator(taps=None), Journal(job.shard.journal)))
 
-def _write_by_server(
-    plan: RunContext, jobs: Sequence[Job], write: Callable[[Job, ReplyGenerator], Job], progress: Progress
-) -> Generator[Job, None, None]:
-    settings = plan.recipe.data
-    if not (jobs and settings.server):
-        return
-    model = identify(plan.recipe, settings.server, plan.chat, plan.target.whole)
-    asked, stop = settings.server.changed(model=model.listed.name), partial(immediate_stop, plan.target.whole())
-    server = Server(asked, plan.recipe.generation, settings.seed, plan.chat, stop)
-    if model.key != author_key(plan.settings) and not _has_unknown_author(plan):
-        begun_by = plan.settings.get(AUTHOR, "the target")
-        raise server.error(
-            f"serves, as `{model.listed.name}`, another model than {begun_by}, with which this data was begun",
+    def write_by_target(self, jobs: Sequence[ShardJob], keep_features: bool) -> Iterator[ShardJob]:
+        """Have the target answer several shards in one continuous batch, and store each as soon as it is whole."""
+        generator = self._local_generator(taps=self.context.drafter.taps if keep_features else None)
+        pending: dict[int, list[Dialogue]] = {}  # by the index of their job
+        for index, job in enumerate(jobs):
+            pending[index] = [Dialogue(conversation, job.measured) for conversation in self.pool.read(job.indices)]
+        dialogues = list(chain.from_iterable(pending.values()))
+
+        def store_finished_shards() -> Iterator[ShardJob]:
+            for index in list(pending):
+                if all(dialogue.done for dialogue in pending[index]):
+                    _store_and_free(jobs[index].shard, pending.pop(index))
+                    yield jobs[index]
+
+        advance = self._advance_by_turns([dialogue.conversation for dialogue in dialogues])
+        for turn in written_turns(dialogues, self.context.chat, generator, self.context.recipe.data, advance):
+            dialogues[turn.dialogue_index].add(turn.request.prompt, turn.reply)
+            yield from store_finished_shards()
+        yield from store_finished_shards()
+
+    def write_by_server(self, jobs: Sequence[ShardJob]) -> Generator[ShardJob, None, None]:
+        """Have the recipe's server answer the shards. Closing the generator abandons the requests in flight."""
+        context = self.context
+        settings = context.recipe.data
+        if not jobs or settings.server is None:
+            return
+        model = identify(context.recipe, settings.server, context.chat, context.target.whole)
+        server = Server(
+            settings.server.changed(model=model.listed.name),
+            generation=context.recipe.generation,
+            seed=settings.seed,
+            chat=context.chat,
+            immediate_stop=partial(immediate_stop, context.target.whole()),
+        )
+        self._require_same_author(server, model)
+
+        def write(job: ShardJob) -> ShardJob:
+            return self._write(job, server.writer(job.shard.journal, model.author_id))
+
+        # Several shards are open at once, so that the server stays full while the last replies of one come in.
+        shard_threads = ThreadPoolExecutor(2 + 2 * settings.server.concurrency // settings.batch_size)
+        try:
+            with server:
+                self.progress.note(server.note)
+                if not model.is_target:
+                    warning = f"{model.public_name} is not the target: {model.evidence}. Acceptance may be lower."
+                    self.progress.note(warning)
+                for future in as_completed([shard_threads.submit(write, job) for job in jobs]):
+                    yield future.result()
+        finally:
+            shard_threads.shutdown(cancel_futures=True)  # leaving the server's block has released the running ones
+            if server.latest_refusal:
+                self.progress.note(f"{server.latest_refusal}.")
+
+    def _require_same_author(self, server: Server, model: ServedModel) -> None:
+        if model.author_id == author_id(self.context.settings):
+            return
+        # Data that the first release began names no author, and so goes on with its server's model.
+        if DataFolder(self.context.target.folder).counts("train").written_tokens is None:
+            return
+        first_author = self.context.settings.get(AUTHOR_NAME_KEY, "the target")
+        raise server.endpoint.error(
+            f"serves, as `{model.listed.name}`, another model than {first_author}, with which this data was begun",
             "Serve that one again. To start anew with this one, name it in data.server.model or pass another output.",
         )
-    # Several shards at once, so that the server stays full while the last replies of one come in.
-    threads = ThreadPoolExecutor(2 + 2 * settings.server.concurrency // settings.batch_size)
-    try:
-        with server:
-            progress.note(server.note)
-            if not model.is_target:
-                progress.note(f"{model.public_name} is not the target: {model.evidence}. Acceptance may be lower.")
-            started = [
-                threads.submit(lambda job: write(job, server.writer(job.shard.journal, model.key)), job) for job in jobs
-            ]
-            yield from (finished.result() for finished in as_completed(started))
-    finally:
-        threads.shutdown(cancel_futures=True)
-        if server.refusal:
-            progress.note(f"{server.refusal}.")
+
+    def _write(self, job: ShardJob, generator: ReplyGenerator | None) -> ShardJob:
+        conversations = self.pool.read(job.indices)
+        advance = self._advance_by_turns(conversations)
+        dialogues = answer(conversations, self.context.chat, generator, self.context.recipe.data, advance)
+        num_tokens = sum(dialogue.num_tokens for dialogue in dialogues)
+        is_unchanged = job.shard.done and job.shard.counts().tokens == num_tokens
+        if not is_unchanged:  # writing a shard again drops its cached hidden states
+            job.shard.write(dialogues)
+        return job
+
+    def _local_generator(self, taps: Sequence[int] | None) -> LocalGenerator:
+        recipe = self.context.recipe
+        target = self.context.target.whole()
+        return LocalGenerator(
+            target, recipe.generation, seed=recipe.data.seed, batch_size=recipe.data.batch_size, taps=taps
+        )
+
+    def _advance_by_turns(self, conversations: Sequence[Conversation]) -> OnProgress:
+        """Return a callback that takes finished turns of these conversations, for a bar that counts conversations."""
+        num_turns = sum(len(conversation.answer_indices) for conversation in conversations)
+        conversations_per_turn = len(conversations) / num_turns
+        return lambda turns: self.advance(turns * conversations_per_turn, "")
+
+
+def _store_and_free(shard: Shard, dialogues: Sequence[Dialogue]) -> None:
+    """Write a shard unless an earlier run has, and free its dialogues' hidden states."""
+    if not shard.done:
+        shard.write(dialogues)
+    for dialogue in dialogues:
+        dialogue.features.clear()

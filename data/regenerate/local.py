@@ -1,4 +1,4 @@
-"""The target writes replies by continuous batching, and keeps the features that it computes on the way."""
+"""The loaded target writes replies by continuous batching, and keeps the hidden states that it computes on the way."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -16,174 +16,209 @@ from drafthead.models.decoding.sampling import choose, draws
 from drafthead.models.device import upload
 from drafthead.models.target.model import Target
 
-# Reading prompts takes passes of its own, so it waits until this share of the rows is free.
-REFILL_AT = 1 / 16
-# A conversation's next turn goes on from the cache of its last one. That takes a pass of its own, so it must spare
-# this many tokens. Such caches may take this share of the batch's memory on top of it.
-FEWEST_SPARED, MOST_HELD = 256, 1 / 4
-NOT_FINITE = -1  # in the place of a token
+# A prefill takes passes of its own, so new requests wait until they are this share of the running ones.
+MIN_REFILL_SHARE = 1 / 16
+# A conversation's next turn can go on from the KV cache of its last one. That takes a pass of its own, so it must
+# spare at least this many tokens.
+MIN_PREFIX_TOKENS = 256
+# Such cached prefixes may take this share of the batch's memory on top of it.
+MAX_PREFIX_CACHE_SHARE = 1 / 4
+NOT_FINITE = -1  # stands in for the token that would follow hidden states that are not finite
+
+# Called with how many replies' worth of work is newly done.
+OnProgress = Callable[[float], None]
 
 
 @dataclass(frozen=True)
 class Request:
+    """A prompt that is to be answered."""
+
     prompt: list[int]
     max_new_tokens: int
-    history: tuple[Message, ...] = ()  # what the prompt renders, with `tools`: for a server that takes no token ids
+    # What the prompt was rendered from, for a server that takes no token ids. The tools are JSON.
+    history: tuple[Message, ...] = ()
     tools: str = ""
+
+    @property
+    def max_tokens(self) -> int:
+        """The length of the prompt with the longest reply that it may get."""
+        return len(self.prompt) + self.max_new_tokens
 
 
 @dataclass(frozen=True)
 class Reply:
+    """The tokens that answer a request."""
+
     tokens: list[int]
     finished: bool  # it ends in a stop token, and was not cut by the limit
     features: Features | None  # of prompt and reply, but for the last token
 
 
-class _Held(NamedTuple):
-    """What the target has already computed for a request that waits."""
+class _CachedPrefix(NamedTuple):
+    """What the target has already computed of a waiting request's prompt."""
 
-    text: Continued
-    states: Tensor | None  # of its start, as in `_Running`
+    prompt: Continued
+    hidden_states: Tensor | None  # of the prefix, laid out as in `_Sequence`
 
 
-class _Running:
-    """A reply while it is written."""
+class _Sequence:
+    """A request while its reply is written."""
 
     def __init__(self, key: int, request: Request, seed: int) -> None:
-        self.key, self.request = key, request
+        self.key = key
+        self.request = request
         self.tokens: list[int] = []
-        self.draws: list[float] = draws(request.prompt, request.max_new_tokens, seed).tolist()
-        self.states: Tensor | None = None  # [positions, final and taps, hidden], on the host
+        self.uniforms: list[float] = draws(request.prompt, request.max_new_tokens, seed).tolist()  # one per token
+        self.hidden_states: Tensor | None = None  # [positions, final and taps, hidden], on the host
 
-    def keep(self, states: Tensor, earlier: Tensor | None = None) -> None:
-        """Store the states of the newest positions that the target has read, and any of the `earlier` ones."""
-        if self.states is None:
-            self.states = states.new_empty(_slots(self.request) - 1, *states.shape[1:])
-        if earlier is not None:
-            self.states[: len(earlier)] = earlier
-        end = len(self.request.prompt) + len(self.tokens)
-        self.states[end - len(states) : end] = states
+    def __len__(self) -> int:
+        return len(self.request.prompt) + len(self.tokens)
+
+    def store_hidden_states(self, newest: Tensor, prefix: Tensor | None = None) -> None:
+        """Store the hidden states of the newest positions that the target has read, and those of a cached prefix."""
+        if self.hidden_states is None:
+            self.hidden_states = newest.new_empty(self.request.max_tokens - 1, *newest.shape[1:])
+        if prefix is not None:
+            self.hidden_states[: len(prefix)] = prefix
+        self.hidden_states[len(self) - len(newest) : len(self)] = newest
 
 
 @dataclass(frozen=True)
 class LocalGenerator:
+    """A `ReplyGenerator` that runs the loaded target. A reply's random draws depend only on its prompt and the seed."""
+
     target: Target
     settings: GenerationSettings
     seed: int = 0
     batch_size: int = 128
-    taps: Sequence[int] | None = None  # None keeps no features
+    taps: Sequence[int] | None = None  # None keeps no hidden states
 
-    def write(self, requests: Sequence[Request], advance: Callable[[float], None] = lambda _: None) -> list[Reply]:
-        """One reply for each request, in order. `advance` is told how many replies' worth is newly done."""
-        order = sorted(range(len(requests)), key=lambda i: len(requests[i].prompt))
-        waiting = {place: requests[i] for place, i in enumerate(order)}
-        replies = {order[place]: reply for place, reply in self.stream(waiting, advance)}
-        return [replies[i] for i in range(len(requests))]
+    def write(self, requests: Sequence[Request], advance: OnProgress = lambda _: None) -> list[Reply]:
+        """Return one reply for each request, in order."""
+        shortest_first = sorted(range(len(requests)), key=lambda index: len(requests[index].prompt))
+        waiting = {key: requests[index] for key, index in enumerate(shortest_first)}
+        replies = {shortest_first[key]: reply for key, reply in self.stream(waiting, advance)}
+        return [replies[index] for index in range(len(requests))]
 
-    def stream(self, waiting: dict[int, Request], advance: Callable[[float], None]) -> Iterator[tuple[int, Reply]]:
+    def stream(self, waiting: dict[int, Request], advance: OnProgress) -> Iterator[tuple[int, Reply]]:
         """Take requests out of `waiting`, lowest key first, and yield each key with its reply as soon as that ends.
 
-        A finished row's place goes to the next request. The caller may add more to `waiting` between replies.
-        One that it adds under the key of the latest reply is not read again as far as it repeats that text.
+        A finished row's place goes to the next request. The caller may add more to `waiting` between replies. If it
+        adds one under the key of the latest reply, the target does not read again what the two texts share.
         """
         batch = DecodingBatch(self.target, self.taps or ())
-        budget = self.target.cache_slots()
-        running: dict[int, _Running] = {}  # by their names in the batch
-        held: dict[int, _Held] = {}  # by their keys
+        cache_slots = self.target.cache_slots()
+        running: dict[int, _Sequence] = {}  # by their ids in the batch
+        prefixes: dict[int, _CachedPrefix] = {}  # by the keys of the waiting requests
         while waiting or running:
-            if keys := self._to_start(waiting, running, budget):
-                started = [_Running(key, waiting.pop(key), self.seed) for key in sorted(keys, key=held.__contains__)]
-                names, final = self._start(batch, started, [held.pop(key) for key in keys if key in held])
-                running |= dict(zip(names, started, strict=True))
+            if keys := self._keys_to_start(waiting, running, cache_slots):
+                keys.sort(key=lambda key: key in prefixes)  # the batch reads those with a cached prefix last
+                sequences = [_Sequence(key, waiting.pop(key), self.seed) for key in keys]
+                sequence_ids, final = self._prefill(batch, sequences, prefixes)
+                running.update(zip(sequence_ids, sequences, strict=True))
             else:
-                names, final = self._step(batch, running)
-            self._extend([running[name] for name in names], final, advance)
-            for name in names:
-                if self._has_ended(running[name]):
-                    ended = running.pop(name)
-                    yield ended.key, self._reply(ended)
-                    has_room = sum(own.text.start.get_seq_length() for own in held.values()) < MOST_HELD * budget
-                    if ended.key in waiting and has_room and (kept := _hold(batch, name, ended, waiting[ended.key])):
-                        held[ended.key] = kept
-                    batch.release(name)
+                sequence_ids = list(running)
+                final = self._decode(batch, running)
+            self._sample([running[sequence_id] for sequence_id in sequence_ids], final, advance)
 
-    def _to_start(self, waiting: dict[int, Request], running: dict[int, _Running], budget: int) -> list[int]:
+            for sequence_id in sequence_ids:
+                if not self._has_ended(running[sequence_id]):
+                    continue
+                ended = running.pop(sequence_id)
+                yield ended.key, self._reply_of(ended)
+                if ended.key in waiting and _cached_tokens(prefixes) < MAX_PREFIX_CACHE_SHARE * cache_slots:
+                    _cache_shared_prefix(prefixes, batch, sequence_id, ended, next_turn=waiting[ended.key])
+                batch.release(sequence_id)
+
+    def _keys_to_start(self, waiting: dict[int, Request], running: dict[int, _Sequence], cache_slots: int) -> list[int]:
         """Return the keys of the requests that there is room for, or none until enough rows are free."""
-        longest = max((_slots(reply.request) for reply in running.values()), default=0)
+        longest = max((sequence.request.max_tokens for sequence in running.values()), default=0)
         keys: list[int] = []
         for key in sorted(waiting)[: self.batch_size - len(running)]:
-            longest = max(longest, _slots(waiting[key]))
-            rows = len(running) + len(keys) + 1
-            if rows > 1 and rows * (longest + HEADROOM) > budget:
+            longest = max(longest, waiting[key].max_tokens)
+            num_rows = len(running) + len(keys) + 1
+            if num_rows > 1 and num_rows * (longest + HEADROOM) > cache_slots:
                 break
             keys.append(key)
-        return keys if len(keys) >= REFILL_AT * len(running) or len(keys) == len(waiting) else []
+        is_worth_a_prefill = len(keys) >= MIN_REFILL_SHARE * len(running) or len(keys) == len(waiting)
+        return keys if is_worth_a_prefill else []
 
-    def _start(
-        self, batch: DecodingBatch, started: Sequence[_Running], held: Sequence[_Held]
+    def _prefill(
+        self, batch: DecodingBatch, sequences: Sequence[_Sequence], cached_prefixes: dict[int, _CachedPrefix]
     ) -> tuple[list[int], Tensor]:
-        """Read the prompts, of which the last ones are `held`. Return their names in the batch and last states."""
-        new = [own.request.prompt for own in started[: len(started) - len(held)]]
-        earlier = [None] * len(new) + [own.states for own in held]
-        read = batch.add(new, [own.text for own in held])
-        names, last_states = [], []
-        for reply, states, (name, features) in zip(started, earlier, read, strict=True):
-            names.append(name)
+        """Read the prompts, using up their cached prefixes. The sequences that have one must come last.
+
+        Return the sequences' ids in the batch, and the final hidden state of each prompt's last token.
+        """
+        prefixes = [cached_prefixes.pop(sequence.key) for sequence in sequences if sequence.key in cached_prefixes]
+        num_uncached = len(sequences) - len(prefixes)
+        uncached_prompts = [sequence.request.prompt for sequence in sequences[:num_uncached]]
+        outputs = batch.add(uncached_prompts, [prefix.prompt for prefix in prefixes])
+        prefix_states = [None] * num_uncached + [prefix.hidden_states for prefix in prefixes]
+        sequence_ids = []
+        last_states = []
+        for sequence, prefix_state, (sequence_id, features) in zip(sequences, prefix_states, outputs, strict=True):
+            sequence_ids.append(sequence_id)
             last_states.append(features.final[-1].clone())
             if self.taps is not None:
-                reply.keep(_on_host(features), states)
-        return names, torch.stack(last_states)
+                sequence.store_hidden_states(_stacked_on_host(features), prefix=prefix_state)
+        return sequence_ids, torch.stack(last_states)
 
-    def _step(self, batch: DecodingBatch, running: dict[int, _Running]) -> tuple[list[int], Tensor]:
-        """Read each reply's newest token. Return their names in the batch, and the new states."""
-        features = batch.step({name: reply.tokens[-1] for name, reply in running.items()})
+    def _decode(self, batch: DecodingBatch, running: dict[int, _Sequence]) -> Tensor:
+        """Read each sequence's newest token, and return their final hidden states."""
+        features = batch.step({sequence_id: sequence.tokens[-1] for sequence_id, sequence in running.items()})
         if self.taps is not None:
-            for reply, states in zip(running.values(), _on_host(features).split(1), strict=True):
-                reply.keep(states)
-        return list(running), features.final
+            for sequence, hidden_states in zip(running.values(), _stacked_on_host(features).split(1), strict=True):
+                sequence.store_hidden_states(hidden_states)
+        return features.final
 
-    def _extend(self, replies: Sequence[_Running], final: Tensor, advance: Callable[[float], None]) -> None:
-        """Choose the next token of each reply. Reading those is the one wait for the device."""
-        uniform = upload(torch.tensor([reply.draws[len(reply.tokens)] for reply in replies]), final.device)
-        chosen = choose(self.target.teacher.logits(final), self.settings, uniform)
-        done = 0.0
-        for reply, token in zip(
-            replies, chosen.masked_fill(~final.isfinite().all(-1), NOT_FINITE).tolist(), strict=True
-        ):
+    def _sample(self, sequences: Sequence[_Sequence], final: Tensor, advance: OnProgress) -> None:
+        """Append the next token to each sequence. Reading those tokens is a step's one wait for the device."""
+        uniforms = torch.tensor([sequence.uniforms[len(sequence.tokens)] for sequence in sequences])
+        uniforms = upload(uniforms, final.device)
+        tokens = choose(self.target.teacher.logits(final), self.settings, uniforms)
+        tokens = tokens.masked_fill(~final.isfinite().all(-1), NOT_FINITE)
+        progress = 0.0
+        for sequence, token in zip(sequences, tokens.tolist(), strict=True):
             if token == NOT_FINITE:
-                raise self.target.not_finite(reply.request.prompt)
-            reply.tokens.append(token)
-            spared = reply.request.max_new_tokens - len(reply.tokens) if self._has_ended(reply) else 0
-            done += (1 + spared) / reply.request.max_new_tokens
-        advance(done)
+                raise self.target.not_finite(sequence.request.prompt)
+            sequence.tokens.append(token)
+            limit = sequence.request.max_new_tokens
+            unused_tokens = limit - len(sequence.tokens) if self._has_ended(sequence) else 0
+            progress += (1 + unused_tokens) / limit
+        advance(progress)
 
-    def _has_ended(self, reply: _Running) -> bool:
-        return reply.tokens[-1] in self.target.stop_tokens or len(reply.tokens) == reply.request.max_new_tokens
+    def _has_ended(self, sequence: _Sequence) -> bool:
+        return sequence.tokens[-1] in self.target.stop_tokens or len(sequence.tokens) == sequence.request.max_new_tokens
 
-    def _reply(self, ended: _Running) -> Reply:
-        prompt, features = ended.request.prompt, None
-        if ended.states is not None:
-            final, *taps = (own.clone() for own in ended.states[: len(prompt) + len(ended.tokens) - 1].unbind(1))
-            features = self.target.finite(
-                Features(final, dict(zip(sorted(self.taps or ()), taps, strict=True))), prompt
-            )
-        return Reply(ended.tokens, finished=ended.tokens[-1] in self.target.stop_tokens, features=features)
+    def _reply_of(self, sequence: _Sequence) -> Reply:
+        finished = sequence.tokens[-1] in self.target.stop_tokens
+        if sequence.hidden_states is None:
+            return Reply(sequence.tokens, finished=finished, features=None)
+        # Cloned, so that the room for tokens that were never written is freed.
+        final, *tapped = (states.clone() for states in sequence.hidden_states[: len(sequence) - 1].unbind(1))
+        features = Features(final, dict(zip(sorted(self.taps or ()), tapped, strict=True)))
+        return Reply(sequence.tokens, finished=finished, features=self.target.finite(features, sequence.request.prompt))
 
 
-def _hold(batch: DecodingBatch, name: int, ended: _Running, following: Request) -> _Held | None:
-    """Return what the next turn can use of an ended text, if that is worth keeping."""
+def _cache_shared_prefix(
+    prefixes: dict[int, _CachedPrefix], batch: DecodingBatch, sequence_id: int, ended: _Sequence, next_turn: Request
+) -> None:
+    """Add to `prefixes` what the next turn can use of an ended sequence, if that is worth keeping."""
     # The reply's last token has not been read, and the new prompt's last token must be.
-    known = len(commonprefix([ended.request.prompt + ended.tokens[:-1], following.prompt[:-1]]))  # noqa: RUF071
-    if known < FEWEST_SPARED:
-        return None
-    states = None if ended.states is None else ended.states[:known]
-    return _Held(Continued(batch.start_of(name, known), following.prompt[known:]), states)
+    read_tokens = ended.request.prompt + ended.tokens[:-1]
+    length = len(commonprefix([read_tokens, next_turn.prompt[:-1]]))  # noqa: RUF071, as these are no paths
+    if length < MIN_PREFIX_TOKENS:
+        return
+    hidden_states = None if ended.hidden_states is None else ended.hidden_states[:length]
+    prompt = Continued(batch.start_of(sequence_id, length), next_turn.prompt[length:])
+    prefixes[ended.key] = _CachedPrefix(prompt, hidden_states)
 
 
-def _slots(request: Request) -> int:
-    return len(request.prompt) + request.max_new_tokens
+def _cached_tokens(prefixes: dict[int, _CachedPrefix]) -> int:
+    return sum(prefix.prompt.start.get_seq_length() for prefix in prefixes.values())
 
 
-def _on_host(features: Features) -> Tensor:
-    """Return [rows, final and taps, hidden], by one copy."""
+def _stacked_on_host(features: Features) -> Tensor:
+    """Return the hidden states as [rows, final and taps, hidden], with one copy from the device."""
     return torch.stack(features.states(), dim=1).cpu()

@@ -11,44 +11,63 @@ from drafthead.configs.sections.data import DataSettings
 from drafthead.configs.sections.target import GenerationSettings
 from drafthead.data.chat.conversation import Conversation
 from drafthead.data.chat.tokenization import Chat
-from drafthead.data.regenerate.local import LocalGenerator, Request
+from drafthead.data.regenerate.local import LocalGenerator, Reply, Request
 from drafthead.models.target.model import Target
 from drafthead.progress import Progress
 
 # Prompts need variety, however the replies will be served.
 SAMPLING = GenerationSettings(temperature=0.8, top_k=50)
-MAX_TOKENS = 48
-OPENING_WORDS = range(2, 8)
-SEED_SHARE = 0.25
-USABLE_SHARE = 0.8  # about: the others come out unfinished or alike
+MAX_PROMPT_TOKENS = 48
+OPENING_WORD_COUNTS = range(2, 8)
+SEED_SHARE = 0.25  # of the prompts are seed prompts, as they are
+USABLE_SHARE = 0.8  # of the attempts, roughly, give a prompt. The others come out unfinished or alike
+SPARE_ATTEMPTS = 4  # so that the last batch rarely falls short
 
 
 def write_prompts(
-    target: Target, chat: Chat, seeds: Sequence[Conversation], count: int, settings: DataSettings, progress: Progress
+    target: Target, chat: Chat, seeds: Sequence[Conversation], *, count: int, settings: DataSettings, progress: Progress
 ) -> list[Conversation]:
-    """Up to `count` distinct prompts: some of the seeds, and the target's own."""
+    """Return up to `count` distinct prompts: some of the seeds, and the target's own."""
     rng = random.Random(settings.seed)
-    prompts = {seed.key: seed for seed in rng.sample(seeds, min(len(seeds), int(count * SEED_SHARE) + 1))}
-    openings = sorted({" ".join(seed.opening[-1].content.split()[:n]) for seed in seeds for n in OPENING_WORDS})
+    num_seeds = min(len(seeds), int(count * SEED_SHARE) + 1)
+    prompts = {seed.key: seed for seed in rng.sample(seeds, num_seeds)}
+    all_openings = _openings(seeds)
     with progress.task("Writing prompts", count, len(prompts)) as advance:
-        while (missing := count - len(prompts)) > 0:
-            before = len(prompts)
-            chosen = rng.sample(openings, min(len(openings), settings.batch_size, int(missing / USABLE_SHARE) + 4))
-            writer = LocalGenerator(target, SAMPLING, rng.getrandbits(32), settings.batch_size)
-            requests = [Request(chat.user_opening(words), MAX_TOKENS) for words in chosen]
-            replies = writer.write(requests, lambda done: advance(done * USABLE_SHARE, ""))
-            for words, reply in zip(chosen, replies, strict=True):
-                # Decoded behind its opening, or some tokenizers would drop the space between the two.
-                opening = chat.user_opening(words)
-                rest = chat.text(opening + reply.tokens).removeprefix(chat.text(opening))
-                if (rest := rest if reply.finished else _whole_sentences(rest)).strip():
-                    prompt = Conversation.of_prompt((words + rest).strip())
+        while len(prompts) < count:
+            num_before = len(prompts)
+            num_attempts = int((count - num_before) / USABLE_SHARE) + SPARE_ATTEMPTS
+            openings = rng.sample(all_openings, min(len(all_openings), settings.batch_size, num_attempts))
+            generator = LocalGenerator(target, SAMPLING, seed=rng.getrandbits(32), batch_size=settings.batch_size)
+            requests = [Request(chat.user_opening(opening), MAX_PROMPT_TOKENS) for opening in openings]
+            replies = generator.write(requests, lambda attempts: advance(attempts * USABLE_SHARE, ""))
+            for opening, request, reply in zip(openings, requests, replies, strict=True):
+                continuation = _continuation(request, reply, chat)
+                if continuation.strip():
+                    prompt = Conversation.of_prompt((opening + continuation).strip())
                     prompts.setdefault(prompt.key, prompt)
-            advance(min(len(prompts), count) - before - len(chosen) * USABLE_SHARE, "")
-            if len(prompts) == before:
+
+            # The bar has moved by an estimate, which the true number now corrects.
+            num_new = min(len(prompts), count) - num_before
+            advance(num_new - len(openings) * USABLE_SHARE, "")
+            if not num_new:
                 break
     return list(prompts.values())[:count]
 
 
-def _whole_sentences(text: str) -> str:
-    return match[0] if (match := re.match(r".*[.?!\n]", text, re.DOTALL)) else ""
+def _openings(seeds: Sequence[Conversation]) -> list[str]:
+    """Return the distinct runs of first words of the seed prompts."""
+    openings: set[str] = set()
+    for seed in seeds:
+        words = seed.opening[-1].content.split()
+        openings.update(" ".join(words[:num_words]) for num_words in OPENING_WORD_COUNTS)
+    return sorted(openings)
+
+
+def _continuation(request: Request, reply: Reply, chat: Chat) -> str:
+    """Return the text that the target added to an opening. If it was cut short, return only its whole sentences."""
+    # It is decoded behind its opening, or some tokenizers would drop the space between the two.
+    text = chat.text(request.prompt + reply.tokens).removeprefix(chat.text(request.prompt))
+    if reply.finished:
+        return text
+    whole_sentences = re.match(r".*[.?!\n]", text, re.DOTALL)
+    return whole_sentences[0] if whole_sentences else ""

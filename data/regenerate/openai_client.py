@@ -1,142 +1,249 @@
-"""Calls to one server: a bounded number at once, each with a deadline, and again after a failure that may pass."""
+"""Requests to an OpenAI-compatible server. The `openai` package does the retries, the back-off and the timeouts.
 
-import asyncio
+This module decides what is sent with a request, and explains failures without ever quoting the key. It imports no
+torch, as `drafthead bench` uses it too.
+"""
+
 import json
-import random
 import re
 import ssl
-import time
 from collections.abc import Callable
-from contextlib import suppress
-from email.utils import parsedate_to_datetime
 from functools import cache
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
 
 from drafthead.configs.sections.data import ServerSettings
 from drafthead.configs.server_url import Address, address_of, key_variable
 from drafthead.errors import InputError, first_line
 
 if TYPE_CHECKING:
-    from openai import AsyncOpenAI
+    from openai import AsyncOpenAI, OpenAI
 
-FIRST_PAUSE, LONGEST_PAUSE, LONGEST_ASKED_PAUSE = 1.0, 60.0, 3600.0
-CONTACT_SECONDS, CONTACT_RETRIES = 10.0, 2  # until the server has first answered: the URL may just be wrong
-KEPT = "All answers so far are kept: run again to continue."
-_TOO_LONG = re.compile(r"context.(length|size|window)|maximum (model|allowed( input)?) length|max_model_len", re.I)
-_certificates = cache(ssl.create_default_context)
-Result = TypeVar("Result")
-
-
-def new_client(address: Address) -> "AsyncOpenAI":
-    """Return a client that sends the address's key, and nothing from the environment.
-
-    Requests go to the address and nowhere else: not to a proxy, nor where a redirect points.
-    """
-    import openai
-
-    key = address.key or "EMPTY"
-
-    class Client(openai.AsyncOpenAI):
-        @property
-        def default_headers(self) -> dict[str, str | openai.Omit]:
-            # The inherited ones hold OPENAI_ORG_ID, OPENAI_PROJECT_ID and OPENAI_CUSTOM_HEADERS, and no argument
-            # turns those off. These also take precedence over the header that OPENAI_ADMIN_KEY would give.
-            return {
-                "Accept": "application/json",
-                "Authorization": f"Bearer {key}",
-                "Content-Type": "application/json",
-                "User-Agent": "drafthead",
-            }
-
-    http = openai.DefaultAsyncHttpxClient(trust_env=False, follow_redirects=False, verify=_certificates())
-    return Client(base_url=f"{address.root}/v1", api_key=key, max_retries=0, timeout=None, http_client=http)
+# A server that has not answered yet gets less patience, as its URL may just be wrong.
+FIRST_CONTACT_SECONDS = 10.0
+FIRST_CONTACT_RETRIES = 2
+MAX_MESSAGE_LENGTH = 600
+REPLIES_ARE_KEPT = "All replies so far are kept: run again to continue."
+_CONTEXT_TOO_SHORT = re.compile(
+    r"context.(length|size|window)|maximum (model|allowed( input)?) length|max_model_len", re.IGNORECASE
+)
+Parsed = TypeVar("Parsed")
 
 
-class Failure(Exception):
-    """Of one call. Without a status, no whole and well-formed answer came."""
+class RequestError(Exception):
+    """One request gave no usable answer. The text may quote the key, so show it only through `Endpoint.error`."""
 
-    def __init__(self, detail: str, status: int | None = None, pause: float = 0.0) -> None:
-        super().__init__(f"HTTP {status}: {detail}" if status else detail)
-        self.status, self.pause = status, pause
-        self.may_pass = status is None or status in (408, 429) or (status >= 500 and status != 501)
+    is_transient = False
+    """Whether the same request may succeed later, as opposed to being refused for what it asks."""
+    is_missing_route = False
+    """Whether the server does not offer the path that was asked for."""
+    may_be_the_prompts_fault = True
+    """Whether a request with another prompt might have succeeded."""
+
+
+class NoAnswerError(RequestError):
+    """The connection failed or timed out on every attempt."""
+
+    is_transient = True
+    may_be_the_prompts_fault = False
+
+
+class MalformedAnswerError(RequestError):
+    """The server aborted the reply, or answered with something other than what the API promises."""
+
+    is_transient = True
+
+
+class StatusError(RequestError):
+    """The server answered with an HTTP error."""
+
+    def __init__(self, status: int, text: str) -> None:
+        super().__init__(f"HTTP {status}: {text}")
+        self.is_missing_route = status in (404, 405, 501)
+        self.is_transient = status in (408, 429) or (status >= 500 and not self.is_missing_route)
+        # Some servers answer 500 to a prompt that they cannot handle.
+        self.may_be_the_prompts_fault = status == 500 or not (self.is_transient or self.is_missing_route)
+
+
+class ListedModel(NamedTuple):
+    """A model as /v1/models describes it."""
+
+    name: str
+    root: str = ""  # the folder or hub id that it was loaded from, if the server says
+    is_adapter: bool = False
 
 
 class Endpoint:
+    """A connection to the recipe's server, as a context manager. Any number of threads may use it at once."""
+
     def __init__(self, settings: ServerSettings) -> None:
-        self.settings, self.address, self.reached = settings, address_of("server", settings.url), False
-        self.slots = asyncio.Semaphore(settings.concurrency)
-        self.idle: list[AsyncOpenAI] = []  # a client for each slot: a shared pool is capped, and slows as it grows
+        self.settings = settings
+        self.address = address_of("server", settings.url)
+        self._closed = False
+        self._client = _new_sync_client(self.address, settings, before_attempt=self._refuse_if_closed)
 
-    async def call(self, route: str, body: dict[str, Any] | None, read: Callable[[Any], Result]) -> Result:
-        """`read` is part of the attempt, so that a malformed answer is asked for again."""
-        async with self.slots:  # held through the pauses, which gives a struggling server less to do
-            attempt = 0
-            while True:
-                try:
-                    return await self._attempt(route, body, read)
-                except Failure as failure:
-                    retries = self.settings.retries if self.reached else min(self.settings.retries, CONTACT_RETRIES)
-                    if not failure.may_pass or attempt >= retries:
-                        raise
-                    pause = min(FIRST_PAUSE * 2 ** min(attempt, 32), LONGEST_PAUSE) * random.uniform(0.5, 1)
-                    await asyncio.sleep(failure.pause + pause)
-                attempt += 1
+    def __enter__(self) -> Self:
+        return self
 
-    async def close(self) -> None:
-        for client in self.idle:
-            await client.close()
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Send nothing more. A request that other threads are waiting for is not retried."""
+        self._closed = True
+
+    def list_models(self) -> list[ListedModel]:
+        """Return the server's models, of which there may be none if `data.server.model` names one.
+
+        Call this first even then: it is quick, so silence means that no server is there.
+        """
+        try:
+            models = self._get_models()
+        except StatusError as error:
+            if error.is_transient:
+                raise self.explain(error) from None
+            models = []
+        except RequestError as error:
+            cure = "Start it and wait until it is ready, or fix its URL."
+            raise self.error(f"cannot be reached ({error})", cure) from None
+        if not models and not self.settings.model:
+            raise self.error("lists no model at /v1/models", "Fix its URL, or set data.server.model.")
+        return models
+
+    def post(self, route: str, body: dict[str, Any], parse: Callable[[Any], Parsed]) -> Parsed:
+        """Send a request, and return what `parse` makes of the JSON answer.
+
+        Raise `InputError` for a failure that only the user can fix, and `RequestError` for any other.
+        """
+        return self._request(self._client, route, body, parse)
 
     def error(self, cause: str, cure: str) -> InputError:
-        """All that quotes the server passes here, as it may echo the key."""
-        return InputError(" ".join(self.address.hidden(f"The server {self.address.root} {cause}").split())[:600], cure)
+        """Return an error about this server. Whatever quotes the server must pass here, as it may echo the key."""
+        message = self.address.hidden(f"The server {self.address.root} {cause}")
+        one_line = " ".join(message.split())
+        return InputError(one_line[:MAX_MESSAGE_LENGTH], cure)
 
-    def explained(self, failure: Failure) -> InputError:
-        if not self.reached:
-            return self.error(f"cannot be reached ({failure})", "Start it and wait until it is ready, or mend its URL.")
-        if failure.may_pass:
-            return self.error(f"still fails after {self.settings.retries} retries ({failure})", f"See its log. {KEPT}")
-        return self.error(f"refuses even a plain request ({failure})", f"Check data.server's url and model. {KEPT}")
+    def explain(self, error: RequestError) -> InputError:
+        """Return the error that stops the run, for a failure that was not the fault of one prompt."""
+        if error.is_transient:
+            return self.error(
+                f"keeps failing ({error})", f"See its log, or raise data.server.retries. {REPLIES_ARE_KEPT}"
+            )
+        return self.error(
+            f"refuses even a plain request ({error})", f"Check data.server's url and model. {REPLIES_ARE_KEPT}"
+        )
 
-    async def _attempt(self, route: str, body: dict[str, Any] | None, read: Callable[[Any], Result]) -> Result:
+    def _get_models(self) -> list[ListedModel]:
+        impatient_client = self._client.with_options(
+            max_retries=min(self.settings.retries, FIRST_CONTACT_RETRIES),
+            timeout=min(self.settings.timeout, FIRST_CONTACT_SECONDS),
+        )
+        try:
+            return self._request(impatient_client, "/models", None, _parse_models)
+        except StatusError as error:
+            if not error.is_transient:
+                raise
+        # A server is there, but it is busy or still starting, so it gets all its retries.
+        return self._request(self._client, "/models", None, _parse_models)
+
+    def _request(
+        self, client: "OpenAI", route: str, body: dict[str, Any] | None, parse: Callable[[Any], Parsed]
+    ) -> Parsed:
         import openai
 
-        client = self.idle.pop() if self.idle else new_client(self.address)
-        seconds = self.settings.timeout if self.reached else min(self.settings.timeout, CONTACT_SECONDS)
         try:
-            async with asyncio.timeout(seconds):  # for the whole reply: a trickle never trips a read timeout
-                text = await (client.post(route, body=body, cast_to=str) if body else client.get(route, cast_to=str))
-        except TimeoutError:
-            raise Failure(f"no whole reply in {seconds:g} s; see data.server.timeout") from None
+            text = client.get(route, cast_to=str) if body is None else client.post(route, body=body, cast_to=str)
         except openai.APIStatusError as error:
-            self.reached = True
-            raise self._refusal(error.status_code, error.response.text, error.response.headers) from None
+            raise self._error_for_status(error.status_code, error.response.text) from None
+        except openai.APITimeoutError:
+            raise NoAnswerError(f"no reply in {client.timeout:g} s; see data.server.timeout") from None
         except Exception as error:  # the HTTP library's own too, and which library it is depends on openai's version
-            raise Failure(first_line(error.__cause__ or error)) from None
-        finally:
-            self.idle.append(client)
+            raise NoAnswerError(first_line(error.__cause__ or error)) from None
         try:
-            result = read(json.loads(text))
+            return parse(json.loads(text))
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-            raise Failure(f"a malformed answer: {text}") from None
-        self.reached = True
-        return result
+            raise MalformedAnswerError(f"a malformed answer: {text}") from None
 
-    def _refusal(self, status: int, text: str, headers: Any) -> Exception:
-        failure = Failure(text, status, _seconds(headers.get("retry-after", "")))
+    def _error_for_status(self, status: int, text: str) -> Exception:
+        error = StatusError(status, text)
         if status in (401, 403):
-            return self.error(f"denies access ({failure})", f"Put a valid key in {key_variable('server')}.")
+            return self.error(f"denies access ({error})", f"Put a valid key in {key_variable('server')}.")
         if status < 400:
             return self.error(f"redirects (HTTP {status}), which is never followed", "Give its final URL.")
-        if not failure.may_pass and _TOO_LONG.search(text):
-            cure = "Restart it with a context of at least data.max_length, which keeps all answers; or lower that key."
-            return self.error(f"has too short a context ({failure})", cure)
-        return failure
+        if not error.is_transient and _CONTEXT_TOO_SHORT.search(text):
+            cure = "Restart it with a context of at least data.max_length, which keeps all replies, or lower that key."
+            return self.error(f"has too short a context ({error})", cure)
+        return error
+
+    def _refuse_if_closed(self, _request: object) -> None:
+        import openai
+
+        if self._closed:
+            raise openai.OpenAIError("The endpoint is closed.")
 
 
-def _seconds(retry_after: str) -> float:
-    """The header is a number or a date."""
-    with suppress(ValueError, OverflowError):
-        number = re.fullmatch(r"\d+(\.\d*)?", retry_after)
-        asked = float(retry_after) if number else parsedate_to_datetime(retry_after).timestamp() - time.time()
-        return min(max(asked, 0.0), LONGEST_ASKED_PAUSE)
-    return 0.0
+def _parse_models(page: Any) -> list[ListedModel]:
+    return [
+        ListedModel(name=str(entry["id"]), root=str(entry.get("root") or ""), is_adapter=bool(entry.get("parent")))
+        for entry in page["data"]
+    ]
+
+
+def new_client(address: Address) -> "AsyncOpenAI":
+    """Return an asynchronous client that neither retries nor times out, for a caller that measures each request."""
+    import openai
+
+    class Client(_OwnHeadersOnly, openai.AsyncOpenAI):
+        pass
+
+    http_client = openai.DefaultAsyncHttpxClient(**_direct_connection())
+    return Client(**_destination(address), max_retries=0, timeout=None, http_client=http_client)
+
+
+def _new_sync_client(address: Address, settings: ServerSettings, before_attempt: Callable[[object], None]) -> "OpenAI":
+    import openai
+
+    class Client(_OwnHeadersOnly, openai.OpenAI):
+        pass
+
+    # Each request gets a connection of its own. The default pool is capped, and slows down as it keeps more of them.
+    limits = type(openai.DEFAULT_CONNECTION_LIMITS)(max_connections=None, max_keepalive_connections=0)
+    http_client = openai.DefaultHttpxClient(
+        **_direct_connection(), limits=limits, event_hooks={"request": [before_attempt]}
+    )
+    return Client(
+        **_destination(address), max_retries=settings.retries, timeout=settings.timeout, http_client=http_client
+    )
+
+
+class _OwnHeadersOnly:
+    """A mixin for an `openai` client that sends the key that it was given, and nothing from the environment.
+
+    The inherited headers hold OPENAI_ORG_ID, OPENAI_PROJECT_ID and OPENAI_CUSTOM_HEADERS, and no argument turns those
+    off. These also take precedence over the header that OPENAI_ADMIN_KEY would give.
+    """
+
+    api_key: str
+
+    @property
+    def default_headers(self) -> dict[str, Any]:
+        return {
+            "Accept": "application/json",
+            "Authorization": f"Bearer {self.api_key}",
+            "Content-Type": "application/json",
+            "User-Agent": "drafthead",
+        }
+
+
+def _destination(address: Address) -> dict[str, Any]:
+    # Without a key, the client would take OPENAI_API_KEY.
+    return {"base_url": f"{address.root}/v1", "api_key": address.key or "EMPTY"}
+
+
+def _direct_connection() -> dict[str, Any]:
+    """Return the options that send a request to its address alone: not to a proxy, nor where a redirect points."""
+    return {"trust_env": False, "follow_redirects": False, "verify": _certificates()}
+
+
+@cache
+def _certificates() -> ssl.SSLContext:
+    return ssl.create_default_context()

@@ -1,193 +1,247 @@
-"""Replies from an OpenAI-compatible server, for many shards at once. One thread makes all the calls."""
+"""Replies from an OpenAI-compatible server, journalled as they arrive.
 
-import asyncio
+All shards share one pool of `data.server.concurrency` threads, each of which waits for one request at a time.
+"""
+
 import threading
 from collections import Counter
-from collections.abc import Callable, Coroutine, Sequence
-from concurrent.futures import CancelledError
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, CancelledError, Future, wait
+from contextlib import contextmanager
 from dataclasses import dataclass
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, Self, TypeVar
 
 from drafthead.configs.sections.data import ServerSettings
 from drafthead.configs.sections.target import GenerationSettings
 from drafthead.data.chat.tokenization import Chat
-from drafthead.data.regenerate.completions import CHAT, EMPTY, NO_ROUTE, Choice, Dialect
+from drafthead.data.regenerate.completions import CHAT, Choice, Dialect, EmptyReplyError, negotiate
 from drafthead.data.regenerate.journal import Journal, reply_keys
-from drafthead.data.regenerate.local import Reply, Request
-from drafthead.data.regenerate.openai_client import KEPT, Endpoint, Failure, Result
-from drafthead.errors import DraftheadError, InputError
+from drafthead.data.regenerate.local import OnProgress, Reply, Request
+from drafthead.data.regenerate.openai_client import REPLIES_ARE_KEPT, Endpoint, RequestError
+from drafthead.errors import DraftheadError
 
-FEW_REFUSALS = 8
+# The run stops if more than half of a batch of prompts is refused, and more than this many.
+TOLERATED_REFUSALS = 8
+TOLERATED_REFUSALS_BEFORE_ANY_REPLY = 1
 NO_REPLY = Reply([], finished=True, features=None)
 
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
-class Listed(NamedTuple):
-    """A model as /v1/models gives it."""
 
-    name: str
-    root: str = ""  # the folder or hub id that it was loaded from, if the server says
-    is_adapter: bool = False
+class RequestPool:
+    """Threads that wait for a server, and that are abandoned at the first failure or when the pool is closed.
 
-    @staticmethod
-    def all_of(page: Any) -> list["Listed"]:
-        return [Listed(str(one["id"]), str(one.get("root") or ""), bool(one.get("parent"))) for one in page["data"]]
+    A thread that waits on a socket cannot be interrupted. `ThreadPoolExecutor` would wait for it at exit, and so hold
+    up Ctrl-C for as long as the server stalls. The threads of a `ThreadPool` are daemons, which end with the process.
+    """
+
+    def __init__(self, num_threads: int) -> None:
+        self._threads = ThreadPool(num_threads)
+        self._lock = threading.Lock()
+        self._stop_reason: Future[Exception] = Future()
+
+    def map(self, task: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+        """Return the task's result for each item, or raise as soon as the pool stops. Any thread may call this."""
+        if not items:
+            return []
+
+        def run(item: Item) -> Result:
+            if self._stop_reason.done():
+                raise CancelledError
+            try:
+                return task(item)
+            except Exception as error:
+                self._stop(error)
+                raise
+
+        results: Future[list[Result]] = Future()
+        with self._lock:
+            if not self._stop_reason.done():
+                self._threads.map_async(run, items, chunksize=1, callback=results.set_result)
+        either: list[Future[Any]] = [results, self._stop_reason]
+        wait(either, return_when=FIRST_COMPLETED)
+        if not results.done():
+            raise self._stop_reason.result()
+        return results.result()
+
+    @contextmanager
+    def exclusive(self) -> Iterator[None]:
+        """Run a block alone, and only if the pool has not stopped.
+
+        A task must touch files, the tokenizer and the target only in here. Then an abandoned thread does no harm.
+        """
+        with self._lock:
+            if self._stop_reason.done():
+                raise CancelledError
+            yield
+
+    def close(self) -> None:
+        """Drop the tasks that have not begun, and release every caller of `map`."""
+        self._stop(DraftheadError("Regeneration was stopped", REPLIES_ARE_KEPT))
+        self._threads.terminate()
+
+    def _stop(self, reason: Exception) -> None:
+        with self._lock:
+            if not self._stop_reason.done():
+                self._stop_reason.set_result(reason)
 
 
 class Server:
+    """One model on a server, as a context manager. Entering finds out which requests the server accepts.
+
+    The model is `settings.model`, or else the first that is listed. An empty reply counts as a refusal, unless
+    `immediate_stop` returns a stop token with which the target, too, answers that prompt.
+    """
+
     def __init__(
         self,
         settings: ServerSettings,
         generation: GenerationSettings,
         seed: int,
-        chat: Chat | None,
+        chat: Chat,
         immediate_stop: Callable[[list[int]], int | None] = lambda prompt: None,
     ) -> None:
-        """Without a `chat`, entering only lists the server's models. With one, it asks `settings.model`.
-
-        An empty reply is a fault, unless `immediate_stop` gives a stop token with which the target answers that prompt.
-        """
+        self.endpoint = Endpoint(settings)
+        self.latest_refusal = ""  # a message about the latest prompt that was refused
+        self._generation = generation
+        self._seed = seed
+        self._chat = chat
         self._immediate_stop = immediate_stop
-        self._endpoint, self._chat, self._sampling = Endpoint(settings), chat, (generation, seed)
-        self.refusal = ""  # the latest of a single prompt
-        self._lock, self._closed, self._answered = threading.Lock(), False, False
+        self._has_replied = False
 
     def __enter__(self) -> Self:
-        self._loop = asyncio.new_event_loop()
-        self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
-        self._thread.start()
+        settings = self.endpoint.settings
+        models = self.endpoint.list_models()
+        preferred = Dialect(self._chat, self._generation, self._seed, model=settings.model or models[0].name)
         try:
-            self.models = self._run(self._models())
-            if self._chat:
-                model = self._endpoint.settings.model or self.models[0].name
-                self._dialect = self._run(Dialect(self._chat, *self._sampling, model).agreed_with(self._endpoint))
-        except BaseException:
-            self.__exit__()
-            raise
+            self._dialect = negotiate(self.endpoint, preferred)
+        except RequestError as error:
+            raise self.endpoint.explain(error) from None
+        self._probe_body = self._dialect.body(self._dialect.probe)
+        self._pool = RequestPool(settings.concurrency)
         return self
 
     def __exit__(self, *_: object) -> None:
-        with self._lock:
-            self._closed = True
-        asyncio.run_coroutine_threadsafe(self._cancel(), self._loop).result()
-        self._loop.call_soon_threadsafe(self._loop.stop)
-        self._thread.join()
-        self._loop.close()
+        self._pool.close()
+        self.endpoint.close()
 
     @property
     def note(self) -> str:
-        """What is used, for the user and the record."""
+        """A sentence that tells the user which model, route and fields are used."""
         dialect = self._dialect
-        parts = [f"Replies come from {dialect.model} at {self._endpoint.address.root}/v1{dialect.route}"]
-        parts += ["as token ids" if dialect.token_ids else "as text, which is encoded again"]
-        parts += ["through the server's own chat template"] * (dialect.route == CHAT)
-        parts += [f"without the fields that it refuses ({', '.join(dialect.left_out)})"] * bool(dialect.left_out)
-        return self._endpoint.address.hidden(", ".join(parts) + ".")
+        address = self.endpoint.address
+        parts = [f"Replies come from {dialect.model} at {address.root}/v1{dialect.route}"]
+        parts.append("as token ids" if dialect.returns_token_ids else "as text, which is encoded again")
+        if dialect.route == CHAT:
+            parts.append("through the server's own chat template")
+        if dialect.left_out:
+            parts.append(f"without the fields that it refuses ({', '.join(dialect.left_out)})")
+        return address.hidden(", ".join(parts) + ".")
 
     def writer(self, journal_path: Path, author: str | None = None) -> "ServerGenerator":
-        """Return a writer that journals its replies under the key of their `author`, or else the model's name."""
+        """Return a generator that journals its replies under the id of their `author`, or else the model's name."""
         return ServerGenerator(self, Journal(journal_path), author or self._dialect.model)
 
-    def try_out(self, requests: Sequence[Request]) -> list[Reply]:
-        """Return replies that are not kept. Some may be empty, but not all."""
-        return self._run(self._try_out(requests))
+    def trial_replies(self, requests: Sequence[Request]) -> list[Reply]:
+        """Return a reply for each request, without journalling them. Some may be empty, but not all."""
+        outcomes = self._pool.map(self._ask, requests)
+        replies = [outcome if isinstance(outcome, Reply) else NO_REPLY for outcome in outcomes]
+        if not any(reply.tokens for reply in replies):
+            reason = outcomes[0] if isinstance(outcomes[0], RequestError) else EmptyReplyError()
+            raise self.endpoint.error(f"answers no plain question as {self._dialect.model} ({reason})", "See its log.")
+        return replies
 
-    def error(self, cause: str, cure: str) -> InputError:
-        return self._endpoint.error(cause, cure)
-
-    def _run(self, work: Coroutine[Any, Any, Result]) -> Result:
-        try:
-            with self._lock:  # so that no work slips in behind `_cancel`
-                if self._closed:
-                    work.close()
-                    raise CancelledError
-                future = asyncio.run_coroutine_threadsafe(work, self._loop)
-            return future.result()
-        except CancelledError:
-            raise DraftheadError("Regeneration was stopped", KEPT) from None
-        except Failure as failure:
-            raise self._endpoint.explained(failure) from None
-
-    async def _cancel(self) -> None:
-        while tasks := asyncio.all_tasks() - {asyncio.current_task()}:  # a connecting call may swallow a cancellation
-            for task in tasks:
-                task.cancel()
-            await asyncio.wait(tasks, timeout=0.1)
-        await self._endpoint.close()
-
-    async def _models(self) -> list[Listed]:
-        try:  # asked even when the model is named: it is quick, so silence means that nothing is there
-            listed = await self._endpoint.call("/models", None, Listed.all_of)
-        except Failure as failure:
-            if failure.may_pass:
-                raise
-            listed = []
-        if not (listed or self._endpoint.settings.model):
-            raise self._endpoint.error("lists no model at /v1/models", "Mend its URL, or set data.server.model.")
-        return listed
-
-    async def _try_out(self, requests: Sequence[Request]) -> list[Reply]:
-        outcomes = await asyncio.gather(*map(self._ask, requests))
-        if not any(isinstance(outcome, Reply) and outcome.tokens for outcome in outcomes):
-            reason = outcomes[0] if isinstance(outcomes[0], Failure) else EMPTY
-            raise self.error(f"answers no plain question as {self._dialect.model} ({reason})", "See its log.")
-        return [outcome if isinstance(outcome, Reply) else NO_REPLY for outcome in outcomes]
-
-    async def _write(
-        self, journal: Journal, author: str, requests: Sequence[Request], advance: Callable[[float], None]
+    def journalled_replies(
+        self, requests: Sequence[Request], journal: Journal, author: str, advance: OnProgress
     ) -> list[Reply]:
-        dialect, refusals = self._dialect, []
-        terms = dialect.generation, dialect.seed, dialect.chat.stop_tokens
-        keys = reply_keys(requests, author, *terms)
-        # A journal of the first release has its replies under the model's name, and may hold empty ones.
-        for key, named in zip(keys, reply_keys(requests, dialect.model, *terms), strict=True):
-            if (reply := journal.replies.pop(named, None)) and not dialect.is_empty(reply.tokens):
-                journal.replies[key] = reply
-        copies, distinct = Counter(keys), dict(zip(keys, requests, strict=True))
+        """Return a reply for each request, asking only for those that the journal lacks. A refused one is empty."""
+        keys = self._reply_keys(requests, author)
+        self._adopt_replies_keyed_by_name(journal, requests, keys)
+        request_of = dict(zip(keys, requests, strict=True))
+        num_copies = Counter(keys)
+        refusals: list[RequestError] = []
 
-        async def settle(key: str, request: Request) -> None:
-            if key not in journal.replies:
-                if isinstance(outcome := await self._ask(request), Reply):
+        def ask_and_journal(key: str) -> None:
+            outcome = self._ask(request_of[key])
+            with self._pool.exclusive():
+                if isinstance(outcome, Reply):
                     journal.add(key, outcome)
-                else:  # not journalled, so that a mended server is asked again
+                else:  # not journalled, so that the server is asked again once it is fixed
                     refusals.append(outcome)
-                    self.refusal = self._endpoint.error(f"refused a prompt ({outcome})", "").cause
-            advance(copies[key])
+                    self.latest_refusal = self.endpoint.error(f"refused a prompt ({outcome})", "").cause
+                advance(num_copies[key])
 
-        try:
-            async with asyncio.TaskGroup() as group:
-                for key, request in distinct.items():
-                    group.create_task(settle(key, request))
-        except ExceptionGroup as errors:
-            raise errors.exceptions[0] from None
-        self._answered |= bool(journal.replies)
-        if len(refusals) > max(FEW_REFUSALS if self._answered else 1, len(distinct) / 2):
-            cause = f"refuses {len(refusals)} of {len(distinct)} prompts ({refusals[0]})"
-            raise self._endpoint.error(cause, f"Mend the server, or leave such prompts out. {KEPT}")
+        advance(sum(key in journal.replies for key in keys))
+        self._pool.map(ask_and_journal, [key for key in request_of if key not in journal.replies])
+        if journal.replies:
+            self._has_replied = True
+        self._require_few_refusals(refusals, num_prompts=len(request_of))
         return [journal.replies.get(key, NO_REPLY) for key in keys]
 
-    async def _ask(self, request: Request, server_works: bool = False) -> Reply | Failure:
-        """A failure is returned if it is this prompt's own, and raised if it is the server's."""
-        dialect, call = self._dialect, self._endpoint.call
+    def _reply_keys(self, requests: Sequence[Request], author: str) -> list[str]:
+        return reply_keys(
+            requests, author=author, generation=self._generation, seed=self._seed, stop_tokens=self._chat.stop_tokens
+        )
+
+    def _adopt_replies_keyed_by_name(self, journal: Journal, requests: Sequence[Request], keys: Sequence[str]) -> None:
+        """Take over a journal of the first release, which keyed replies by the model's name and kept empty ones."""
+        keys_by_name = self._reply_keys(requests, author=self._dialect.model)
+        for key, key_by_name in zip(keys, keys_by_name, strict=True):
+            reply = journal.replies.pop(key_by_name, None)
+            if reply and not self._dialect.is_empty(reply.tokens):
+                journal.replies[key] = reply
+
+    def _require_few_refusals(self, refusals: Sequence[RequestError], num_prompts: int) -> None:
+        tolerated = TOLERATED_REFUSALS if self._has_replied else TOLERATED_REFUSALS_BEFORE_ANY_REPLY
+        if len(refusals) > max(tolerated, num_prompts / 2):
+            raise self.endpoint.error(
+                f"refuses {len(refusals)} of {num_prompts} prompts ({refusals[0]})",
+                f"Fix the server, or leave such prompts out. {REPLIES_ARE_KEPT}",
+            )
+
+    def _ask(self, request: Request) -> Reply | RequestError:
+        """Return the reply, or the error if the server refuses this prompt alone. Raise if it fails altogether."""
         try:
-            return dialect.reply(request, await call(dialect.route, dialect.body(request), Choice.of))
-        except Failure as failure:
-            if failure.status in NO_ROUTE or (failure.may_pass and failure.status != 500):
+            outcome = self._ask_once(request)
+            if isinstance(outcome, Reply):
+                return outcome
+            # The probe fails too if the server is at fault. If it passes, the server may only just have recovered.
+            self.endpoint.post(self._dialect.route, self._probe_body, Choice.parse)
+            return self._ask_once(request)
+        except RequestError as error:
+            raise self.endpoint.explain(error) from None
+
+    def _ask_once(self, request: Request) -> Reply | RequestError:
+        try:
+            choice = self.endpoint.post(self._dialect.route, self._dialect.body(request), Choice.parse)
+            with self._pool.exclusive():
+                return self._read_reply(request, choice)
+        except RequestError as error:
+            if not error.may_be_the_prompts_fault:
                 raise
-            if str(failure).endswith(EMPTY) and (stop := self._immediate_stop(request.prompt)) is not None:
-                return Reply([stop], finished=True, features=None)
-            if server_works:
-                return failure
-        await call(dialect.route, dialect.body(dialect.probe), Choice.of)
-        return await self._ask(request, server_works=True)  # it may only just have recovered
+            return error
+
+    def _read_reply(self, request: Request, choice: Choice) -> Reply:
+        try:
+            return self._dialect.reply(request, choice)
+        except EmptyReplyError:
+            stop_token = self._immediate_stop(request.prompt)
+            if stop_token is None:
+                raise
+            return Reply([stop_token], finished=True, features=None)
 
 
 @dataclass(frozen=True)
 class ServerGenerator:
+    """A `ReplyGenerator` for one shard, which asks the server and keeps the shard's journal."""
+
     server: Server
     journal: Journal
     author: str
 
-    def write(self, requests: Sequence[Request], advance: Callable[[float], None] = lambda _: None) -> list[Reply]:
-        """One reply for each request, in order; an empty one for a prompt that the server refuses."""
-        return self.server._run(self.server._write(self.journal, self.author, requests, advance))
+    def write(self, requests: Sequence[Request], advance: OnProgress = lambda _: None) -> list[Reply]:
+        """Return one reply for each request, in order. It is empty if the server refuses the prompt."""
+        return self.server.journalled_replies(requests, self.journal, self.author, advance)

@@ -1,10 +1,13 @@
-"""Turn conversations into documents, with the target's answers or with their own."""
+"""Turn conversations into training documents, one turn at a time, with new replies or with the answers that they have.
 
-from collections.abc import Callable, Generator, Iterator, Sequence
+A turn's prompt holds the replies to the turns before it. So each conversation is walked by a Python generator that
+yields a request, and is sent the reply before it renders the next. `written_turns` runs many such walks together.
+"""
+
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import chain, islice
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -17,125 +20,155 @@ from drafthead.data.chat.template import REFUSED, TemplateRefusal
 from drafthead.data.chat.tokenization import Chat
 from drafthead.data.chat.tool_calls import has_result
 from drafthead.data.chat.transcript import Transcript
-from drafthead.data.regenerate.local import LocalGenerator, Reply, Request
+from drafthead.data.regenerate.local import LocalGenerator, OnProgress, Reply, Request
 from drafthead.data.skipped import Skipped
 from drafthead.models.batch import Document, Features
 
 # A drafter learns from one token of a reply to the next, so it takes two.
 SHORTEST_REPLY = 2
-TOO_LONG, TOO_SHORT = "prompt fills data.max_length", "reply of one token"
-NO_ANSWER, ONLY_CONTEXT = "no answer, and data.regenerate is false", "every answer is marked as context"
+
+# Why a conversation, or the rest of one, is left out. These texts are stored in each shard's counts.
+TOO_LONG = "prompt fills data.max_length"
+TOO_SHORT = "reply of one token"
+NO_ANSWER = "no answer, and data.regenerate is false"
+ONLY_CONTEXT = "every answer is marked as context"
 SERVER_REFUSED = "refused by the server"
 
 
 class ReplyGenerator(Protocol):
-    def write(self, requests: Sequence[Request], advance: Callable[[float], None]) -> list[Reply]: ...
+    """Whatever answers prompts: the loaded target, or a server."""
+
+    def write(self, requests: Sequence[Request], advance: OnProgress) -> list[Reply]:
+        """Return one reply for each request, in order. An empty one means that the prompt was refused."""
+        ...
+
+
+class WrittenTurn(NamedTuple):
+    """A new reply, with the turn that it answers."""
+
+    dialogue_index: int
+    number: int  # of the turn in its conversation, from 1
+    request: Request
+    reply: Reply
 
 
 @dataclass
 class Dialogue:
-    """A conversation while it is answered, turn by turn."""
+    """A conversation while it is answered turn by turn, with the documents that it has given so far."""
 
     conversation: Conversation
-    measured: bool = False  # the writer answers even a turn that a tool's result follows
+    measured: bool = False  # it gets a new reply even to a turn that a tool's result follows
     documents: list[Document] = field(default_factory=list)
-    features: list[Features | None] = field(default_factory=list)  # where writing has left them
+    features: list[Features | None] = field(default_factory=list)  # of each document, if writing it gave them
     cut_replies: int = 0
-    logged_tokens: int = 0  # supervised tokens that the source gave, and no writer wrote
+    logged_tokens: int = 0  # the supervised tokens that come from the source, and not from a generator
     lost_to_length: float = 0.0  # the share of its turns that data.max_length left no room for
     stopped: str | None = None  # why its later turns were left out
     done: bool = False  # no turn is left to answer
 
-    def add(self, prompt: list[int] | Tensor, reply: Reply) -> None:
-        """Each reply follows exactly the ids that the target saw.
+    @property
+    def num_tokens(self) -> int:
+        """The tokens in all its documents."""
+        return sum(len(document) for document in self.documents)
 
-        It joins the previous turn's document if that is still how its prompt begins. Otherwise the template
-        has rewritten the history, or a reply encodes differently as text, and it starts a new document.
+    def add(self, prompt: list[int] | Tensor, reply: Reply) -> None:
+        """Add a reply, behind exactly the ids that the target saw.
+
+        It joins the previous turn's document if that is still how its prompt begins. Otherwise the template has
+        rewritten the history, or a reply encodes differently as text, and it starts a new document.
         """
-        self.cut_replies += not reply.finished
+        if not reply.finished:
+            self.cut_replies += 1
         if len(reply.tokens) < SHORTEST_REPLY:
             return
         tokens = torch.from_numpy(np.concatenate([np.asarray(prompt, dtype=np.int64), reply.tokens]))
-        document = Document(tokens, torch.zeros(len(tokens), dtype=torch.bool))
-        document.supervised[len(prompt) :] = True
-        earlier = self.documents[-1] if self.documents else None
-        if earlier and len(earlier) < len(prompt) and torch.equal(earlier.tokens, document.tokens[: len(earlier)]):
-            document.supervised[: len(earlier)] = self.documents.pop().supervised
+        supervised = torch.zeros(len(tokens), dtype=torch.bool)
+        supervised[len(prompt) :] = True
+        if self._continues_last_document(tokens[: len(prompt)]):
+            previous = self.documents.pop()
             self.features.pop()
-        self.documents.append(document)
+            supervised[: len(previous)] = previous.supervised
+        self.documents.append(Document(tokens, supervised))
         self.features.append(reply.features)
 
-    def keep(self, prompt: Tensor, tokens: list[int], max_length: int) -> str | None:
-        """Add an answer as it is given, or say why not."""
-        if (room := max_length - len(prompt)) < SHORTEST_REPLY:
-            return TOO_LONG
+    def add_logged_answer(self, prompt: Tensor, tokens: list[int], max_length: int) -> None:
+        """Add an answer as the source gives it, as far as it fits. Set `stopped` if the prompt leaves no room."""
+        room = max_length - len(prompt)
+        if room < SHORTEST_REPLY:
+            self.stopped = TOO_LONG
+            return
         self.add(prompt, Reply(tokens[:room], finished=len(tokens) <= room, features=None))
         if len(tokens) >= SHORTEST_REPLY:
             self.logged_tokens += min(len(tokens), room)
-        return None
 
-    def add_text(self, chat: Chat, max_length: int) -> None:
-        """A text with no roles is supervised whole, in as many documents as it takes."""
+    def add_plain_text(self, chat: Chat, max_length: int) -> None:
+        """Add a text that has no roles. It is supervised whole, in as many documents as it takes."""
         tokens = chain(all_tokens(chat.encode, self.conversation.messages[0].content), chat.eos)
-        parts = iter(lambda: list(islice(tokens, max_length - len(chat.bos))), [])
-        pieces = (Document.of_reply(chat.bos, part) for part in parts)
-        self.documents = [piece for piece in pieces if len(piece) > SHORTEST_REPLY]
-        self.features = [None] * len(self.documents)
-        self.logged_tokens = sum(int(document.supervised.sum()) for document in self.documents)
+        while part := list(islice(tokens, max_length - len(chat.bos))):
+            document = Document.of_reply(chat.bos, part)
+            if len(document) > SHORTEST_REPLY:
+                self.documents.append(document)
+                self.features.append(None)
+                self.logged_tokens += len(part)
+
+    def _continues_last_document(self, prompt: Tensor) -> bool:
+        if not self.documents:
+            return False
+        previous = self.documents[-1].tokens
+        return len(previous) < len(prompt) and torch.equal(previous, prompt[: len(previous)])
 
 
 def answer(
     conversations: Sequence[Conversation],
     chat: Chat,
-    writer: ReplyGenerator | None,
+    generator: ReplyGenerator | None,
     settings: DataSettings,
-    advance: Callable[[float], None],
+    advance: OnProgress,
     *,
     measured: bool = False,
 ) -> list[Dialogue]:
-    """The writer answers anew, each turn behind its own earlier answers. Without one, the data's answers stay.
+    """Return the conversations' documents, with a new reply to each turn, or without a generator their own answers.
 
     A turn that a tool's result answers stays in the history as logged, and is supervised so. If `measured`, the
-    writer's own reply to that turn is supervised in its place.
+    generator's own reply to that turn is supervised in its place.
     """
     dialogues = [Dialogue(conversation, measured) for conversation in conversations]
-    for i, _, request, reply in written_turns(dialogues, chat, writer, settings, advance):
-        dialogues[i].add(request.prompt, reply)
+    for turn in written_turns(dialogues, chat, generator, settings, advance):
+        dialogues[turn.dialogue_index].add(turn.request.prompt, turn.reply)
     return dialogues
 
 
 def written_turns(
     dialogues: Sequence[Dialogue],
     chat: Chat,
-    writer: ReplyGenerator | None,
+    generator: ReplyGenerator | None,
     settings: DataSettings,
-    advance: Callable[[float], None],
-) -> Iterator[tuple[int, int, Request, Reply]]:
-    """Yield each reply of the writer, with its dialogue's index, its turn's number and its request."""
-    walks = {i: _walk(dialogue, chat, settings, advance, writer is not None) for i, dialogue in enumerate(dialogues)}
-    asked = {i: turn for i, walk in walks.items() if (turn := next(walk))}
-    if writer is None:
+    advance: OnProgress,
+) -> Iterator[WrittenTurn]:
+    """Yield each new reply as it is written. The caller may add it to its dialogue; logged answers are added here."""
+    walks: dict[int, _Walk] = {}
+    pending: dict[int, _PendingTurn] = {}
+    for index, dialogue in enumerate(dialogues):
+        walk = _walk(dialogue, chat, settings, advance, regenerate=generator is not None)
+        if first_turn := next(walk):
+            walks[index] = walk
+            pending[index] = first_turn
+    if generator is None:
         return
-    waiting = {i: request for i, (_, request) in asked.items()}
-    stream = writer.stream if isinstance(writer, LocalGenerator) else partial(_in_rounds, writer)
-    for i, reply in stream(waiting, advance):
-        yield i, *asked.pop(i), reply
-        if turn := walks[i].send(reply):
-            asked[i], waiting[i] = turn, turn[1]
+
+    waiting = {index: turn.request for index, turn in pending.items()}
+    for index, reply in _stream(generator, waiting, advance):
+        turn = pending.pop(index)
+        yield WrittenTurn(dialogue_index=index, number=turn.number, request=turn.request, reply=reply)
+        if next_turn := walks[index].send(reply):
+            pending[index] = next_turn
+            waiting[index] = next_turn.request
         else:
-            del walks[i]  # it holds the reply, and so its features
-
-
-def _in_rounds(
-    author: ReplyGenerator, waiting: dict[int, Request], advance: Callable[[float], None]
-) -> Iterator[tuple[int, Reply]]:
-    """As `Writer.stream`, for an author that takes all waiting requests at once."""
-    while keys := sorted(waiting):
-        yield from zip(keys, author.write([waiting.pop(key) for key in keys], advance), strict=True)
+            del walks[index]
 
 
 def unusable(dialogues: Sequence[Dialogue]) -> Skipped:
-    """The conversations that gave nothing to train on, and those that ended early."""
+    """Count by reason the conversations that gave nothing to train on, and those that ended early."""
     skipped = Skipped()
     for dialogue in dialogues:
         if not dialogue.documents:
@@ -146,53 +179,90 @@ def unusable(dialogues: Sequence[Dialogue]) -> Skipped:
 
 
 def is_fault(reason: str) -> bool:
-    """Whether a reason of `unusable` blames the data, and not its length or its own choice."""
+    """Return whether a reason for skipping a conversation is a defect, and not its length or the source's choice."""
     return reason in (NO_ANSWER, SERVER_REFUSED) or reason.startswith(REFUSED)
 
 
-def _walk(
-    dialogue: Dialogue,
-    chat: Chat,
-    settings: DataSettings,
-    advance: Callable[[float], None],
-    rewrite: bool,
-) -> Generator[tuple[int, Request] | None, Reply, None]:
-    """Keep the answers that stay, and yield a request for each other, to be sent its reply. Last, yield nothing."""
-    found, max_length, most = dialogue.conversation, settings.max_length, settings.max_new_tokens
-    messages, indices, written = found.messages, found.answer_indices, 0
-    transcript = Transcript(chat, found, max_length)
-    as_text = found.plain and not rewrite
-    if as_text:
-        dialogue.add_text(chat, max_length)
-    elif not rewrite and all(messages[index].context_only for index in indices):
+def _stream(generator: ReplyGenerator, waiting: dict[int, Request], advance: OnProgress) -> Iterator[tuple[int, Reply]]:
+    """Do what `LocalGenerator.stream` does. Any other generator takes all waiting requests at once, in rounds."""
+    if isinstance(generator, LocalGenerator):
+        yield from generator.stream(waiting, advance)
+        return
+    while keys := sorted(waiting):
+        requests = [waiting.pop(key) for key in keys]
+        yield from zip(keys, generator.write(requests, advance), strict=True)
+
+
+class _PendingTurn(NamedTuple):
+    number: int
+    request: Request
+
+
+# It yields each turn that needs a new reply, and must be sent that reply. When no turn is left, it yields None.
+_Walk = Generator[_PendingTurn | None, Reply, None]
+
+
+def _walk(dialogue: Dialogue, chat: Chat, settings: DataSettings, advance: OnProgress, regenerate: bool) -> _Walk:
+    conversation = dialogue.conversation
+    answer_indices = conversation.answer_indices
+    num_written = 0
+    if conversation.plain and not regenerate:
+        dialogue.add_plain_text(chat, settings.max_length)
+    elif not regenerate and all(conversation.messages[index].context_only for index in answer_indices):
         dialogue.stopped = ONLY_CONTEXT
-    for number, index in enumerate([] if as_text else indices, 1):
-        given = messages[index]
-        blank = not (given.content.strip() or given.tool_calls)
-        logged = not blank and has_result(messages, index)
+    else:
+        num_written = yield from _walk_turns(dialogue, chat, settings, regenerate)
+    advance(len(answer_indices) - num_written)  # the generator reports the turns that it writes
+    dialogue.done = True
+    yield None
+
+
+def _walk_turns(
+    dialogue: Dialogue, chat: Chat, settings: DataSettings, regenerate: bool
+) -> Generator[_PendingTurn, Reply, int]:
+    """Go through the turns until one gives the dialogue a `stopped`. Return how many got a new reply."""
+    conversation = dialogue.conversation
+    answer_indices = conversation.answer_indices
+    transcript = Transcript(chat, conversation, settings.max_length)
+    num_written = 0
+    for number, index in enumerate(answer_indices, 1):
+        logged_answer = conversation.messages[index]
+        is_blank = not logged_answer.content.strip() and not logged_answer.tool_calls
+        # A tool's result belongs to the logged call, so that call must stay in the history.
+        stays_in_history = not is_blank and has_result(conversation.messages, index)
         try:
-            if rewrite and (dialogue.measured or not logged):
-                if found.plain and chat.is_base:
-                    longest = max(max_length - most, max_length // 2)
-                    prompt = chat.bos + first_tokens(chat.encode, messages[0].content, longest - len(chat.bos))
-                    request = Request(prompt, min(most, max_length - len(prompt)))
+            if regenerate and (dialogue.measured or not stays_in_history):
+                if conversation.plain and chat.is_base:
+                    request = _continuation_request(conversation.messages[0].content, chat, settings)
                 else:
-                    request = transcript.request(index, most)
+                    request = transcript.request(index, settings.max_new_tokens)
                 if request.max_new_tokens < SHORTEST_REPLY:
                     dialogue.stopped = TOO_LONG
                 else:
-                    reply, written = (yield number, request), written + 1
-                    dialogue.stopped = None if reply.tokens else SERVER_REFUSED
-                    if not logged:
+                    reply = yield _PendingTurn(number, request)
+                    num_written += 1
+                    if not reply.tokens:
+                        dialogue.stopped = SERVER_REFUSED
+                    if not stays_in_history:
                         transcript.replace(index, chat.message(request, reply.tokens))
-            elif not given.context_only:
-                dialogue.stopped = NO_ANSWER if blank else dialogue.keep(*transcript.given(index), max_length)
+            elif logged_answer.context_only:
+                continue
+            elif is_blank:
+                dialogue.stopped = NO_ANSWER
+            else:
+                prompt, answer_tokens = transcript.given(index)
+                dialogue.add_logged_answer(prompt, answer_tokens, settings.max_length)
         except TemplateRefusal as refusal:
             dialogue.stopped = refusal.reason
         if dialogue.stopped == TOO_LONG:
-            dialogue.lost_to_length = 1 - (number - 1) / len(indices)
+            dialogue.lost_to_length = 1 - (number - 1) / len(answer_indices)
         if dialogue.stopped:
             break
-    advance(len(indices) - written)
-    dialogue.done = True
-    yield None
+    return num_written
+
+
+def _continuation_request(text: str, chat: Chat, settings: DataSettings) -> Request:
+    """Return the request with which a base model continues a text. The prompt may take at least half the length."""
+    max_prompt_tokens = max(settings.max_length - settings.max_new_tokens, settings.max_length // 2)
+    prompt = chat.bos + first_tokens(chat.encode, text, max_prompt_tokens - len(chat.bos))
+    return Request(prompt, min(settings.max_new_tokens, settings.max_length - len(prompt)))

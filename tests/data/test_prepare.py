@@ -1,3 +1,5 @@
+"""The data stage as a whole: what it trains on, what it leaves out, and what a second run does."""
+
 from collections import Counter
 
 import pytest
@@ -17,8 +19,8 @@ def prepare(recipe, target):
     return lambda *overrides: prepare_data(plan_data(recipe(*overrides), target))
 
 
-def first_prompts(corpus):
-    texts = (corpus.target.ends.tokenizer.decode(document.tokens) for document in corpus)
+def first_prompts(dataset):
+    texts = (dataset.target.ends.tokenizer.decode(document.tokens) for document in dataset)
     return {text.removeprefix("<|user|>").partition("<|end|>")[0] for text in texts}
 
 
@@ -28,7 +30,9 @@ def test_no_measured_prompt_is_trained_on(prepare, tmp_path):
     source = tiny.write_jsonl(tmp_path / "source.jsonl", [*records, {"turns": ["late", prompts[0]]}])
     evaluation = tiny.write_jsonl(tmp_path / "eval.jsonl", [text.upper().replace("?", "!") for text in prompts[:5]])
     data = prepare(f"data.sources=[{source}]", f"eval.prompts={evaluation}", "data.max_samples=null")
-    held_out = {found.messages[0].content for found in read_conversations(tmp_path / "run/data/held_out.jsonl")}
+    held_out = {
+        conversation.messages[0].content for conversation in read_conversations(tmp_path / "run/data/held_out.jsonl")
+    }
     parts = [first_prompts(data.train), first_prompts(data.validation), held_out]
     assert all(parts)
     assert sorted(text for part in parts for text in part) == sorted(prompts[5:])
@@ -37,21 +41,21 @@ def test_no_measured_prompt_is_trained_on(prepare, tmp_path):
 def test_the_target_writes_the_validation_replies_even_when_answers_are_kept(prepare, tmp_path):
     source = tiny.write_jsonl(tmp_path / "s.jsonl", [{"prompt": p, "completion": "!!"} for p in tiny.prompts(30, 5)])
     data = prepare(f"data.sources=[{source}]", "data.regenerate=false")
-    for corpus, kept in [(data.train, True), (data.validation, False)]:
-        assert {"!!" in corpus.target.ends.tokenizer.decode(document.tokens) for document in corpus} == {kept}
+    for dataset, kept in [(data.train, True), (data.validation, False)]:
+        assert {"!!" in dataset.target.ends.tokenizer.decode(document.tokens) for document in dataset} == {kept}
 
 
 def test_with_no_source_the_target_writes_prompts(prepare):
     data = prepare("data.sources=[]", "data.max_samples=12")
     seeds = {seed.messages[0].content for seed in read_conversations(SEED_PROMPTS)}
-    own = first_prompts(data.train) - seeds
+    written = first_prompts(data.train) - seeds
     assert data.counts.samples == 12
-    assert len(own) >= 6
-    assert all(set(text.split()) & set(tiny.WORDS) for text in own)
+    assert len(written) >= 6
+    assert all(set(text.split()) & set(tiny.WORDS) for text in written)
 
 
-def sources_of(corpus):
-    return Counter(text[0] for text in first_prompts(corpus))
+def sources_of(dataset):
+    return Counter(text[0] for text in first_prompts(dataset))
 
 
 def test_sources_mix_by_weight(prepare, tmp_path):
@@ -91,10 +95,14 @@ def test_too_many_conversations_without_answers_stop_the_run(prepare, tmp_path):
 def test_a_second_run_writes_only_the_missing_shard(prepare, tmp_path, monkeypatch):
     whole = prepare("data.batch_size=7")
     (tmp_path / "run/data/train-00001.json").unlink()
-    written, write = [], Shard.write
-    monkeypatch.setattr(
-        Shard, "write", lambda shard, dialogues: (written.append(shard.stem.name), write(shard, dialogues))
-    )
+    written = []
+    write = Shard.write
+
+    def observed_write(shard, dialogues):
+        written.append(shard.stem.name)
+        write(shard, dialogues)
+
+    monkeypatch.setattr(Shard, "write", observed_write)
     assert prepare("data.batch_size=7").counts == whole.counts
     assert written == ["train-00001"]
 
@@ -111,18 +119,19 @@ def test_when_every_prompt_is_too_long_it_says_so(prepare):
 
 
 def test_prompts_that_the_target_wrote_earlier_cannot_become_evaluation_prompts(prepare, tmp_path):
-    own = ["data.sources=[]", "data.max_samples=12"]
-    prepare(*own)
+    no_source = ["data.sources=[]", "data.max_samples=12"]
+    prepare(*no_source)
     (tmp_path / "eval.jsonl").write_text((tmp_path / "run/data/prompts.jsonl").read_text().splitlines()[-1])
     with pytest.raises(InputError, match="already training data"):
-        prepare(*own, f"eval.prompts={tmp_path / 'eval.jsonl'}")
+        prepare(*no_source, f"eval.prompts={tmp_path / 'eval.jsonl'}")
 
 
 def test_a_common_opening_costs_no_conversation_and_a_later_turn_does_not_leak(prepare, tmp_path):
-    own, popular = [text * 2 for text in tiny.prompts(41, seed=5)], " ban den" * 4
-    records = [{"turns": [popular if i % 2 else "Hi", text]} for i, text in enumerate(own)]
+    distinct = [text * 2 for text in tiny.prompts(41, seed=5)]
+    popular = " ban den" * 4
+    records = [{"turns": [popular if i % 2 else "Hi", text]} for i, text in enumerate(distinct)]
     source = tiny.write_jsonl(tmp_path / "source.jsonl", records)
-    evaluation = tiny.write_jsonl(tmp_path / "eval.jsonl", [{"turns": ["Hi", own[0]]}])
+    evaluation = tiny.write_jsonl(tmp_path / "eval.jsonl", [{"turns": ["Hi", distinct[0]]}])
     overrides = [
         "data.max_samples=null",
         "data.max_new_tokens=2",

@@ -3,7 +3,6 @@
 import json
 import threading
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 
@@ -13,12 +12,20 @@ TRIAL_TOKENS = 48  # the limit of the requests by which a model is told from the
 
 
 def usual_reply(prompt):
-    """The question backwards, then the tiny tokenizer's end token."""
-    return [*prompt[1:-4][::-1][:9], 0]
+    """Return the question backwards, and then the tiny tokenizer's end token."""
+    question = prompt[1:-4]
+    return [*question[::-1][:9], 0]
+
+
+def shorten_retry_pauses(monkeypatch):
+    """Make the `openai` client retry at once. It has no public setting for that."""
+    monkeypatch.setattr("openai._base_client.INITIAL_RETRY_DELAY", 0.001)
 
 
 @dataclass
 class MockWriter:
+    """The server, as a context manager. A probe is a request that drafthead makes up itself, to try the server."""
+
     tokenizer: object
     reply: Callable = usual_reply
     # Its models, in order. Each has a `reply` of its own, or None for the one above.
@@ -27,17 +34,19 @@ class MockWriter:
     # Called with each request that is no probe, and may block. It gives a status, (status, text, headers),
     # a name in `_Handler.misbehave`, or fields to put into the choice.
     fault: Callable = lambda request: None
-    status: int | None = None  # for all requests
-    ids: bool = True
+    status: int | None = None  # with which it refuses all requests
+    ids: bool = True  # whether it returns token ids when asked to
     unknown: tuple = ()  # fields that it refuses, one at a time
     routes: tuple = ("/v1/models", "/v1/completions", "/v1/chat/completions")
-    seen: list = field(default_factory=list)  # but for probes
+    seen: list = field(default_factory=list)  # the requests that were no probes
     paths: set = field(default_factory=set)
 
     def __enter__(self):
-        self.lock, self.closing = threading.Lock(), threading.Event()
+        self.lock = threading.Lock()
+        self.closing = threading.Event()
         self.http = mock_server._Listener(("127.0.0.1", 0), _Handler)
-        self.http.mock, self.url = self, f"http://127.0.0.1:{self.http.server_port}"
+        self.http.mock = self
+        self.url = f"http://127.0.0.1:{self.http.server_port}"
         threading.Thread(target=self.http.serve_forever, args=[0.01], daemon=True).start()
         return self
 
@@ -45,59 +54,89 @@ class MockWriter:
 
 
 class _Handler(mock_server._Handler):
-    def refuse(self, status, text="", headers=()):
-        echo = json.dumps({"error": {"message": f"{text} for {self.headers['Authorization']}"}})
-        self.answer(status, echo, Location=f"{self.server.mock.url}/elsewhere", **dict(headers))
+    def do_GET(self):
+        mock = self.server.mock
+        if self.admit():
+            models = [{"id": name, "root": mock.roots.get(name)} for name in mock.models]
+            self.answer(200, json.dumps({"data": models}))
 
-    def admitted(self):
+    def do_POST(self):
+        mock = self.server.mock
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        if not self.admit():
+            return
+        if unknown := [name for name in mock.unknown if name in body]:
+            self.refuse(400, f"Unrecognized request argument: {unknown[0]}")
+            return
+        request = self.record(body)
+        fault = None if request.is_probe else mock.fault(request)
+        if isinstance(fault, int):
+            self.refuse(fault)
+        elif isinstance(fault, tuple):
+            self.refuse(*fault)
+        elif isinstance(fault, str):
+            self.misbehave(mock, fault)
+        else:
+            self.answer(200, json.dumps({"choices": [self.choice(request) | (fault or {})]}))
+
+    def admit(self):
+        """Return whether the request may be answered, having refused it if not."""
         mock = self.server.mock
         mock.paths.add(self.path)
-        if status := mock.status or (self.path not in mock.routes and 404):
+        status = mock.status
+        if not status and self.path not in mock.routes:
+            status = 404
+        if status:
             self.refuse(status)
         return not status
 
-    def do_GET(self):
-        mock = self.server.mock
-        if self.admitted():
-            self.answer(200, json.dumps({"data": [{"id": name, "root": mock.roots.get(name)} for name in mock.models]}))
+    def refuse(self, status, text="", headers=()):
+        """Answer with an error that quotes the key, as a careless server might."""
+        error = json.dumps({"error": {"message": f"{text} for {self.headers['Authorization']}"}})
+        self.answer(status, error, Location=f"{self.server.mock.url}/elsewhere", **dict(headers))
 
-    def do_POST(self):
-        mock, body = self.server.mock, json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        if not self.admitted():
-            return
-        if unknown := [name for name in mock.unknown if name in body]:
-            return self.refuse(400, f"Unrecognized request argument: {unknown[0]}")
-        prompt = body.get("prompt")
+    def record(self, body):
+        """Return the request, with its number and with how often its prompt was asked `earlier`."""
+        mock = self.server.mock
         with mock.lock:
+            prompt = body.get("prompt")
             if not prompt:
                 prompt = mock.tokenizer.apply_chat_template(body["messages"], add_generation_prompt=True)["input_ids"]
-            earlier = sum(other.prompt == prompt for other in mock.seen)
-            request = SimpleNamespace(body=body, prompt=prompt, headers=self.headers, earlier=earlier)
-            request.number = len(mock.seen)
-            probe = body["max_tokens"] == TRIAL_TOKENS or (body["max_tokens"] <= 8 and len(prompt) > 30)
-            mock.seen += [] if probe else [request]
-        fault = None if probe else mock.fault(request)
-        if isinstance(fault, int | tuple):
-            return self.refuse(*fault) if isinstance(fault, tuple) else self.refuse(fault)
-        if isinstance(fault, str):
-            return self.misbehave(mock, fault)
-        tokens = (mock.models.get(body["model"]) or mock.reply)(prompt)[: body["max_tokens"]]
+            request = SimpleNamespace(
+                body=body,
+                prompt=prompt,
+                headers=self.headers,
+                number=len(mock.seen),
+                earlier=sum(other.prompt == prompt for other in mock.seen),
+                is_probe=body["max_tokens"] == TRIAL_TOKENS or (body["max_tokens"] <= 8 and len(prompt) > 30),
+            )
+            if not request.is_probe:
+                mock.seen.append(request)
+        return request
+
+    def choice(self, request):
+        mock = self.server.mock
+        body = request.body
+        reply = mock.models.get(body["model"]) or mock.reply
+        tokens = reply(request.prompt)[: body["max_tokens"]]
         stopped = tokens[-1] == mock.tokenizer.eos_token_id
-        before = mock.tokenizer.decode(prompt)
-        text = mock.tokenizer.decode(prompt + tokens[: len(tokens) - stopped])[0 if "echo" in body else len(before) :]
+        text = mock.tokenizer.decode(request.prompt + (tokens[:-1] if stopped else tokens))
+        if "echo" not in body:
+            text = text[len(mock.tokenizer.decode(request.prompt)) :]
         choice = {"text": text} if "prompt" in body else {"message": {"role": "assistant", "content": text}}
-        choice |= {"finish_reason": "stop" if stopped else "length"}
-        choice |= {"token_ids": tokens} if mock.ids and body.get("return_token_ids") else {}
-        self.answer(200, json.dumps({"choices": [choice | (fault or {})]}))
+        choice["finish_reason"] = "stop" if stopped else "length"
+        if mock.ids and body.get("return_token_ids"):
+            choice["token_ids"] = tokens
+        return choice
 
     def misbehave(self, mock, fault):
-        if fault in ("garbage", "empty"):
-            return self.answer(200, "<html>" if fault == "garbage" else '{"choices": []}')
-        self.close_connection = True
-        if fault == "stall":
-            mock.closing.wait()
-        if fault in ("cut", "trickle"):
-            self.answer(200, '{"choices": ', **{"Content-Length": 10**6})
-        with suppress(OSError):
-            while fault == "trickle" and not mock.closing.wait(0.02):
-                self.wfile.write(b" ")
+        if fault == "garbage":
+            self.answer(200, "<html>")
+        elif fault == "empty":
+            self.answer(200, '{"choices": []}')
+        else:  # "drop", "stall" and "cut" all end by hanging up
+            self.close_connection = True
+            if fault == "stall":
+                mock.closing.wait()
+            if fault == "cut":
+                self.answer(200, '{"choices": ', **{"Content-Length": 10**6})

@@ -1,3 +1,5 @@
+"""From conversations to documents: which tokens are supervised, and what each turn's prompt holds."""
+
 import json
 
 import pytest
@@ -23,10 +25,10 @@ TOOL_USE = Conversation(
 )
 
 
-def answered(target, messages, writer=None, **settings):
+def answered(target, messages, generator=None, **settings):
     conversation = Conversation(tuple(Message(*message) for message in messages))
     chat = Chat(target, GenerationSettings())
-    return answer([conversation], chat, writer, DataSettings(**settings), lambda _: None)[0]
+    return answer([conversation], chat, generator, DataSettings(**settings), lambda _: None)[0]
 
 
 def marked(target, document):
@@ -60,9 +62,11 @@ def test_a_model_without_a_template_continues_plain_text(target, monkeypatch):
 
 def test_the_second_answer_follows_the_new_first_one_and_a_cut_reply_gets_no_end_token(target):
     dialogue = answered(target, TWO_TURNS, LocalGenerator(target, GenerationSettings()), max_new_tokens=2)
-    encode, decode = target.tokenizer.encode, target.tokenizer.decode
+    encode = target.tokenizer.encode
+    decode = target.tokenizer.decode
     opening = "<|system|>S<|end|>\n<|user|> ban den ?<|end|>\n<|assistant|>"
-    first, middle = decode(twins.greedy(target, encode(opening), 2)), "<|end|>\n<|user|> gon ?<|end|>\n<|assistant|>"
+    first = decode(twins.greedy(target, encode(opening), 2))
+    middle = "<|end|>\n<|user|> gon ?<|end|>\n<|assistant|>"
     second = decode(twins.greedy(target, encode(opening + first + middle), 2))
     assert [marked(target, document) for document in dialogue.documents] == [f"{opening}[{first}]{middle}[{second}]"]
     assert dialogue.cut_replies == 2
@@ -95,10 +99,10 @@ def test_a_given_answer_that_is_cut_is_counted_and_gets_no_end_token(target):
     ],
 )
 def test_what_cannot_be_used_is_counted_by_reason(target, messages, settings, reason, fault):
-    ((found, count),) = unusable([answered(target, messages, **settings)]).counts.items()
-    assert reason in found
+    ((counted_reason, count),) = unusable([answered(target, messages, **settings)]).counts.items()
+    assert reason in counted_reason
     assert count == 1
-    assert is_fault(found) == fault
+    assert is_fault(counted_reason) == fault
 
 
 def evaluated(target, *conversations):
@@ -124,7 +128,8 @@ def test_evaluation_leaves_out_a_refused_prompt_and_says_so_if_none_is_left(targ
 
 
 def test_bench_sends_tools_and_results_and_counts_a_streamed_call(monkeypatch):
-    delta, call = mock_server._Handler.delta, {"tool_calls": [{"index": 0, "function": {"arguments": "x"}}]}
+    delta = mock_server._Handler.delta
+    call = {"tool_calls": [{"index": 0, "function": {"arguments": "x"}}]}
     monkeypatch.setattr(mock_server._Handler, "delta", lambda handler, _, end=None: delta(handler, call, end))
     workload = Workload(prompts=[Prompt.of(TOOL_USE)], concurrency=[1], repeats=3)
     with mock_server.MockServer() as server:

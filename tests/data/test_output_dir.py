@@ -17,7 +17,8 @@ def command(cli, recipe_file, tmp_path):
 @pytest.mark.parametrize("name", ["recipe.yaml", "metrics.jsonl", "data/mine.txt", "checkpoints/step-00001000/mine"])
 @pytest.mark.parametrize("force", [[], ["--force"]])
 def test_a_folder_that_is_not_a_run_is_left_alone(command, tmp_path, name, force):
-    (path := tmp_path / "run" / name).parent.mkdir(parents=True)
+    path = tmp_path / "run" / name
+    path.parent.mkdir(parents=True)
     path.write_text("mine")
     result = command("run", *force)
     assert result.code == 2
@@ -61,13 +62,15 @@ def test_a_run_recovers_from_lost_and_damaged_results(command, tmp_path):
     first = command("run", "--json")
     (tmp_path / "run/drafter/config.json").unlink()
     (tmp_path / "run/eval/eval.json").write_text('{"format_version": 1}')
-    (weights := tmp_path / "run/export/vllm/model.safetensors").write_bytes(b"")
+    weights = tmp_path / "run/export/vllm/model.safetensors"
+    weights.write_bytes(b"")
     assert command("run", "--json").out == first.out
     assert weights.stat().st_size
 
 
 def test_a_moved_target_is_named_and_then_recorded(command, cli, target_folder, tmp_path):
-    old, new = shutil.copytree(target_folder, tmp_path / "old"), tmp_path / "new"
+    old = shutil.copytree(target_folder, tmp_path / "old")
+    new = tmp_path / "new"
     command("run", f"target.model={old}")
     old.rename(new)
     assert "--target" in cli("eval", tmp_path / "run").err

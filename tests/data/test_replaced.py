@@ -51,7 +51,8 @@ def test_every_drafter_and_every_file_of_the_user_outlives_any_number_of_forced_
     for number, change in enumerate(["train.seed=1", "data.seed=1", "train.seed=2"]):
         folders = ["drafter", "checkpoints", "eval", "export/vllm", "replaced", "replaced/drafter"]
         precious |= put(run, *(f"{folder}/notes-{number}" for folder in folders))
-        precious.add(last := (run / "drafter/model.safetensors").read_bytes())
+        last = (run / "drafter/model.safetensors").read_bytes()
+        precious.add(last)
         assert command("train", change, "--force").code == 0
         assert precious <= held(run)
         assert (run / "replaced/drafter/model.safetensors").read_bytes() == last
@@ -61,7 +62,8 @@ def test_every_drafter_and_every_file_of_the_user_outlives_any_number_of_forced_
 
 def test_an_unfinished_training_displaces_no_checkpoint_and_no_drafter(command, run):
     command("train")
-    first, precious = (run / "drafter/model.safetensors").read_bytes(), set()
+    first = (run / "drafter/model.safetensors").read_bytes()
+    precious = set()
     for seed in (1, 2, 3):
         precious |= held(run / "checkpoints")
         with dying_at(4):
@@ -161,8 +163,14 @@ def test_the_cure_for_a_damaged_file_works_and_costs_only_its_share(command, run
     else:
         deleted = re.search(r"delete (this file|\S+\.json)", refusal.err)[1]
         (run / name if deleted == "this file" else run / deleted).unlink()
-    written, write = [], Shard.write
-    monkeypatch.setattr(Shard, "write", lambda shard, *rest: (written.append(shard.stem.name), write(shard, *rest)))
+    written = []
+    write = Shard.write
+
+    def observed_write(shard, dialogues):
+        written.append(shard.stem.name)
+        write(shard, dialogues)
+
+    monkeypatch.setattr(Shard, "write", observed_write)
     assert command("train", *re.findall("--force", refusal.err)).code == 0
     assert written == rewritten
     assert (run / "drafter/model.safetensors").read_bytes() == weights

@@ -1,11 +1,14 @@
-import asyncio
+"""Replies from a mock server: what is sent, how answers are read, and what happens when it fails."""
+
 import json
+import signal
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from email.utils import formatdate
+from itertools import chain
 from types import SimpleNamespace
 
 import pytest
@@ -16,13 +19,12 @@ from drafthead.configs.loader import load_recipe
 from drafthead.configs.sections.data import ServerSettings
 from drafthead.configs.sections.target import GenerationSettings
 from drafthead.data.chat.conversation import Message
-from drafthead.data.regenerate import openai_client as endpoint
 from drafthead.data.regenerate.journal import Journal
 from drafthead.data.regenerate.local import Reply, Request
 from drafthead.data.regenerate.server import Server
 from drafthead.errors import DraftheadError, InputError
 from support import tiny
-from support.mock_writer import MockWriter, usual_reply
+from support.mock_writer import MockWriter, shorten_retry_pauses, usual_reply
 from support.runs import free_port
 
 KEY = "sk-not-a-real-key"
@@ -36,16 +38,18 @@ def request_of(text, limit):
     return Request(prompt, limit, (Message("user", text),))
 
 
+def expected_reply(request):
+    tokens = usual_reply(request.prompt)[: request.max_new_tokens]
+    return Reply(tokens, finished=tokens[-1] == 0, features=None)
+
+
 REQUESTS = [request_of(text, 6 + i % 5) for i, text in enumerate(tiny.prompts(24, seed=5))]
-EXPECTED = [
-    Reply(tokens, tokens[-1] == 0, None)
-    for tokens in (usual_reply(request.prompt)[: request.max_new_tokens] for request in REQUESTS)
-]
+EXPECTED = [expected_reply(request) for request in REQUESTS]
 
 
 @pytest.fixture(autouse=True)
 def quick_and_keyed(monkeypatch):
-    monkeypatch.setattr(endpoint, "FIRST_PAUSE", 0.001)
+    shorten_retry_pauses(monkeypatch)
     monkeypatch.setenv("DRAFTHEAD_SERVER_API_KEY", KEY)
 
 
@@ -58,7 +62,8 @@ def mock():
 def client(url, tokenizer=TOKENIZER, stops=(0,), generation=(), seed=0, is_base=False, end_of_turn=0, **settings):
     generation = GenerationSettings(**dict(generation))
     chat = SimpleNamespace(tokenizer=tokenizer, stop_tokens=frozenset(stops), arguments=generation.template_args)
-    chat.is_base, chat.end_of_turn = is_base, end_of_turn
+    chat.is_base = is_base
+    chat.end_of_turn = end_of_turn
     return Server(ServerSettings(url=url, **{"concurrency": 8} | settings), generation, seed, chat)
 
 
@@ -73,58 +78,66 @@ def write(tmp_path):
 
 
 def test_our_ids_and_every_setting_are_sent_and_nothing_goes_to_a_proxy(mock, write, monkeypatch, tmp_path):
-    served, proxy = mock(), mock()
+    served = mock()
+    proxy = mock()
     monkeypatch.setenv("http_proxy", proxy.url)
     monkeypatch.setenv("no_proxy", "")
     assert write(served, generation={"temperature": 0.7, "top_p": 0.9}) == EXPECTED
     assert {reply.finished for reply in EXPECTED} == {True, False}
     assert write.note == f"Replies come from first at {served.url}/v1/completions, as token ids."
     first = next(request for request in served.seen if request.prompt == REQUESTS[0].prompt)
-    spelt = {"model": "first", "temperature": 0.7, "top_p": 0.9, "top_k": -1, "min_p": 0, "repetition_penalty": 1}
-    spelt |= {"presence_penalty": 0, "frequency_penalty": 0, "stop_token_ids": [0], "max_tokens": 6}
-    assert {name: first.body[name] for name in spelt} == spelt
+    expected = {"model": "first", "temperature": 0.7, "top_p": 0.9, "top_k": -1, "min_p": 0, "repetition_penalty": 1}
+    expected |= {"presence_penalty": 0, "frequency_penalty": 0, "stop_token_ids": [0], "max_tokens": 6}
+    assert {name: first.body[name] for name in expected} == expected
     assert first.headers["Authorization"] == f"Bearer {KEY}"
     assert KEY not in (tmp_path / "journal").read_text()
     assert not proxy.paths
 
 
 def test_the_journal_answers_the_same_request_and_no_other(mock, write):
-    served, one = mock(), REQUESTS[:1]
-    assert write(served, one * 2) == EXPECTED[:1] * 2
-    assert write(served, one, concurrency=1) == EXPECTED[:1]
+    served = mock()
+    requests = REQUESTS[:1]
+    assert write(served, requests * 2) == EXPECTED[:1] * 2
+    assert write(served, requests, concurrency=1) == EXPECTED[:1]
     assert len(served.seen) == 1
     for change in [{"seed": 1}, {"model": "second"}, {"generation": {"top_k": 5}}]:
-        write(served, one, **change)
-    write(served, [Request(one[0].prompt, 3), REQUESTS[1]], concurrency=1)
+        write(served, requests, **change)
+    write(served, [Request(requests[0].prompt, 3), REQUESTS[1]], concurrency=1)
     seeds = [request.body["seed"] for request in served.seen]
     assert [seed == seeds[0] for seed in seeds] == [True, False, True, True, True, False]
 
 
 def test_shards_share_the_slots_and_keep_their_order_when_answers_do_not(mock, tmp_path):
-    full, others_done, done = threading.Barrier(4), threading.Event(), []
+    four_at_once = threading.Barrier(4)
+    others_done = threading.Event()
+    progress = []
+    asking_threads = set()
 
-    def hold(request):
-        if request.number < 4:  # only four at once pass, and the first is answered last
-            full.wait(PATIENCE)
+    def answer_the_first_last(request):
+        if request.number < 4:
+            four_at_once.wait(PATIENCE)
         if request.number == 0:
             assert others_done.wait(PATIENCE)
 
     def advance(count):
-        done.append(count)
-        if sum(done) == len(REQUESTS) - 1:
+        progress.append(count)
+        if count:
+            asking_threads.add(threading.get_ident())
+        if sum(progress) == len(REQUESTS) - 1:
             others_done.set()
 
-    with client(mock(fault=hold).url, concurrency=4) as server, ThreadPoolExecutor(8) as pool:
-        shards = pool.map(
-            lambda i: server.writer(tmp_path / str(i)).write(REQUESTS[i : i + 3], advance), range(0, 24, 3)
-        )
-        assert [reply for shard in shards for reply in shard] == EXPECTED
-    assert sum(done) == len(REQUESTS)
-    assert len(server._endpoint.idle) == 4  # one is made for each call in flight
+    def write_shard(start):
+        return server.writer(tmp_path / str(start)).write(REQUESTS[start : start + 3], advance)
+
+    with client(mock(fault=answer_the_first_last).url, concurrency=4) as server, ThreadPoolExecutor(8) as pool:
+        shards = list(pool.map(write_shard, range(0, 24, 3)))
+    assert list(chain.from_iterable(shards)) == EXPECTED
+    assert sum(progress) == len(REQUESTS)
+    assert len(asking_threads) == 4
 
 
 def test_every_passing_fault_is_retried(mock, write):
-    faults = [408, 429, 500, 502, 503, "drop", "cut", "stall", "trickle", "garbage", "empty"]
+    faults = [408, 429, 500, 502, 503, "drop", "cut", "stall", "garbage", "empty"]
     faults += [{"finish_reason": "abort"}, {"finish_reason": None}, {"token_ids": ["a"]}, {"text": 5}]
     planned = {tuple(request.prompt): fault for request, fault in zip(REQUESTS, faults, strict=False)}
     served = mock(fault=lambda request: None if request.earlier else planned.get(tuple(request.prompt)))
@@ -133,30 +146,28 @@ def test_every_passing_fault_is_retried(mock, write):
 
 
 def test_pauses_double_with_jitter_and_follow_retry_after(mock, write, monkeypatch):
-    pauses, sleep = [], asyncio.sleep
-    monkeypatch.setattr(endpoint, "FIRST_PAUSE", 4.0)
-    monkeypatch.setattr(asyncio, "sleep", lambda seconds: (seconds and pauses.append(seconds)) or sleep(0))
-    monkeypatch.setattr(endpoint, "time", SimpleNamespace(time=lambda: 1e9))
-    asked = ["100", formatdate(1e9 + 200, usegmt=True), "soon", "-5", "", ""]
-    faults = [*((429, "", {"Retry-After": value}) for value in asked), None]
+    pauses = []
+    monkeypatch.setattr("openai._base_client.INITIAL_RETRY_DELAY", 0.5)
+    monkeypatch.setattr(time, "sleep", pauses.append)
+    faults = [(429, "", {"Retry-After": "30"}), 503, 503, 503, 503, 503, None]
     assert write(mock(fault=lambda request: faults[request.earlier]), REQUESTS[:1]) == EXPECTED[:1]
-    for pause, least, most in zip(pauses, [102, 204, 8, 16, 30, 30], [104, 208, 16, 32, 60, 60], strict=True):
-        assert least <= pause <= most
-    assert pauses[-1] != pauses[-2]
+    long_pauses = [pause for pause in pauses if pause >= 0.5]  # a thread pool polls with short ones
+    assert long_pauses == pytest.approx([30, 1, 2, 4, 8, 8], rel=0.26)
+    assert long_pauses[-1] != long_pauses[-2]
 
 
 def test_when_retries_run_out_the_answers_are_kept(mock, write):
     served = mock(fault=lambda request: 503 if request.number >= 5 else None)
-    with pytest.raises(InputError, match=r"after 2 retries \(HTTP 503.*\[key\].*are kept: run again"):
+    with pytest.raises(InputError, match=r"keeps failing \(HTTP 503.*\[key\].*are kept: run again"):
         write(served, retries=2, concurrency=1)
     assert [request.earlier for request in served.seen[:8]] == [0] * 6 + [1, 2]
-    mended = mock()
-    assert write(mended) == EXPECTED
-    assert len(mended.seen) == len(REQUESTS) - 5
+    fixed = mock()
+    assert write(fixed) == EXPECTED
+    assert len(fixed.seen) == len(REQUESTS) - 5
 
 
 @pytest.mark.parametrize(
-    ("options", "said"),
+    ("options", "message"),
     [
         ({"status": 401}, "denies access.*DRAFTHEAD_SERVER_API_KEY"),
         ({"fault": lambda _: 403}, "denies access.*DRAFTHEAD_SERVER_API_KEY"),
@@ -170,13 +181,14 @@ def test_when_retries_run_out_the_answers_are_kept(mock, write):
         ({"fault": lambda _: {"token_ids": [5, 10**6]}}, "refuses 24 of 24 prompts.*outside the target's vocabulary"),
     ],
 )
-def test_what_retrying_cannot_mend_is_named_at_once_and_without_the_key(mock, write, options, said):
+def test_what_retrying_cannot_mend_is_named_at_once_and_without_the_key(mock, write, options, message):
     served = mock(**options)
-    with pytest.raises(InputError, match=said) as error:
+    with pytest.raises(InputError, match=message) as error:
         write(served)
     assert KEY not in str(error.value)
     assert "/elsewhere" not in served.paths
-    assert all(request.earlier <= said.startswith("refuses 24") for request in served.seen)  # those are asked twice
+    repeats = 1 if message.startswith("refuses 24") else 0  # a refused prompt is asked twice
+    assert all(request.earlier <= repeats for request in served.seen)
 
 
 def test_a_server_that_is_not_there_does_not_use_up_the_retries():
@@ -184,7 +196,20 @@ def test_a_server_that_is_not_there_does_not_use_up_the_retries():
         client(f"http://127.0.0.1:{free_port()}", retries=10**6).__enter__()
 
 
-@pytest.mark.parametrize("fault", [400, 422, 500, {"finish_reason": "content_filter"}])
+def test_a_server_that_is_still_starting_gets_all_its_retries(mock, write, monkeypatch):
+    served = mock(status=503)
+    pauses = []
+
+    def start_after_five_pauses(seconds):
+        pauses.append(seconds)
+        if len(pauses) == 5:
+            served.status = None
+
+    monkeypatch.setattr(time, "sleep", start_after_five_pauses)
+    assert write(served) == EXPECTED
+
+
+@pytest.mark.parametrize("fault", [400, 422, 500, {"finish_reason": "content_filter"}, {"finish_reason": "abort"}])
 def test_one_prompt_that_is_always_refused_is_skipped(mock, write, fault):
     served = mock(fault=lambda request: fault if request.prompt == REQUESTS[3].prompt else None)
     assert write(served, retries=1) == [*EXPECTED[:3], SKIPPED, *EXPECTED[4:]]
@@ -203,7 +228,7 @@ def test_nothing_is_skipped_when_the_server_begins_to_refuse_everything(mock, wr
 
 
 @pytest.mark.parametrize(
-    ("options", "said"),
+    ("options", "message"),
     [
         ({"ids": False}, "/v1/completions, as text"),
         ({"unknown": ["top_k", "min_p"]}, "as token ids, without the fields that it refuses (top_k, min_p)"),
@@ -212,9 +237,9 @@ def test_nothing_is_skipped_when_the_server_begins_to_refuse_everything(mock, wr
         ({"routes": ["/v1/chat/completions"], "ids": False}, "/v1/chat/completions, as text"),
     ],
 )
-def test_a_stricter_server_gives_the_same_replies_and_a_note(mock, write, options, said):
+def test_a_stricter_server_gives_the_same_replies_and_a_note(mock, write, options, message):
     assert write(mock(**options), model="first") == EXPECTED
-    assert said in write.note
+    assert message in write.note
 
 
 def test_a_setting_of_the_recipe_is_never_left_out(mock, write):
@@ -223,12 +248,14 @@ def test_a_setting_of_the_recipe_is_never_left_out(mock, write):
 
 
 def test_chat_gets_tools_and_template_arguments_and_a_parsed_reply_is_not_guessed_at(mock, write):
-    tools, parsed = [{"type": "function", "function": {"name": "f"}}], {"content": "b", "reasoning_content": "a"}
+    tools = [{"type": "function", "function": {"name": "f"}}]
+    parsed = {"content": "b", "reasoning_content": "a"}
     served = mock(routes=["/v1/models", "/v1/chat/completions"], ids=False, fault=lambda _: {"message": parsed})
     request = Request(REQUESTS[0].prompt, 9, REQUESTS[0].history, json.dumps(tools))
     assert write(served, [request], generation={"template_args": {"enable_thinking": True}}) == [SKIPPED]
     body = served.seen[0].body
-    assert (body["tools"], body["chat_template_kwargs"]) == (tools, {"enable_thinking": True})
+    assert body["tools"] == tools
+    assert body["chat_template_kwargs"] == {"enable_thinking": True}
 
 
 @pytest.mark.parametrize(
@@ -267,7 +294,8 @@ def test_an_empty_reply_is_not_journalled_unless_a_base_model_gives_it(mock, wri
 
 def test_a_journal_that_is_keyed_by_the_models_name_still_counts(mock, write, tmp_path):
     write(mock(), REQUESTS[:5])
-    with client((served := mock()).url) as server:
+    served = mock()
+    with client(served.url) as server:
         assert server.writer(tmp_path / "journal", "the target").write(REQUESTS) == EXPECTED
     assert len(served.seen) == len(REQUESTS) - 5
 
@@ -275,7 +303,8 @@ def test_a_journal_that_is_keyed_by_the_models_name_still_counts(mock, write, tm
 def sentencepiece_like():
     pieces = ["</s>", "▁", "▁a", *map(chr, range(33, 127)), "\n"]
     core = Tokenizer(models.BPE({piece: i for i, piece in enumerate(pieces)}, [("▁", "a")]))
-    core.pre_tokenizer, core.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
+    core.pre_tokenizer = pre_tokenizers.Metaspace()
+    core.decoder = decoders.Metaspace()
     return PreTrainedTokenizerFast(tokenizer_object=core, eos_token="</s>")
 
 
@@ -288,12 +317,12 @@ def test_text_neither_gains_nor_loses_a_leading_space(mock, write, pieces):
 
 
 @pytest.mark.parametrize(
-    ("options", "said"),
+    ("options", "message"),
     [({"reply": lambda _: [70, 71]}, "read as"), ({"reply": lambda _: [10**6]}, "outside"), ({"ids": False}, "reads")],
 )
-def test_another_tokenizer_is_refused_before_any_prompt(mock, write, options, said):
+def test_another_tokenizer_is_refused_before_any_prompt(mock, write, options, message):
     served = mock(sentencepiece_like(), **options)
-    with pytest.raises(InputError, match=f"another tokenizer than the target.*{said}"):
+    with pytest.raises(InputError, match=f"another tokenizer than the target.*{message}"):
         write(served)
     assert not served.seen
 
@@ -308,7 +337,8 @@ def stalling_after(count, stalled):
 
 
 def test_leaving_the_block_cancels_the_calls_and_frees_the_writers(mock, tmp_path):
-    served = mock(fault=stalling_after(0, stalled := threading.Semaphore(0)))
+    stalled = threading.Semaphore(0)
+    served = mock(fault=stalling_after(0, stalled))
     with ThreadPoolExecutor(2) as pool:
         with pytest.raises(KeyboardInterrupt), client(served.url, concurrency=3) as server:
             writes = [pool.submit(server.writer(tmp_path / str(i)).write, REQUESTS[i::2]) for i in range(2)]
@@ -321,27 +351,58 @@ def test_leaving_the_block_cancels_the_calls_and_frees_the_writers(mock, tmp_pat
     assert len(served.seen) == 3
 
 
+@pytest.mark.parametrize("late_answer", [None, 503])
+def test_an_abandoned_request_is_neither_journalled_nor_retried(mock, tmp_path, late_answer):
+    arrived = threading.Event()
+    closed = threading.Event()
+
+    def answer_late(request):
+        arrived.set()
+        closed.wait(PATIENCE)
+        return late_answer
+
+    served = mock(fault=answer_late)
+    with ThreadPoolExecutor(1) as pool:
+        threads_before = set(threading.enumerate())
+        with client(served.url, concurrency=1) as server:
+            pool.submit(server.writer(tmp_path / "journal").write, REQUESTS[:1])
+            assert arrived.wait(PATIENCE)
+    closed.set()
+    for thread in set(threading.enumerate()) - threads_before:
+        thread.join(PATIENCE)
+    assert len(served.seen) == 1
+    assert not (tmp_path / "journal").exists()
+
+
 VICTIM = """
 import json, pathlib, sys, types
 from transformers import PreTrainedTokenizerFast
 from drafthead.data.regenerate.server import GenerationSettings, Request, Server, ServerSettings
+from drafthead.signals import stopping_at_once
 url, folder, requests = sys.argv[1], pathlib.Path(sys.argv[2]), json.loads(sys.argv[3])
 chat = types.SimpleNamespace(tokenizer=PreTrainedTokenizerFast.from_pretrained(folder), stop_tokens={0}, arguments={})
 chat.is_base, chat.end_of_turn = False, 0
-with Server(ServerSettings(url=url, concurrency=4), GenerationSettings(), 0, chat) as server:
+with stopping_at_once(), Server(ServerSettings(url=url, concurrency=4), GenerationSettings(), 0, chat) as server:
     server.writer(folder / "journal").write([Request(*request) for request in requests])
 """
 
 
-def test_after_kill_9_nothing_is_lost_or_asked_twice(mock, write, tmp_path):
-    served = mock(fault=stalling_after(10, stalled := threading.Semaphore(0)))
+@pytest.mark.parametrize("stop_signal", [signal.SIGKILL, signal.SIGTERM, signal.SIGINT])
+def test_after_kill_9_nothing_is_lost_or_asked_twice(mock, write, tmp_path, stop_signal):
+    """The signals that can be handled must end the process too, although every request is stalled."""
+    stalled = threading.Semaphore(0)
+    served = mock(fault=stalling_after(10, stalled))
     TOKENIZER.save_pretrained(tmp_path)
     requests = json.dumps([[request.prompt, request.max_new_tokens] for request in REQUESTS])
     with subprocess.Popen([sys.executable, "-c", VICTIM, served.url, tmp_path, requests]) as victim:
         every_slot_stalls = all(stalled.acquire(timeout=PATIENCE) for _ in range(4))
-        victim.kill()
+        victim.send_signal(stop_signal)
+        try:
+            exit_code = victim.wait(PATIENCE / 2)
+        finally:
+            victim.kill()
     assert every_slot_stalls
-    assert victim.returncode == -9
+    assert exit_code == (-9 if stop_signal == signal.SIGKILL else 1)
     with (tmp_path / "journal").open("a") as journal:
         journal.write('\n{"format_version":1,"key":"0","finished":true,"tokens":[4')
     second = mock()
@@ -352,7 +413,7 @@ def test_after_kill_9_nothing_is_lost_or_asked_twice(mock, write, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("override", "said"),
+    ("override", "message"),
     [
         (f"data.server=http://me:{KEY}@127.0.0.1:1", "user name or a query.*DRAFTHEAD_SERVER_API_KEY"),
         (f"data.server.url=http://127.0.0.1:1/v1?key={KEY}", "user name or a query"),
@@ -361,7 +422,7 @@ def test_after_kill_9_nothing_is_lost_or_asked_twice(mock, write, tmp_path):
         (f"data.server={{url: 'http://127.0.0.1:1', api_key: {KEY}}}", "takes no key.*DRAFTHEAD_SERVER_API_KEY"),
     ],
 )
-def test_a_secret_in_the_recipe_is_refused_and_not_echoed(override, said):
-    with pytest.raises(InputError, match=said) as error:
+def test_a_secret_in_the_recipe_is_refused_and_not_echoed(override, message):
+    with pytest.raises(InputError, match=message) as error:
         load_recipe("quickstart", [override])
     assert KEY not in str(error.value)

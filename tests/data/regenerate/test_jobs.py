@@ -4,11 +4,10 @@ import json
 import re
 from collections import Counter
 
-from drafthead.data.regenerate import openai_client as endpoint
 from drafthead.data.shards import DataFolder
-from drafthead.models.target import manager as manager
+from drafthead.models.target import manager
 from support import tiny
-from support.mock_writer import MockWriter, usual_reply
+from support.mock_writer import MockWriter, shorten_retry_pauses, usual_reply
 from support.runs import contents, python
 
 SECRETS = {
@@ -19,18 +18,18 @@ SECRETS = {
 }
 
 
+def serving(**options):
+    return MockWriter(tiny.tokenizer(), models={"target": None}, **options)
+
+
 def test_a_server_that_goes_down_costs_no_reply_and_doubles_none(cli, recipe_file, tmp_path, monkeypatch):
-    monkeypatch.setattr(endpoint, "FIRST_PAUSE", 0.001)
+    shorten_retry_pauses(monkeypatch)
     arguments = ["data", recipe_file, f"output={tmp_path}", "data.batch_size=5", "data.server.retries=1", "--json"]
-    with MockWriter(
-        tiny.tokenizer(), models={"target": None}, fault=lambda request: 503 if request.number >= 13 else None
-    ) as down:
+    with serving(fault=lambda request: 503 if request.number >= 13 else None) as down:
         first = cli(*arguments, f"data.server.url={down.url}", "data.server.concurrency=1")
     assert first.code == 2
     assert "run again" in first.err
-    with MockWriter(
-        tiny.tokenizer(), models={"target": None}, fault=lambda request: None if request.earlier else 429
-    ) as flaky:
+    with serving(fault=lambda request: None if request.earlier else 429) as flaky:
         assert json.loads(cli(*arguments, f"data.server.url={flaky.url}").out)["samples"] == 24
     answered = [*down.seen[:13], *(request for request in flaky.seen if request.earlier)]
     documents = [document for shard in DataFolder(tmp_path / "data").shards("train") for document in shard.documents()]
@@ -40,9 +39,7 @@ def test_a_server_that_goes_down_costs_no_reply_and_doubles_none(cli, recipe_fil
 
 
 def test_no_key_reaches_a_file_the_terminal_or_wandb(recipe_file, tmp_path):
-    with MockWriter(
-        tiny.tokenizer(), models={"target": None}, fault=lambda request: 400 if request.prompt[1] % 9 == 0 else None
-    ) as server:
+    with serving(fault=lambda request: 400 if request.prompt[1] % 9 == 0 else None) as server:
         overrides = [f"output={tmp_path}", f"data.server={server.url}", "tracking.wandb=offline", "data.max_unusable=1"]
         done = python("-m", "drafthead", "run", recipe_file, *overrides, **SECRETS)
     assert done.returncode == 0, done.stderr
@@ -50,30 +47,29 @@ def test_no_key_reaches_a_file_the_terminal_or_wandb(recipe_file, tmp_path):
     written = contents(tmp_path) | {"terminal": (done.stdout + done.stderr).encode()}
     assert list(tmp_path.glob("wandb/*/*.wandb"))
     assert (tmp_path / "export/vllm/README.md") in written
-    assert not [path for path, own in written.items() if re.search("|".join(SECRETS.values()).encode(), own)]
+    assert not [path for path, content in written.items() if re.search("|".join(SECRETS.values()).encode(), content)]
 
 
 def test_refused_prompts_are_counted_and_asked_again_once_they_stop_the_run(cli, recipe_file, tmp_path):
     source = tiny.write_jsonl(tmp_path / "s.jsonl", [{"turns": [text, " ban ?"]} for text in tiny.prompts(40, seed=5)])
     arguments = ["data", recipe_file, f"output={tmp_path / 'run'}", f"data.sources={source}", "--json"]
-    refused = lambda request: len(request.prompt) == 9  # noqa: E731
-    with MockWriter(
-        tiny.tokenizer(),
-        models={"target": None},
-        fault=lambda request: (400, "Not today") if refused(request) else None,
-    ) as moody:
+
+    def refused(request):
+        return len(request.prompt) == 9
+
+    with serving(fault=lambda request: (400, "Not today") if refused(request) else None) as moody:
         stopped = cli(*arguments, f"data.server={moody.url}")
     assert stopped.code == 2
     assert "refused by the server" in stopped.err
     assert "Not today" in stopped.err
-    with MockWriter(tiny.tokenizer(), models={"target": None}) as mended:
-        counts = json.loads(cli(*arguments, f"data.server={mended.url}").out)
+    with serving() as fixed:
+        counts = json.loads(cli(*arguments, f"data.server={fixed.url}").out)
     assert (counts["samples"], counts["skipped"]) == (24, {})
-    assert len(mended.seen) == 2 * len({tuple(request.prompt) for request in moody.seen if refused(request)})
+    assert len(fixed.seen) == 2 * len({tuple(request.prompt) for request in moody.seen if refused(request)})
 
 
 def test_a_server_that_cannot_be_used_is_named_before_the_target_loads(cli, recipe_file, tmp_path, monkeypatch):
-    monkeypatch.setattr(endpoint, "FIRST_PAUSE", 0.001)
+    shorten_retry_pauses(monkeypatch)
     monkeypatch.setattr(manager, "load_target", None)
-    with MockWriter(tiny.tokenizer(), models={"target": None}, status=401) as closed:
+    with serving(status=401) as closed:
         assert "denies access" in cli("data", recipe_file, f"output={tmp_path}", f"data.server={closed.url}").err

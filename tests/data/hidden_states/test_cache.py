@@ -1,4 +1,4 @@
-"""The feature cache, and what makes prepared data stale."""
+"""The cache of hidden states, when it is chosen, and what makes prepared data stale."""
 
 import shutil
 import weakref
@@ -11,12 +11,12 @@ from transformers import AutoModelForCausalLM
 
 from drafthead.cli import pipeline
 from drafthead.data.context import plan_data
-from drafthead.data.hidden_states import cache_choice, speeds
+from drafthead.data.hidden_states import cache_cost, speeds
+from drafthead.data.hidden_states.source import CachedHiddenStates
 from drafthead.data.prepare import prepare_data
 from drafthead.data.shards import Shard
 from drafthead.errors import InputError
-from drafthead.train import job
-from drafthead.train import trainer as loop
+from drafthead.train import job, trainer
 from drafthead.train.warm_start import plan_run
 from support import tiny
 from support.runs import assert_same_training, edit_json
@@ -27,6 +27,10 @@ def prepare(recipe, target):
     return lambda *overrides: prepare_data(plan_data(recipe(*overrides), target))
 
 
+def is_cached(data):
+    return isinstance(data.hidden_states, CachedHiddenStates)
+
+
 @pytest.fixture
 def answered(tmp_path):
     source = tiny.write_jsonl(tmp_path / "s.jsonl", [{"prompt": p, "completion": p} for p in tiny.prompts(40, 5)])
@@ -35,11 +39,11 @@ def answered(tmp_path):
 
 def test_cached_features_equal_live_ones_and_follow_the_method(prepare):
     without_taps = prepare("drafter.method=medusa", "data.batch_size=7")
-    assert without_taps.train.cached
+    assert is_cached(without_taps)
     assert not without_taps.train.batch([0], 3).features.taps
     cached, live = (prepare(f"data.features={how}", "data.batch_size=7").train for how in ("cached", "live"))
-    assert cached.cached
-    assert not live.cached
+    assert is_cached(cached)
+    assert not is_cached(live)
     assert_close(cached.batch([20, 3, 9], 3).features.states(), live.batch([20, 3, 9], 3).features.states())
 
 
@@ -53,41 +57,60 @@ def test_training_from_the_cache_equals_live_and_never_loads_the_target(recipe, 
 
 
 def test_the_layers_that_wrote_the_cache_are_freed_before_training(recipe, monkeypatch):
-    plan, alive, run = plan_run(recipe()), [], loop.Trainer.run
+    plan = plan_run(recipe())
+    alive = []
+    run = trainer.Trainer.run
     layers = weakref.ref(plan.target.whole()._layers)
-    monkeypatch.setattr(loop.Trainer, "run", lambda *given: alive.append(layers() is not None) or run(*given))
+
+    def observed_run(*arguments):
+        alive.append(layers() is not None)
+        return run(*arguments)
+
+    monkeypatch.setattr(trainer.Trainer, "run", observed_run)
     job.train(plan)
     assert alive == [False]
 
 
 def test_the_optimiser_is_freed_before_the_evaluation(recipe, monkeypatch):
-    kept, run, evaluate = [], loop.Trainer.run, pipeline._evaluate
-    monkeypatch.setattr(loop.Trainer, "run", lambda own, to: kept.append(weakref.ref(own.optimizer)) or run(own, to))
-    monkeypatch.setattr(pipeline, "_evaluate", lambda *given: kept.append(kept[0]()) or evaluate(*given))
+    optimizers = []
+    alive = []
+    run = trainer.Trainer.run
+    evaluate = pipeline._evaluate
+
+    def observed_run(self, progress):
+        optimizers.append(weakref.ref(self.optimizer))
+        return run(self, progress)
+
+    def observed_evaluate(*arguments):
+        alive.append(optimizers[0]() is not None)
+        return evaluate(*arguments)
+
+    monkeypatch.setattr(trainer.Trainer, "run", observed_run)
+    monkeypatch.setattr(pipeline, "_evaluate", observed_evaluate)
     pipeline.run(recipe("train.max_steps=1", "export.engines=[]"))
-    assert kept[1] is None
+    assert alive == [False]
 
 
 def test_a_cache_that_does_not_fit_is_refused_or_passed_over(prepare, tmp_path, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
     with pytest.raises(InputError, match=r"data\.features=live"):
         prepare("data.features=cached")
-    assert not prepare().train.cached
+    assert not is_cached(prepare())
     assert not list(tmp_path.glob("run/data/*features*"))
 
 
 def test_auto_caches_only_what_would_be_computed_again(prepare, answered):
     once = [["train.epochs=1"], ["train.max_steps=2"]]
-    assert [prepare(*answered, *passes).train.cached for passes in once] == [False, False]
-    assert prepare(*answered, "train.epochs=2").train.cached
-    assert prepare(*answered, "train.epochs=1").train.cached  # it is there by now
+    assert [is_cached(prepare(*answered, *passes)) for passes in once] == [False, False]
+    assert is_cached(prepare(*answered, "train.epochs=2"))
+    assert is_cached(prepare(*answered, "train.epochs=1"))  # it is there by now
 
 
 @pytest.fixture
 def disk(monkeypatch):
     """Treat the tiny cache as one too large for the host's memory, and give a function that sets the disk's speeds."""
-    monkeypatch.setattr(cache_choice, "SMALL_CACHE", 0)
-    monkeypatch.setattr(cache_choice, "PAGE_CACHE_SHARE", 0)
+    monkeypatch.setattr(cache_cost, "SMALL_CACHE_BYTES", 0)
+    monkeypatch.setattr(cache_cost, "PAGE_CACHE_SHARE", 0)
     monkeypatch.setattr(speeds, "matmul_flops", lambda *_: 1e11)
     return lambda write, read: monkeypatch.setattr(speeds, "disk_speeds", lambda _: (write, read))
 
@@ -95,25 +118,27 @@ def disk(monkeypatch):
 @pytest.mark.parametrize(("write", "read", "cached"), [(1e10, 1e10, True), (1e10, 1e6, False), (1e6, 1e10, False)])
 def test_auto_minds_the_speed_of_the_disk(prepare, disk, tmp_path, write, read, cached):
     disk(write, read)
-    assert prepare().train.cached == cached == bool(list(tmp_path.glob("run/data/*.features.safetensors")))
+    assert is_cached(prepare()) == cached
+    assert cached == bool(list(tmp_path.glob("run/data/*.features.safetensors")))
 
 
 def test_a_cache_that_fits_the_hosts_memory_is_not_read_from_the_disk(prepare, disk, monkeypatch):
     disk(1e10, 1e6)
-    monkeypatch.setattr(cache_choice, "PAGE_CACHE_SHARE", 0.5)
-    assert prepare().train.cached
+    monkeypatch.setattr(cache_cost, "PAGE_CACHE_SHARE", 0.5)
+    assert is_cached(prepare())
 
 
 def test_a_resumed_run_decides_as_the_first_did_and_cached_overrules_it(prepare, disk):
     disk(1e6, 1e6)
-    assert not prepare().train.cached
+    assert not is_cached(prepare())
     disk(1e10, 1e10)
-    assert not prepare().train.cached
-    assert prepare("data.features=cached").train.cached
+    assert not is_cached(prepare())
+    assert is_cached(prepare("data.features=cached"))
 
 
 def test_a_containers_limit_is_the_hosts_memory(tmp_path, monkeypatch):
-    monkeypatch.setattr(speeds, "CONTAINER_LIMIT", limit := tmp_path / "memory.max")
+    limit = tmp_path / "memory.max"
+    monkeypatch.setattr(speeds, "CONTAINER_LIMIT", limit)
     whole = speeds.host_memory()
     for text, expected in [("max\n", whole), ("4096\n", 4096)]:
         limit.write_text(text)
@@ -129,25 +154,31 @@ def test_measuring_the_disk_leaves_nothing_on_it(tmp_path, monkeypatch):
 def test_an_unfinished_cache_is_completed(prepare, answered, tmp_path, monkeypatch):
     whole = prepare(*answered).train.batch(range(24), 3).features
     (tmp_path / "run/data/train-00002.features.safetensors").unlink()
-    written, write = [], Shard.write_features
-    monkeypatch.setattr(Shard, "write_features", lambda own, parts: (written.append(own.stem.name), write(own, parts)))
+    written = []
+    write_features = Shard.write_features
+
+    def observed_write(shard, parts):
+        written.append(shard.stem.name)
+        write_features(shard, parts)
+
+    monkeypatch.setattr(Shard, "write_features", observed_write)
     assert_close(prepare(*answered).train.batch(range(24), 3).features.states(), whole.states())
     assert written == ["train-00002"]
 
 
 def change_one_weight(folder):
-    weights = {name: own.clone() for name, own in load_file(folder / "model.safetensors").items()}
+    weights = {name: weight.clone() for name, weight in load_file(folder / "model.safetensors").items()}
     weights["model.layers.0.mlp.up_proj.weight"] *= 1.5
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
 
 
 CHANGES = {
     "weights": change_one_weight,
-    "rotary base": lambda own: edit_json(
-        own / "config.json", rope_parameters={"rope_type": "default", "rope_theta": 9}
+    "rotary base": lambda folder: edit_json(
+        folder / "config.json", rope_parameters={"rope_type": "default", "rope_theta": 9}
     ),
-    "stop token": lambda own: edit_json(own / "generation_config.json", eos_token_id=[0, 300]),
-    "template": lambda own: (own / "chat_template.jinja").write_text("!" + tiny.TEMPLATE),
+    "stop token": lambda folder: edit_json(folder / "generation_config.json", eos_token_id=[0, 300]),
+    "template": lambda folder: (folder / "chat_template.jinja").write_text("!" + tiny.TEMPLATE),
 }
 
 
@@ -168,7 +199,7 @@ def test_only_what_depends_on_a_change_is_rebuilt(prepare, tmp_path, monkeypatch
     records = [{"prompt": text, "completion": "old"} for text in tiny.prompts(30, 5)]
     prepare(f"data.sources=[{tiny.write_jsonl(tmp_path / 'a.jsonl', records)}]")
     monkeypatch.setattr(Shard, "write", None)
-    others = tiny.write_jsonl(tmp_path / "b.jsonl", [own | {"completion": "new"} for own in records[::-1]])
+    others = tiny.write_jsonl(tmp_path / "b.jsonl", [record | {"completion": "new"} for record in records[::-1]])
     data = prepare(f"data.sources=[{others}]", "drafter.taps=[1]", "drafter.vocab_size=20")
     assert list(data.train.batch([0], 3).features.taps) == [1]
 
@@ -193,11 +224,12 @@ DAMAGED_FILES = [
 def test_a_damaged_cache_is_rebuilt_and_every_reply_is_kept(recipe, disk, tmp_path, monkeypatch, name, damage):
     def prepared():
         data = prepare_data(plan_run(recipe("data.max_samples=6", "data.batch_size=3"))).train
-        assert data.cached
+        assert is_cached(data)
         return data.batch(range(6), 3).features.states(), data.target.ends.embedding.clone()
 
     disk(1e10, 1e10)
-    expected, path = prepared(), tmp_path / "run/data" / name
+    expected = prepared()
+    path = tmp_path / "run/data" / name
     DAMAGE[damage](path)
     damaged = path.read_bytes()
     monkeypatch.setattr(Shard, "write", None)

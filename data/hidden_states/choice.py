@@ -1,0 +1,107 @@
+"""Choose a run's source of hidden states by `data.features`, and make it ready."""
+
+from typing import NamedTuple
+
+import torch
+
+from drafthead.data.context import RunContext
+from drafthead.data.hidden_states.cache import fill_cache, has_room, require_room, row_bytes
+from drafthead.data.hidden_states.cache_cost import CROWDED_GPU_SHARE, MAX_DISK_SHARE, TYPICAL_ROW, CacheCost
+from drafthead.data.hidden_states.source import CachedHiddenStates, HiddenStateSource, LiveHiddenStates
+from drafthead.data.hidden_states.speeds import measured_speeds
+from drafthead.data.shards import DataFolder
+from drafthead.models import ranks
+from drafthead.models.costs.flops import drafter_flops, pass_flops
+from drafthead.models.costs.sizes import model_size
+from drafthead.models.device import device_memory, process
+from drafthead.models.drafters.registry import build
+from drafthead.models.target.device_map import may_shard, weight_bytes
+from drafthead.progress import Progress
+
+
+class _RowCounts(NamedTuple):
+    cached: int  # of the training and the validation set
+    per_epoch: int
+    unwritten: int
+    uncomputed: int
+
+
+def prepare_source(context: RunContext, folder: DataFolder, progress: Progress) -> type[HiddenStateSource]:
+    """Return the kind of source to train with, having filled the cache if that is the one.
+
+    All ranks must call this, once the shards are written. `auto` always uses a cache that is complete already.
+    """
+    choice = context.recipe.data.features
+    if choice == "live":
+        return LiveHiddenStates
+    rows_of = {shard: shard.feature_rows() for shard in folder.all_shards()}
+    missing = [shard for shard, rows in rows_of.items() if rows and not shard.has_features(context.drafter.taps)]
+    missing_rows = sum(rows_of[shard] for shard in missing)
+    rows = _RowCounts(
+        cached=sum(rows_of.values()),
+        per_epoch=sum(rows_of[shard] for shard in folder.shards("train")),
+        unwritten=missing_rows,
+        uncomputed=missing_rows,
+    )
+    ranks.wait()  # all ranks look before any writes, and so agree on what is missing
+    if missing:
+        if choice == "auto" and not _is_worth_caching(context, folder, rows):
+            return LiveHiddenStates
+        require_room(context, folder, rows.cached)
+    fill_cache(context, missing, progress)
+    return CachedHiddenStates
+
+
+def should_cache_while_generating(context: RunContext, folder: DataFolder, max_rows: int) -> bool:
+    """Return whether to store the hidden states that the target computes as it writes replies of at most these rows."""
+    settings = context.recipe.data
+    if settings.features == "cached":
+        return has_room(context, folder, max_rows)
+    if settings.features != "auto":
+        return False
+    generates_here = settings.regenerate and not settings.server
+    uncomputed = 0 if generates_here else max_rows
+    rows = _RowCounts(cached=max_rows, per_epoch=max_rows, unwritten=max_rows, uncomputed=uncomputed)
+    return _is_worth_caching(context, folder, rows)
+
+
+def _is_worth_caching(context: RunContext, folder: DataFolder, rows: _RowCounts) -> bool:
+    if not has_room(context, folder, rows.cached, disk_share=MAX_DISK_SHARE):
+        return False
+    cost = _cache_cost(context, rows)
+    if cost.needs_speeds:
+        return cost.is_faster(measured_speeds(folder, context.target.ends.embedding.dtype))
+    return cost.saves_passes
+
+
+def _cache_cost(context: RunContext, rows: _RowCounts) -> CacheCost:
+    recipe = context.recipe.with_method_defaults()
+    train = recipe.train
+    target_size = model_size(context.target.files.skeleton)
+    with torch.device("meta"):
+        embedding = torch.empty(context.target.ends.embedding.shape)
+        drafter = build(context.drafter).tie_to_target(embedding, embedding)
+    depth = train.unroll_depth or recipe.drafter.depth
+    loss_vocab_size = recipe.drafter.vocab_size or len(embedding)
+    trained_rows = train.max_steps * (train.batch_tokens or 0) if train.max_steps else train.epochs * rows.per_epoch
+    return CacheCost(
+        row_bytes=row_bytes(context),
+        target_flops_per_row=pass_flops(target_size, TYPICAL_ROW),
+        drafter_flops_per_row=drafter_flops(drafter, depth, loss_vocab_size, target_size.width, TYPICAL_ROW),
+        cached_rows=rows.cached,
+        unwritten_rows=rows.unwritten,
+        uncomputed_rows=rows.uncomputed,
+        trained_rows=trained_rows,
+        caching_share=1 / process().num_processes if context.target.spread else 1,
+        crowded=_is_crowded(context),
+    )
+
+
+def _is_crowded(context: RunContext) -> bool:
+    """Return whether the target takes much of any rank's GPU, and cannot be sharded."""
+    device = context.target.ends.device
+    is_large = False
+    if device.type == "cuda":
+        is_large = weight_bytes(context.recipe.target, context.target.files) > CROWDED_GPU_SHARE * device_memory(device)
+    can_shard = process().num_processes > 1 and may_shard(context.recipe)
+    return any(ranks.gather([is_large])) and not can_shard
