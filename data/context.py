@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from drafthead.configs.defaults import resolved
-from drafthead.configs.engines import fit_engines
+from drafthead.configs.engines.fit import fit_engines
 from drafthead.configs.schema import Recipe
 from drafthead.data.chat.tokenization import Chat
 from drafthead.data.regenerate.author import author_settings, probe_server
