@@ -1,4 +1,4 @@
-"""The text that drafters are scored on: the target answers every turn once, and the answers can be kept."""
+"""The reference replies that drafters are scored on. The target writes each once, and `replies.json` keeps them."""
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -16,20 +16,23 @@ from drafthead.data.chat.tokenization import Chat
 from drafthead.data.regenerate.local import LocalGenerator, Reply, Request
 from drafthead.data.regenerate.turns import Dialogue, is_fault, unusable, written_turns
 from drafthead.errors import InputError
+from drafthead.eval.result import TextPiece
 from drafthead.files import digest, read_versioned, write_text
 from drafthead.models.batch import Features
 from drafthead.models.target.model import Target
 
 FORMAT_VERSION = 1
 FILE_NAME = "replies.json"
-_STRUCTURE = re.compile(r"\A\s*[\[{<]|```|^\s*\|.*\|\s*$", re.MULTILINE)  # data, code or a table
-SYMBOL_SHARE = 0.2  # so that worked arithmetic counts too
+_DATA_CODE_OR_TABLE = re.compile(r"\A\s*[\[{<]|```|^\s*\|.*\|\s*$", re.MULTILINE)
+MAX_SYMBOL_SHARE = 0.2  # a reply with more digits and symbols, such as worked arithmetic, is structured too
 
 
 @dataclass(frozen=True)
 class Turn:
-    conversation: int  # its index among the prompts
-    number: int  # from 1
+    """One question of a conversation, and the target's reply to it."""
+
+    prompt_index: int  # of its conversation, among the evaluation's prompts
+    number: int  # within that conversation, from 1
     task: str
     style: str
     question: str
@@ -38,97 +41,136 @@ class Turn:
 
 
 class ReplyStore(BaseModel):
-    """Token ids, each reply under a digest of all that it depends on."""
+    """The token ids of replies that the target has written, each under a digest of all that it depends on."""
 
     format_version: int = FORMAT_VERSION
     replies: dict[str, list[Natural]] = {}
 
     @staticmethod
     def load(folders: Iterable[Path]) -> "ReplyStore":
-        """A file that is missing or unreadable is passed over: the target can answer again."""
+        """Return the replies stored in all these folders.
+
+        A file that is missing or unreadable is skipped, because the target can answer again.
+        """
         store = ReplyStore()
         for folder in dict.fromkeys(folders):
             try:
-                store.replies |= ReplyStore.model_validate(read_versioned(folder / FILE_NAME, FORMAT_VERSION)).replies
+                stored = ReplyStore.model_validate(read_versioned(folder / FILE_NAME, FORMAT_VERSION))
             except (InputError, ValidationError):
                 continue
+            store.replies |= stored.replies
         return store
 
     def save(self, folder: Path) -> None:
+        """Write `replies.json` into this folder."""
         write_text(folder / FILE_NAME, self.model_dump_json() + "\n")
 
 
 class Answers:
+    """Has the target answer conversations. A reply that is in the store is reused, and a new one is added to it."""
+
     def __init__(
         self, target: Target, settings: GenerationSettings, max_new_tokens: int, taps: Sequence[int], store: ReplyStore
     ) -> None:
-        self.target, self.max_new_tokens, self.taps, self.store = target, max_new_tokens, taps, store
-        self.chat, self.writer = Chat(target, settings), LocalGenerator(target, settings, taps=taps)
-        model = [target.identity.model, target.identity.fingerprint, target.merged, str(target.model.dtype)]
-        self._conditions = digest([model, sorted(target.stop_tokens), settings.model_dump()])
+        self.target = target
+        self.max_new_tokens = max_new_tokens
+        self.taps = taps
+        self.store = store
+        self.chat = Chat(target, settings)
+        self.generator = LocalGenerator(target, settings, taps=taps)
+        weights = [target.identity.model, target.identity.fingerprint, target.merged, str(target.model.dtype)]
+        self._conditions_digest = digest([weights, sorted(target.stop_tokens), settings.model_dump()])
 
     def turns(
-        self, conversations: Sequence[tuple[int, Conversation]], most: int | None, advance: Callable[[float], None]
+        self, prompts: Sequence[tuple[int, Conversation]], max_turns: int | None, advance: Callable[[float], None]
     ) -> Iterator[tuple[Turn, Features]]:
-        """Each turn follows the target's own earlier answers, or the logged one where a tool's result answers that.
+        """Yield each answered turn with the target's hidden states. `prompts` pairs each conversation with its index.
 
-        A conversation ends where the target has no room left, or where its template refuses it.
+        A turn follows the target's own earlier replies, except that a logged reply stays where a tool's result answers
+        it. A conversation ends early where the target has no positions left, or where its template refuses it.
         """
         limits = DataSettings().changed(max_length=self.chat.max_positions, max_new_tokens=self.max_new_tokens)
-        dialogues = [
-            Dialogue(replace(found, messages=found.messages[: found.answer_indices[:most][-1] + 1]), measured=True)
-            for _, found in conversations
-        ]
-        size, answered = self.writer.batch_size, False
-        for start in range(0, len(dialogues), size):  # bounds the features held at once
-            batch = dialogues[start : start + size]
-            for i, number, request, reply in written_turns(batch, self.chat, self, limits, advance):
-                (index, found), answered = conversations[start + i], True
-                style = found.style or style_of(self.chat.message(request, reply.tokens).content)
-                question = found.messages[found.answer_indices[number - 1] - 1].content
-                features = reply.features or self.target.features(
-                    torch.tensor(request.prompt + reply.tokens), self.taps
+        dialogues = [Dialogue(_first_turns(conversation, max_turns), measured=True) for _, conversation in prompts]
+        batch_size = self.generator.batch_size
+        any_answered = False
+        for start in range(0, len(dialogues), batch_size):  # batches bound the hidden states that are held at once
+            batch = dialogues[start : start + batch_size]
+            for offset, number, request, reply in written_turns(batch, self.chat, self, limits, advance):
+                any_answered = True
+                prompt_index, conversation = prompts[start + offset]
+                question = conversation.messages[conversation.answer_indices[number - 1] - 1]
+                turn = Turn(
+                    prompt_index=prompt_index,
+                    number=number,
+                    task=conversation.task,
+                    style=conversation.style or guess_style(self.chat.message(request, reply.tokens).content),
+                    question=question.content,
+                    request=request,
+                    reply=reply.tokens,
                 )
-                yield Turn(index, number, found.task, style, question, request, reply.tokens), features
-        if not answered and any(map(is_fault, (skipped := unusable(dialogues)).counts)):
-            raise InputError(
-                f"No prompt can be asked ({skipped})", "Correct their roles, the template or template_args."
-            )
+                yield turn, reply.features or self._compute_features(turn)
+        if not any_answered:
+            _refuse_faulty_prompts(dialogues)
 
     def write(self, requests: Sequence[Request], advance: Callable[[float], None]) -> list[Reply]:
-        """A stored reply comes without features."""
-        keys = [digest([self._conditions, request.prompt, request.max_new_tokens]) for request in requests]
+        """Return a reply to each request, as a `ReplyGenerator` does. One from the store has no hidden states."""
+        keys = [digest([self._conditions_digest, request.prompt, request.max_new_tokens]) for request in requests]
         missing = {key: request for key, request in zip(keys, requests, strict=True) if not self._is_stored(key)}
-        written = dict(zip(missing, self.writer.write(list(missing.values()), advance), strict=True))
-        self.store.replies |= {key: reply.tokens for key, reply in written.items()}
-        advance(len(keys) - len(written))
-        stored, stops = self.store.replies, self.target.stop_tokens
-        return [written.get(key) or Reply(stored[key], stored[key][-1] in stops, None) for key in keys]
+        new_replies = dict(zip(missing, self.generator.write(list(missing.values()), advance), strict=True))
+        self.store.replies |= {key: reply.tokens for key, reply in new_replies.items()}
+        advance(len(keys) - len(new_replies))
+        return [new_replies.get(key) or self._stored_reply(key) for key in keys]
 
     def _is_stored(self, key: str) -> bool:
-        reply = self.store.replies.get(key, [])
-        return 0 < len(reply) <= self.max_new_tokens and max(reply) < self.target.identity.vocab_size
+        """Return whether the store has a reply under this key that the target could have written."""
+        tokens = self.store.replies.get(key, [])
+        return 0 < len(tokens) <= self.max_new_tokens and max(tokens) < self.target.identity.vocab_size
+
+    def _stored_reply(self, key: str) -> Reply:
+        tokens = self.store.replies[key]
+        return Reply(tokens, finished=tokens[-1] in self.target.stop_tokens, features=None)
+
+    def _compute_features(self, turn: Turn) -> Features:
+        return self.target.features(torch.tensor(turn.request.prompt + turn.reply), self.taps)
+
+
+def _first_turns(conversation: Conversation, max_turns: int | None) -> Conversation:
+    """Return the conversation up to its answer number `max_turns`, or up to its last answer."""
+    last_answer_index = conversation.answer_indices[:max_turns][-1]
+    return replace(conversation, messages=conversation.messages[: last_answer_index + 1])
+
+
+def _refuse_faulty_prompts(dialogues: Sequence[Dialogue]) -> None:
+    """Raise if these conversations, none of which was answered, have a fault other than their length."""
+    skipped = unusable(dialogues)
+    if any(is_fault(reason) for reason in skipped.counts):
+        raise InputError(
+            f"No prompt can be asked ({skipped})", "Correct the prompts' roles, the chat template or template_args."
+        )
 
 
 def request_for(history: Sequence[Message], chat: Chat, max_new_tokens: int) -> Request:
+    """Return the request for the reply to `history`, cut to the positions that the target has left."""
     return chat.request(history, "", max_new_tokens, chat.max_positions)
 
 
-def style_of(reply: str) -> str:
-    """For a prompt that is not tagged."""
-    marks = "".join(reply.split())
-    symbols = sum(mark.isascii() and not mark.isalpha() for mark in marks)
-    return STRUCTURED if _STRUCTURE.search(reply) or symbols > SYMBOL_SHARE * len(marks) else OPEN_ENDED
+def guess_style(reply: str) -> str:
+    """Return whether a reply is structured or open-ended, for a prompt whose record does not say."""
+    characters = "".join(reply.split())
+    num_symbols = sum(character.isascii() and not character.isalpha() for character in characters)
+    if _DATA_CODE_OR_TABLE.search(reply) or num_symbols > MAX_SYMBOL_SHARE * len(characters):
+        return STRUCTURED
+    return OPEN_ENDED
 
 
-def coloured(chat: Chat, emissions: Iterable[list[int]]) -> Iterator[tuple[str, bool]]:
-    """The text of a reply, given round by round, in pieces: each with whether it was drafted."""
+def text_pieces(chat: Chat, tokens_by_round: Iterable[list[int]]) -> Iterator[TextPiece]:
+    """Yield a reply's text as it grows: for each round, that of the accepted drafts and then the target's own token."""
     reply: list[int] = []
-    shown = 0
-    for emitted in emissions:
+    num_yielded = 0  # characters
+    for emitted in tokens_by_round:
         for tokens, drafted in [(emitted[:-1], True), (emitted[-1:], False)]:
             reply += tokens
             text = chat.text(reply).rstrip("\ufffd")  # a character may span several tokens
-            if len(text) > shown:
-                yield text[shown:], drafted
-                shown = len(text)
+            if len(text) > num_yielded:
+                yield TextPiece(text[num_yielded:], drafted)
+                num_yielded = len(text)

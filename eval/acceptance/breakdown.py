@@ -1,87 +1,123 @@
-"""Where a drafter gains: the rounds of all replies, grouped and picked from."""
+"""Show where a drafter gains: group its rounds by task, style, turn and context length, and pick replies to quote."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypedDict, TypeVar
 
 import numpy as np
 
 from drafthead.data.chat.tokenization import Chat
 from drafthead.eval.acceptance.replay import Rounds
 from drafthead.eval.acceptance.statistics import Acceptance, length_of, summarize
-from drafthead.eval.references import Turn, coloured
-from drafthead.eval.result import SampleReply, TextPiece
+from drafthead.eval.references import Turn, text_pieces
+from drafthead.eval.result import SampleReply
 
-SHORTEST_BUCKET = 128
-Key = TypeVar("Key", int, str)
+FIRST_BUCKET_SIZE = 128  # contexts are grouped as 0-127, 128-255, 256-511, ...
+GroupKey = TypeVar("GroupKey", int, str)
 
 
 class Walked(NamedTuple):
+    """One reply of the target, with the number of drafts that were accepted in each of its rounds."""
+
     turn: Turn
     rounds: Rounds
 
     @property
-    def starts(self) -> list[int]:
-        """The tokens of the reply that stand before each round, and at its end."""
+    def round_starts(self) -> list[int]:
+        """The number of reply tokens before each round, and lastly after them all. The prefill writes the first."""
         return list(accumulate((accepted + 1 for accepted in self.rounds), initial=1))
 
 
-def by_prompt(replies: Sequence[Walked]) -> list[Rounds]:
-    """The turns of a conversation are resampled together."""
-    found: dict[int, Rounds] = {}
-    for turn, rounds in replies:
-        found.setdefault(turn.conversation, []).extend(rounds)
-    return list(found.values())
+class Breakdown(TypedDict):
+    """The fields of an `Evaluation` that say how acceptance varies."""
+
+    by_task: dict[str, Acceptance]
+    by_style: dict[str, Acceptance]
+    by_turn: dict[str, Acceptance]
+    by_context: dict[str, Acceptance]
+    distribution: list[float]
+    per_prompt: list[float | None]
+    p5: float
+    p50: float
 
 
-def breakdown(replies: Sequence[Walked], depth: int) -> dict[str, Any]:
-    """These fields of an `Evaluation`."""
-
-    def grouped(parts: Sequence[tuple[Key, Walked]], name: Callable[[Key], str] = str) -> dict[str, Acceptance]:
-        groups: dict[Key, list[Walked]] = {}
-        for key, part in parts:
-            groups.setdefault(key, []).append(part)
-        return {name(key): summarize(by_prompt(groups[key]), depth) for key in sorted(groups)}
-
-    single_rounds = [
-        (_bucket(len(reply.turn.request.prompt) + written), Walked(reply.turn, [accepted]))
-        for reply in replies
-        for written, accepted in zip(reply.starts, reply.rounds, strict=False)
-    ]
-    lengths = [length_of([rounds]) if rounds else None for rounds in by_prompt(replies)]
-    pooled = np.array([accepted for reply in replies for accepted in reply.rounds], dtype=int)
-    counts = np.bincount(pooled, minlength=depth + 1)
-    p5, p50 = np.percentile([length for length in lengths if length] or [1], [5, 50])
-    return {
-        "by_task": grouped([(reply.turn.task, reply) for reply in replies]),
-        "by_style": grouped([(reply.turn.style, reply) for reply in replies]),
-        "by_turn": grouped([(reply.turn.number, reply) for reply in replies]),
-        "by_context": grouped(single_rounds, lambda low: f"{low}-{max(2 * low, SHORTEST_BUCKET) - 1}"),
-        "distribution": (counts / max(counts.sum(), 1)).tolist(),
-        "per_prompt": lengths,
-        "p5": p5,
-        "p50": p50,
-    }
+def group_by_prompt(replies: Sequence[Walked]) -> list[Rounds]:
+    """Return the rounds of each conversation. Its turns are joined, so that the bootstrap draws them together."""
+    rounds_by_prompt: dict[int, Rounds] = defaultdict(list)
+    for reply in replies:
+        rounds_by_prompt[reply.turn.prompt_index].extend(reply.rounds)
+    return list(rounds_by_prompt.values())
 
 
-def samples(replies: Sequence[Walked], chat: Chat) -> list[SampleReply]:
-    """The best, the middle and the worst reply, among those that are not much shorter than is usual."""
-    usual = np.median([len(reply.turn.reply) for reply in replies])
-    ranked = sorted(
-        (found for found in replies if 2 * len(found.turn.reply) >= usual), key=lambda found: length_of([found.rounds])
+def breakdown(replies: Sequence[Walked], depth: int) -> Breakdown:
+    """Return the acceptance of each group of replies, and its spread over rounds and over prompts."""
+    per_prompt = [length_of([rounds]) if rounds else None for rounds in group_by_prompt(replies)]
+    lengths = [length for length in per_prompt if length is not None]
+    p5, p50 = np.percentile(lengths or [1], [5, 50])
+    return Breakdown(
+        by_task=_score_groups(replies, depth, key=lambda turn: turn.task),
+        by_style=_score_groups(replies, depth, key=lambda turn: turn.style),
+        by_turn=_score_groups(replies, depth, key=lambda turn: turn.number),
+        by_context=_score_by_context(replies, depth),
+        distribution=_distribution(replies, depth),
+        per_prompt=per_prompt,
+        p5=p5,
+        p50=p50,
     )
-    picks = {len(ranked) - 1: "Best", 0: "Worst", len(ranked) // 2: "Typical"}
-    found = []
-    for place in sorted(picks, reverse=True):
-        turn, rounds = reply = ranked[place]
-        pieces = coloured(chat, [turn.reply[start:end] for start, end in pairwise([0, *reply.starts])])
-        found.append(
-            SampleReply(
-                picks[place], turn.task, turn.question, length_of([rounds]), [TextPiece(*piece) for piece in pieces]
-            )
-        )
-    return found
 
 
-def _bucket(context: int) -> int:
-    return 0 if context < SHORTEST_BUCKET else 1 << (context.bit_length() - 1)
+def pick_sample_replies(replies: Sequence[Walked], chat: Chat) -> list[SampleReply]:
+    """Return the best, a typical and the worst reply, among those that are at least half the median length."""
+    median_length = np.median([len(reply.turn.reply) for reply in replies])
+    long_enough = [reply for reply in replies if 2 * len(reply.turn.reply) >= median_length]
+    worst_first = sorted(long_enough, key=lambda reply: length_of([reply.rounds]))
+    # With fewer than three replies some indices coincide, and the later label wins.
+    labels = {len(worst_first) - 1: "Best", 0: "Worst", len(worst_first) // 2: "Typical"}
+    return [_sample_reply(worst_first[index], labels[index], chat) for index in sorted(labels, reverse=True)]
+
+
+def _sample_reply(reply: Walked, label: str, chat: Chat) -> SampleReply:
+    turn = reply.turn
+    tokens_by_round = [turn.reply[start:end] for start, end in pairwise([0, *reply.round_starts])]
+    return SampleReply(
+        label=label,
+        task=turn.task,
+        question=turn.question,
+        acceptance_length=length_of([reply.rounds]),
+        pieces=list(text_pieces(chat, tokens_by_round)),
+    )
+
+
+def _score_groups(replies: Sequence[Walked], depth: int, key: Callable[[Turn], GroupKey]) -> dict[str, Acceptance]:
+    """Return the acceptance of the replies that share each value of `key`, in the order of those values."""
+    groups: dict[GroupKey, list[Walked]] = defaultdict(list)
+    for reply in replies:
+        groups[key(reply.turn)].append(reply)
+    return {str(value): summarize(group_by_prompt(groups[value]), depth) for value in sorted(groups)}
+
+
+def _score_by_context(replies: Sequence[Walked], depth: int) -> dict[str, Acceptance]:
+    """Return the acceptance by context length. Each round counts by its own context, so a reply may span buckets."""
+    buckets: dict[tuple[int, int], list[Walked]] = defaultdict(list)
+    for reply in replies:
+        prompt_length = len(reply.turn.request.prompt)
+        for num_written, accepted in zip(reply.round_starts, reply.rounds, strict=False):
+            buckets[_context_bucket(prompt_length + num_written)].append(Walked(reply.turn, [accepted]))
+    return {f"{low}-{high}": summarize(group_by_prompt(buckets[low, high]), depth) for low, high in sorted(buckets)}
+
+
+def _context_bucket(context_length: int) -> tuple[int, int]:
+    """Return the shortest and the longest context of the bucket that holds this one."""
+    if context_length < FIRST_BUCKET_SIZE:
+        return 0, FIRST_BUCKET_SIZE - 1
+    power_of_two = 1 << (context_length.bit_length() - 1)
+    return power_of_two, 2 * power_of_two - 1
+
+
+def _distribution(replies: Sequence[Walked], depth: int) -> list[float]:
+    """Return the share of rounds that accept 0, 1, ... `depth` drafts."""
+    accepted = np.array([count for reply in replies for count in reply.rounds], dtype=int)
+    num_rounds = np.bincount(accepted, minlength=depth + 1)
+    shares: list[float] = (num_rounds / max(num_rounds.sum(), 1)).tolist()
+    return shares

@@ -1,27 +1,65 @@
-"""N-gram prompt lookup by vLLM's rule: draft what followed when the text's longest repeated ending first occurred."""
+"""N-gram prompt lookup, the baseline that needs no training.
+
+It follows the engines' rule: find the longest ending of the text that has occurred before, and draft what followed its
+first occurrence.
+"""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from drafthead.eval.acceptance.replay import Rounds
 
-SHORTEST, LONGEST = 2, 5  # vLLM's prompt_lookup_min and prompt_lookup_max
+# The lengths of the endings that are looked up, in tokens.
+SHORTEST = 2
+LONGEST = 5
+
+Tokens = tuple[int, ...]
 
 
-def lookup_rounds(prompt: Sequence[int], reply: Sequence[int], depth: int) -> tuple[Rounds, int]:
-    """The rounds of a reply, and how many tokens they draft: with no match, there is none to verify."""
-    text, rounds, drafted = (*prompt, *reply), [], 0
-    first_ends: dict[tuple[int, ...], int] = {}
+class NgramRounds(NamedTuple):
+    """What n-gram lookup does on one reply."""
+
+    rounds: Rounds
+    num_drafted: int  # in all rounds together; a round with no match drafts nothing
+
+
+def lookup_rounds(prompt: Sequence[int], reply: Sequence[int], depth: int) -> NgramRounds:
+    """Return the rounds in which n-gram lookup would decode this reply, with up to `depth` drafts in each."""
+    text = (*prompt, *reply)
+    first_end = _index_ngrams(text)
+    rounds = []
+    num_drafted = 0
+    length = len(prompt) + 1  # of the text so far; the prefill writes one token
+    while length < len(text):
+        drafts = _draft(text, length, first_end, depth)
+        # The reply's last token counts as the target's own.
+        accepted = _common_prefix_length(drafts, text[length:-1])
+        rounds.append(accepted)
+        num_drafted += len(drafts)
+        length += accepted + 1
+    return NgramRounds(rounds, num_drafted)
+
+
+def _index_ngrams(text: Tokens) -> dict[Tokens, int]:
+    """Return, for each n-gram of the text, the position just after its first occurrence."""
+    first_end: dict[Tokens, int] = {}
     for size in range(SHORTEST, LONGEST + 1):
         for end in range(size, len(text)):
-            first_ends.setdefault(text[end - size : end], end)
-    known = len(prompt) + 1
-    while known < len(text):
-        ends = (first_ends[text[known - size : known]] for size in range(min(LONGEST, known), SHORTEST - 1, -1))
-        start = next((end for end in ends if end < known), known)
-        drafts, coming = text[start : min(start + depth, known)], text[known:-1]
-        accepted = 0
-        while accepted < min(len(drafts), len(coming)) and drafts[accepted] == coming[accepted]:
-            accepted += 1
-        rounds.append(accepted)
-        known, drafted = known + accepted + 1, drafted + len(drafts)
-    return rounds, drafted
+            first_end.setdefault(text[end - size : end], end)
+    return first_end
+
+
+def _draft(text: Tokens, length: int, first_end: dict[Tokens, int], depth: int) -> Tokens:
+    """Return the drafts that follow the first `length` tokens of the text, taken from those tokens alone."""
+    for size in range(min(LONGEST, length), SHORTEST - 1, -1):
+        start = first_end[text[length - size : length]]
+        if start < length:  # or else the ending itself is the first occurrence
+            return text[start : min(start + depth, length)]
+    return ()
+
+
+def _common_prefix_length(first: Tokens, second: Tokens) -> int:
+    length = 0
+    while length < min(len(first), len(second)) and first[length] == second[length]:
+        length += 1
+    return length

@@ -1,4 +1,4 @@
-"""From rounds to the figures that are reported."""
+"""Turn rounds into acceptance lengths, with bootstrap confidence intervals."""
 
 from collections.abc import Sequence
 
@@ -12,6 +12,8 @@ RESAMPLES = 2000
 
 
 class Acceptance(BaseModel, frozen=True):
+    """How many drafts the target accepted, pooled over all rounds of some prompts."""
+
     acceptance_length: float  # tokens per verification, the target's own included: 1 to depth + 1
     ci95: tuple[float, float]
     per_depth: list[float]  # the share of all rounds in which this draft and all before it were accepted
@@ -22,51 +24,63 @@ class Acceptance(BaseModel, frozen=True):
 
 
 class Gain(BaseModel, frozen=True):
-    """In acceptance length, over something that was scored on the same prompts."""
+    """The difference in acceptance length between two ways to draft that were scored on the same prompts."""
 
     difference: float
     ci95: tuple[float, float]
 
     def __str__(self) -> str:
-        return "{:+.3f} ({:+.3f} to {:+.3f})".format(self.difference, *self.ci95)
+        low, high = self.ci95
+        return f"{self.difference:+.3f} ({low:+.3f} to {high:+.3f})"
 
 
-def length_of(by_prompt: Sequence[Rounds]) -> float:
-    """With no round at all it is 1: nothing was gained."""
-    return 1 + sum(map(sum, by_prompt)) / max(sum(map(len, by_prompt)), 1)
+def length_of(rounds_by_prompt: Sequence[Rounds]) -> float:
+    """Return the acceptance length of all these rounds together. With no round it is 1, as nothing was gained."""
+    num_accepted = sum(sum(rounds) for rounds in rounds_by_prompt)
+    num_rounds = sum(len(rounds) for rounds in rounds_by_prompt)
+    return 1 + num_accepted / max(num_rounds, 1)
 
 
-def summarize(by_prompt: Sequence[Rounds], depth: int) -> Acceptance:
-    """Pool the rounds of all prompts."""
-    pooled = np.array([count for accepted in by_prompt for count in accepted])
-    reached = [int((pooled >= k).sum()) for k in range(depth + 1)]
+def summarize(rounds_by_prompt: Sequence[Rounds], depth: int) -> Acceptance:
+    """Return the acceptance of all these rounds together, with a rate for each depth up to `depth`."""
+    accepted = np.array([count for rounds in rounds_by_prompt for count in rounds])
+    num_rounds = len(accepted)
+    # at_least[k] is the number of rounds that accepted k drafts or more.
+    at_least = [int((accepted >= count).sum()) for count in range(depth + 1)]
     return Acceptance(
-        acceptance_length=length_of(by_prompt),
-        ci95=_interval(_resampled(by_prompt)),
-        per_depth=[count / max(reached[0], 1) for count in reached[1:]],
-        per_depth_conditional=[reached[k + 1] / max(reached[k], 1) for k in range(depth)],
-        prompts=len(by_prompt),
-        rounds=reached[0],
-        tokens=reached[0] + int(pooled.sum()),
+        acceptance_length=length_of(rounds_by_prompt),
+        ci95=_interval(_resampled_lengths(rounds_by_prompt)),
+        per_depth=[count / max(num_rounds, 1) for count in at_least[1:]],
+        per_depth_conditional=[at_least[k + 1] / max(at_least[k], 1) for k in range(depth)],
+        prompts=len(rounds_by_prompt),
+        rounds=num_rounds,
+        tokens=num_rounds + int(accepted.sum()),
     )
 
 
 def paired_gain(baseline: Sequence[Rounds], candidate: Sequence[Rounds]) -> Gain:
-    """Both were scored on the same prompts, in the same order."""
+    """Return the candidate's gain over the baseline. Both must list the same prompts in the same order."""
     assert len(baseline) == len(candidate)
-    interval = _interval(_resampled(candidate) - _resampled(baseline))
-    return Gain(difference=length_of(candidate) - length_of(baseline), ci95=interval)
+    differences = _resampled_lengths(candidate) - _resampled_lengths(baseline)
+    return Gain(difference=length_of(candidate) - length_of(baseline), ci95=_interval(differences))
 
 
-def _resampled(by_prompt: Sequence[Rounds]) -> NDArray[np.float64]:
-    """Acceptance lengths of resamples, the same ones each time. Rounds of a reply are alike, so prompts are drawn."""
-    if not by_prompt:
+def _resampled_lengths(rounds_by_prompt: Sequence[Rounds]) -> NDArray[np.float64]:
+    """Return the acceptance length of each bootstrap resample.
+
+    Whole prompts are drawn, because the rounds of one reply are alike. The seed is fixed, so two calls draw the same
+    prompts, and their difference is paired.
+    """
+    num_prompts = len(rounds_by_prompt)
+    if num_prompts == 0:
         return np.ones(RESAMPLES)
-    rounds, drafts = (np.array(list(map(total, by_prompt))) for total in (len, sum))
-    picks = np.random.default_rng(0).integers(len(by_prompt), size=(RESAMPLES, len(by_prompt)))
-    return np.asarray(1 + drafts[picks].sum(1) / rounds[picks].sum(1).clip(min=1))
+    num_rounds = np.array([len(rounds) for rounds in rounds_by_prompt])
+    num_accepted = np.array([sum(rounds) for rounds in rounds_by_prompt])
+    drawn = np.random.default_rng(0).integers(num_prompts, size=(RESAMPLES, num_prompts))
+    return np.asarray(1 + num_accepted[drawn].sum(1) / num_rounds[drawn].sum(1).clip(min=1))
 
 
 def _interval(resampled: NDArray[np.float64]) -> tuple[float, float]:
+    """Return the range that holds the middle 95% of the resamples."""
     low, high = np.percentile(resampled, [2.5, 97.5])
     return float(low), float(high)

@@ -1,1 +1,1 @@
-"""The verdict and the HTML report."""
+"""Turn an evaluation into a verdict in words, and into an HTML report."""

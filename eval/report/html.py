@@ -1,4 +1,4 @@
-"""`report.html`: the verdict, then the figures behind it."""
+"""Write an evaluation's `report.html`: the verdict, then the figures behind it."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -7,59 +7,100 @@ import numpy as np
 from markupsafe import Markup
 
 from drafthead.data.chat.conversation import encodable
-from drafthead.eval.acceptance import ngram as lookup
+from drafthead.eval.acceptance import ngram
 from drafthead.eval.report.render import REPORT, Series, plot, render
-from drafthead.eval.report.verdict import ranking, verdict
-from drafthead.eval.result import Evaluation, Speedup
+from drafthead.eval.report.verdict import ranking, tree_support, verdict
+from drafthead.eval.result import CurvePoint, Evaluation
 from drafthead.files import write_text
+from drafthead.models.costs.speedup import Speedup
 
-PLOTTED_DEPTHS = 5
+DEPTHS_IN_LOAD_PLOT = 5
+HISTOGRAM_BINS = 16
 
 
 def write_report(evaluations: Mapping[str, Evaluation], folder: Path) -> None:
-    """Of one drafter or a comparison of several, by name."""
+    """Write the report of one drafter, or the comparison of several. The keys are the drafters' names."""
     drafters = [
-        {"name": name, "found": found, "verdict": verdict(found), "plots": _plots(found)}
-        for name, found in evaluations.items()
+        {
+            "name": name,
+            "evaluation": evaluation,
+            "verdict": verdict(evaluation),
+            "tree_support": tree_support(evaluation),
+            "plots": _plots(evaluation),
+        }
+        for name, evaluation in evaluations.items()
     ]
-    opening = ranking(evaluations) if len(drafters) > 1 else verdict(*evaluations.values())
-    page = render("report.html", **opening._asdict(), drafters=drafters, ngram=(lookup.SHORTEST, lookup.LONGEST))
-    write_text(folder / REPORT, encodable(page))  # a file's name may not be Unicode
+    overall = ranking(evaluations) if len(evaluations) > 1 else verdict(*evaluations.values())
+    page = render(
+        "report.html",
+        tone=overall.tone,
+        headline=overall.headline,
+        findings=overall.findings,
+        drafters=drafters,
+        shortest_ngram=ngram.SHORTEST,
+        longest_ngram=ngram.LONGEST,
+    )
+    write_text(folder / REPORT, encodable(page))  # a file's name may not be valid Unicode
 
 
-def _plots(found: Evaluation) -> dict[str, Markup]:
-    assert found.speedup is not None
-    deepest, lengths = found.by_depth[-1], [length for length in found.per_prompt if length]
-    depths = list(range(1, deepest.depth + 1))
-    rates = [
-        Series("accepted this far", depths, deepest.per_depth),
-        Series("if all before were", depths, deepest.per_depth_conditional, dashed=True),
-    ]
-    counts, edges = np.histogram(lengths or [1], bins=16)
-    prompts = Series("prompts", ((edges[1:] + edges[:-1]) / 2).tolist(), counts.tolist(), bars=True)
+def _plots(evaluation: Evaluation) -> dict[str, Markup]:
+    """Return the report's plots, by the names that the template knows them by."""
+    assert evaluation.speedup is not None
+    depths = [chain.depth for chain in evaluation.by_depth]
     plots = {
-        **_speed_plots(found.speedup, depths),
-        "survival": plot(rates, "depth", "share of rounds", ticks=depths, level=0),
-        "prompts": plot([prompts], "acceptance length of a prompt", "prompts"),
+        "speedup_by_depth": _plot_speedup_by_depth(evaluation.speedup, depths),
+        "speedup_by_load": _plot_speedup_by_load(evaluation.speedup, depths),
+        "acceptance_by_depth": _plot_acceptance_by_depth(evaluation, depths),
+        "acceptance_by_prompt": _plot_acceptance_by_prompt(evaluation),
     }
-    for name in ("acceptance_length", "loss") if found.training_curve else ():
-        if points := getattr(found.training_curve, name):
-            series = Series(name, [point.tokens / 1000 for point in points], [point.value for point in points])
-            plots[name] = plot([series], "thousand tokens seen", name.replace("_", " "))
+    curve = evaluation.training_curve
+    if curve and curve.acceptance_length:
+        plots["validation"] = _plot_training(curve.acceptance_length, "acceptance length")
+    if curve and curve.loss:
+        plots["loss"] = _plot_training(curve.loss, "loss")
     return plots
 
 
-def _speed_plots(speed: Speedup, depths: list[int]) -> dict[str, Markup]:
-    chosen, loads = speed.chosen_load, [load.concurrency for load in speed.by_load]
-    by_depth = [
-        Series("per token", depths, chosen.per_token),
-        Series("per token, low end", depths, [low for low, _ in chosen.per_token_range], dashed=True),
-        Series("end to end", depths, chosen.end_to_end, dashed=True),
+def _plot_speedup_by_depth(speedup: Speedup, depths: list[int]) -> Markup:
+    load = speedup.chosen_load
+    series = [
+        Series("per token", depths, load.per_token),
+        Series("per token, low end", depths, [low for low, _ in load.per_token_range], dashed=True),
+        Series("end to end", depths, load.end_to_end, dashed=True),
     ]
-    shown = sorted({speed.best_depth, *np.linspace(1, len(depths), PLOTTED_DEPTHS).astype(int).tolist()})
-    by_load = [Series(f"depth {k}", loads, [load.per_token[k - 1] for load in speed.by_load]) for k in shown]
-    by_load.append(Series("n-gram lookup", loads, [load.ngram_per_token for load in speed.by_load], dashed=True))
-    return {
-        "depth": plot(by_depth, "depth", "speed-up", ticks=depths, level=1),
-        "load": plot(by_load, "concurrency", "speed-up per token", ticks=loads, log_x=True, level=1),
-    }
+    return plot(series, "depth", "speed-up", ticks=depths, reference_line=1)
+
+
+def _plot_speedup_by_load(speedup: Speedup, depths: list[int]) -> Markup:
+    concurrencies = [load.concurrency for load in speedup.by_load]
+    evenly_spread = np.linspace(1, len(depths), DEPTHS_IN_LOAD_PLOT).astype(int).tolist()
+    series = []
+    for depth in sorted({speedup.best_depth, *evenly_spread}):
+        per_token = [load.chain(depth).per_token for load in speedup.by_load]
+        series.append(Series(f"depth {depth}", concurrencies, per_token))
+    ngram_per_token = [load.ngram_per_token for load in speedup.by_load]
+    series.append(Series("n-gram lookup", concurrencies, ngram_per_token, dashed=True))
+    return plot(series, "concurrency", "speed-up per token", ticks=concurrencies, log_x=True, reference_line=1)
+
+
+def _plot_acceptance_by_depth(evaluation: Evaluation, depths: list[int]) -> Markup:
+    deepest = evaluation.by_depth[-1]
+    series = [
+        Series("of all rounds", depths, deepest.per_depth),
+        Series("of those that got this far", depths, deepest.per_depth_conditional, dashed=True),
+    ]
+    return plot(series, "depth", "share that accepts the draft", ticks=depths, reference_line=0)
+
+
+def _plot_acceptance_by_prompt(evaluation: Evaluation) -> Markup:
+    lengths = [length for length in evaluation.per_prompt if length is not None]
+    counts, edges = np.histogram(lengths or [1], bins=HISTOGRAM_BINS)
+    centres = (edges[1:] + edges[:-1]) / 2
+    histogram = Series("prompts", centres.tolist(), counts.tolist(), bars=True)
+    return plot([histogram], "acceptance length of a prompt", "prompts")
+
+
+def _plot_training(points: list[CurvePoint], metric: str) -> Markup:
+    thousand_tokens = [point.tokens / 1000 for point in points]
+    values = [point.value for point in points]
+    return plot([Series(metric, thousand_tokens, values)], "thousand tokens seen", metric)
