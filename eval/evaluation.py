@@ -1,24 +1,24 @@
-"""The evaluation stage: the target answers the prompts once, and each drafter is scored on those answers."""
+"""The evaluation stage: the target answers the prompts once, and each drafter is scored on those replies."""
 
 from collections.abc import Sequence
-from itertools import compress
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from drafthead.configs.engines import Serving
-from drafthead.configs.sections.export import ExportSettings
+from drafthead.configs.engines.registry import engines_with_trees
 from drafthead.configs.sections.target import GenerationSettings
 from drafthead.data.chat.conversation import Conversation
 from drafthead.data.splits.history import trained_on
 from drafthead.errors import InputError
-from drafthead.eval.acceptance.breakdown import Walked, breakdown, by_prompt, samples
+from drafthead.eval.acceptance.breakdown import Walked, breakdown, group_by_prompt, pick_sample_replies
 from drafthead.eval.acceptance.loops import is_looping, is_numbered_loop
-from drafthead.eval.acceptance.ngram import lookup_rounds
+from drafthead.eval.acceptance.ngram import NgramRounds, lookup_rounds
 from drafthead.eval.acceptance.rank_tables import Table, walk_chain, walk_tree
 from drafthead.eval.acceptance.replay import Rounds
 from drafthead.eval.acceptance.statistics import paired_gain, summarize
-from drafthead.eval.references import ReplyStore
+from drafthead.eval.references import ReplyStore, Turn
 from drafthead.eval.result import ChainScore, Evaluation, NgramScore, Scores, TreeScore
-from drafthead.eval.scorer import Options, Scorer
+from drafthead.eval.scorer import Options, Scorer, TreesByBudget
+from drafthead.eval.wording import count_of
 from drafthead.models.decoding.tree import Tree
 from drafthead.models.drafters.checkpoint import TrainedDrafter
 from drafthead.models.target.model import Target
@@ -27,22 +27,37 @@ from drafthead.progress import SILENT, Progress
 __all__ = ["Options", "compare", "evaluate"]
 
 
-class _Replies(NamedTuple):
-    """What one drafter did on some of the target's replies. Each list has an entry for each reply."""
+class _ScoredReply(NamedTuple):
+    """What one drafter did on one of the target's replies."""
 
-    tables: list[Table]
-    walked: list[Walked]  # with the chain or tree of the headline figure
-    lookup: list[tuple[Rounds, int]]  # n-gram lookup's rounds, and the tokens that it drafted
-    looping: list[bool]
+    table: Table
+    headline: Walked  # with the chain or tree of the headline score
+    ngram: NgramRounds
+    is_looping: bool
 
-    def without_loops(self) -> "_Replies":
-        kept = [not looping for looping in self.looping]
-        return _Replies(
-            tables=list(compress(self.tables, kept)),
-            walked=list(compress(self.walked, kept)),
-            lookup=list(compress(self.lookup, kept)),
-            looping=[False] * sum(kept),
-        )
+
+@dataclass(frozen=True)
+class _DrafterReplies:
+    """What one drafter did on all the replies, and the trees that were searched for it."""
+
+    drafter: TrainedDrafter
+    trees: TreesByBudget
+    replies: list[_ScoredReply]
+
+    @property
+    def tables(self) -> list[Table]:
+        return [reply.table for reply in self.replies]
+
+    @property
+    def headline_replies(self) -> list[Walked]:
+        return [reply.headline for reply in self.replies]
+
+    @property
+    def headline_rounds(self) -> list[Rounds]:
+        return group_by_prompt(self.headline_replies)
+
+    def without_loops(self) -> "_DrafterReplies":
+        return replace(self, replies=[reply for reply in self.replies if not reply.is_looping])
 
 
 def evaluate(
@@ -57,11 +72,12 @@ def evaluate(
     prompt_set: str | None = None,
     progress: Progress = SILENT,
 ) -> Evaluation:
-    """`compare`, for one drafter and chains of greedy drafts."""
+    """Score one drafter with chains of greedy drafts. `compare` has more options, and `predict` adds the speed-up."""
     options = Options(
         depth=depth, generation=generation, max_new_tokens=max_new_tokens, decode=decode, prompt_set=prompt_set
     )
-    return compare([drafter], target, prompts, options, progress=progress)[0]
+    (evaluation,) = compare([drafter], target, prompts, options, progress=progress)
+    return evaluation
 
 
 def compare(
@@ -72,142 +88,171 @@ def compare(
     store: ReplyStore | None = None,
     progress: Progress = SILENT,
 ) -> list[Evaluation]:
-    """Score drafters on the same text, each against the first. Replies are taken from `store`, and added to it."""
+    """Score drafters on the same replies, each against the first. Replies are taken from `store`, and added to it."""
     scorer = Scorer(drafters, target, options, store or ReplyStore(), progress)
-    distinct = list(dict.fromkeys(prompts))  # a repeat gets the same reply, and would pass for more evidence
-    if len(distinct) < len(prompts):
-        progress.note(f"{len(prompts) - len(distinct)} prompts repeat others and were left out.")
-    trees, tables = scorer.search_trees(distinct), scorer.tabulate("Evaluating", distinct)
-    turns = [table.turn for table in tables[0]]
+    # A repeated prompt gets the same reply, and would pass for more evidence.
+    distinct_prompts = list(dict.fromkeys(prompts))
+    _note_left_out(progress, len(prompts) - len(distinct_prompts), "prompt", "the same as an earlier one")
+
+    trees_by_drafter = scorer.search_trees(distinct_prompts)
+    tables_by_drafter = scorer.tabulate(distinct_prompts, task_name="Evaluating")
+    all_turns = [table.turn for table in tables_by_drafter[0]]
+    answered_prompts = _answered_prompts(scorer, distinct_prompts, all_turns)
+    num_skipped = len(distinct_prompts) - len(answered_prompts)
+
+    tables_by_drafter = [_without_repeated_turns(tables) for tables in tables_by_drafter]
+    turns = [table.turn for table in tables_by_drafter[0]]
+    _note_left_out(progress, len(all_turns) - len(turns), "turn", "the same as in another prompt")
+
+    # These two depend on the replies alone, so the drafters share them.
+    ngram = [lookup_rounds(turn.request.prompt, turn.reply, scorer.depth) for turn in turns]
+    looping = [is_looping(turn.reply) or is_numbered_loop(scorer.references.chat.text(turn.reply)) for turn in turns]
+
+    results = []
+    for drafter, tables, trees in zip(drafters, tables_by_drafter, trees_by_drafter, strict=True):
+        headline = _run_headline(scorer, drafter, tables, trees)
+        replies = [_ScoredReply(*fields) for fields in zip(tables, headline, ngram, looping, strict=True)]
+        results.append(_DrafterReplies(drafter, trees, replies))
+
+    first = results[0]
+    return [
+        _evaluation(scorer, result, None if result is first else first, answered_prompts, num_skipped)
+        for result in results
+    ]
+
+
+def _note_left_out(progress: Progress, count: int, noun: str, reason: str) -> None:
+    if count:
+        progress.note(f"Left out {count_of(count, noun)}: {reason}.")
+
+
+def _answered_prompts(scorer: Scorer, prompts: list[Conversation], turns: list[Turn]) -> list[Conversation]:
+    """Return the prompts of which the target answered at least one turn, and tell the user what it did not answer."""
     if not turns:
-        raise InputError(f"No prompt fits the target's {target.max_positions} positions", "Give shorter ones.")
-    answered = [distinct[index] for index in sorted({turn.conversation for turn in turns})]
-    if skipped := len(distinct) - len(answered):
-        progress.note(f"{skipped} prompts were left out: too long, or refused by the chat template.")
-    if unanswered := sum(len(found.answer_indices[: options.turns]) for found in answered) - len(turns):
-        progress.note(f"{unanswered} later turns were left out: too long, or refused by the chat template.")
-    tables = list(map(_without_repeats, tables))
-    if repeated := len(turns) - len(tables[0]):
-        progress.note(f"{repeated} turns repeat those of other prompts, and were left out.")
-    lookup = [lookup_rounds(table.turn.request.prompt, table.turn.reply, scorer.depth) for table in tables[0]]
-    written = [table.turn.reply for table in tables[0]]
-    looping = [is_looping(reply) or is_numbered_loop(scorer.answers.chat.text(reply)) for reply in written]
-    evaluations, baseline = [], None
-    for drafter, own_tables, own_trees in zip(drafters, tables, trees, strict=True):
-        replies = _Replies(own_tables, _walk(scorer, drafter, own_tables, own_trees), lookup, looping)
-        evaluations.append(_evaluation(scorer, drafter, own_trees, replies, baseline, answered, skipped))
-        baseline = baseline or replies
-    return evaluations
+        raise InputError(f"No prompt fits the target's {scorer.target.max_positions} positions", "Give shorter ones.")
+    answered = [prompts[index] for index in sorted({turn.prompt_index for turn in turns})]
+    num_asked_turns = sum(len(prompt.answer_indices[: scorer.options.turns]) for prompt in answered)
+    reason = "too long, or refused by the chat template"
+    _note_left_out(scorer.progress, len(prompts) - len(answered), "prompt", reason)
+    _note_left_out(scorer.progress, num_asked_turns - len(turns), "later turn", reason)
+    return answered
 
 
-def _without_repeats(tables: list[Table]) -> list[Table]:
-    """Keep one of the turns that ask the same. A few-shot example would otherwise be scored with every prompt."""
-    firsts: dict[tuple[int, ...], Table] = {}
+def _without_repeated_turns(tables: list[Table]) -> list[Table]:
+    """Keep the first of the turns that ask the same. A few-shot example would otherwise be scored with every prompt."""
+    first_by_prompt: dict[tuple[int, ...], Table] = {}
     for table in tables:
-        firsts.setdefault(tuple(table.turn.request.prompt), table)
-    return list(firsts.values())
+        first_by_prompt.setdefault(tuple(table.turn.request.prompt), table)
+    return list(first_by_prompt.values())
 
 
-def _headline_tree(scorer: Scorer, trees: dict[int, Tree]) -> Tree:
-    return trees[scorer.options.tree] if scorer.options.tree else Tree.chain(scorer.depth)
-
-
-def _walk(scorer: Scorer, drafter: TrainedDrafter, tables: list[Table], trees: dict[int, Tree]) -> list[Walked]:
-    tree = _headline_tree(scorer, trees)
+def _run_headline(scorer: Scorer, drafter: TrainedDrafter, tables: list[Table], trees: TreesByBudget) -> list[Walked]:
+    """Return the rounds of each reply with the chain or tree of the headline score, replayed or really decoded."""
+    tree = scorer.headline_tree(trees)
     if scorer.options.decode:
-        return scorer.decode(drafter.network, tables, tree)
-    return walk_tree(tables, tree) if scorer.options.tree else walk_chain(tables, scorer.depth)
+        return scorer.decode(drafter.network, [table.turn for table in tables], tree)
+    if scorer.options.tree:
+        return walk_tree(tables, tree)
+    return walk_chain(tables, scorer.depth)
 
 
 def _evaluation(
     scorer: Scorer,
-    drafter: TrainedDrafter,
-    trees: dict[int, Tree],
-    replies: _Replies,
-    baseline: _Replies | None,
+    result: _DrafterReplies,
+    baseline: _DrafterReplies | None,
     prompts: list[Conversation],
-    skipped_prompts: int,
+    num_skipped_prompts: int,
 ) -> Evaluation:
-    network, options, training = drafter.network, scorer.options, drafter.record.training
-    tree, turns = _headline_tree(scorer, trees), [table.turn for table in replies.tables]
-    sound, without_loops = replies.without_loops(), None
-    if looping := len(turns) - len(sound.tables):
-        without_loops = _scores(scorer, drafter, trees, sound, baseline and baseline.without_loops())
-    trained = trained_on(drafter, prompts)
+    """Return one drafter's scores, with the conditions that they hold under."""
+    drafter = result.drafter
+    config = drafter.network.config
+    training = drafter.record.training
+    target = scorer.target
+    tree = scorer.headline_tree(result.trees)
+    turns = [table.turn for table in result.tables]
+
+    num_looping = sum(reply.is_looping for reply in result.replies)
+    without_loops = None
+    if num_looping:
+        without_loops = _scores(scorer, result.without_loops(), baseline.without_loops() if baseline else None)
+
+    was_trained_on = trained_on(drafter, prompts)
+    num_draftable_tokens = sum(table.covered for table in result.tables)
+    num_reply_tokens = sum(len(turn.reply) for turn in turns)
+    is_greedy = not scorer.generation.temperature  # engines verify trees only then
     return Evaluation(
-        **dict(_scores(scorer, drafter, trees, replies, baseline)),
-        **breakdown(replies.walked, tree.depth),
+        **dict(_scores(scorer, result, baseline)),
+        **breakdown(result.headline_replies, tree.depth),
         depth=tree.depth,
-        tree=list(map(list, tree.paths)) if options.tree else None,
-        drafts="sampled" if scorer.samples(network) else "greedy",
-        mode="decode" if options.decode else "replay",
-        method=network.config.method,
+        tree=_paths_as_lists(tree) if scorer.options.tree else None,
+        drafts="sampled" if scorer.samples_drafts(drafter.network) else "greedy",
+        mode="decode" if scorer.options.decode else "replay",
+        method=config.method,
         drafter=drafter.fingerprint,
-        target=scorer.target.identity.model,
-        target_fingerprint=scorer.target.identity.fingerprint,
-        prompt_set=options.prompt_set,
-        dtype=str(scorer.target.model.dtype).removeprefix("torch."),
+        target=target.identity.model,
+        target_fingerprint=target.identity.fingerprint,
+        prompt_set=scorer.options.prompt_set,
+        dtype=str(target.model.dtype).removeprefix("torch."),
         generation=scorer.generation,
         max_new_tokens=scorer.max_new_tokens,
         replies=len(turns),
         prompt_tokens=sum(len(turn.request.prompt) for turn in turns),
-        skipped_prompts=skipped_prompts,
-        looping_replies=looping,
+        skipped_prompts=num_skipped_prompts,
+        looping_replies=num_looping,
         without_loops=without_loops,
-        trained_on_prompts=None if trained is None else sum(trained),
-        trained_tokens=training and training.supervised_tokens,
-        trained_depth=network.config.depth,
-        trained_length=training and training.longest_sample,
+        trained_on_prompts=None if was_trained_on is None else sum(was_trained_on),
+        trained_tokens=training.supervised_tokens if training else None,
+        trained_depth=config.depth,
+        trained_length=training.longest_sample if training else None,
         longest_context=max(len(turn.request.prompt) + len(turn.reply) for turn in turns),
         drift=drafter.drift,
-        vocabulary_coverage=sum(table.covered for table in replies.tables) / sum(len(turn.reply) for turn in turns),
-        trees_served=_serves_trees(scorer, drafter),
-        samples=samples(replies.walked, scorer.answers.chat),
+        vocabulary_coverage=num_draftable_tokens / num_reply_tokens,
+        trees_served=is_greedy and bool(engines_with_trees(config.method, target.identity, config.shape)),
+        samples=pick_sample_replies(result.headline_replies, scorer.references.chat),
     )
 
 
-def _scores(
-    scorer: Scorer, drafter: TrainedDrafter, trees: dict[int, Tree], replies: _Replies, baseline: _Replies | None
-) -> Scores:
-    network, rounds = drafter.network, by_prompt(replies.walked)
-    chains = {depth: by_prompt(walk_chain(replies.tables, depth)) for depth in range(1, scorer.reach(network) + 1)}
+def _scores(scorer: Scorer, result: _DrafterReplies, baseline: _DrafterReplies | None) -> Scores:
+    """Return the headline score, and those of every chain, every searched tree and n-gram lookup."""
+    network = result.drafter.network
+    depths = range(1, scorer.max_scored_depth(network) + 1)
+    chain_rounds = {depth: group_by_prompt(walk_chain(result.tables, depth)) for depth in depths}
+    distinct_trees = dict.fromkeys(result.trees.values())  # two budgets may give the same tree
+    headline = summarize(result.headline_rounds, scorer.headline_tree(result.trees).depth)
     return Scores(
-        **summarize(rounds, _headline_tree(scorer, trees).depth).model_dump(),
-        by_depth=[
-            ChainScore(**summarize(found, depth).model_dump(), depth=depth, beyond_trained=depth > network.config.depth)
-            for depth, found in chains.items()
-        ],
-        trees=[_tree_score(replies.tables, each, chains[each.depth]) for each in dict.fromkeys(trees.values())],
-        ngram=_lookup_score(replies, scorer.depth),
-        gain=paired_gain(by_prompt(baseline.walked), rounds) if baseline else None,
+        **headline.model_dump(),
+        by_depth=[_chain_score(chain_rounds[depth], depth, network.config.depth) for depth in depths],
+        trees=[_tree_score(result.tables, tree, chain_rounds[tree.depth]) for tree in distinct_trees],
+        ngram=_ngram_score(result, scorer.depth),
+        gain=paired_gain(baseline.headline_rounds, result.headline_rounds) if baseline else None,
     )
 
 
-def _tree_score(tables: list[Table], tree: Tree, chain: list[Rounds]) -> TreeScore:
-    rounds = by_prompt(walk_tree(tables, tree))
+def _chain_score(rounds: list[Rounds], depth: int, trained_depth: int) -> ChainScore:
+    return ChainScore(**summarize(rounds, depth).model_dump(), depth=depth, beyond_trained=depth > trained_depth)
+
+
+def _tree_score(tables: list[Table], tree: Tree, chain_rounds: list[Rounds]) -> TreeScore:
+    rounds = group_by_prompt(walk_tree(tables, tree))
     return TreeScore(
         **summarize(rounds, tree.depth).model_dump(),
         depth=tree.depth,
         nodes=len(tree),
-        paths=list(map(list, tree.paths)),
-        over_chain=paired_gain(chain, rounds),
+        paths=_paths_as_lists(tree),
+        over_chain=paired_gain(chain_rounds, rounds),
     )
 
 
-def _lookup_score(replies: _Replies, depth: int) -> NgramScore:
-    pairs = zip(replies.tables, replies.lookup, strict=True)
-    rounds = by_prompt([Walked(table.turn, own) for table, (own, _) in pairs])
+def _ngram_score(result: _DrafterReplies, depth: int) -> NgramScore:
+    rounds = group_by_prompt([Walked(reply.table.turn, reply.ngram.rounds) for reply in result.replies])
+    acceptance = summarize(rounds, depth)
+    num_drafted = sum(reply.ngram.num_drafted for reply in result.replies)
     return NgramScore(
-        **summarize(rounds, depth).model_dump(),
-        drafts_per_round=sum(drafted for _, drafted in replies.lookup) / max(sum(map(len, rounds)), 1),
-        drafter_gain=paired_gain(rounds, by_prompt(replies.walked)),
+        **acceptance.model_dump(),
+        drafts_per_round=num_drafted / max(acceptance.rounds, 1),
+        drafter_gain=paired_gain(rounds, result.headline_rounds),
     )
 
 
-def _serves_trees(scorer: Scorer, drafter: TrainedDrafter) -> bool:
-    """Only NxDI verifies trees: for some methods and targets, and only greedily."""
-    config = drafter.network.config
-    serving = Serving("nxdi", ExportSettings(), config.method, scorer.target.identity, config.shape)
-    if scorer.generation.temperature or not (serving.mode and serving.mode.trees):
-        return False
-    return serving.obstacle(trained=True) is None
+def _paths_as_lists(tree: Tree) -> list[list[int]]:
+    return [list(path) for path in tree.paths]

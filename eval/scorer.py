@@ -1,21 +1,20 @@
-"""Run drafters over the replies of the target that they share: by replay, or by decoding."""
+"""Run drafters over the replies of the target that they share, by replay or by real speculative decoding."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from drafthead.configs.defaults import evaluation_length
-from drafthead.configs.engines import MODES
-from drafthead.configs.sections.base import MAX_DEPTH
+from drafthead.configs.engines.registry import any_engine_samples_drafts, needs_packed_trees
 from drafthead.configs.sections.eval import Drafts
 from drafthead.configs.sections.target import GenerationSettings
 from drafthead.data.chat.conversation import Conversation
 from drafthead.data.splits.duplicates import repeats
 from drafthead.data.splits.lengths import thinks
 from drafthead.errors import InputError
-from drafthead.eval import decoding as decoder
 from drafthead.eval.acceptance.breakdown import Walked
 from drafthead.eval.acceptance.rank_tables import Table, tabulate
 from drafthead.eval.acceptance.tree_search import best_packed_tree, best_tree, count_paths
+from drafthead.eval.decoding import decode, require_decodable
 from drafthead.eval.references import Answers, ReplyStore, Turn
 from drafthead.models import ranks
 from drafthead.models.batch import Features
@@ -25,28 +24,30 @@ from drafthead.models.drafters.checkpoint import TrainedDrafter
 from drafthead.models.target.model import Target
 from drafthead.progress import Progress
 
-FURTHER_DEPTHS = 2  # scored beyond the trained one, unless a depth is given
-SEARCH_PROMPTS = 64
+EXTRA_DEPTHS = 2  # that are scored beyond the trained depth, unless a depth is given
+MAX_SEARCH_PROMPTS = 64
+
+TreesByBudget = dict[int, Tree]  # the best tree for each number of nodes
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """Depth and sampling default to the first drafter's own. The length of replies follows the target's size."""
+    """What an evaluation drafts, and how the target answers."""
 
-    depth: int | None = None
-    generation: GenerationSettings | None = None
+    depth: int | None = None  # default: the first drafter's trained depth
+    generation: GenerationSettings | None = None  # default: what the first drafter was trained with
     drafts: Drafts = "greedy"
-    max_new_tokens: int | None = None
-    turns: int | None = None
-    tree: int | None = None  # a budget of nodes, to put that tree in the chain's place
-    trees: Sequence[int] = ()  # budgets to score beside it
-    tree_prompts: Sequence[Conversation] = ()  # on which trees are searched
-    decode: bool = False
-    prompt_set: str | None = None  # names the prompts in the result
+    max_new_tokens: int | None = None  # default: by the target's size
+    turns: int | None = None  # of each conversation; default: all
+    tree: int | None = None  # a number of nodes, to make the headline score that tree's and not a chain's
+    trees: Sequence[int] = ()  # the numbers of nodes of further trees to score
+    tree_prompts: Sequence[Conversation] = ()  # on which the trees are searched
+    decode: bool = False  # really decode, instead of replaying
+    prompt_set: str | None = None  # a name for the prompts in the result
 
 
 class Scorer:
-    """Drafters, attached to the target that they share."""
+    """Attaches drafters to their target, fills in the options' defaults, and runs the drafters over its replies."""
 
     def __init__(
         self,
@@ -56,90 +57,137 @@ class Scorer:
         store: ReplyStore,
         progress: Progress,
     ) -> None:
-        self.target, self.options, self.progress = target, options, progress
+        self.target = target
+        self.options = options
+        self.progress = progress
         self.networks = [drafter.network for drafter in drafters]
-        self.depth = checked_depth(drafters, options.depth)
+        self.depth = common_depth(drafters, options.depth)
         self.generation = options.generation or drafters[0].record.generation
+        default_length = evaluation_length(target.identity.hidden_size, thinks(target.tokenizer, self.generation))
+        self.max_new_tokens = options.max_new_tokens or default_length
         taps = sorted({tap for network in self.networks for tap in network.config.taps})
-        usual_length = evaluation_length(target.identity.hidden_size, thinks(target.tokenizer, self.generation))
-        self.max_new_tokens = options.max_new_tokens or usual_length
-        self.answers = Answers(target, self.generation, self.max_new_tokens, taps, store)
-        if self.depth < drafters[0].network.config.depth and not options.depth:
-            progress.note(f"They are compared at depth {self.depth}, as one of them cannot draft deeper.")
-        limited = self.generation.top_k or self.generation.top_p < 1 or options.drafts == "sampled"
-        if limited and not self.generation.temperature:
-            progress.note("At temperature 0, top-k, top-p and sampled drafts change nothing.")
+        self.references = Answers(target, self.generation, self.max_new_tokens, taps, store)
+        self._note_options_not_followed()
         for drafter in drafters:
             if warning := drafter.attach(target):
                 progress.note(warning)
-            if options.drafts == "sampled" and self.generation.temperature and not self.samples(drafter.network):
-                what = "a tree" if options.tree else drafter.network.config.method
-                progress.note(f"No engine samples the drafts of {what}, so they are greedy.")
 
-    def samples(self, drafter: Drafter) -> bool:
-        """Whether its drafts are sampled. At temperature 0 that would change nothing."""
-        wanted = self.options.drafts == "sampled" and self.generation.temperature > 0 and not self.options.tree
-        return wanted and MODES["vllm", None][drafter.config.method].samples_drafts
+    def samples_drafts(self, drafter: Drafter) -> bool:
+        """Return whether this drafter's drafts are sampled, which needs a chain and an engine that can do so."""
+        return self._wants_sampled_drafts and not self.options.tree and any_engine_samples_drafts(drafter.config.method)
 
-    def reach(self, drafter: Drafter) -> int:
-        """The deepest chain or tree that is scored."""
-        return self.options.depth or min(max(self.depth, drafter.config.depth + FURTHER_DEPTHS), _deepest(drafter))
+    def max_scored_depth(self, drafter: Drafter) -> int:
+        """Return the depth of the deepest chain or tree that is scored for this drafter."""
+        if self.options.depth:
+            return self.options.depth
+        wanted = max(self.depth, drafter.config.depth + EXTRA_DEPTHS)
+        return min(wanted, drafter.config.max_depth)
 
-    def tabulate(self, name: str, prompts: Sequence[Conversation], greedy: bool = False) -> list[list[Table]]:
-        """For each drafter, the table of every reply, on all ranks. If `greedy`, no drafts are sampled."""
-        turns, store, rows = self.options.turns, self.answers.store, []
-        own = ranks.share(list(enumerate(prompts)))
-        with self.progress.task(name, sum(len(found.answer_indices[:turns]) for _, found in own)) as advance:
-            for turn, features in self.answers.turns(own, turns, lambda done: advance(done, "")):
-                rows.append([self._table(drafter, turn, features, greedy) for drafter in self.networks])
+    def headline_tree(self, trees: TreesByBudget) -> Tree:
+        """Return what the headline score drafts: the tree that the options ask for, or else a chain."""
+        return trees[self.options.tree] if self.options.tree else Tree.chain(self.depth)
+
+    def tabulate(self, prompts: Sequence[Conversation], *, task_name: str, greedy: bool = False) -> list[list[Table]]:
+        """Return, for each drafter, the rank table of every reply. The ranks share the work, and each gets all tables.
+
+        With `greedy`, no drafts are sampled whatever the options say.
+        """
+        max_turns = self.options.turns
+        local_prompts = ranks.share(list(enumerate(prompts)))
+        num_turns = sum(len(conversation.answer_indices[:max_turns]) for _, conversation in local_prompts)
+        tables_by_turn = []  # each entry has a table for each drafter
+        with self.progress.task(task_name, num_turns) as advance:
+            for turn, features in self.references.turns(local_prompts, max_turns, lambda done: advance(done, "")):
+                tables_by_turn.append([self._tabulate(drafter, turn, features, greedy) for drafter in self.networks])
+
+        store = self.references.store
         store.replies |= dict(ranks.gather(list(store.replies.items())))
-        rows = sorted(ranks.gather(rows), key=lambda row: (row[0].turn.conversation, row[0].turn.number))
-        return [[row[i] for row in rows] for i in range(len(self.networks))]
+        tables_by_turn = ranks.gather(tables_by_turn)
+        tables_by_turn.sort(key=lambda tables: (tables[0].turn.prompt_index, tables[0].turn.number))
+        return [[tables[index] for tables in tables_by_turn] for index in range(len(self.networks))]
 
-    def search_trees(self, scored_on: Sequence[Conversation]) -> list[dict[int, Tree]]:
-        """For each drafter, its best tree by budget. No prompt that they will be scored on takes part."""
-        budgets, offered = sorted({*self.options.trees, self.options.tree or 0} - {0}), self.options.tree_prompts
-        prompts = [found for found, shared in zip(offered, repeats(offered, scored_on), strict=True) if not shared]
-        prompts = prompts[:SEARCH_PROMPTS]
-        tables = self.tabulate("Searching trees", prompts, greedy=True) if prompts and budgets else []
-        if not any(tables):
-            if self.options.tree:
-                cure = "Give --tree-prompts that fit the target, and differ from the evaluation's."
-                raise InputError("There is no prompt to search the tree on", cure)
-            if self.options.tree_prompts and budgets:
-                self.progress.note("No tree is searched, as the prompts for that are evaluated on, or too long.")
-            return [{} for _ in self.networks]
-        counts = [count_paths(found for table in own for found in table.ranks) for own in tables]
-        packed = [MODES["nxdi", 2][drafter.config.method].packed_trees for drafter in self.networks]
-        searches = [best_packed_tree if needed else best_tree for needed in packed]
-        return [{nodes: search(own, nodes) for nodes in budgets} for own, search in zip(counts, searches, strict=True)]
+    def search_trees(self, scored_prompts: Sequence[Conversation]) -> list[TreesByBudget]:
+        """Return each drafter's best trees. No prompt that they will be scored on takes part in the search."""
+        options = self.options
+        budgets = sorted({budget for budget in (*options.trees, options.tree) if budget})
+        prompts = _without_repeats_of(scored_prompts, options.tree_prompts)[:MAX_SEARCH_PROMPTS]
+        if budgets and prompts:
+            tables_by_drafter = self.tabulate(prompts, task_name="Searching trees", greedy=True)
+            if any(tables_by_drafter):
+                pairs = zip(self.networks, tables_by_drafter, strict=True)
+                return [_best_trees(drafter, tables, budgets) for drafter, tables in pairs]
 
-    def decode(self, drafter: Drafter, tables: list[Table], tree: Tree) -> list[Walked]:
-        decoder.require_decodable(self.target, drafter, tree)
-        walked, own = [], ranks.share(list(enumerate(table.turn for table in tables)))
-        with self.progress.task("Decoding", len(own)) as advance:
-            for place, turn in own:
-                first, *emitted = decoder.decode(
-                    self.target, drafter, turn.request, tree, self.generation, sampled_drafts=self.samples(drafter)
-                )
-                reply = [*first, *(token for tokens in emitted for token in tokens)]
-                walked.append((place, Walked(replace(turn, reply=reply), [len(tokens) - 1 for tokens in emitted])))
+        if options.tree:
+            raise InputError(
+                "There is no prompt to search the tree on",
+                "Give --tree-prompts that fit the target and differ from the evaluation's prompts.",
+            )
+        if options.tree_prompts and budgets:
+            self.progress.note("No tree is searched, because the prompts for that are also evaluated on, or too long.")
+        return [{} for _ in self.networks]
+
+    def decode(self, drafter: Drafter, turns: Sequence[Turn], tree: Tree) -> list[Walked]:
+        """Answer each turn again by real speculative decoding, and return its rounds. The ranks share the work."""
+        require_decodable(self.target, drafter, tree)
+        local_turns = ranks.share(list(enumerate(turns)))
+        decoded = {}
+        with self.progress.task("Decoding", len(local_turns)) as advance:
+            for index, turn in local_turns:
+                decoded[index] = self._decode_turn(drafter, turn, tree)
                 advance(1, "")
-        return [found for _, found in sorted(ranks.gather(walked), key=lambda pair: pair[0])]
+        decoded = dict(ranks.gather(list(decoded.items())))
+        return [decoded[index] for index in range(len(turns))]
 
-    def _table(self, drafter: Drafter, turn: Turn, features: Features, greedy: bool) -> Table:
-        sampling = self.generation if self.samples(drafter) and not greedy else None
-        return tabulate(self.target, drafter, turn, features, self.reach(drafter), sampling)
+    @property
+    def _wants_sampled_drafts(self) -> bool:
+        """At temperature 0, sampling the drafts would change nothing."""
+        return self.options.drafts == "sampled" and self.generation.temperature > 0
+
+    def _note_options_not_followed(self) -> None:
+        if not self.options.depth and self.depth < self.networks[0].config.depth:
+            self.progress.note(f"The drafters are compared at depth {self.depth}, as one of them cannot draft deeper.")
+        has_sampling_options = self.generation.top_k or self.generation.top_p < 1 or self.options.drafts == "sampled"
+        if has_sampling_options and not self.generation.temperature:
+            self.progress.note("At temperature 0, top-k, top-p and sampled drafts change nothing.")
+        for drafter in self.networks:
+            if self._wants_sampled_drafts and not self.samples_drafts(drafter):
+                subject = "a tree" if self.options.tree else drafter.config.method
+                self.progress.note(f"No engine samples the drafts of {subject}, so they are greedy.")
+
+    def _tabulate(self, drafter: Drafter, turn: Turn, features: Features, greedy: bool) -> Table:
+        sampling = self.generation if self.samples_drafts(drafter) and not greedy else None
+        return tabulate(self.target, drafter, turn, features, self.max_scored_depth(drafter), sampling)
+
+    def _decode_turn(self, drafter: Drafter, turn: Turn, tree: Tree) -> Walked:
+        prefill_tokens, *tokens_by_round = decode(
+            self.target, drafter, turn.request, tree, self.generation, sampled_drafts=self.samples_drafts(drafter)
+        )
+        reply = prefill_tokens + [token for tokens in tokens_by_round for token in tokens]
+        accepted_by_round = [len(tokens) - 1 for tokens in tokens_by_round]
+        return Walked(replace(turn, reply=reply), accepted_by_round)
 
 
-def checked_depth(drafters: Sequence[TrainedDrafter], depth: int | None) -> int:
-    """One that all of them can draft to."""
-    shallowest = min((drafter.network for drafter in drafters), key=_deepest)
-    if depth is not None and not 1 <= depth <= _deepest(shallowest):
-        cure = f"Choose 1 to {_deepest(shallowest)}."
-        raise InputError(f"This {shallowest.config.method} drafter cannot draft to depth {depth}", cure)
-    return depth or min(drafters[0].network.config.depth, _deepest(shallowest))
+def common_depth(drafters: Sequence[TrainedDrafter], depth: int | None) -> int:
+    """Return a depth that all these drafters can draft to: `depth`, or else the nearest to the first's trained one."""
+    configs = [drafter.network.config for drafter in drafters]
+    shallowest = min(configs, key=lambda config: config.max_depth)
+    if depth is None:
+        return min(configs[0].depth, shallowest.max_depth)
+    if not 1 <= depth <= shallowest.max_depth:
+        raise InputError(
+            f"This {shallowest.method} drafter cannot draft to depth {depth}",
+            f"Choose a depth from 1 to {shallowest.max_depth}.",
+        )
+    return depth
 
 
-def _deepest(drafter: Drafter) -> int:
-    return drafter.config.depth if drafter.fixed_depth else MAX_DEPTH
+def _without_repeats_of(excluded: Sequence[Conversation], prompts: Sequence[Conversation]) -> list[Conversation]:
+    is_repeat = repeats(prompts, excluded)
+    return [prompt for prompt, repeated in zip(prompts, is_repeat, strict=True) if not repeated]
+
+
+def _best_trees(drafter: Drafter, tables: Sequence[Table], budgets: Sequence[int]) -> TreesByBudget:
+    """Return the best tree for each number of nodes, in a shape that the engines can serve for this method."""
+    counts = count_paths(anchor_ranks for table in tables for anchor_ranks in table.ranks)
+    search = best_packed_tree if needs_packed_trees(drafter.config.method) else best_tree
+    return {nodes: search(counts, nodes) for nodes in budgets}

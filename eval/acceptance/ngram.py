@@ -1,17 +1,17 @@
 """N-gram prompt lookup, the baseline that needs no training.
 
-It follows the engines' rule: find the longest ending of the text that has occurred before, and draft what followed its
-first occurrence.
+It follows the default engine's rule: find the longest ending of the text that has occurred before, and draft what
+followed its first occurrence.
 """
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from drafthead.configs.engines.registry import NGRAM_RULE
 from drafthead.eval.acceptance.replay import Rounds
 
-# The lengths of the endings that are looked up, in tokens.
-SHORTEST = 2
-LONGEST = 5
+SHORTEST = NGRAM_RULE.shortest
+LONGEST = NGRAM_RULE.longest
 
 Tokens = tuple[int, ...]
 
@@ -43,7 +43,7 @@ def lookup_rounds(prompt: Sequence[int], reply: Sequence[int], depth: int) -> Ng
 def _index_ngrams(text: Tokens) -> dict[Tokens, int]:
     """Return, for each n-gram of the text, the position just after its first occurrence."""
     first_end: dict[Tokens, int] = {}
-    for size in range(SHORTEST, LONGEST + 1):
+    for size in range(NGRAM_RULE.shortest, NGRAM_RULE.longest + 1):
         for end in range(size, len(text)):
             first_end.setdefault(text[end - size : end], end)
     return first_end
@@ -51,7 +51,7 @@ def _index_ngrams(text: Tokens) -> dict[Tokens, int]:
 
 def _draft(text: Tokens, length: int, first_end: dict[Tokens, int], depth: int) -> Tokens:
     """Return the drafts that follow the first `length` tokens of the text, taken from those tokens alone."""
-    for size in range(min(LONGEST, length), SHORTEST - 1, -1):
+    for size in range(min(NGRAM_RULE.longest, length), NGRAM_RULE.shortest - 1, -1):
         start = first_end[text[length - size : length]]
         if start < length:  # or else the ending itself is the first occurrence
             return text[start : min(start + depth, length)]

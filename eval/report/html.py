@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 from markupsafe import Markup
 
+from drafthead.configs.engines.registry import NGRAM_RULE
 from drafthead.data.chat.conversation import encodable
-from drafthead.eval.acceptance import ngram
 from drafthead.eval.report.render import REPORT, Series, plot, render
 from drafthead.eval.report.verdict import ranking, tree_support, verdict
 from drafthead.eval.result import CurvePoint, Evaluation
@@ -37,8 +37,7 @@ def write_report(evaluations: Mapping[str, Evaluation], folder: Path) -> None:
         headline=overall.headline,
         findings=overall.findings,
         drafters=drafters,
-        shortest_ngram=ngram.SHORTEST,
-        longest_ngram=ngram.LONGEST,
+        ngram_rule=NGRAM_RULE,
     )
     write_text(folder / REPORT, encodable(page))  # a file's name may not be valid Unicode
 

@@ -1,28 +1,53 @@
-"""The passes of which a round is made, and what it takes to price them."""
+"""The forward passes that a round is made of, and the interface of whatever says how long they take."""
 
 from collections.abc import Collection
 from typing import NamedTuple, Protocol
 
-SERVED_BYTES = 2  # engines hold weights and caches in half precision
-TARGET = -1
+from drafthead.models.drafters.base import DraftPass
+
+TARGET = -1  # the `depth_index` of a pass of the target
 
 
 class Pass(NamedTuple):
-    level: int  # of the drafter, or TARGET
-    sequences: int
-    context: int  # this and the next two are for each sequence
-    tokens: int
-    scored: int  # the tokens that go through the head
+    """One forward pass of the target or the drafter, over a batch of sequences that are all alike."""
+
+    depth_index: int  # as in `DraftPass`, or TARGET
+    num_sequences: int
+    context_length: int  # this and the next two are for each sequence
+    num_tokens: int  # that go through the layers
+    num_scored: int  # that go through the head
+    is_own_launch: bool = True  # as in `DraftPass`
+
+    @staticmethod
+    def of_target(*, num_sequences: int, context_length: int, num_tokens: int, num_scored: int) -> "Pass":
+        """Return a pass of the target."""
+        return Pass(TARGET, num_sequences, context_length, num_tokens, num_scored)
+
+    @staticmethod
+    def of_drafter(draft_pass: DraftPass, *, num_sequences: int, context_length: int) -> "Pass":
+        """Return one of the drafter's own passes, run for a batch of sequences."""
+        return Pass(num_sequences=num_sequences, context_length=context_length, **draft_pass._asdict())
+
+    @property
+    def is_target(self) -> bool:
+        """Whether the target runs this pass, and not the drafter."""
+        return self.depth_index == TARGET
+
+    def for_one_sequence(self) -> DraftPass:
+        """Return this pass of the drafter as the drafter itself describes it."""
+        return DraftPass(self.depth_index, self.num_tokens, self.num_scored, self.is_own_launch)
 
 
-class Costs(Protocol):
-    device: str
+class CostModel(Protocol):
+    """Says how long passes take on some hardware. `Roofline` estimates that, and `Timing` measures it."""
+
+    device: str  # the hardware in words, such as "one H100"
     estimated: bool
     error: float  # the share by which a true speed-up may lie below or above the predicted one
-    most: int  # the sequences whose caches fit
+    max_concurrency: int  # the number of sequences whose caches fit
 
-    def next_load(self, load: int) -> int | None:
-        """The next concurrency to look at, if the device can hold it."""
+    def next_concurrency(self, concurrency: int) -> int | None:
+        """Return the concurrency to look at after this one, or None to stop. This one's passes are priced already."""
 
     def seconds(self, passes: Collection[Pass]) -> dict[Pass, float]:
-        """What each takes. They all have the same number of sequences."""
+        """Return how long each of these passes takes. They all have the same number of sequences."""

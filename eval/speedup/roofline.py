@@ -1,70 +1,113 @@
-"""Costs on a named accelerator: a pass's bytes or arithmetic, whichever is slower, and a measured cost of verifying."""
+"""Estimate how long passes take on a named accelerator, from its data sheet.
+
+Each part of a pass takes as long as reading its bytes or doing its arithmetic, whichever is slower. To that come fixed
+overheads, and a cost of verifying that is fitted to published measurements.
+"""
 
 import math
 from collections.abc import Collection
 
 from drafthead.configs.accelerators import ACCELERATORS, AcceleratorName
-from drafthead.eval.speedup.cost_model import SERVED_BYTES, TARGET, Pass
+from drafthead.configs.engines.base import BYTES_PER_WEIGHT
+from drafthead.eval.speedup.cost_model import Pass
 from drafthead.models.costs.sizes import Size
 
 # Assumptions about a well-tuned engine. They give the plain decoding steps that are published for Llama-3.1-8B.
-BANDWIDTH_SHARE, ARITHMETIC_SHARE = 0.8, 0.6
-PASS_SECONDS, LAYER_SECONDS = 250e-6, 25e-6  # launches, sampling and small kernels
-WEIGHT_SHARE, USABLE_SHARE = 0.5, 0.9  # of memory
-MOST_LOAD = 1024
+BANDWIDTH_SHARE = 0.8
+ARITHMETIC_SHARE = 0.6
+PASS_SECONDS = 250e-6  # launches and sampling
+LAYER_SECONDS = 25e-6  # small kernels
+WEIGHT_MEMORY_SHARE = 0.5
+USABLE_MEMORY_SHARE = 0.9
+MAX_CONCURRENCY = 1024
 # Engines pay more for a round than its bytes and arithmetic: this share of a lone decoding step, times the square root
 # of the drafts that they verify at once. It is fitted to published speed-ups; see docs/speedup.md.
 VERIFICATION_SHARE = 0.084
 
+_LONE_STEP = Pass.of_target(num_sequences=1, context_length=0, num_tokens=1, num_scored=1)
+
 
 class Roofline:
+    """The `CostModel` of a target and a drafter on one or several chips of a named accelerator."""
+
     estimated = True
     error = 0.2
 
     def __init__(
-        self, name: AcceleratorName, target: Size, drafter: Size, context: int, tensor_parallel: int | None = None
+        self,
+        accelerator: AcceleratorName,
+        target: Size,
+        drafter: Size,
+        context_length: int,
+        tensor_parallel: int | None = None,
     ) -> None:
-        """Without a `tensor_parallel` degree, the target takes the fewest chips that it half fills at most."""
-        self.chip, self.target, self.drafter = ACCELERATORS[name], target, drafter
-        self.devices = tensor_parallel / self.chip.cores if tensor_parallel else self._fewest_chips()
-        if self.devices < 1:
-            self.device = f"{tensor_parallel} of the {self.chip.cores} cores of a {name}"
+        """Without a `tensor_parallel` degree, the target takes the fewest chips whose memory it at most half fills."""
+        self.chip = ACCELERATORS[accelerator]
+        self.target = target
+        self.drafter = drafter
+        # Less than 1 if the engine takes only some cores of a chip.
+        self.num_chips = tensor_parallel / self.chip.cores if tensor_parallel else self._fewest_chips()
+        if self.num_chips < 1:
+            self.device = f"{tensor_parallel} of the {self.chip.cores} cores of a {accelerator}"
+        elif self.num_chips == 1:
+            self.device = f"one {accelerator}"
         else:
-            self.device = f"{self.devices:g} x {name}" if self.devices > 1 else f"one {name}"
-        room = USABLE_SHARE * self.chip.memory * self.devices / SERVED_BYTES - target.stored - drafter.stored
-        self.most = max(1, int(room / (target.cached_for(context) + drafter.cached_for(context))))
+            self.device = f"{self.num_chips:g} x {accelerator}"
 
-    def next_load(self, load: int) -> int | None:
-        return 2 * load if 2 * load <= min(self.most, MOST_LOAD) else None
+        usable_values = USABLE_MEMORY_SHARE * self.chip.memory * self.num_chips / BYTES_PER_WEIGHT
+        cache_values = usable_values - target.stored - drafter.stored
+        values_per_sequence = target.cached_for(context_length) + drafter.cached_for(context_length)
+        self.max_concurrency = max(1, int(cache_values / values_per_sequence))
+
+    def next_concurrency(self, concurrency: int) -> int | None:
+        """Return twice this concurrency, or None if that is too high or its caches do not fit."""
+        doubled = 2 * concurrency
+        return doubled if doubled <= min(self.max_concurrency, MAX_CONCURRENCY) else None
 
     def seconds(self, passes: Collection[Pass]) -> dict[Pass, float]:
-        return {
-            one: self._target_seconds(one) if one.level == TARGET else self._seconds(one, self.drafter)
-            for one in passes
-        }
+        """Return the estimated time of each pass."""
+        return {forward: self._seconds(forward) for forward in passes}
 
     def _fewest_chips(self) -> int:
-        chips = 1
-        while SERVED_BYTES * self.target.stored > WEIGHT_SHARE * self.chip.memory * chips:
-            chips *= 2
-        return chips
+        num_chips = 1
+        while BYTES_PER_WEIGHT * self.target.stored > WEIGHT_MEMORY_SHARE * self.chip.memory * num_chips:
+            num_chips *= 2
+        return num_chips
 
-    def _target_seconds(self, one: Pass) -> float:
-        drafts = one.sequences * (one.scored - 1)
-        lone_step = self._seconds(Pass(TARGET, 1, 0, 1, 1), self.target)
-        return self._seconds(one, self.target) + VERIFICATION_SHARE * math.sqrt(drafts) * lone_step
+    def _seconds(self, forward: Pass) -> float:
+        if not forward.is_target:
+            return self._model_seconds(forward, self.drafter)
+        num_drafts = forward.num_sequences * (forward.num_scored - 1)
+        verification = VERIFICATION_SHARE * math.sqrt(num_drafts) * self._model_seconds(_LONE_STEP, self.target)
+        return self._model_seconds(forward, self.target) + verification
 
-    def _seconds(self, one: Pass, size: Size) -> float:
-        tokens, seen = one.sequences * one.tokens, one.context + (one.tokens + 1) / 2
-        # More tokens wake more experts, so verifying is not free on a mixture even at a load of one.
-        woken = size.experts * (1 - (1 - size.expert_share) ** tokens)
-        layers = self._slower(size.body + woken, 2 * tokens * (size.body + size.experts * size.expert_share))
-        head = self._slower(size.head, 2 * one.sequences * one.scored * size.head)
-        cache = one.sequences * size.cached_for(one.context + one.tokens)
-        attention = self._slower(cache, 4 * tokens * seen * size.width * size.layers) if cache else 0
-        launched = one.level <= 0 or size.cached > 0  # heads that wait for no earlier draft all run in one pass
-        return launched * PASS_SECONDS + size.layers * LAYER_SECONDS + (layers + head + attention) / self.devices
+    def _model_seconds(self, forward: Pass, size: Size) -> float:
+        """Return the time of one pass through a model of this size, without the cost of verifying."""
+        launch = PASS_SECONDS if forward.is_own_launch else 0
+        layers = self._layer_seconds(forward, size)
+        head_flops = 2 * forward.num_sequences * forward.num_scored * size.head
+        head = self._read_or_compute_seconds(values=size.head, flops=head_flops)
+        attention = self._attention_seconds(forward, size)
+        return launch + size.layers * LAYER_SECONDS + (layers + head + attention) / self.num_chips
 
-    def _slower(self, values: float, flops: float) -> float:
-        reading = SERVED_BYTES * values / (BANDWIDTH_SHARE * self.chip.bandwidth)
-        return max(reading, flops / (ARITHMETIC_SHARE * self.chip.flops))
+    def _layer_seconds(self, forward: Pass, size: Size) -> float:
+        num_tokens = forward.num_sequences * forward.num_tokens
+        # More tokens reach more experts, so verifying is not free on a mixture even for a lone request.
+        experts_read = size.experts * (1 - (1 - size.expert_share) ** num_tokens)
+        weights_per_token = size.body + size.experts * size.expert_share
+        return self._read_or_compute_seconds(values=size.body + experts_read, flops=2 * num_tokens * weights_per_token)
+
+    def _attention_seconds(self, forward: Pass, size: Size) -> float:
+        cached_values = forward.num_sequences * size.cached_for(forward.context_length + forward.num_tokens)
+        if not cached_values:
+            return 0
+        num_queries = forward.num_sequences * forward.num_tokens
+        keys_per_query = forward.context_length + (forward.num_tokens + 1) / 2
+        flops = 4 * num_queries * keys_per_query * size.width * size.layers
+        return self._read_or_compute_seconds(values=cached_values, flops=flops)
+
+    def _read_or_compute_seconds(self, *, values: float, flops: float) -> float:
+        """Return the time that one chip takes to read these values or to do this arithmetic, whichever is longer."""
+        reading = BYTES_PER_WEIGHT * values / (BANDWIDTH_SHARE * self.chip.bandwidth)
+        computing = flops / (ARITHMETIC_SHARE * self.chip.flops)
+        return max(reading, computing)

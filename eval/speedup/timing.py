@@ -1,4 +1,4 @@
-"""Costs on this device: each pass is run as the decoder runs it, on made-up tokens, and timed."""
+"""Measure how long passes take on this machine, by running them as the decoder does on made-up tokens."""
 
 import statistics
 import time
@@ -7,76 +7,109 @@ from collections.abc import Callable, Collection
 import torch
 
 from drafthead.configs.sections.target import GenerationSettings
-from drafthead.eval.speedup.cost_model import TARGET, Pass
+from drafthead.eval.speedup.cost_model import Pass
 from drafthead.models.decoding.kv_cache import KVCache
 from drafthead.models.decoding.sampling import choose
+from drafthead.models.decoding.tree import Tree
 from drafthead.models.drafters.base import Drafter
 from drafthead.models.target.model import Target
 
-FEWEST_REPEATS, MOST_REPEATS, SECONDS_PER_LOAD = 3, 15, 4.0
-LOAD_FACTOR, MOST_LOAD, SLOWEST_PASS = 4, 256, 1.0  # so that timing takes well under a minute
+# These limits keep the whole timing well under a minute.
+MIN_REPEATS = 3
+MAX_REPEATS = 15
+SECONDS_PER_CONCURRENCY = 4.0  # after which it stops repeating
+CONCURRENCY_FACTOR = 4
+MAX_CONCURRENCY = 256
+MAX_PASS_SECONDS = 1.0
 
 
 class Timing:
+    """The `CostModel` of drafthead's own decoder, on the device that the target is on."""
+
     estimated = False
     error = 0.05  # against live decoding
 
-    def __init__(self, target: Target, drafter: Drafter, generation: GenerationSettings, context: int) -> None:
-        self.target, self.drafter, self.generation = target, drafter, generation
-        gpu = target.device.type == "cuda"
-        self.device = f"this {torch.cuda.get_device_name(target.device) if gpu else target.device.type.upper()}"
-        self.most, self._slowest = max(1, target.cache_slots() // context), 0.0
-        self._features = target.run(self._tokens(1, 1), drafter.config.taps)[0]
+    def __init__(self, target: Target, drafter: Drafter, generation: GenerationSettings, context_length: int) -> None:
+        self.target = target
+        self.drafter = drafter
+        self.generation = generation
+        if target.device.type == "cuda":
+            self.device = f"this {torch.cuda.get_device_name(target.device)}"
+        else:
+            self.device = f"this {target.device.type.upper()}"
+        self.max_concurrency = max(1, target.cache_slots() // context_length)
+        self._slowest_seconds = 0.0  # of the passes that were timed last
+        # The hidden states of one token, which stand in for those of every token that the drafter reads.
+        self._features = target.run(self._random_tokens(1, 1), drafter.config.taps)[0]
 
-    def next_load(self, load: int) -> int | None:
-        fits = LOAD_FACTOR * load <= min(self.most, MOST_LOAD)
-        return LOAD_FACTOR * load if fits and LOAD_FACTOR * self._slowest <= SLOWEST_PASS else None
+    @property
+    def most(self) -> int:
+        return self.max_concurrency
+
+    def next_concurrency(self, concurrency: int) -> int | None:
+        """Return the next concurrency to time, or None if its caches would not fit or its passes would be too slow."""
+        higher = CONCURRENCY_FACTOR * concurrency
+        fits = higher <= min(self.max_concurrency, MAX_CONCURRENCY)
+        is_quick = CONCURRENCY_FACTOR * self._slowest_seconds <= MAX_PASS_SECONDS
+        return higher if fits and is_quick else None
 
     @torch.no_grad()
     def seconds(self, passes: Collection[Pass]) -> dict[Pass, float]:
-        """The median of several turns round all passes, so that a slow moment of the machine touches them alike."""
-        slots = max(one.context + one.tokens for one in passes)
-        caches = KVCache(slots), KVCache(slots + max(one.sequences * one.tokens for one in passes))
-        # One token allots the room. What stands in the other slots does not change the time.
-        self._run(Pass(TARGET, next(iter(passes)).sequences, 0, 1, 1), caches[0])()
-        self._run(Pass(0, 1, 0, 1, 1), caches[1])()
-        times: dict[Pass, list[float]] = {one: [] for one in passes}
-        deadline = time.perf_counter() + SECONDS_PER_LOAD
-        for repeat in range(MOST_REPEATS):
-            if repeat >= FEWEST_REPEATS and time.perf_counter() > deadline:
+        """Return the median time of each pass. They take turns, so that a slow moment of the machine hits all alike."""
+        target_cache, drafter_cache = self._allocate_caches(passes)
+        timings: dict[Pass, list[float]] = {forward: [] for forward in passes}
+        deadline = time.perf_counter() + SECONDS_PER_CONCURRENCY
+        for repeat in range(MAX_REPEATS):
+            if repeat >= MIN_REPEATS and time.perf_counter() > deadline:
                 break
-            for one, found in times.items():
-                run = self._run(one, caches[one.level != TARGET])
+            for forward in passes:
+                if forward.is_target:
+                    run = self._prepare_target_pass(forward, target_cache)
+                else:
+                    run = self._prepare_drafter_pass(forward, drafter_cache)
                 started = time.perf_counter()
                 run()
-                found.append(time.perf_counter() - started)
-        medians = {one: statistics.median(found) for one, found in times.items()}
-        self._slowest = max(medians.values())
+                timings[forward].append(time.perf_counter() - started)
+        medians = {forward: statistics.median(seconds) for forward, seconds in timings.items()}
+        self._slowest_seconds = max(medians.values())
         return medians
 
-    def _run(self, one: Pass, cache: KVCache) -> Callable[[], object]:
-        """Each ends by reading its tokens back, which also waits for a GPU."""
-        target, drafter, tokens = self.target, self.drafter, self._tokens(one.sequences, one.tokens)
-        cache.truncate(one.context)
+    def _allocate_caches(self, passes: Collection[Pass]) -> tuple[KVCache, KVCache]:
+        """Return the target's cache and the drafter's, each with room for any of these passes.
 
-        def verify() -> object:
-            final = target.run(tokens, drafter.config.taps, cache).final[:, -one.scored :].flatten(0, 1)
-            return choose(target.teacher.logits(final), self.generation, torch.zeros(len(final))).tolist()
+        A first small pass allocates the memory. What the other slots hold does not change the time.
+        """
+        longest_sequence = max(forward.context_length + forward.num_tokens for forward in passes)
+        largest_batch = max(forward.num_sequences * forward.num_tokens for forward in passes)
+        num_sequences = next(iter(passes)).num_sequences
 
-        # A drafter has no batch, so all sequences' slots share one context.
-        slots, features = tokens.flatten(), self._features[torch.zeros(tokens.numel(), dtype=torch.long)]
-        positions = one.context + torch.arange(one.tokens, device=target.device).repeat(one.sequences)
-        visible = slots.new_ones(len(slots), one.context + len(slots), dtype=torch.bool).tril(one.context)
-        earlier = drafter.read(features, slots)
+        target_cache = KVCache(longest_sequence)
+        target_pass = Pass.of_target(num_sequences=num_sequences, context_length=0, num_tokens=1, num_scored=1)
+        self._prepare_target_pass(target_pass, target_cache)()
 
-        def draft() -> object:
-            carried = earlier if one.level else drafter.read(features, slots)
-            states, _ = drafter.step(one.level, slots, carried, positions, visible, cache)
-            return drafter.logits(states[-one.sequences * one.scored :], one.level).argmax(-1).tolist()
+        drafter_cache = KVCache(longest_sequence + largest_batch)  # a drafter has no batch, so all sequences share it
+        smallest = self.drafter.passes(Tree.chain(1), num_verified=1)[0]
+        self._prepare_drafter_pass(Pass.of_drafter(smallest, num_sequences=1, context_length=0), drafter_cache)()
+        return target_cache, drafter_cache
 
-        return verify if one.level == TARGET else draft
+    def _prepare_target_pass(self, forward: Pass, cache: KVCache) -> Callable[[], object]:
+        """Return a function that runs this pass. It reads its tokens back, and so waits for a GPU."""
+        tokens = self._random_tokens(forward.num_sequences, forward.num_tokens)
+        cache.truncate(forward.context_length)
 
-    def _tokens(self, *shape: int) -> torch.Tensor:
-        """Varied, so that a mixture wakes different experts."""
+        def run() -> object:
+            hidden_states = self.target.run(tokens, self.drafter.config.taps, cache).final
+            scored = hidden_states[:, -forward.num_scored :].flatten(0, 1)
+            return choose(self.target.teacher.logits(scored), self.generation, torch.zeros(len(scored))).tolist()
+
+        return run
+
+    def _prepare_drafter_pass(self, forward: Pass, cache: KVCache) -> Callable[[], object]:
+        tokens = self._random_tokens(forward.num_sequences, forward.num_tokens)
+        return self.drafter.rehearse(forward.for_one_sequence(), tokens, self._features, forward.context_length, cache)
+
+    def _random_tokens(self, num_sequences: int, num_tokens: int) -> torch.Tensor:
+        """Return token ids that vary, so that a mixture routes them to different experts."""
         generator = torch.Generator().manual_seed(0)
-        return torch.randint(self.target.identity.vocab_size, shape, generator=generator).to(self.target.device)
+        tokens = torch.randint(self.target.identity.vocab_size, (num_sequences, num_tokens), generator=generator)
+        return tokens.to(self.target.device)

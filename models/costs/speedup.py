@@ -8,6 +8,9 @@ from collections.abc import Sequence
 
 from pydantic import BaseModel
 
+from drafthead.configs.engines.base import Serving
+from drafthead.models.decoding.tree import Tree
+
 Range = tuple[float, float]  # the low end and the high end
 
 
@@ -21,6 +24,22 @@ def fastest_tree_index(speedups: Sequence[float], node_counts: Sequence[int]) ->
     """Return the index of the tree with the highest speed-up. Of two that are equally fast, the larger wins."""
     ranking = list(zip(speedups, node_counts, strict=True))
     return ranking.index(max(ranking))
+
+
+def served_tree(
+    serving: Serving, *, trained_depth: int, best_depth: int | None, fastest_paths: Sequence[Sequence[int]] | None
+) -> Tree:
+    """Return the chain or tree that an export drafts, given what an evaluation predicted to be fastest.
+
+    An engine that runs all heads gets the fastest tree, with a chain through every head. Any other gets a chain, as
+    deep as its settings say. Its export may still swap that for a tree, but only for one that is no slower.
+    """
+    if not serving.runs_all_heads:
+        return Tree.chain(serving.settings.depth or best_depth or trained_depth)
+    chain = Tree.chain(trained_depth)
+    if fastest_paths and serving.mode and serving.mode.trees:
+        return Tree.of([*fastest_paths, *chain.paths])
+    return chain
 
 
 class SpeedupFigures(BaseModel, frozen=True):
