@@ -1,1 +1,1 @@
-"""Commands, progress display and the `run` pipeline."""
+"""The `drafthead` command: its sub-commands, what they print, and the `run` pipeline."""

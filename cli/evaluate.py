@@ -1,11 +1,11 @@
 """`drafthead eval`, and the same stage of a run: find the prompts, score, predict the speed-up, and write the files."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from drafthead.cli.flags import DraftingFlags
 from drafthead.configs.loader import read_recipe, with_flags
-from drafthead.configs.schema import Recipe
 from drafthead.configs.sections.eval import EvalSettings
 from drafthead.configs.sections.export import ExportSettings
 from drafthead.data.chat.conversation import Conversation
@@ -18,24 +18,24 @@ from drafthead.eval.references import ReplyStore
 from drafthead.eval.report.html import write_report
 from drafthead.eval.report.training_curve import read_curve
 from drafthead.eval.result import Evaluation
-from drafthead.eval.scorer import checked_depth
-from drafthead.eval.speedup import predict, predict_by_engine
-from drafthead.export.manifest import Manifest
+from drafthead.eval.scorer import common_depth
+from drafthead.eval.speedup import with_predictions
+from drafthead.eval.wording import count_of
+from drafthead.export.opening import doubts, open_drafter
+from drafthead.export.provenance.stored import stored_settings
 from drafthead.files import write_json
 from drafthead.models import ranks
 from drafthead.models.drafters.checkpoint import TrainedDrafter
-from drafthead.models.files.hub import Repository
 from drafthead.models.target.model import Target
 from drafthead.progress import Progress
 from drafthead.run_dir import RunFolder
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class EvalJob:
-    """Drafters by name, and the prompts that they are to share."""
+    """One evaluation of one or several drafters, with all that is known before the target is loaded."""
 
-    drafters: dict[str, TrainedDrafter]
-    runs: list[RunFolder]
+    drafters: dict[str, TrainedDrafter]  # by the path that the user named each with
     settings: EvalSettings
     export: ExportSettings  # whose hardware the speed-up is for
     prompts: list[Conversation]
@@ -45,122 +45,177 @@ class EvalJob:
     def of(
         drafters: dict[str, TrainedDrafter], settings: EvalSettings, export: ExportSettings, options: Options
     ) -> "EvalJob":
+        """Return the job for these drafters, with its prompts read."""
         if len({drafter.record.adapter for drafter in drafters.values()}) > 1:
             raise InputError(
                 "These drafters run on targets with different adapters, which would not write the same text",
                 "Evaluate each on its own.",
             )
-        runs = [RunFolder.holding(Path(name)) for name in drafters]
-        prompt_set, prompts = evaluation_prompts(settings, runs[0])
-        return EvalJob(drafters, runs, settings, export, prompts, replace(options, prompt_set=prompt_set))
+        prompt_set, prompts = evaluation_prompts(settings, _first_run(drafters))
+        options = replace(options, prompt_set=prompt_set)
+        return EvalJob(drafters=drafters, settings=settings, export=export, prompts=prompts, options=options)
 
-    def hold(self, target: Target, output: Path | None, progress: Progress) -> dict[str, Evaluation]:
-        """Replies are reused from `output` and from the drafters' runs, and kept in `output`."""
-        runs, settings = self.runs, self.settings
-        store = ReplyStore.load([*(run.eval for run in runs), *([output] if output else [])])
+    @staticmethod
+    def from_flags(
+        drafters: dict[str, TrainedDrafter], changes: Mapping[str, object], drafting: DraftingFlags, *, decode: bool
+    ) -> "EvalJob":
+        """Return the job of `drafthead eval`: the settings of the first drafter's run, with the flags' `changes`."""
+        settings = settings_of(_first_run(drafters))
+        if "prompts" in changes:
+            settings = settings.changed(limit=None)  # the run's limit was meant for the run's prompts
+        settings = with_flags(settings, changes)
+        options = replace(options_for(drafters, settings, drafting), decode=decode)
+        first_drafter = next(iter(drafters.values()))
+        return EvalJob.of(drafters, settings, stored_settings(first_drafter), options)
+
+    def run(self, target: Target, output: Path | None, progress: Progress) -> dict[str, Evaluation]:
+        """Score the drafters and predict their speed-ups. Every rank gets the results.
+
+        The target's replies are reused from `output` and from the drafters' runs, and are saved in `output`.
+        """
+        reply_folders = [_run_of(path).eval for path in self.drafters]
+        if output:
+            reply_folders.append(output)
+        store = ReplyStore.load(reply_folders)
         scored = compare(list(self.drafters.values()), target, self.prompts, self.options, store, progress)
+
         evaluations = {}
         if ranks.is_first():  # the others wait, so that they do not disturb the timing
             if output:
                 store.save(output)
             with progress.task("Predicting speed", len(scored)) as advance:
-                for (name, drafter), found, run in zip(self.drafters.items(), scored, runs, strict=True):
-                    given = found, target, drafter.network, settings.accelerator, settings.concurrency, self.export
-                    speedup = predict(*given)
-                    if speedup.concurrency < settings.concurrency:
-                        progress.note(f"Only {speedup.concurrency} such requests fit {speedup.device} at once.")
-                    more = {
-                        "speedup": speedup,
-                        "speedup_by_engine": predict_by_engine(*given),
-                        "training_curve": read_curve(run.metrics),
-                    }
-                    evaluations[name] = found.model_copy(update=more)
+                for path, evaluation in zip(self.drafters, scored, strict=True):
+                    evaluations[path] = self._complete(path, evaluation, target, progress)
                     advance(1, "")
         return dict(ranks.gather(list(evaluations.items())))
 
+    def _complete(self, path: str, evaluation: Evaluation, target: Target, progress: Progress) -> Evaluation:
+        """Return the evaluation of the drafter at `path` with its speed-ups and its training curve."""
+        evaluation = with_predictions(
+            evaluation,
+            target,
+            self.drafters[path].network,
+            accelerator=self.settings.accelerator,
+            concurrency=self.settings.concurrency,
+            export=self.export,
+        )
+        speedup = evaluation.speedup
+        if speedup and speedup.concurrency < self.settings.concurrency:
+            progress.note(
+                f"The speed-up is for concurrency {speedup.concurrency}, "
+                f"because no more such requests fit on {speedup.device} at once."
+            )
+        return evaluation.model_copy(update={"training_curve": read_curve(_run_of(path).metrics)})
 
-def options_for(
-    drafters: Mapping[str, TrainedDrafter],
-    settings: EvalSettings,
-    sampling: Mapping[str, object],
-    *,
-    depth: int | None = None,
-    tree: int | None = None,
-    tree_prompts: str | None = None,
-    decode: bool = False,
-) -> Options:
-    """Whatever the flags leave open comes from the settings, and from the first drafter and its run."""
-    checked_depth(list(drafters.values()), depth)  # before the target loads
-    name, first = next(iter(drafters.items()))
-    run = RunFolder.holding(Path(name))
+
+def open_drafters(paths: Sequence[str], target: str | None, progress: Progress) -> dict[str, TrainedDrafter]:
+    """Return the drafters at these paths, all for `target` or else for the first one's, and note any doubts."""
+    first_path, *other_paths = paths
+    first = open_drafter(first_path, target)
+    drafters = {first_path: first}
+    for path in other_paths:
+        drafters[path] = open_drafter(path, target or first.record.target.model)
+    for drafter in drafters.values():
+        for doubt in doubts(drafter):
+            progress.note(doubt)
+    return drafters
+
+
+def options_for(drafters: Mapping[str, TrainedDrafter], settings: EvalSettings, drafting: DraftingFlags) -> Options:
+    """Return the options that the flags ask for. The rest come from the settings, the first drafter and its run."""
+    common_depth(list(drafters.values()), drafting.depth)  # refuses a bad depth before the target loads
+    first_drafter = next(iter(drafters.values()))
+    generation = with_flags(first_drafter.record.generation, drafting.generation_changes)
+    if drafting.tree_prompts:
+        tree_prompts = read_conversations(drafting.tree_prompts)
+    else:
+        tree_prompts = tree_search_prompts(_first_run(drafters), required=bool(drafting.tree))
     return Options(
-        **settings.model_dump(include={"drafts", "max_new_tokens", "turns"}),
-        depth=depth,
-        generation=with_flags(first.record.generation, sampling),
-        tree=tree,
-        trees=() if tree else settings.trees,
-        tree_prompts=read_conversations(tree_prompts) if tree_prompts else validation_prompts(run, wanted=bool(tree)),
-        decode=decode,
+        depth=drafting.depth,
+        generation=generation,
+        drafts=settings.drafts,
+        max_new_tokens=settings.max_new_tokens,
+        turns=settings.turns,
+        tree=drafting.tree,
+        trees=() if drafting.tree else settings.trees,
+        tree_prompts=tree_prompts,
     )
 
 
-def recipe_of(folder: RunFolder) -> Recipe | None:
-    return read_recipe(folder.recipe) if folder.recipe.exists() else None
-
-
-def settings_of(folder: RunFolder) -> EvalSettings:
-    return recipe.eval if (recipe := recipe_of(folder)) else EvalSettings()
-
-
-def export_settings_of(path: str) -> ExportSettings:
-    """Return the settings of the export at `path`, or else of the run that it lies in."""
-    if manifest := Manifest.of(Repository.at(path)):
-        return manifest.settings
-    return recipe.export if (recipe := recipe_of(RunFolder.holding(Path(path)))) else ExportSettings()
+def settings_of(run: RunFolder) -> EvalSettings:
+    """Return the `eval` section of a run's recipe, or the defaults if the folder is no run."""
+    return read_recipe(run.recipe).eval if run.recipe.exists() else EvalSettings()
 
 
 def evaluation_prompts(settings: EvalSettings, run: RunFolder) -> tuple[str, list[Conversation]]:
-    """A name and its prompts: the settings' file; else those held out of the run; else the shipped set."""
+    """Return a name and the prompts: those of the settings' file, else those held out of the run, else shipped ones."""
+    path = settings.prompts
     held_out = DataFolder(run.data).held_out
-    path = settings.prompts or (str(held_out) if held_out.exists() else None)
-    return path or "shipped", read_conversations(path or EVALUATION_PROMPTS)[: settings.limit]
+    if not path and held_out.exists():
+        path = str(held_out)
+    prompts = read_conversations(path or EVALUATION_PROMPTS)
+    return path or "shipped", prompts[: settings.limit]
 
 
-def validation_prompts(run: RunFolder, wanted: bool) -> list[Conversation]:
-    """To search trees on. Without a run's own, the shipped seeds stand in if a tree is `wanted`."""
-    own = DataFolder(run.data).validation
-    return read_conversations(own) if own.exists() else read_conversations(SEED_PROMPTS) if wanted else []
+def tree_search_prompts(run: RunFolder, *, required: bool) -> list[Conversation]:
+    """Return the run's validation prompts. If it has none, return the shipped seeds where some are `required`."""
+    validation = DataFolder(run.data).validation
+    if validation.exists():
+        return read_conversations(validation)
+    return read_conversations(SEED_PROMPTS) if required else []
 
 
-def as_json(evaluations: Mapping[str, Evaluation]) -> dict[str, object]:
+def results_as_json(evaluations: Mapping[str, Evaluation]) -> dict[str, object]:
+    """Return the contents of `eval.json`: one drafter's evaluation, or a list of several with their names."""
     if len(evaluations) == 1:
-        return Evaluation.as_json(*evaluations.values())
-    drafters = [{"name": name, **found.model_dump()} for name, found in evaluations.items()]
+        (evaluation,) = evaluations.values()
+        return evaluation.as_json()
+    drafters = [{"name": name, **evaluation.model_dump()} for name, evaluation in evaluations.items()]
     return {"format_version": result.FORMAT_VERSION, "drafters": drafters}
 
 
-def save(evaluations: Mapping[str, Evaluation], folder: Path) -> None:
+def save_results(evaluations: Mapping[str, Evaluation], folder: Path) -> None:
+    """Write the report and `eval.json`, on the first rank."""
     if ranks.is_first():
         write_report(evaluations, folder)
-        write_json(folder / result.FILE_NAME, as_json(evaluations))  # last, as it marks the stage done
+        write_json(folder / result.FILE_NAME, results_as_json(evaluations))  # last, as it marks the stage done
 
 
-def require_acceptance(evaluations: Mapping[str, Evaluation], least: float) -> None:
-    """Fail the gate of --min-acceptance unless every drafter reaches `least` on evidence that counts."""
-    trained = [
-        f"{name} was trained on {found.trained_on_prompts} of the {found.prompts} prompts"
-        for name, found in evaluations.items()
-        if found.trained_on_prompts
+def require_acceptance(evaluations: Mapping[str, Evaluation], minimum: float) -> None:
+    """Fail the gate of --min-acceptance, unless every drafter reaches `minimum` on prompts that are new to it."""
+    contaminated = [
+        f"{name} was trained on {evaluation.trained_on_prompts} of the {evaluation.prompts} prompts"
+        for name, evaluation in evaluations.items()
+        if evaluation.trained_on_prompts
     ]
-    if trained:
-        cure = "Evaluate on other prompts, or name these in eval.prompts before you train."
-        raise CheckError(f"--min-acceptance cannot pass: {', '.join(trained)}", cure)
-    short = [
-        f"{name} has {found.judged.acceptance_length:.3f}"
-        + (f" without its {found.looping_replies} looping replies" if found.looping_replies else "")
-        for name, found in evaluations.items()
-        if found.judged.acceptance_length < least
+    if contaminated:
+        raise CheckError(
+            f"--min-acceptance cannot pass: {', '.join(contaminated)}",
+            "Evaluate on other prompts, or name these in eval.prompts before you train.",
+        )
+    too_low = [
+        _describe_acceptance(name, evaluation)
+        for name, evaluation in evaluations.items()
+        if evaluation.judged.acceptance_length < minimum
     ]
-    if short:
-        cure = "Train on more of this traffic, or draft deeper."
-        raise CheckError(f"The acceptance length is below --min-acceptance {least:g}: {', '.join(short)}", cure)
+    if too_low:
+        raise CheckError(
+            f"The acceptance length is below --min-acceptance {minimum:g}: {', '.join(too_low)}",
+            "Train on more of this traffic, or draft deeper.",
+        )
+
+
+def _describe_acceptance(name: str, evaluation: Evaluation) -> str:
+    description = f"{name} has {evaluation.judged.acceptance_length:.3f}"
+    if evaluation.looping_replies:
+        description += f" without its {count_of(evaluation.looping_replies, 'looping reply', 'looping replies')}"
+    return description
+
+
+def _run_of(path: str) -> RunFolder:
+    return RunFolder.holding(Path(path))
+
+
+def _first_run(drafters: Mapping[str, TrainedDrafter]) -> RunFolder:
+    """Return the run of the first drafter, which supplies the defaults for all."""
+    return _run_of(next(iter(drafters)))

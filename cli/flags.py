@@ -1,30 +1,94 @@
 """The arguments and flags that several commands take."""
 
-from typing import Annotated
+from dataclasses import dataclass
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand, TyperOption
 
-from drafthead.configs.loader import shipped
+from drafthead.configs.engines.registry import ENGINE_SPECS, engine_spec
+from drafthead.configs.loader import shipped, with_flags
 from drafthead.configs.sections.base import MAX_DEPTH, MAX_NODES
 from drafthead.configs.sections.eval import Drafts
-from drafthead.configs.sections.export import Engine
+from drafthead.configs.sections.target import GenerationSettings
 
+DRAFTER_HELP = "A run folder, an export, or anyone's checkpoint or small language model."
+
+
+def _registered_engine(name: str) -> str:
+    return engine_spec(name).name
+
+
+class CommandWithEngine(TyperCommand):
+    """A command whose help lists the engines that are registered when it runs, and not when this file is imported."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        for parameter in self.params:
+            if isinstance(parameter, TyperOption) and parameter.name == "engine":
+                parameter.help = f"The engine that will serve the drafter: {', '.join(ENGINE_SPECS)}."
+
+
+# Recipes.
 RecipeName = Annotated[str, typer.Argument(metavar="RECIPE", help=f"A YAML file, or one of: {', '.join(shipped())}.")]
-Overrides = Annotated[list[str] | None, typer.Argument(metavar="[key=value]...", help="As in train.epochs=2.")]
-Force = Annotated[bool, typer.Option("--force", help="Replace what other settings trained in the output folder.")]
-AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object on stdout.")]
-DRAFTER = "A run folder, an export, or anyone's checkpoint or small LM."
-DrafterPath = Annotated[str, typer.Argument(metavar="DRAFTER", help=DRAFTER)]
-EngineName = Annotated[Engine, typer.Option(help="The engine that will serve it.")]
-TargetName = Annotated[str | None, typer.Option(help="The target model, if not the recorded one.")]
-Depth = Annotated[int | None, typer.Option(min=1, max=MAX_DEPTH, help="Drafts per round. Default: as trained.")]
+Overrides = Annotated[
+    list[str] | None, typer.Argument(metavar="[key=value]...", help="Changes to the recipe, such as train.epochs=2.")
+]
+Force = Annotated[
+    bool, typer.Option("--force", help="Replace a drafter in the output folder that was trained with other settings.")
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object on stdout.")]
+
+# Drafters.
+DrafterPath = Annotated[str, typer.Argument(metavar="DRAFTER", help=DRAFTER_HELP)]
+EngineName = Annotated[str, typer.Option(metavar="ENGINE", callback=_registered_engine)]
+TargetName = Annotated[str | None, typer.Option(help="The target model. Default: the one that the drafter records.")]
+
+# Drafting and sampling.
+Depth = Annotated[
+    int | None, typer.Option(min=1, max=MAX_DEPTH, help="The tokens to draft in each round. Default: as trained.")
+]
 Temperature = Annotated[float | None, typer.Option(min=0, help="The target's temperature. Default: the recipe's.")]
-TopK = Annotated[int | None, typer.Option(min=0, help="The target's top-k; 0 is off.")]
-TopP = Annotated[float | None, typer.Option(help="The target's top-p; 1 is off.")]
-DraftRule = Annotated[Drafts | None, typer.Option(help="How the drafter proposes above temperature 0.")]
-TreeNodes = Annotated[int | None, typer.Option(min=1, max=MAX_NODES, help="Draft the best tree of this many tokens.")]
-TreePrompts = Annotated[str | None, typer.Option(metavar="FILE", help="To search on. Default: the validation prompts.")]
+TopK = Annotated[int | None, typer.Option(min=0, help="The target's top-k; 0 turns it off.")]
+TopP = Annotated[float | None, typer.Option(help="The target's top-p; 1 turns it off.")]
+DraftRule = Annotated[
+    Drafts | None, typer.Option(help="Whether the drafter takes its likeliest token or samples, above temperature 0.")
+]
+TreeNodes = Annotated[
+    int | None, typer.Option(min=1, max=MAX_NODES, help="Draft the best tree of this many tokens, instead of a chain.")
+]
+TreePrompts = Annotated[
+    str | None,
+    typer.Option(metavar="FILE", help="The prompts to search the tree on. Default: the run's validation prompts."),
+]
 
 
 def given(**flags: object) -> dict[str, object]:
+    """Return those of these flags that the user passed. The others are None."""
     return {name: value for name, value in flags.items() if value is not None}
+
+
+@dataclass(frozen=True, kw_only=True)
+class DraftingFlags:
+    """The flags of `eval` and `generate` that say what is drafted and how the target samples. None means not passed."""
+
+    depth: int | None = None
+    tree: int | None = None
+    tree_prompts: str | None = None
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    drafts: Drafts | None = None
+
+    def __post_init__(self) -> None:
+        with_flags(GenerationSettings(), self.generation_changes)  # refuses a bad value before torch loads
+
+    @property
+    def generation_changes(self) -> dict[str, object]:
+        """The flags that override keys of the recipe's `generation` section."""
+        return given(temperature=self.temperature, top_k=self.top_k, top_p=self.top_p)
+
+    @property
+    def eval_changes(self) -> dict[str, object]:
+        """The flags that override keys of the recipe's `eval` section."""
+        return given(drafts=self.drafts)

@@ -11,7 +11,7 @@ import typer
 from drafthead import __version__
 from drafthead.cli import flags
 from drafthead.cli.bench import bench
-from drafthead.cli.errors import explained
+from drafthead.cli.errors import explain
 from drafthead.cli.plan import plan
 from drafthead.cli.terminal import TerminalProgress, console, plain, print_json
 from drafthead.configs.accelerators import ACCELERATORS
@@ -19,7 +19,6 @@ from drafthead.configs.loader import load_recipe, override_export, with_flags
 from drafthead.configs.sections.base import MAX_DEPTH
 from drafthead.configs.sections.eval import EvalSettings
 from drafthead.configs.sections.export import ExportSettings
-from drafthead.configs.sections.target import GenerationSettings
 from drafthead.errors import CheckError, InputError
 from drafthead.files import user_path
 from drafthead.run_dir import RunFolder, locked
@@ -42,6 +41,7 @@ def run(
 ) -> None:
     """Prepare data, train, evaluate and export. Run it again to resume."""
     recipe = load_recipe(name, overrides or [])
+    folder = RunFolder(recipe.output)
     with stopping_at_once(), locked(recipe.output):
         from drafthead.cli import pipeline, summaries
 
@@ -49,21 +49,29 @@ def run(
     if as_json:
         print_json(result.evaluation.as_json())
     else:
-        summaries.show_run(result, RunFolder(recipe.output))
+        summaries.show_run(result, folder)
     if result.drifted:
-        earlier = RunFolder(recipe.output).export
-        raise CheckError(
-            "The target has drifted beyond the limit, so nothing was exported"
-            + f" ({earlier} is from before the limit was tightened)" * earlier.exists(),
-            "Train with a lower train.joint.head_weight, or accept it: train.joint.max_kl and min_agreement.",
-        )
+        raise _drift_error(folder)
+
+
+def _drift_error(folder: RunFolder) -> CheckError:
+    cause = "Joint training changed the target by more than the limit, so nothing was exported"
+    if folder.export.exists():
+        cause += f" ({folder.export} is from before the limit was tightened)"
+    return CheckError(
+        cause,
+        "Train with a lower train.joint.head_weight, "
+        "or accept the change by loosening train.joint.max_kl and train.joint.min_agreement.",
+    )
 
 
 @app.command()
 def data(
     name: flags.RecipeName,
     overrides: flags.Overrides = None,
-    show: Annotated[int, typer.Option(min=0, help="Print this many samples, supervised tokens marked.")] = 0,
+    show: Annotated[
+        int, typer.Option(min=0, help="Print this many samples, with the tokens that the drafter learns from marked.")
+    ] = 0,
     force: flags.Force = False,
     as_json: flags.AsJson = False,
 ) -> None:
@@ -86,7 +94,7 @@ def data(
 def train(
     name: flags.RecipeName, overrides: flags.Overrides = None, force: flags.Force = False, as_json: flags.AsJson = False
 ) -> None:
-    """Train a drafter, preparing its data first if need be."""
+    """Train a drafter. Its data is prepared first, if that is not done yet."""
     recipe = load_recipe(name, overrides or [])
     with stopping_at_once(), locked(recipe.output):
         from drafthead.cli import summaries
@@ -102,9 +110,14 @@ def train(
 
 @app.command(name="eval")
 def evaluate(
-    paths: Annotated[list[str], typer.Argument(metavar="DRAFTER...", help=f"{flags.DRAFTER} Several are compared.")],
+    paths: Annotated[
+        list[str], typer.Argument(metavar="DRAFTER...", help=f"{flags.DRAFTER_HELP} Name several to compare them.")
+    ],
     target: flags.TargetName = None,
-    prompts: Annotated[str | None, typer.Option(metavar="FILE", help="Any source file. Default: the run's.")] = None,
+    prompts: Annotated[
+        str | None,
+        typer.Option(metavar="FILE", help="The prompts to evaluate on. Default: the run's, or shipped ones."),
+    ] = None,
     depth: flags.Depth = None,
     tree: flags.TreeNodes = None,
     tree_prompts: flags.TreePrompts = None,
@@ -113,62 +126,84 @@ def evaluate(
     top_p: flags.TopP = None,
     drafts: flags.DraftRule = None,
     max_new_tokens: Annotated[
-        int | None, typer.Option(min=2, help="Default: the run's, or by the target's size.")
+        int | None, typer.Option(min=2, help="The most tokens in a reply. Default: the run's, or by the target's size.")
     ] = None,
-    limit: Annotated[int | None, typer.Option(min=1, help="Use only the first prompts.")] = None,
-    turns: Annotated[int | None, typer.Option(min=1, help="Use only the first turns of each.")] = None,
-    decode: Annotated[bool, typer.Option("--decode", help="Really decode, instead of replaying.")] = False,
+    limit: Annotated[int | None, typer.Option(min=1, help="Use only this many prompts, from the start.")] = None,
+    turns: Annotated[int | None, typer.Option(min=1, help="Use only this many turns of each conversation.")] = None,
+    decode: Annotated[
+        bool, typer.Option("--decode", help="Run real speculative decoding, instead of the faster replay.")
+    ] = False,
     accelerator: Annotated[
         str | None,
         typer.Option(
-            help=f"Estimate the speed-up for: {', '.join(ACCELERATORS)}. `local` times drafthead's own decoder here. "
-            "Default: the run's, or what its export asks for."
+            help=f"The hardware to estimate the speed-up for: {', '.join(ACCELERATORS)}. `local` times drafthead's own "
+            "decoder on this machine. Default: the run's, or what its export asks for."
         ),
     ] = None,
-    concurrency: Annotated[int | None, typer.Option(min=1, help="The load to choose the depth for.")] = None,
-    min_acceptance: Annotated[float | None, typer.Option(help="Exit with 1 if a drafter stays below this.")] = None,
-    output: Annotated[Path | None, typer.Option(file_okay=False, help="For eval.json and report.html.")] = None,
+    concurrency: Annotated[
+        int | None, typer.Option(min=1, help="The number of simultaneous requests to choose the depth for.")
+    ] = None,
+    min_acceptance: Annotated[
+        float | None, typer.Option(help="Exit with 1 if a drafter's acceptance length is below this.")
+    ] = None,
+    output: Annotated[
+        Path | None, typer.Option(file_okay=False, help="The folder to write eval.json and report.html to.")
+    ] = None,
     as_json: flags.AsJson = False,
 ) -> None:
     """Measure acceptance, predict the speed-up, and say whether a drafter is worth serving."""
-    output, sampling = output and user_path(output), flags.given(temperature=temperature, top_k=top_k, top_p=top_p)
-    changes = flags.given(prompts=prompts, drafts=drafts, max_new_tokens=max_new_tokens, limit=limit, turns=turns)
-    changes |= flags.given(accelerator=accelerator, concurrency=concurrency)
-    with_flags(GenerationSettings(), sampling), with_flags(EvalSettings(), changes)  # refused before torch loads
+    if output:
+        output = user_path(output)
+    drafting = flags.DraftingFlags(
+        depth=depth,
+        tree=tree,
+        tree_prompts=tree_prompts,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        drafts=drafts,
+    )
+    changes = drafting.eval_changes | flags.given(
+        prompts=prompts,
+        max_new_tokens=max_new_tokens,
+        limit=limit,
+        turns=turns,
+        accelerator=accelerator,
+        concurrency=concurrency,
+    )
+    _refuse_bad_eval_flags(paths, changes, min_acceptance)
+
+    from drafthead.cli import advice, summaries
+    from drafthead.cli.evaluate import EvalJob, open_drafters, require_acceptance, results_as_json, save_results
+    from drafthead.eval.report.output_dir import require_replaceable_results
+
+    if output:
+        require_replaceable_results(output, command="eval")
+    progress = TerminalProgress()
+    drafters = open_drafters(paths, target, progress)
+    job = EvalJob.from_flags(drafters, changes, drafting, decode=decode)
+    evaluations = job.run(drafters[paths[0]].load_target(target), output, progress)
+
+    if as_json:
+        print_json(results_as_json(evaluations))
+    else:
+        summaries.show_evaluations(evaluations, output)
+        summaries.show_advice(advice.after_evaluation(evaluations, drafters, job.export))
+    if output:
+        save_results(evaluations, output)
+    if min_acceptance is not None:
+        require_acceptance(evaluations, min_acceptance)
+
+
+def _refuse_bad_eval_flags(paths: list[str], changes: dict[str, object], min_acceptance: float | None) -> None:
+    """Refuse what is wrong whatever the drafters are, before torch loads."""
+    with_flags(EvalSettings(), changes)
     if min_acceptance is not None and not 1 <= min_acceptance <= MAX_DEPTH + 1:
         raise InputError(
-            f"--min-acceptance cannot be {min_acceptance:g}", "Give tokens per round, from 1 to depth + 1."
+            f"--min-acceptance cannot be {min_acceptance:g}", "Give tokens per round, from 1 to the depth plus 1."
         )
     if len(set(paths)) < len(paths):
         raise InputError("A drafter is named twice", "Name each once.")
-    from drafthead.cli import advice, summaries
-    from drafthead.cli import evaluate as evaluating
-    from drafthead.eval.report.render import require_room
-    from drafthead.export.opening import doubts, open_drafter
-
-    if output:
-        require_room(output, other="bench")
-    first, progress = open_drafter(paths[0], target), TerminalProgress()
-    drafters = {paths[0]: first} | {path: open_drafter(path, target or first.record.target.model) for path in paths[1:]}
-    for drafter in drafters.values():
-        for note in doubts(drafter):
-            progress.note(note)
-    settings = evaluating.settings_of(RunFolder.holding(Path(paths[0])))
-    settings = with_flags(settings.changed(limit=None) if prompts else settings, changes)
-    options = evaluating.options_for(
-        drafters, settings, sampling, depth=depth, tree=tree, tree_prompts=tree_prompts, decode=decode
-    )
-    contest = evaluating.EvalJob.of(drafters, settings, evaluating.export_settings_of(paths[0]), options)
-    evaluations = contest.hold(first.load_target(target), output, progress)
-    if as_json:
-        print_json(evaluating.as_json(evaluations))
-    else:
-        summaries.show_evaluations(evaluations, output)
-        summaries.show_advice(advice.after_evaluation(evaluations, drafters, contest.export))
-    if output:
-        evaluating.save(evaluations, output)
-    if min_acceptance is not None:
-        evaluating.require_acceptance(evaluations, min_acceptance)
 
 
 @app.command()
@@ -183,73 +218,97 @@ def generate(
     top_k: flags.TopK = None,
     top_p: flags.TopP = None,
     drafts: flags.DraftRule = None,
-    max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest reply.")] = 128,
+    max_new_tokens: Annotated[int, typer.Option(min=1, help="The most tokens in the reply.")] = 128,
 ) -> None:
-    """Answer a prompt by speculative decoding, with accepted drafts coloured."""
-    with_flags(GenerationSettings(), sampling := flags.given(temperature=temperature, top_k=top_k, top_p=top_p))
-    from drafthead.cli.evaluate import options_for, settings_of
-    from drafthead.cli.generate import stream_reply
-    from drafthead.eval.references import ReplyStore
-    from drafthead.eval.scorer import Scorer
-    from drafthead.export.opening import doubts, open_drafter
+    """Answer a prompt by speculative decoding, with the accepted drafts in colour."""
+    drafting = flags.DraftingFlags(
+        depth=depth,
+        tree=tree,
+        tree_prompts=tree_prompts,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        drafts=drafts,
+    )
+    from drafthead.cli.generate import generate_reply
 
-    drafter, run, progress = open_drafter(path, target), RunFolder.holding(Path(path)), TerminalProgress()
-    for note in doubts(drafter):
-        progress.note(note)
-    # The run's own length of replies, so that the search finds the evaluation's tree.
-    settings = with_flags(settings_of(run), flags.given(drafts=drafts))
-    options = options_for({path: drafter}, settings, sampling, depth=depth, tree=tree, tree_prompts=tree_prompts)
-    store = ReplyStore.load([run.eval] if tree else [])  # only the search reads it
-    scorer = Scorer([drafter], drafter.load_target(target), options, store, progress)
-    stream_reply(scorer, prompt, max_new_tokens)
+    progress = TerminalProgress()
+    generate_reply(path, prompt, target=target, drafting=drafting, max_new_tokens=max_new_tokens, progress=progress)
 
 
-@app.command()
+@app.command(cls=flags.CommandWithEngine)
 def export(
     path: flags.DrafterPath,
     engine: flags.EngineName,
-    output: Annotated[Path, typer.Option(help="The folder to write.")],
+    output: Annotated[Path, typer.Option(help="The folder to write the export to.")],
     overrides: Annotated[
-        list[str] | None, typer.Argument(metavar="[key=value]...", help="As in export.nxdi.tensor_parallel=32.")
+        list[str] | None,
+        typer.Argument(
+            metavar="[key=value]...", help="Changes to the export settings, such as export.ENGINE.tensor_parallel=8."
+        ),
     ] = None,
     target: flags.TargetName = None,
-    evaluation: Annotated[Path | None, typer.Option(help="The --output of an eval, for the model card.")] = None,
+    evaluation: Annotated[
+        Path | None,
+        typer.Option(help="The --output folder of a `drafthead eval`, to choose the depth and fill in the model card."),
+    ] = None,
     target_embedding: Annotated[
         bool, typer.Option("--target-embedding", help="Use the target's embedding in place of the checkpoint's own.")
     ] = False,
     as_json: flags.AsJson = False,
 ) -> None:
-    """Write a drafter in an engine's format, and prove that it reads back the same."""
-    override_export(ExportSettings(), overrides or [])  # a bad one is refused before torch loads
-    from drafthead.cli import export as conversion
+    """Write a drafter in an engine's format, and check that it reads back the same."""
+    overrides = overrides or []
+    override_export(ExportSettings(), overrides)  # refuses a bad one before torch loads
     from drafthead.cli import summaries
+    from drafthead.cli.export import open_and_export
 
-    result = conversion.convert(path, engine, output, overrides or [], target, evaluation, target_embedding)
+    result = open_and_export(
+        path,
+        engine,
+        output,
+        overrides=overrides,
+        target=target,
+        evaluation=evaluation,
+        target_embedding=target_embedding,
+    )
     if as_json:
         print_json(vars(result) | {"folder": str(result.folder)})
     else:
         summaries.show_export(result)
 
 
-@app.command()
+@app.command(cls=flags.CommandWithEngine)
 def check(
     path: Annotated[str, typer.Argument(metavar="ARTIFACT", help="An export, or anyone's checkpoint or hub id.")],
     engine: flags.EngineName,
-    target: Annotated[str | None, typer.Option(help="The model to compare it with, and to run it on.")] = None,
-    engine_version: Annotated[str | None, typer.Option(help="vLLM's version, or NxDI's generation: 1 to 3.")] = None,
-    prompts: Annotated[str | None, typer.Option(help="For the probe. Default: the run's, or shipped ones.")] = None,
+    target: Annotated[str | None, typer.Option(help="The model to compare the drafter with, and to run it on.")] = None,
+    engine_version: Annotated[
+        str | None,
+        typer.Option(help="The engine's version, such as 0.32.0, or its generation if it is known by one, such as 2."),
+    ] = None,
+    prompts: Annotated[
+        str | None, typer.Option(help="The prompts to run the drafter on. Default: the run's, or shipped ones.")
+    ] = None,
     probe: Annotated[bool, typer.Option(help="Whether to read the target's weights and run the drafter.")] = True,
     as_json: flags.AsJson = False,
 ) -> None:
-    """List what an engine would refuse or misread in a drafter. Exits with 1 if there is any."""
+    """List what an engine would refuse or misread in a drafter. Exit with 1 if there is anything."""
     from drafthead.cli import checking, summaries
 
-    options = {"target": target, "engine_version": engine_version, "prompts": prompts}
-    report = checking.check(path, engine, **options, probe=probe, progress=TerminalProgress())
+    report = checking.check(
+        path,
+        engine,
+        target=target,
+        engine_version=engine_version,
+        prompts=prompts,
+        probe=probe,
+        progress=TerminalProgress(),
+    )
     if as_json:
         print_json(report.model_dump())
     else:
-        summaries.show_report(report)
+        summaries.show_check(report)
     raise typer.Exit(0 if report.passed else 1)
 
 
@@ -258,28 +317,39 @@ app.command()(plan)
 
 
 def main() -> None:
-    # Libraries' own chatter would bury the one message that matters.
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")  # a reply may hold characters that the locale lacks
-    if not sys.stderr.isatty():
-        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    """Run the command line. An error that the user can act on is printed as one message, without a traceback."""
+    _set_up_output()
     try:
         app(prog_name="drafthead")
+    except SystemExit as stop:  # typer ends every command so
+        if stop.code == 0:  # after a failure, it would wait for ranks that are waiting for this one
+            _leave_process_group()
+        raise
     except Stopped as stop:
         console(stderr=True).print(plain(str(stop)))
         sys.exit(stop.exit_code)
     except Exception as error:
-        if (known := explained(error)) is None:
+        explained = explain(error)
+        if explained is None:
             raise
-        console(stderr=True, every_rank=True).print(plain("error:", "bold red"), plain(str(known)))
-        sys.exit(known.exit_code)
-    finally:
-        # Not after a failure: it would wait for ranks that are waiting for this one.
-        ended = not getattr(sys.exception(), "code", 1)
-        if ended and (distributed := sys.modules.get("torch.distributed")) and distributed.is_initialized():
-            distributed.destroy_process_group()
+        console(stderr=True, every_rank=True).print(plain("error:", "bold red"), plain(str(explained)))
+        sys.exit(explained.exit_code)
+
+
+def _set_up_output() -> None:
+    # Libraries' own warnings would bury the one message that matters.
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a reply may hold characters that the locale lacks
+
+
+def _leave_process_group() -> None:
+    distributed = sys.modules.get("torch.distributed")  # not imported here, so that --help stays quick
+    if distributed and distributed.is_initialized():
+        distributed.destroy_process_group()
 
 
 if __name__ == "__main__":

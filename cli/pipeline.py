@@ -1,15 +1,16 @@
-"""`drafthead run`: data, train, eval and export, each skipped while its result is current."""
+"""`drafthead run`: prepare the data, train, evaluate and export. A stage is skipped while its result is current."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 import torch
 
-from drafthead.cli.evaluate import EvalJob, options_for, save
+from drafthead.cli.evaluate import EvalJob, options_for, save_results
+from drafthead.cli.flags import DraftingFlags
 from drafthead.configs.schema import Recipe
-from drafthead.configs.sections.export import Engine
 from drafthead.data.context import RunContext
-from drafthead.eval.report.render import REPORT, require_room
+from drafthead.eval.report.output_dir import require_replaceable_results
+from drafthead.eval.report.render import REPORT
 from drafthead.eval.result import Evaluation
 from drafthead.export.exporter import Export, export_drafter, kept_export
 from drafthead.export.provenance.measured import measurement
@@ -17,6 +18,7 @@ from drafthead.files import digest
 from drafthead.models import ranks
 from drafthead.models.device import free_memory, if_out_of_memory
 from drafthead.models.drafters.checkpoint import TrainedDrafter
+from drafthead.models.target.model import Target
 from drafthead.progress import SILENT, Progress
 from drafthead.run_dir import RunFolder, locked
 from drafthead.train.job import train
@@ -26,62 +28,88 @@ from drafthead.train.warm_start import plan_run
 
 @dataclass(frozen=True)
 class RunResult:
+    """What a whole run produced."""
+
     drafter: TrainedDrafter
     evaluation: Evaluation
     exports: list[Export]  # empty if the target has drifted
 
     @property
     def drifted(self) -> bool:
-        return self.drafter.drift is not None and not self.drafter.drift.within_limit
+        """Whether joint training changed the target by more than the recipe allows."""
+        return _has_drifted(self.drafter)
 
 
 def run(recipe: Recipe, force: bool = False, progress: Progress = SILENT) -> RunResult:
+    """Run every stage of a recipe, or resume it. `force` replaces a drafter that was trained with other settings."""
     with locked(recipe.output):
-        return _run(recipe, force, progress)
+        context = plan_run(recipe)
+        with Tracking(context.recipe) as tracking:
+            drafter = train(context, force, progress, tracking)
+            free_memory()
+            ranks.wait()  # a target that is spread over devices takes every rank's
+            with if_out_of_memory("evaluating", "Lower eval.max_new_tokens, or set target.device_map=auto."):
+                evaluation = context.target.on_holders(partial(_evaluate, context, drafter, tracking, progress))
+        context.target.release()  # the export of a merged target loads it anew
+        exports = ranks.by_first(partial(_export, context.recipe, drafter, evaluation))
+    return RunResult(drafter, evaluation, exports)
 
 
-def _run(recipe: Recipe, force: bool, progress: Progress) -> RunResult:
-    plan, folder = plan_run(recipe), RunFolder(recipe.output)
-    with Tracking(plan.recipe) as tracking:
-        drafter = train(plan, force, progress, tracking)
-        free_memory()
-        ranks.wait()  # a spread target takes every rank's device
-        with if_out_of_memory("evaluating", "Lower eval.max_new_tokens, or set target.device_map=auto."):
-            evaluation = plan.target.on_holders(partial(_evaluate, plan, drafter, tracking, progress))
-    settings = plan.recipe.export
-    plan.target.release()  # the export of a merged target loads it anew
-    result = RunResult(drafter, evaluation, [])
-
-    def export(engine: Engine) -> Export:
-        place, measured = folder.export / engine, measurement(evaluation.model_dump(), engine)
-        kept = kept_export(drafter, engine, place, settings, measured)
-        return kept or export_drafter(drafter, engine, place, settings=settings, measured=measured)
-
-    engines = () if result.drifted else dict.fromkeys(settings.engines)
-    return replace(result, exports=ranks.by_first(lambda: list(map(export, engines))))
-
-
-def _evaluate(plan: RunContext, drafter: TrainedDrafter, tracking: Tracking, progress: Progress) -> Evaluation:
-    settings, folder, name = plan.recipe.eval, RunFolder(plan.recipe.output), plan.recipe.output
-    drafters = {name: drafter}
-    export = plan.recipe.export
-    contest = EvalJob.of(drafters, settings, export, options_for(drafters, settings, sampling={}))
-    engines = [(engine.tensor_parallel, engine.depth) for engine in (export.vllm, export.nxdi)]
-    served = export.engines[:1], engines, export.nxdi.generation
-    prompts = [prompt.as_prompt_record() for prompt in contest.prompts]
-    drift = drafter.drift and drafter.drift.model_dump()  # its limits may change
-    key = digest([drafter.training.id, settings.model_dump(exclude={"prompts", "limit"}), prompts, drift, served])
-    stored = Evaluation.load(folder.eval, drafter.fingerprint)
-    if stored and stored.key == key and (folder.eval / REPORT).exists():
+def _evaluate(context: RunContext, drafter: TrainedDrafter, tracking: Tracking, progress: Progress) -> Evaluation:
+    """Return the run's stored evaluation if it is still current. Otherwise evaluate, save and log."""
+    recipe = context.recipe
+    folder = RunFolder(recipe.output).eval
+    drafters = {recipe.output: drafter}
+    job = EvalJob.of(drafters, recipe.eval, recipe.export, options_for(drafters, recipe.eval, DraftingFlags()))
+    key = _evaluation_key(job, drafter)
+    stored = Evaluation.load(folder, drafter.fingerprint)
+    if stored and stored.key == key and (folder / REPORT).exists():
         return stored
-    require_room(folder.eval, other="bench")
-    ends = plan.target.ends
-    inexact = ends.device.type == "cpu" and ends.embedding.dtype != torch.float32
-    target = drafter.load_target(ends.identity.model) if inexact else plan.target.whole()
-    if drafter.adapter and not target.adapter:
-        target = target.adapted(drafter.adapter)
-    evaluation = contest.hold(target, folder.eval, progress)[name].model_copy(update={"key": key})
-    save({name: evaluation}, folder.eval)
+
+    require_replaceable_results(folder, command="eval")
+    (evaluation,) = job.run(_evaluation_target(context, drafter), folder, progress).values()
+    evaluation = evaluation.model_copy(update={"key": key})
+    save_results({recipe.output: evaluation}, folder)
     if ranks.is_first():
         tracking.log_evaluation(drafter.training.id, evaluation)
     return evaluation
+
+
+def _evaluation_key(job: EvalJob, drafter: TrainedDrafter) -> str:
+    """Return a digest of all that the evaluation depends on."""
+    # The prompts count by their contents, and not by the keys that select them.
+    settings = job.settings.model_dump(exclude={"prompts", "limit"})
+    prompts = [prompt.as_prompt_record() for prompt in job.prompts]
+    drift = drafter.drift.model_dump() if drafter.drift else None  # its limits may change without a new training
+    return digest([drafter.training.id, settings, prompts, drift, job.export.speedup_inputs()])
+
+
+def _evaluation_target(context: RunContext, drafter: TrainedDrafter) -> Target:
+    """Return the target to evaluate on, with the drafter's adapter. On a CPU it is in float32, so that replay is exact."""
+    embed_head = context.target.ends
+    if embed_head.device.type == "cpu" and embed_head.embedding.dtype != torch.float32:
+        target = drafter.load_target(embed_head.identity.model)
+    else:
+        target = context.target.whole()
+    if drafter.adapter and not target.adapter:
+        return target.adapted(drafter.adapter)
+    return target
+
+
+def _export(recipe: Recipe, drafter: TrainedDrafter, evaluation: Evaluation) -> list[Export]:
+    """Return an export for each of the recipe's engines. One that is still current is kept."""
+    if _has_drifted(drafter):
+        return []
+    exports = []
+    for engine in dict.fromkeys(recipe.export.engines):
+        folder = RunFolder(recipe.output).export / engine
+        measured = measurement(evaluation.model_dump(), engine)
+        export = kept_export(drafter, engine, folder, recipe.export, measured)
+        if export is None:
+            export = export_drafter(drafter, engine, folder, settings=recipe.export, measured=measured)
+        exports.append(export)
+    return exports
+
+
+def _has_drifted(drafter: TrainedDrafter) -> bool:
+    return drafter.drift is not None and not drafter.drift.within_limit

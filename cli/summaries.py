@@ -1,4 +1,4 @@
-"""The results of each stage, in words."""
+"""Print the result of each command for a person to read."""
 
 import os
 import shlex
@@ -6,211 +6,285 @@ import shutil
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from rich.table import Column, Table
 
 from drafthead.cli import advice
 from drafthead.cli.checking import Report
 from drafthead.cli.pipeline import RunResult
-from drafthead.cli.terminal import console, plain
-from drafthead.configs.engines import NAMES
+from drafthead.cli.terminal import HIGHLIGHT, console, plain
+from drafthead.configs.engines.registry import engine_spec
+from drafthead.configs.stored_keys import AUTHOR_NAME_KEY
 from drafthead.data.prepare import PreparedData
-from drafthead.data.regenerate.author import AUTHOR
 from drafthead.data.shards import DataFolder
 from drafthead.eval.acceptance.statistics import Acceptance
 from drafthead.eval.report.render import REPORT, Verdict
 from drafthead.eval.report.verdict import ranking, verdict
 from drafthead.eval.result import Evaluation
+from drafthead.eval.wording import count_of
 from drafthead.export.exporter import Export
 from drafthead.models.drafters.checkpoint import TrainedDrafter
 from drafthead.run_dir import RunFolder
 
-ACCEPTED = "green"
-TONES = {"good": "green", "unsure": "yellow", "bad": "red"}
+TONE_COLOURS = {"good": "green", "unsure": "yellow", "bad": "red"}
+MAX_SKIPPED_EXAMPLES = 3
 
 
-def show_data(data: PreparedData, folder: RunFolder) -> None:
+class _ScoreRow(NamedTuple):
+    """One row of a table of acceptance lengths."""
+
+    name: str
+    score: Acceptance
+    last_cell: str = ""
+
+
+def show_data(data: PreparedData, run: RunFolder) -> None:
+    """Print what `drafthead data` prepared, and what it left out."""
     counts = data.counts
-    first = {reason: f" ({'; '.join(places[:3])})" for reason, places in counts.skipped_at.items()}
-    _lines(
-        f"{counts.samples:,} samples: {counts.tokens:,} tokens, {counts.supervised_tokens:,} of them supervised.",
-        *_authors(counts.written_tokens, counts.logged_tokens, DataFolder(folder.data).settings() or {}),
-        f"{counts.cut_replies:,} replies were cut by a length limit.",
-        *(f"Skipped {count:,}: {reason}{first.get(reason, '')}." for reason, count in counts.skipped.items()),
-        f"Data: {folder.data} (features {'cached' if data.train.cached else 'computed live'})",
+    _print_lines(
+        f"The data has {count_of(counts.samples, 'sample')} and {counts.tokens:,} tokens. "
+        f"The drafter learns from the {counts.supervised_tokens:,} that are in replies."
     )
+    _print_authors(counts.written_tokens, counts.logged_tokens, DataFolder(run.data).settings() or {})
+    _print_lines(f"A length limit cut {count_of(counts.cut_replies, 'reply', 'replies')} short.")
+    for reason, count in counts.skipped.items():
+        line = f'Skipped {count:,} for the reason "{reason}".'
+        if places := counts.skipped_at.get(reason):
+            line += f" See {'; '.join(places[:MAX_SKIPPED_EXAMPLES])}."
+        _print_lines(line)
+    _print_lines(f"The data is in {run.data}. The target's hidden states are {data.hidden_states.description}.")
 
 
 def show_samples(data: PreparedData, count: int, stderr: bool) -> None:
-    out, tokenizer = console(stderr), data.train.target.ends.tokenizer
-    count = min(count, len(data.train))
-    # Where there is no colour, brackets mark the supervised tokens.
-    opening, closing = ("", "") if out.color_system else ("⟦", "⟧")
-    for document in (data.train[i * len(data.train) // count] for i in range(count)):  # shards go from short to long
-        kinds, lengths = document.supervised.unique_consecutive(return_counts=True)
-        for supervised, tokens in zip(kinds, document.tokens.split(lengths.tolist()), strict=True):
+    """Print this many training samples, with the tokens that the drafter learns from in colour or in brackets."""
+    output = console(stderr)
+    dataset = data.train
+    tokenizer = dataset.target.ends.tokenizer
+    count = min(count, len(dataset))
+    for index in range(count):
+        document = dataset[index * len(dataset) // count]  # spread out, because shards go from short to long
+        supervised_by_span, span_lengths = document.supervised.unique_consecutive(return_counts=True)
+        spans = document.tokens.split(span_lengths.tolist())
+        for is_supervised, tokens in zip(supervised_by_span, spans, strict=True):
             text = str(tokenizer.decode(tokens.tolist()))
-            out.print(plain(opening + text + closing, ACCEPTED) if supervised else plain(text, "dim"), end="")
-        out.print("\n")
+            if is_supervised and not output.color_system:
+                text = f"⟦{text}⟧"
+            output.print(plain(text, HIGHLIGHT if is_supervised else "dim"), end="")
+        output.print("\n")
 
 
-def show_training(drafter: TrainedDrafter, folder: RunFolder) -> None:
-    _lines(*_training(drafter), *([str(drafter.drift)] if drafter.drift else []))
-    _lines(f"Drafter: {folder.drafter}", f"Next: {_command('eval', str(folder.root))}")
+def show_training(drafter: TrainedDrafter, run: RunFolder) -> None:
+    """Print what `drafthead train` trained, and the command to run next."""
+    _print_training(drafter)
+    if drafter.drift:
+        _print_lines(str(drafter.drift))
+    _print_lines(f"The drafter is in {run.drafter}.", "Next, evaluate it:", f"  {_command('eval', str(run.root))}")
 
 
 def show_evaluations(evaluations: Mapping[str, Evaluation], output: Path | None) -> None:
+    """Print the result of `drafthead eval`: one drafter's figures, or a comparison of several by name."""
     if len(evaluations) == 1:
         show_evaluation(*evaluations.values())
     else:
-        first = next(iter(evaluations.values()))
-        rows = [(name, found.judged, str(found.judged.gain or "")) for name, found in evaluations.items()]
-        _table(
-            f"drafter, with {first.drafts_label}",
-            "gain (paired 95%)",
-            [*rows, ("n-gram lookup", first.judged.ngram, "")],
-        )
-        _conditions(first)
-        _verdict(ranking(evaluations))
-    _lines(f"Report: {output / REPORT}" if output else "--output DIR writes the whole report.")
+        _print_comparison(evaluations)
+    _print_lines(f"The report is in {output / REPORT}." if output else "Pass --output DIR to get the whole report.")
 
 
 def show_evaluation(evaluation: Evaluation) -> None:
-    speed, judged = evaluation.speedup, evaluation.judged
-    assert speed is not None
+    """Print one drafter's figures, and then the verdict."""
     if len(evaluation.by_task) > 1:
-        tasks = [(task, found, str(found.prompts)) for task, found in evaluation.by_task.items()]
-        _table("task, with loops" if evaluation.looping_replies else "task", "prompts", tasks)
-    shapes: list[tuple[str, Acceptance]] = [
-        *((f"chain of {chain.depth}" + " (beyond trained)" * chain.beyond_trained, chain) for chain in judged.by_depth),
-        *((f"tree of {tree.nodes}", tree) for tree in judged.trees),
-        ("n-gram lookup", judged.ngram),
-    ]
-    paces = [*speed.chosen_load.per_token, *speed.trees_per_token, speed.chosen_load.ngram_per_token]
-    rows = [(*shape, speed.with_range(pace)) for shape, pace in zip(shapes, paces, strict=True)]
-    if judged.rounds:
-        _table("drafts, without loops" if evaluation.looping_replies else "drafts", "speed-up (range)", rows)
-        _acceptance(evaluation)
-    _conditions(evaluation)
-    _verdict(verdict(evaluation))
+        rows = [_ScoreRow(task, score, str(score.prompts)) for task, score in evaluation.by_task.items()]
+        first_heading = "task, with loops" if evaluation.looping_replies else "task"
+        _print_scores(rows, first_heading=first_heading, last_heading="prompts")
+    if evaluation.judged.rounds:
+        _print_ways_to_draft(evaluation)
+        _print_acceptance_length(evaluation)
+    _print_conditions(evaluation)
+    _print_verdict(verdict(evaluation))
 
 
 def show_advice(lines: Sequence[str]) -> None:
+    """Print what to serve in a drafter's place, if anything, after an empty line."""
     if lines:
-        _lines("", *lines)
+        _print_lines("", *lines)
 
 
 def show_export(export: Export) -> None:
-    _lines(f"Serve {export.folder} with:", f"  {export.serve_command}", *export.cautions)
+    """Print where an export is, how to serve it, and what to beware of."""
+    _print_lines(f"The export is in {export.folder}. To serve it, run:", f"  {export.serve_command}", *export.cautions)
 
 
-def show_report(report: Report) -> None:
-    for found in report.findings:
-        label = plain(f"{found.severity} ({found.topic}):", "bold red" if found.severity == "error" else "yellow")
-        console().print(label, plain(f"{found.problem}\n  {found.cure}"))
+def show_check(report: Report) -> None:
+    """Print the findings of `drafthead check`, and then whether the drafter passes."""
+    for finding in report.findings:
+        colour = "bold red" if finding.severity == "error" else "yellow"
+        label = plain(f"{finding.severity} ({finding.topic}):", colour)
+        console().print(label, plain(f"{finding.problem}\n  {finding.cure}"))
     if probe := report.probe:
-        _lines(f"Probe: acceptance length {probe.acceptance_length:.2f} on {probe.prompts} prompts, greedy.")
+        _print_lines(
+            f"In a short greedy run on {count_of(probe.prompts, 'prompt')}, "
+            f"the drafter's acceptance length is {probe.acceptance_length:.2f}."
+        )
     elif report.passed:
-        _lines("It was not run. With --target, it is compared with that model, and run if the weights are there.")
-    verdict = "passes" if report.passed else "fails"
-    console().print(plain(f"{report.artifact} {verdict} for {NAMES[report.engine]}.", "bold"))
+        line = "Only the files were checked, and the drafter was not run."
+        if report.target is None:
+            line += " Pass --target MODEL to compare it with that model, and to run it if the weights are there."
+        _print_lines(line)
+    outcome = "passes" if report.passed else "fails"
+    console().print(plain(f"{report.artifact} {outcome} the check for {engine_spec(report.engine).title}.", "bold"))
 
 
-def show_run(result: RunResult, folder: RunFolder) -> None:
-    show_evaluation(result.evaluation)
-    places = [folder.drafter, folder.eval / REPORT, *(export.folder for export in result.exports)]
-    _lines(*_training(result.drafter), f"Files: {', '.join(map(str, places))}", "")
-    _lines(
+def show_run(result: RunResult, run: RunFolder) -> None:
+    """Print the result of a whole run. It ends with what to serve."""
+    evaluation = result.evaluation
+    show_evaluation(evaluation)
+    _print_training(result.drafter)
+    _print_lines(
+        f"The drafter is in {run.drafter}, and the report in {run.eval / REPORT}.",
+        "",
         "Next, watch it draft:",
-        f"  {_command('generate', str(folder.root), 'Why is the sky blue?')}",
-        "More data raises acceptance most: give a new run more prompts, by data.sources or data.max_samples.",
+        f"  {_command('generate', str(run.root), 'Why is the sky blue?')}",
+        "More data raises acceptance the most. For a new run, add prompts to data.sources, "
+        "or raise data.max_samples if that left some out.",
     )
     for export in result.exports:
         show_export(export)
-    evaluation = result.evaluation
-    baselines = {export.folder.name: export.baseline_command for export in result.exports}
-    for engine, speed in evaluation.speedup_by_engine.items():
-        if engine in baselines:
-            show_advice(advice.instead(evaluation, speed, baselines[engine]))
-    if not baselines and evaluation.speedup:
+
+    baseline_commands = {export.folder.name: export.baseline_command for export in result.exports}
+    for engine, speedup in evaluation.speedup_by_engine.items():
+        if engine in baseline_commands:
+            show_advice(advice.instead(evaluation, speedup, baseline_commands[engine]))
+    if not result.exports and evaluation.speedup:
         show_advice(advice.instead(evaluation, evaluation.speedup, None))
 
 
-def _acceptance(evaluation: Evaluation) -> None:
+def _print_comparison(evaluations: Mapping[str, Evaluation]) -> None:
+    first = next(iter(evaluations.values()))
+    rows = []
+    for name, evaluation in evaluations.items():
+        rows.append(_ScoreRow(name, evaluation.judged, str(evaluation.judged.gain or "")))
+    rows.append(_ScoreRow("n-gram lookup", first.judged.ngram))
+    _print_scores(rows, first_heading=f"drafter, with {first.drafts_label}", last_heading="gain (95% interval)")
+    _print_conditions(first)
+    _print_verdict(ranking(evaluations))
+
+
+def _print_ways_to_draft(evaluation: Evaluation) -> None:
+    """Print the acceptance length and the speed-up of each chain, each tree and n-gram lookup."""
+    speedup = evaluation.speedup
+    assert speedup is not None
+    scores = evaluation.judged
+    load = speedup.chosen_load
+    rows = []
+    for chain, per_token in zip(scores.by_depth, load.per_token, strict=True):
+        name = f"chain of {chain.depth} (beyond trained)" if chain.beyond_trained else f"chain of {chain.depth}"
+        rows.append(_ScoreRow(name, chain, speedup.with_range(per_token)))
+    for tree, per_token in zip(scores.trees, speedup.trees_per_token, strict=True):
+        rows.append(_ScoreRow(f"tree of {tree.nodes}", tree, speedup.with_range(per_token)))
+    rows.append(_ScoreRow("n-gram lookup", scores.ngram, speedup.with_range(load.ngram_per_token)))
+    first_heading = "drafts, without loops" if evaluation.looping_replies else "drafts"
+    _print_scores(rows, first_heading=first_heading, last_heading="speed-up (range)")
+
+
+def _print_acceptance_length(evaluation: Evaluation) -> None:
     """Print the figure that the verdict and --min-acceptance rest on."""
-    judged = evaluation.judged
-    console().print(
-        f"Acceptance length {judged.acceptance_length:.3f} at depth {evaluation.depth} "
-        + (f"with a tree of {len(evaluation.tree)} " if evaluation.tree else "")
-        + (f"without its {evaluation.looping_replies} looping replies " if evaluation.looping_replies else "")
-        + f"(95% interval {_interval(judged)}); 1 is no gain, {evaluation.depth + 1} is perfect.",
-        style="bold",
-    )
-    rates = ", ".join(f"{k}: {rate:.1%}" for k, rate in enumerate(judged.per_depth, 1))
-    _lines(f"Rounds that accept at least {rates}.")
+    scores = evaluation.judged
+    headline = f"Acceptance length {scores.acceptance_length:.3f} at depth {evaluation.depth}"
+    if evaluation.tree:
+        headline += f" with {evaluation.drafts_label}"
     if evaluation.looping_replies:
-        _lines(f"With the loops it is {evaluation.acceptance_length:.3f}, as an engine would count it.")
+        headline += f", without the {count_of(evaluation.looping_replies, 'looping reply', 'looping replies')}"
+    console().print(f"{headline} (95% interval {_interval(scores)}).", style="bold")
+
+    first_rate, *later_rates = scores.per_depth
+    rates = [f"at least 1 draft in {first_rate:.1%} of rounds"]
+    rates += [f"{count} in {rate:.1%}" for count, rate in enumerate(later_rates, start=2)]
+    _print_lines(
+        f"That is the number of tokens per pass of the target: 1 is no gain, and {evaluation.depth + 1} is perfect.",
+        f"The target accepts {', '.join(rates)}.",
+    )
+    if evaluation.looping_replies:
+        _print_lines(f"With the loops, as an engine would count it, the figure is {evaluation.acceptance_length:.3f}.")
 
 
-def _table(subject: str, last: str, rows: Sequence[tuple[str, Acceptance, str]]) -> None:
-    table = Table(Column(subject, overflow="fold"), "acceptance length", "95% interval", last, box=None, pad_edge=False)
-    for name, found, value in rows:
-        table.add_row(plain(name), f"{found.acceptance_length:.2f}", _interval(found), value)
+def _print_scores(rows: Sequence[_ScoreRow], *, first_heading: str, last_heading: str) -> None:
+    headings = [Column(first_heading, overflow="fold"), "acceptance length", "95% interval", last_heading]
+    table = Table(*headings, box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(plain(row.name), f"{row.score.acceptance_length:.2f}", _interval(row.score), row.last_cell)
     console().print(table, "")
 
 
-def _conditions(found: Evaluation) -> None:
-    settings = found.generation
-    sampling = (
-        f"temperature {settings.temperature:g}, top-k {settings.top_k}, top-p {settings.top_p:g}, {found.drafts} drafts"
-    )
-    _lines(
-        f"Measured by {found.mode} on {found.prompts} prompts ({found.prompt_set}) and {found.tokens:,} tokens, "
-        f"{sampling if settings.temperature else 'greedy'}, {found.dtype}."
-    )
-    if found.dtype != "float32":
-        _lines("In half precision near-ties can flip, so replay, decoding and an engine may differ slightly.")
-
-
-def _verdict(found: Verdict) -> None:
-    console().print(plain(f"\n{found.headline}", f"bold {TONES[found.tone]}"))
-    _lines(*(f"- {finding}" for finding in found.findings), "")
-
-
-def _training(drafter: TrainedDrafter) -> list[str]:
-    training = drafter.training
-    summary = f"Trained {drafter.network.config.method} on {training.supervised_tokens:,} reply tokens"
-    if training.validation_acceptance_length is None:
-        summary += f" for {training.steps} steps, with no validation prompts."
-    else:
-        summary += (
-            f"; kept step {training.best_step} of {training.steps}, "
-            f"whose validation acceptance length was {training.validation_acceptance_length:.2f}."
+def _print_conditions(evaluation: Evaluation) -> None:
+    generation = evaluation.generation
+    if generation.temperature:
+        sampling = (
+            f"at temperature {generation.temperature:g}, top-k {generation.top_k or 'off'} and "
+            f"top-p {generation.top_p:g}, with {evaluation.drafts} drafts"
         )
-    return [summary, *_authors(training.written_tokens, training.logged_tokens, training.settings)]
+    else:
+        sampling = "with greedy decoding"
+    mode = "decoding" if evaluation.mode == "decode" else "replay"
+    _print_lines(
+        f"This was measured by {mode} on {count_of(evaluation.prompts, 'prompt')} ({evaluation.prompt_set}) "
+        f"and {count_of(evaluation.tokens, 'token')}, in {evaluation.dtype}, {sampling}."
+    )
+    if evaluation.dtype != "float32":
+        _print_lines(
+            "In half precision, rounding can decide between two almost equally likely tokens, "
+            "so replay, decoding and an engine may differ slightly."
+        )
 
 
-def _authors(written: int | None, logged: int | None, settings: Mapping[str, object]) -> list[str]:
-    """Say who wrote the data's reply tokens, unless the target wrote them all or that is unknown."""
-    author = settings.get(AUTHOR)
-    if written is None or logged is None or not (logged or author):
-        return []
-    return [
-        f"Of the data's reply tokens, {written:,} were written by {author or 'the target'}, "
-        f"and {logged:,} are kept as the sources logged them."
-    ]
+def _print_verdict(conclusion: Verdict) -> None:
+    console().print(plain(f"\n{conclusion.headline}", f"bold {TONE_COLOURS[conclusion.tone]}"))
+    _print_lines(*(f"- {finding}" for finding in conclusion.findings), "")
+
+
+def _print_training(drafter: TrainedDrafter) -> None:
+    training = drafter.training
+    line = (
+        f"Trained {drafter.network.config.method} on {training.supervised_tokens:,} reply tokens "
+        f"for {count_of(training.steps, 'step')}."
+    )
+    if training.validation_acceptance_length is None:
+        line += " There were no validation prompts."
+    else:
+        line += (
+            f" Kept step {training.best_step}, whose acceptance length on the validation prompts "
+            f"was {training.validation_acceptance_length:.2f}."
+        )
+    _print_lines(line)
+    _print_authors(training.written_tokens, training.logged_tokens, training.settings)
+
+
+def _print_authors(num_written: int | None, num_logged: int | None, settings: Mapping[str, object]) -> None:
+    """Print who wrote the data's reply tokens, unless the target wrote them all or that is unknown."""
+    if num_written is None or num_logged is None:
+        return
+    other_author = settings.get(AUTHOR_NAME_KEY)
+    if num_logged or other_author:
+        _print_lines(
+            f"Of the data's reply tokens, {num_written:,} were written by {other_author or 'the target'}, "
+            f"and {num_logged:,} are kept as the sources logged them."
+        )
 
 
 def _command(*arguments: str) -> str:
-    """As the user can type it: `make` runs drafthead from an environment that is not on the path."""
-    installed = Path(sys.executable).with_name("drafthead")
-    program = os.path.relpath(installed) if installed.exists() and not shutil.which("drafthead") else "drafthead"
+    """Return a command as the user can type it. `make` runs drafthead from an environment that is not on the path."""
+    beside_python = Path(sys.executable).with_name("drafthead")
+    needs_path = beside_python.exists() and not shutil.which("drafthead")
+    program = os.path.relpath(beside_python) if needs_path else "drafthead"
     return shlex.join([program, *arguments])
 
 
-def _interval(found: Acceptance) -> str:
-    return " to ".join(f"{bound:.2f}" for bound in found.ci95) if found.prompts > 1 else "unknown"
+def _interval(score: Acceptance) -> str:
+    if score.prompts <= 1:
+        return "unknown"
+    low, high = score.ci95
+    return f"{low:.2f} to {high:.2f}"
 
 
-def _lines(*lines: str) -> None:
+def _print_lines(*lines: str) -> None:
     console().print(plain("\n".join(lines)))

@@ -1,4 +1,4 @@
-"""What reaches the terminal. Results go to stdout and all else to stderr; only the first rank speaks."""
+"""Write to the terminal. Results go to stdout and all else to stderr, and only the first rank prints."""
 
 import json
 import os
@@ -8,33 +8,36 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 
-from rich import progress as bars
+import rich.progress
 from rich.console import Console
 from rich.text import Text
 
 from drafthead.progress import Advance, Progress
 
-LOG_SECONDS = 20
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+HIGHLIGHT = "green"  # the colour of accepted drafts, and of the tokens that are trained on
+LOG_INTERVAL_SECONDS = 20
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def console(stderr: bool = False, every_rank: bool = False) -> Console:
-    """It neither wraps, so that a command can be copied, nor reads markup in users' text."""
-    quiet = not every_rank and os.environ.get("RANK", "0") != "0"
+    """Return a console that does not wrap lines, so that a command can be copied, and reads no markup in the text."""
+    is_first_rank = os.environ.get("RANK", "0") == "0"
+    quiet = not (is_first_rank or every_rank)
     return Console(stderr=stderr, quiet=quiet, soft_wrap=True, markup=False, highlight=False, emoji=False)
 
 
 def plain(text: str, style: str = "") -> Text:
-    """Text from a user or a model, without the control characters that would drive the terminal."""
-    return Text(_CONTROL.sub("\ufffd", text), style)
+    """Return a user's or a model's text in this style, without the control characters that would drive the terminal."""
+    return Text(_CONTROL_CHARACTER.sub("\ufffd", text), style)
 
 
 def print_json(value: object) -> None:
+    """Print a command's result as JSON on stdout."""
     console().print(json.dumps(value, indent=2))
 
 
 class TerminalProgress(Progress):
-    """A bar on a terminal, and a line now and then in a log."""
+    """Shows progress as a bar on a terminal, and as a line now and then in a log file."""
 
     def __init__(self) -> None:
         self.console = console(stderr=True)
@@ -44,33 +47,43 @@ class TerminalProgress(Progress):
 
     @contextmanager
     def task(self, name: str, total: float, done: float = 0) -> Iterator[Advance]:
-        display = bars.Progress(
-            bars.TextColumn("{task.description:<16}"),
-            bars.BarColumn(bar_width=12),
-            bars.TaskProgressColumn(),
-            bars.TimeRemainingColumn(compact=True, elapsed_when_finished=True),
-            bars.TextColumn("{task.fields[status]}"),
+        bar = self._make_bar()
+        task_id = bar.add_task(name, total=total, completed=int(done), status="")
+        (task,) = bar.tasks
+        last_logged = time.monotonic()
+
+        def advance(amount: float, status: str) -> None:
+            nonlocal last_logged
+            bar.update(task_id, advance=amount, status=status)
+            if not self.console.is_terminal and time.monotonic() - last_logged > LOG_INTERVAL_SECONDS:
+                last_logged = time.monotonic()
+                self._log(task, f"{_duration(task.time_remaining)} left")
+
+        if self.console.is_terminal:
+            with bar:
+                yield advance
+        else:  # the bar is never drawn, but it still keeps the times
+            yield advance
+            self._log(task, f"took {_duration(task.elapsed)}")
+
+    def _make_bar(self) -> rich.progress.Progress:
+        return rich.progress.Progress(
+            rich.progress.TextColumn("{task.description:<16}"),
+            rich.progress.BarColumn(bar_width=12),
+            rich.progress.TaskProgressColumn(),
+            rich.progress.TimeRemainingColumn(compact=True, elapsed_when_finished=True),
+            rich.progress.TextColumn("{task.fields[status]}"),
             console=self.console,
             speed_estimate_period=120,
             refresh_per_second=2,
         )
-        task_id = display.add_task(name, total=total, completed=int(done), status="")
-        task, logged = display.tasks[0], time.monotonic()
 
-        def log(timing: str, seconds: float | None) -> None:
-            parts = [f"{name}: {task.percentage:.0f}%", timing.format(timedelta(seconds=round(seconds or 0)))]
-            self.note(", ".join(filter(None, [*parts, task.fields["status"]])))
+    def _log(self, task: rich.progress.Task, timing: str) -> None:
+        line = f"{task.description}: {task.percentage:.0f}%, {timing}"
+        if status := task.fields["status"]:
+            line += f", {status}"
+        self.note(line)
 
-        def advance(amount: float, status: str) -> None:
-            nonlocal logged
-            display.update(task_id, advance=amount, status=status)
-            if not self.console.is_terminal and time.monotonic() - logged > LOG_SECONDS:
-                logged = time.monotonic()
-                log("{} left", task.time_remaining)
 
-        if self.console.is_terminal:
-            with display:
-                yield advance
-        else:
-            yield advance
-            log("took {}", task.elapsed)
+def _duration(seconds: float | None) -> timedelta:
+    return timedelta(seconds=round(seconds or 0))

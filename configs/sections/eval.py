@@ -2,11 +2,7 @@
 
 from typing import Annotated, Literal
 
-from pydantic import (
-    AfterValidator,
-    BeforeValidator,
-    Field,
-)
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from drafthead.configs.accelerators import Hardware, as_listed
 from drafthead.configs.sections.base import MAX_CONCURRENCY, Count, Nodes, Place, Section, as_list, ascending
@@ -15,20 +11,24 @@ Drafts = Literal["greedy", "sampled"]
 
 
 class EvalSettings(Section):
+    """What a run's drafter is evaluated on, and the hardware and load that its speed-up is predicted for."""
+
     prompts: Place | None = None
-    """A [source's](sources.md) path. Its prompts are removed from the training data. Default: held-out or shipped."""
+    """The path of a [source](sources.md) with the prompts to evaluate on. They are removed from the training data.
+    Default: prompts held out of the sources, or else shipped ones."""
     max_new_tokens: Annotated[int, Field(ge=2)] | None = None
-    """The longest reply. Default: 128 if small and not thinking, else 2,048."""
+    """The most tokens in a reply. Default: 128 for a small target that does not think, and otherwise 2,048."""
     limit: Count | None = None
-    """Use only the first prompts. Default: all."""
+    """Evaluate on only this many prompts, from the start. Default: all of them."""
     turns: Count | None = None
-    """Use only the first turns of each. Default: all."""
+    """Evaluate on only this many turns of each conversation. Default: all of them."""
     drafts: Drafts = "greedy"
-    """[How the drafter proposes](evaluation.md#sampling) above temperature 0. vLLM's command follows it."""
+    """Whether the drafter [takes its likeliest token or samples](evaluation.md#sampling), when the temperature is above
+    0. The export's serve command does the same."""
     trees: Annotated[list[Nodes], BeforeValidator(as_list), AfterValidator(ascending)] = [7, 15, 31]
-    """The node budgets of the [trees](evaluation.md#trees) to search, up to 255. `[]` searches none."""
+    """The sizes of the draft [trees](evaluation.md#trees) to search for, each up to 255 nodes. `[]` searches none."""
     accelerator: Annotated[Hardware | None, BeforeValidator(as_listed)] = None
-    """What the [speed-up](speedup.md) is estimated for. `local` times drafthead's own decoder on this machine.
-    Default: the hardware that the first export's manifests ask for."""
+    """The hardware that the [speed-up](speedup.md) is estimated for. `local` times drafthead's own decoder on this
+    machine. Default: the hardware that the first export's manifests ask for."""
     concurrency: Annotated[Count, Field(le=MAX_CONCURRENCY)] = 1
-    """The load for which the depth and the tree are chosen."""
+    """The number of simultaneous requests for which the depth and the tree are chosen."""
