@@ -12,18 +12,17 @@ from drafthead.data.chat.conversation import Conversation
 from drafthead.data.reader import EVALUATION_PROMPTS, SEED_PROMPTS, read_conversations
 from drafthead.data.shards import DataFolder
 from drafthead.errors import CheckError, InputError
-from drafthead.eval import result
 from drafthead.eval.evaluation import Options, compare
 from drafthead.eval.references import ReplyStore
 from drafthead.eval.report.html import write_report
 from drafthead.eval.report.training_curve import read_curve
-from drafthead.eval.result import Evaluation
+from drafthead.eval.result import FILE_NAME, Evaluation
 from drafthead.eval.scorer import common_depth
 from drafthead.eval.speedup import with_predictions
 from drafthead.eval.wording import count_of
 from drafthead.export.opening import doubts, open_drafter
 from drafthead.export.provenance.stored import stored_settings
-from drafthead.files import write_json
+from drafthead.files import FORMAT_VERSION, write_json
 from drafthead.models import ranks
 from drafthead.models.drafters.checkpoint import TrainedDrafter
 from drafthead.models.target.model import Target
@@ -171,14 +170,14 @@ def results_as_json(evaluations: Mapping[str, Evaluation]) -> dict[str, object]:
         (evaluation,) = evaluations.values()
         return evaluation.as_json()
     drafters = [{"name": name, **evaluation.model_dump()} for name, evaluation in evaluations.items()]
-    return {"format_version": result.FORMAT_VERSION, "drafters": drafters}
+    return {"format_version": FORMAT_VERSION, "drafters": drafters}
 
 
 def save_results(evaluations: Mapping[str, Evaluation], folder: Path) -> None:
     """Write the report and `eval.json`, on the first rank."""
     if ranks.is_first():
         write_report(evaluations, folder)
-        write_json(folder / result.FILE_NAME, results_as_json(evaluations))  # last, as it marks the stage done
+        write_json(folder / FILE_NAME, results_as_json(evaluations))  # last, as it marks the stage done
 
 
 def require_acceptance(evaluations: Mapping[str, Evaluation], minimum: float) -> None:

@@ -62,7 +62,7 @@ def _evaluate(context: RunContext, drafter: TrainedDrafter, tracking: Tracking, 
     drafters = {recipe.output: drafter}
     job = EvalJob.of(drafters, recipe.eval, recipe.export, options_for(drafters, recipe.eval, DraftingFlags()))
     key = _evaluation_key(job, drafter)
-    stored = Evaluation.load(folder, drafter.fingerprint)
+    stored = Evaluation.load(folder, drafter.fingerprints)
     if stored and stored.key == key and (folder / REPORT).exists():
         return stored
 
@@ -85,7 +85,7 @@ def _evaluation_key(job: EvalJob, drafter: TrainedDrafter) -> str:
 
 
 def _evaluation_target(context: RunContext, drafter: TrainedDrafter) -> Target:
-    """Return the target to evaluate on, with the drafter's adapter. On a CPU it is in float32, so that replay is exact."""
+    """Return the target to evaluate on, with the drafter's adapter. On a CPU it is in float32, for an exact replay."""
     embed_head = context.target.ends
     if embed_head.device.type == "cpu" and embed_head.embedding.dtype != torch.float32:
         target = drafter.load_target(embed_head.identity.model)

@@ -17,11 +17,10 @@ from drafthead.data.regenerate.local import LocalGenerator, Reply, Request
 from drafthead.data.regenerate.turns import Dialogue, is_fault, unusable, written_turns
 from drafthead.errors import InputError
 from drafthead.eval.result import TextPiece
-from drafthead.files import digest, read_versioned, write_text
+from drafthead.files import FORMAT_VERSION, digest, read_versioned, write_text
 from drafthead.models.batch import Features
 from drafthead.models.target.model import Target
 
-FORMAT_VERSION = 1
 FILE_NAME = "replies.json"
 _DATA_CODE_OR_TABLE = re.compile(r"\A\s*[\[{<]|```|^\s*\|.*\|\s*$", re.MULTILINE)
 MAX_SYMBOL_SHARE = 0.2  # a reply with more digits and symbols, such as worked arithmetic, is structured too
@@ -55,7 +54,7 @@ class ReplyStore(BaseModel):
         store = ReplyStore()
         for folder in dict.fromkeys(folders):
             try:
-                stored = ReplyStore.model_validate(read_versioned(folder / FILE_NAME, FORMAT_VERSION))
+                stored = ReplyStore.model_validate(read_versioned(folder / FILE_NAME))
             except (InputError, ValidationError):
                 continue
             store.replies |= stored.replies

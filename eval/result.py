@@ -1,5 +1,6 @@
 """The contents of `eval.json`: the acceptance lengths, the conditions under which they hold, and the speed-ups."""
 
+from collections.abc import Collection
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -9,13 +10,11 @@ from drafthead.configs.sections.eval import Drafts
 from drafthead.configs.sections.target import GenerationSettings
 from drafthead.errors import InputError
 from drafthead.eval.acceptance.statistics import Acceptance, Gain
-from drafthead.files import read_versioned
-from drafthead.models.costs.speedup import Range as Range
+from drafthead.files import FORMAT_VERSION, read_versioned
 from drafthead.models.costs.speedup import Speedup as Speedup
 from drafthead.models.costs.speedup import fastest_tree_index
 from drafthead.models.drafters.checkpoint import Drift
 
-FORMAT_VERSION = 1
 FILE_NAME = "eval.json"
 
 
@@ -159,15 +158,15 @@ class Evaluation(Scores, frozen=True):
         return {"format_version": FORMAT_VERSION, **self.model_dump()}
 
     @staticmethod
-    def load(folder: Path, fingerprint: str) -> "Evaluation | None":
-        """Return the evaluation that `folder` holds of the drafter with this fingerprint, or None.
+    def load(folder: Path, fingerprints: Collection[str]) -> "Evaluation | None":
+        """Return the evaluation that `folder` holds of the drafter with these fingerprints, or None.
 
         A missing or damaged file is no error, because an evaluation can be run again.
         """
         try:
-            stored = read_versioned(folder / FILE_NAME, FORMAT_VERSION)
+            stored = read_versioned(folder / FILE_NAME)
             entries = stored.get("drafters", [stored])
             evaluations = [Evaluation.model_validate(entry) for entry in entries]
         except (InputError, TypeError, ValidationError):
             return None
-        return next((evaluation for evaluation in evaluations if evaluation.drafter == fingerprint), None)
+        return next((evaluation for evaluation in evaluations if evaluation.drafter in fingerprints), None)

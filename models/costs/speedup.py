@@ -142,10 +142,6 @@ class Speedup(BaseModel, frozen=True):
         kind = "an estimate" if self.estimated else "drafthead's own decoder, timed"
         return f"{self.device} ({kind})"
 
-    @property
-    def where(self) -> str:
-        return self.hardware_label
-
     def range_of(self, per_token: float) -> Range:
         """Return the range around any speed-up per token on this hardware."""
         return per_token * (1 - self.error), per_token * (1 + self.error)

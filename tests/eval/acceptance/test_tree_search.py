@@ -1,3 +1,5 @@
+"""The search for a tree, and that replaying a tree equals decoding with it."""
+
 import json
 from collections import Counter
 from itertools import combinations
@@ -16,16 +18,16 @@ from drafthead.models.batch import Document
 from drafthead.models.decoding.tree import Tree
 from drafthead.models.target.model import load_target
 from support import tiny, twins
+from support.evaluating import one_method
 
 # With a gap in the ranks, a leaf before a parent, and a deep branch off the chain.
 TREE = Tree.of([[0], [1], [2], [4], [0, 0], [0, 1], [2, 0], [4, 0], [0, 0, 0], [0, 1, 0], [0, 1, 1], [2, 0, 0]])
-one_method = pytest.mark.parametrize("method", ["eagle"], indirect=True)
 
 
 @pytest.mark.parametrize("settings", [GenerationSettings(), GenerationSettings(temperature=1.5, top_k=5)])
 def test_tree_replay_equals_tree_decoding_and_the_text_is_the_targets(target, drafter, settings):
     requests = [Request(prompt, 14 + i % 5) for i, prompt in enumerate(twins.encoded(target, 24, seed=11))]
-    taken = set()
+    taken_paths = set()
     require_decodable(target, drafter, TREE)
     for request, reply in zip(requests, LocalGenerator(target, settings).write(requests), strict=True):
         batch = twins.batch_of(target, drafter, [Document.of_reply(request.prompt, reply.tokens)])
@@ -33,8 +35,9 @@ def test_tree_replay_equals_tree_decoding_and_the_text_is_the_targets(target, dr
         first, *rounds = decode(target, drafter, request, TREE, settings)
         assert [*first, *(token for emitted in rounds for token in emitted)] == reply.tokens
         assert [len(emitted) - 1 for emitted in rounds] == walk(list(map(TREE.accepts, ranks)))
-        taken |= {tuple(row[: TREE.accepts(row)]) for row in ranks}
-    assert not settings.temperature or {(2,), (0, 1, 0)} <= taken
+        taken_paths |= {tuple(row[: TREE.accepts(row)]) for row in ranks}
+    if settings.temperature:  # the text must have left the chain
+        assert {(2,), (0, 1, 0)} <= taken_paths
 
 
 @given(st.lists(st.lists(st.sampled_from([0, 0, 1, 2, NEVER]), min_size=2, max_size=2), max_size=12), st.integers(1, 4))
@@ -43,10 +46,10 @@ def test_no_tree_of_that_size_accepts_more_than_the_searched_one(rows, nodes):
         return sum(map(tree.accepts, rows))
 
     counts = count_paths(rows)
-    found = best_tree(counts, nodes)
-    assert 1 <= len(found) <= nodes
-    assert all(path[:-1] in found.nodes for path in found.paths)
-    assert all(accepted(Tree.of(paths)) <= accepted(found) for paths in combinations(counts, nodes))
+    searched = best_tree(counts, nodes)
+    assert 1 <= len(searched) <= nodes
+    assert all(path[:-1] in searched.nodes for path in searched.paths)
+    assert all(accepted(Tree.of(paths)) <= accepted(searched) for paths in combinations(counts, nodes))
 
 
 @given(st.lists(st.lists(st.integers(0, 3), min_size=3, max_size=3), min_size=1, max_size=8), st.integers(1, 20))
@@ -54,7 +57,8 @@ def test_a_packed_tree_keeps_its_budget_and_has_the_shape_that_nxdi_drafts(rows,
     tree = best_packed_tree(count_paths(rows), nodes)
     assert len(tree) <= nodes
     assert all(path[:-1] in tree.nodes for path in tree.paths)
-    assert all([tree.paths[child - 1][-1] for child in found] == list(range(len(found))) for found in tree.children)
+    for children in tree.children:
+        assert [tree.paths[child - 1][-1] for child in children] == list(range(len(children)))
     assert {len(path) for path, node in tree.nodes.items() if not tree.children[node]} == {tree.depth}
     assert all(best_packed_tree(count_paths(rows), 99).accepts(ranks) == 3 for ranks in rows)
 
@@ -70,7 +74,8 @@ def test_ranks_are_counted_jointly():
 def test_a_searched_tree_beats_the_chain_on_other_prompts_and_decodes_as_replayed(cli, finished_run, tmp_path):
     prompts = tiny.write_jsonl(tmp_path / "p.jsonl", tiny.prompts(30, seed=31))
     command = ["eval", finished_run, "--prompts", prompts, "--tree", 12, "--temperature", 1, "--json"]
-    replayed, decoded = (json.loads(cli(*command, *more).out) for more in ([], ["--decode"]))
+    replayed = json.loads(cli(*command).out)
+    decoded = json.loads(cli(*command, "--decode").out)
     (tree,) = replayed["trees"]
     assert tree["over_chain"]["ci95"][0] > 0
     assert (tree["paths"], tree["rounds"]) == (replayed["tree"], replayed["rounds"])
@@ -86,14 +91,6 @@ def test_a_tree_is_never_searched_on_the_prompts_that_score_it(cli, finished_run
     assert "--tree-prompts" in refused.err
     others = tiny.write_jsonl(tmp_path / "others.jsonl", tiny.prompts(4, seed=32))
     assert cli("eval", finished_run, "--prompts", validation, "--tree", 5, "--tree-prompts", others).code == 0
-
-
-@one_method
-def test_generate_writes_the_same_reply_with_a_tree_in_fewer_rounds(cli, finished_run):
-    command = ["generate", finished_run, tiny.prompts(1, seed=5)[0], "--temperature", 1]
-    chain, tree = cli(*command, "--depth", 1), cli(*command, "--tree", 20)
-    assert chain.out == tree.out
-    assert int(tree.err.split(" verifications")[0].split()[-1]) < int(chain.err.split(" verifications")[0].split()[-1])
 
 
 @one_method

@@ -7,13 +7,14 @@ import pytest
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from drafthead.cli.pipeline import run
-from drafthead.configs.engines import TargetFacts, fit_engines
+from drafthead.configs.engines.fit import fit_engines
 from drafthead.configs.loader import load_recipe, shipped
 from drafthead.configs.sections.target import GenerationSettings
+from drafthead.configs.target_facts import TargetFacts
 from drafthead.data.chat.conversation import Conversation
 from drafthead.data.reader import read_conversations
 from drafthead.eval.evaluation import Options, compare
-from drafthead.eval.report import html as report
+from drafthead.eval.report import html
 from drafthead.export.opening import open_drafter
 from drafthead.train.optimizer import Optimizer
 from support import tiny
@@ -44,7 +45,7 @@ FULL_SIZE = {
 @pytest.fixture(autouse=True)
 def no_plots(monkeypatch):
     """They take a fifth of so small a run, and drawing them depends on no family."""
-    monkeypatch.setattr(report, "plot", lambda *_, **__: "")
+    monkeypatch.setattr(html, "plot", lambda *_, **__: "")
 
 
 @pytest.fixture
@@ -59,10 +60,12 @@ def folder_of(model_folder):
 def assert_replay_equals_decoding(drafter, prompts):
     target = drafter.load_target()
     # Sampled, so that the text leaves the chain even where the drafter is a copy of the target.
-    hot, others = GenerationSettings(temperature=1.5, top_k=4), list(map(Conversation.of_prompt, tiny.prompts(6, 1)))
+    hot = GenerationSettings(temperature=1.5, top_k=4)
+    others = [Conversation.of_prompt(text) for text in tiny.prompts(6, seed=1)]
     tree = Options(max_new_tokens=20, depth=3, generation=hot, tree=12, tree_prompts=others)
     for options, asked in [(tree, prompts[:4]), (Options(max_new_tokens=20), prompts)]:
-        (replayed,), (decoded,) = (compare([drafter], target, asked, replace(options, decode=live)) for live in (0, 1))
+        (replayed,) = compare([drafter], target, asked, options)
+        (decoded,) = compare([drafter], target, asked, replace(options, decode=True))
         assert replayed.model_copy(update={"mode": "decode"}) == decoded
     assert decoded.tokens > 2 * len(prompts)
     return decoded.acceptance_length
@@ -84,7 +87,9 @@ def test_no_weight_of_a_vision_tower_waits_for_a_gradient(recipe, settings, tmp_
     config = AutoConfig.for_model(
         "gemma3", text_config=text, vision_config=vision | {"image_size": 32}, mm_tokens_per_image=4
     )
-    model, step, waiting = tiny.save(AutoModelForCausalLM.from_config(config), tmp_path / "model"), Optimizer.step, []
+    model = tiny.save(AutoModelForCausalLM.from_config(config), tmp_path / "model")
+    step = Optimizer.step
+    waiting = []
 
     def watched(optimizer, _):
         waiting.extend(weight.grad is None for group in optimizer.param_groups for weight in group["params"])
@@ -108,9 +113,10 @@ def test_a_shipped_recipe_suits_its_target_and_runs_on_a_shrunken_one(folder_of,
     smaller = [f"target.model={folder_of(facts.model_type)}", f"data.sources={recipe_file.parent / 'prompts.jsonl'}"]
     smaller += ["data.max_samples=24", "data.validation_samples=4", "train.batch_tokens=256", "tracking.wandb=off"]
     smaller += ["export.nxdi.tensor_parallel=2", "export.vllm.tensor_parallel=2", f"output={tmp_path}"]
-    # A greedy reply of the tiny language may never end.
-    smaller += ["data.max_new_tokens=32", "eval.max_new_tokens=32"] * (recipe.generation.temperature == 0)
-    smaller += [f"drafter.init={folder_of(facts.model_type)}"] * bool(recipe.drafter.init)
+    if recipe.generation.temperature == 0:  # a greedy reply of the tiny language may never end
+        smaller += ["data.max_new_tokens=32", "eval.max_new_tokens=32"]
+    if recipe.drafter.init:
+        smaller.append(f"drafter.init={folder_of(facts.model_type)}")
     result = run(load_recipe(name, smaller))
     assert [export.folder.name for export in result.exports] == recipe.export.engines
     assert json.loads((tmp_path / "eval/eval.json").read_text())["depth"] == recipe.drafter.depth

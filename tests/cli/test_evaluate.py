@@ -1,4 +1,4 @@
-"""`eval` of several drafters, its gate, its flags, and the replies that it keeps."""
+"""`drafthead eval`: its flags, its gate, a comparison of several drafters, and the replies that it keeps."""
 
 import json
 from itertools import permutations
@@ -7,16 +7,22 @@ import pytest
 
 from drafthead.data.regenerate.local import LocalGenerator
 from support import tiny
+from support.evaluating import assert_one_message, one_method
 from support.mock_server import MockServer
 from support.runs import contents, edit_json, on_two_ranks
 
-one_method = pytest.mark.parametrize("method", ["eagle3"], indirect=True)
+FIGURES = ("acceptance_length", "ci95", "depth", "per_depth", "by_task")
+
+
+def figures(text):
+    return {key: json.loads(text)[key] for key in FIGURES}
 
 
 @pytest.fixture
 def written(monkeypatch):
     """The prompts that the target is made to answer."""
-    write, prompts = LocalGenerator.write, []
+    write = LocalGenerator.write
+    prompts = []
 
     def counted(writer, requests, *more):
         prompts.extend(tuple(request.prompt) for request in requests)
@@ -31,8 +37,33 @@ def prompts(tmp_path):
     return ["--prompts", tiny.write_jsonl(tmp_path / "p.jsonl", tiny.prompts(20, seed=35))]
 
 
+def test_replay_decoding_and_the_export_all_give_the_runs_figures(cli, finished_run, tmp_path):
+    stored = figures((finished_run / "eval/eval.json").read_text())
+    assert 1.3 < stored["acceptance_length"] < 3.9
+    for drafter in (finished_run, finished_run / "drafter", finished_run / "export/vllm"):
+        assert figures(cli("eval", drafter, "--json").out) == stored
+    cli("export", finished_run, "--engine", "vllm", "--output", tmp_path / "export")
+    prompts = ["--prompts", finished_run / "data/held_out.jsonl", "--max-new-tokens", 20, "--accelerator", "H100"]
+    assert cli("eval", tmp_path / "export", *prompts, "--decode", "--output", tmp_path / "eval").code == 0
+    assert figures((tmp_path / "eval/eval.json").read_text()) == stored
+
+
+def test_eval_by_task_and_beyond_the_trained_depth(cli, finished_run, method, tmp_path):
+    records = [{"turns": [text, "unused"], "category": "ab"[i % 2]} for i, text in enumerate(tiny.prompts(9, 20))]
+    command = ["eval", finished_run, "--prompts", tiny.write_jsonl(tmp_path / "p.jsonl", records), "--json"]
+    evaluation = json.loads(cli(*command, "--limit", 5, "--depth", 2).out)
+    assert {task: part["prompts"] for task, part in evaluation["by_task"].items()} == {"a": 3, "b": 2}
+    assert sum(part["rounds"] for part in evaluation["by_task"].values()) == evaluation["rounds"]
+    assert len(evaluation["per_depth"]) == evaluation["depth"] == 2
+    if method == "medusa":
+        assert_one_message(cli(*command, "--depth", 5), "depth 5", "1 to 3")
+    else:
+        assert figures(cli(*command, "--depth", 5).out) == figures(cli(*command, "--depth", 5, "--decode").out)
+
+
 def test_drafters_share_one_text_and_are_paired_with_the_first(cli, whole_run, prompts, written, tmp_path):
-    weak, strong = whole_run("drafter.method=medusa", "drafter.vocab_size=8"), whole_run("drafter.method=eagle3")
+    weak = whole_run("drafter.method=medusa", "drafter.vocab_size=8")
+    strong = whole_run("drafter.method=eagle3")
     written.clear()
     result = cli("eval", weak, strong, weak / "export/vllm", *prompts, "--json", "--output", tmp_path)
     first, second, copy = json.loads(result.out)["drafters"]
@@ -96,6 +127,12 @@ def test_a_bad_flag_is_refused(cli, finished_run, flags, words):
 
 
 @one_method
+def test_eval_refuses_an_output_whose_links_loop(cli, finished_run, tmp_path):
+    (tmp_path / "loop").symlink_to("loop")
+    assert_one_message(cli("eval", finished_run, "--output", tmp_path / "loop/eval"), "form a loop")
+
+
+@one_method
 def test_eval_and_bench_leave_each_others_report(cli, finished_run, prompts, tmp_path):
     with MockServer() as server:
         small = ["--limit", 2, "--concurrency", 1, "--repeats", 3, "--max-repeats", 3]
@@ -103,7 +140,8 @@ def test_eval_and_bench_leave_each_others_report(cli, finished_run, prompts, tmp
         for first, second in permutations(commands):
             shared = [*prompts, "--output", tmp_path / first]
             assert cli(first, *commands[first], *shared).code == 0
-            before, refused = contents(tmp_path), cli(second, *commands[second], *shared)
+            before = contents(tmp_path)
+            refused = cli(second, *commands[second], *shared)
             assert refused.code == 2
             assert f"report.html of `drafthead {first}`" in refused.err
             assert contents(tmp_path) == before
@@ -111,11 +149,17 @@ def test_eval_and_bench_leave_each_others_report(cli, finished_run, prompts, tmp
 
 @one_method
 def test_what_is_left_out_or_has_no_effect_is_noted(cli, finished_run, tmp_path):
-    (short,), long = tiny.prompts(1, seed=36), "".join(tiny.prompts(120, seed=1))
+    (short,) = tiny.prompts(1, seed=36)
+    long = "".join(tiny.prompts(120, seed=1))
     prompts = tiny.write_jsonl(tmp_path / "p.jsonl", [short, short, {"turns": [short, long]}])
     result = cli("eval", finished_run, "--prompts", prompts, "--top-k", 3, "--json")
     assert json.loads(result.out)["replies"] == 1
-    for words in ("1 prompts repeat others", "1 turns repeat", "1 later turns were left out", "At temperature 0"):
+    for words in (
+        "Left out 1 prompt: the same",
+        "Left out 1 turn: the same",
+        "Left out 1 later turn",
+        "At temperature 0",
+    ):
         assert words in result.err
 
 

@@ -1,13 +1,15 @@
 """The estimate against speed-ups that others have published. docs/speedup.md names the sources."""
 
-from types import SimpleNamespace
 from typing import NamedTuple
 
 import numpy as np
 import pytest
 
-from drafthead.eval.speedup import Model, roofline
+from drafthead.eval.speedup import roofline
+from drafthead.eval.speedup.server_model import AverageRequest, ScoredTree, ServerModel
 from drafthead.models.costs.sizes import Size
+from drafthead.models.decoding.tree import Tree
+from drafthead.models.drafters.base import DraftPass
 
 LLAMA_8B = Size(layers=32, width=4096, body=6.98e9, head=0.525e9, cached=65536, stored=8.03e9)
 EAGLE_3 = Size(layers=1, width=4096, body=0.294e9, head=32000 * 4096, cached=2048, stored=0.425e9)
@@ -54,17 +56,19 @@ CHECKED = [
 ]
 
 
+def one_pass_per_depth(tree, num_verified):
+    """Return the passes of the drafters that were measured, which draft a chain token by token."""
+    later = [DraftPass(depth_index, num_tokens=1, num_scored=1) for depth_index in range(1, tree.depth)]
+    return [DraftPass(depth_index=0, num_tokens=num_verified, num_scored=1), *later]
+
+
 def estimate(row):
-    """Give the speed-up per token and its range, for chats of MT-Bench's length."""
-    chain = SimpleNamespace(depth=row.depth, acceptance_length=row.acceptance_length)
-    lookup = SimpleNamespace(per_depth=[0], drafts_per_round=0, acceptance_length=1)
-    scores = {"by_depth": [chain], "trees": [], "ngram": lookup}
-    counts = {"replies": 1, "looping_replies": 0, "prompt_tokens": 100, "trained_depth": row.depth}
-    evaluation = SimpleNamespace(judged=SimpleNamespace(tokens=400, **scores), **counts, **scores)
-    model = Model(evaluation, max_positions=4096)
-    costs = roofline.Roofline(row.accelerator, row.target, row.drafter, model.context)
-    load = model.at(row.batch, costs, model.prefill(costs))
-    return load.per_token[0], load.per_token_range[0]
+    """Return the speed-up per token and its range, for chats of MT-Bench's length."""
+    request = AverageRequest(prompt_length=100, num_decoded=400, context_length=300)
+    costs = roofline.Roofline(row.accelerator, row.target, row.drafter, request.context_length)
+    chain = ScoredTree(Tree.chain(row.depth), row.acceptance_length)
+    figures = ServerModel(request, one_pass_per_depth, costs).tree_speedup(row.batch, chain)
+    return figures.per_token, figures.per_token_range
 
 
 @pytest.mark.parametrize("row", FITTED + CHECKED)

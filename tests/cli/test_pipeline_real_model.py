@@ -10,8 +10,8 @@ pytestmark = pytest.mark.real_model
 
 def test_the_quickstart_small(cli, tmp_path, monkeypatch):
     # Each kind of pass is still timed, but nothing here needs the times to be steady.
-    monkeypatch.setattr(timing, "MOST_REPEATS", 1)
-    monkeypatch.setattr(timing, "MOST_LOAD", 1)
+    monkeypatch.setattr(timing, "MAX_REPEATS", 1)
+    monkeypatch.setattr(timing, "MAX_CONCURRENCY", 1)
     data = ["data.max_samples=24", "data.validation_samples=2", "data.max_new_tokens=32"]
     rest = ["train.batch_tokens=256", "eval.limit=4", "eval.max_new_tokens=32", "tracking.wandb=off"]
     result = cli("run", "quickstart", *data, *rest, f"output={tmp_path}")

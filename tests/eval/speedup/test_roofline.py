@@ -1,0 +1,55 @@
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from drafthead.eval.speedup.cost_model import Pass
+from drafthead.eval.speedup.roofline import Roofline
+from drafthead.models.costs.sizes import Size, model_size
+
+LLAMA_8B = Size(layers=32, width=4096, body=6.98e9, head=0.525e9, cached=65536, stored=8.03e9)
+NO_DRAFTER = Size(layers=0, width=0, body=0, head=0, cached=0, stored=0)
+
+
+def verification_cost(size, concurrency):
+    """Return what verifying four tokens costs, in plain decoding steps."""
+    plain = Pass.of_target(num_sequences=concurrency, context_length=1024, num_tokens=1, num_scored=1)
+    wide = plain._replace(num_tokens=4, num_scored=4)
+    seconds = Roofline("H100", size, size, context_length=1024).seconds([plain, wide])
+    return seconds[wide] / seconds[plain]
+
+
+def test_verifying_costs_more_with_the_load_and_with_more_experts():
+    costs = [verification_cost(LLAMA_8B, load) for load in (1, 8, 32, 256)]
+    assert costs == sorted(costs)
+    assert 1.1 < costs[0] < 1.2
+    assert 1.5 < costs[2] < costs[3] < 4
+    mixture = LLAMA_8B._replace(body=1e9, experts=29e9, expert_share=8 / 128, stored=30.5e9)
+    assert verification_cost(mixture, 1) > 1.6
+
+
+def test_a_roofline_spreads_a_large_target_and_stops_where_the_cache_is_full():
+    llama_70b = LLAMA_8B._replace(stored=70.6e9)
+    assert [Roofline(name, llama_70b, LLAMA_8B, 1024).device for name in ("H100", "L40S")] == ["4 x H100", "8 x L40S"]
+    costs = Roofline("H100", LLAMA_8B, NO_DRAFTER, context_length=4096)  # 56 GB are left, and a sequence takes 0.54
+    assert costs.device == "one H100"
+    assert costs.next_concurrency(32) == 64
+    assert costs.next_concurrency(64) is None
+
+
+def test_a_sliding_window_leaves_room_for_more_requests():
+    def max_concurrency(sliding_window):
+        with torch.device("meta"):
+            model = AutoModelForCausalLM.from_config(AutoConfig.for_model("mistral", sliding_window=sliding_window))
+        return Roofline("H100", model_size(model), NO_DRAFTER, context_length=16384).max_concurrency
+
+    assert max_concurrency(sliding_window=4096) == pytest.approx(4 * max_concurrency(sliding_window=None), rel=0.03)
+
+
+def test_a_mixtures_experts_are_counted_apart():
+    sizes = {"hidden_size": 2048, "num_hidden_layers": 48, "num_attention_heads": 32, "num_key_value_heads": 4}
+    sizes |= {"head_dim": 128, "num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model("qwen3_moe", **sizes))
+    size = model_size(model)
+    active = size.body + size.experts * size.expert_share + 2 * size.head
+    assert (round(size.stored / 1e9, 1), round(active / 1e9)) == (30.5, 3)  # Qwen3-30B-A3B
