@@ -209,8 +209,8 @@ def _print_acceptance_length(evaluation: Evaluation) -> None:
 
 
 def _print_scores(rows: Sequence[_ScoreRow], *, first_heading: str, last_heading: str) -> None:
-    headings = [Column(first_heading, overflow="fold"), "acceptance length", "95% interval", last_heading]
-    table = Table(*headings, box=None, pad_edge=False)
+    first_column = Column(first_heading, overflow="fold")
+    table = Table(first_column, "acceptance length", "95% interval", last_heading, box=None, pad_edge=False)
     for row in rows:
         table.add_row(plain(row.name), f"{row.score.acceptance_length:.2f}", _interval(row.score), row.last_cell)
     console().print(table, "")

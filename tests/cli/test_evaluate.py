@@ -68,12 +68,14 @@ def test_drafters_share_one_text_and_are_paired_with_the_first(cli, whole_run, p
     result = cli("eval", weak, strong, weak / "export/vllm", *prompts, "--json", "--output", tmp_path)
     first, second, copy = json.loads(result.out)["drafters"]
     assert len(written) == len(set(written)) == 20
-    assert (first["gain"], copy["gain"]) == (None, {"difference": 0, "ci95": [0, 0]})
+    assert first["gain"] is None
+    assert copy["gain"] == {"difference": 0, "ci95": [0, 0]}
     low, high = second["gain"]["ci95"]
     assert 0 < low < second["gain"]["difference"] == second["acceptance_length"] - first["acceptance_length"] < high
     assert first["ngram"]["rounds"] == second["ngram"]["rounds"] > 0
     alone = json.loads(cli("eval", strong, *prompts, "--json").out)
-    assert (alone["per_prompt"], second["name"]) == (second["per_prompt"], str(strong))
+    assert alone["per_prompt"] == second["per_prompt"]
+    assert second["name"] == str(strong)
     assert f"{strong} accepts the most" in cli("eval", weak, strong, *prompts).out
     assert f"{weak} is behind {strong}" in cli("eval", strong, weak, *prompts).out
     cli("export", strong, "--engine", "vllm", "--output", tmp_path / "served", "--evaluation", tmp_path)
@@ -102,7 +104,8 @@ def test_the_gate_exits_with_1_and_still_reports(cli, finished_run, tmp_path):
     length = json.loads((finished_run / "eval/eval.json").read_text())["acceptance_length"]
     assert cli("eval", finished_run, "--min-acceptance", length).code == 0
     failed = cli("eval", finished_run, "--min-acceptance", length + 0.01, "--json", "--output", tmp_path)
-    assert (failed.code, json.loads(failed.out)["acceptance_length"]) == (1, length)
+    assert failed.code == 1
+    assert json.loads(failed.out)["acceptance_length"] == length
     assert f"has {length:.3f}" in failed.err
     assert (tmp_path / "report.html").exists()
 
@@ -122,7 +125,8 @@ def test_the_gate_exits_with_1_and_still_reports(cli, finished_run, tmp_path):
 )
 def test_a_bad_flag_is_refused(cli, finished_run, flags, words):
     result = cli("eval", finished_run, *flags)
-    assert (result.code, result.out) == (2, "")
+    assert result.code == 2
+    assert result.out == ""
     assert words in result.err
 
 

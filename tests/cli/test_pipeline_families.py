@@ -107,7 +107,9 @@ def test_a_shipped_recipe_suits_its_target_and_runs_on_a_shrunken_one(folder_of,
     recipe = load_recipe(name)
     facts = TargetFacts(model="m", revision=None, **dict(zip(SIZES, FULL_SIZE[recipe.target.model], strict=True)))
     assert fit_engines(recipe, facts) == (recipe, None)
-    assert (recipe.data.max_length, recipe.data.max_new_tokens, recipe.eval.max_new_tokens) == (8192, 2048, 2048)
+    assert recipe.data.max_length == 8192
+    assert recipe.data.max_new_tokens == 2048
+    assert recipe.eval.max_new_tokens == 2048
     assert "has not been run at full size" in shipped()[name].read_text()
 
     smaller = [f"target.model={folder_of(facts.model_type)}", f"data.sources={recipe_file.parent / 'prompts.jsonl'}"]

@@ -27,12 +27,10 @@ def test_an_example_that_opens_every_prompt_is_scored_once(trained, target):
     example, *questions = fresh_prompts(5)
     prompts = [Conversation(example.messages + question.messages) for question in questions]
     evaluation = evaluate(trained, target, prompts, max_new_tokens=8)
-    assert (
-        evaluation.prompts,
-        evaluation.replies,
-        evaluation.by_turn["1"].prompts,
-        evaluation.by_turn["2"].prompts,
-    ) == (4, 5, 1, 4)
+    assert evaluation.prompts == 4
+    assert evaluation.replies == 5
+    assert evaluation.by_turn["1"].prompts == 1
+    assert evaluation.by_turn["2"].prompts == 4
 
 
 @one_method

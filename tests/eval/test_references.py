@@ -42,11 +42,9 @@ def test_a_later_turn_follows_the_targets_own_answer(cli, finished_run, target, 
     messages = [Message("user", first), Message("assistant", answer), Message("user", second)]
     history = request_for(messages, chat, 20).prompt
     reply = twins.greedy(target, history, 20)
-    assert (evaluation["prompts"], evaluation["replies"], evaluation["longest_context"]) == (
-        2,
-        3,
-        len(history) + len(reply),
-    )
+    assert evaluation["prompts"] == 2
+    assert evaluation["replies"] == 3
+    assert evaluation["longest_context"] == len(history) + len(reply)
     assert evaluation["by_turn"]["2"]["tokens"] == len(reply) - 1
     assert evaluation["by_style"]["open-ended"]["rounds"] > evaluation["by_turn"]["2"]["rounds"]
     for part in ("by_task", "by_style", "by_context", "by_turn"):

@@ -78,7 +78,8 @@ def test_a_searched_tree_beats_the_chain_on_other_prompts_and_decodes_as_replaye
     decoded = json.loads(cli(*command, "--decode").out)
     (tree,) = replayed["trees"]
     assert tree["over_chain"]["ci95"][0] > 0
-    assert (tree["paths"], tree["rounds"]) == (replayed["tree"], replayed["rounds"])
+    assert tree["paths"] == replayed["tree"]
+    assert tree["rounds"] == replayed["rounds"]
     assert replayed | {"mode": "decode"} == decoded
 
 

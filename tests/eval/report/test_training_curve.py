@@ -13,5 +13,6 @@ def test_whether_the_curve_was_still_rising(lengths, rising, tmp_path):
     path = tiny.write_jsonl(tmp_path / "metrics.jsonl", [{"tokens": 1, "loss": 3}, *lines])
     path.write_text(path.read_text() + '{"tokens": 9')
     curve = read_curve(path)
-    assert (curve.still_rising, len(curve.loss)) == (rising, len(lengths) + 1)
+    assert curve.still_rising == rising
+    assert len(curve.loss) == len(lengths) + 1
     assert [point.value for point in curve.acceptance_length] == lengths

@@ -122,10 +122,12 @@ def test_prompts_that_were_trained_on_are_counted_everywhere_and_fail_the_gate(
         return result, stored, (tmp_path / "eval/report.html").read_text()
 
     result, evaluation, _ = evaluated(fresh)
-    assert (result.code, evaluation["trained_on_prompts"]) == (0, 0)
+    assert result.code == 0
+    assert evaluation["trained_on_prompts"] == 0
     assert "Worth serving" in result.out
     result, evaluation, report = evaluated(mixed)
-    assert (result.code, evaluation["trained_on_prompts"]) == (1, 3)
+    assert result.code == 1
+    assert evaluation["trained_on_prompts"] == 3
     assert "trained on 3 of the 15 prompts" in result.err
     assert "Worth serving" not in result.out + report
     assert "trained on 3 of these 15 prompts" in result.out
@@ -149,9 +151,12 @@ def test_the_verdict_rests_on_the_replies_that_do_not_loop(trained, target, monk
     use_costs(monkeypatch, FixedCosts())
     prompts = fresh_prompts(16)
     others = evaluate(trained, target, prompts[4:], max_new_tokens=20, depth=3)
-    assert (others.looping_replies, others.without_loops) == (0, None)
+    assert others.looping_replies == 0
+    assert others.without_loops is None
     evaluation = with_loops(trained, target, prompts, 4)
-    assert (evaluation.looping_replies, evaluation.prompts, evaluation.without_loops.prompts) == (4, 16, 12)
+    assert evaluation.looping_replies == 4
+    assert evaluation.prompts == 16
+    assert evaluation.without_loops.prompts == 12
     assert evaluation.without_loops.by_depth == others.by_depth != evaluation.by_depth
     assert evaluation.without_loops.ngram == others.ngram
     assert evaluation.speedup.per_token == pytest.approx(others.acceptance_length)

@@ -52,4 +52,5 @@ def test_a_mixtures_experts_are_counted_apart():
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model("qwen3_moe", **sizes))
     size = model_size(model)
     active = size.body + size.experts * size.expert_share + 2 * size.head
-    assert (round(size.stored / 1e9, 1), round(active / 1e9)) == (30.5, 3)  # Qwen3-30B-A3B
+    assert round(size.stored / 1e9, 1) == 30.5
+    assert round(active / 1e9) == 3
