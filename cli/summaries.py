@@ -178,13 +178,15 @@ def _print_ways_to_draft(evaluation: Evaluation) -> None:
     load = speedup.chosen_load
     rows = []
     for chain, per_token in zip(scores.by_depth, load.per_token, strict=True):
-        name = f"chain of {chain.depth} (beyond trained)" if chain.beyond_trained else f"chain of {chain.depth}"
+        name = f"chain of {chain.depth} *" if chain.beyond_trained else f"chain of {chain.depth}"
         rows.append(_ScoreRow(name, chain, speedup.with_range(per_token)))
     for tree, per_token in zip(scores.trees, speedup.trees_per_token, strict=True):
         rows.append(_ScoreRow(f"tree of {tree.nodes}", tree, speedup.with_range(per_token)))
     rows.append(_ScoreRow("n-gram lookup", scores.ngram, speedup.with_range(load.ngram_per_token)))
     first_heading = "drafts, without loops" if evaluation.looping_replies else "drafts"
     _print_scores(rows, first_heading=first_heading, last_heading="speed-up (range)")
+    if any(chain.beyond_trained for chain in scores.by_depth):
+        _print_lines("* This is deeper than the drafter was trained for.", "")
 
 
 def _print_acceptance_length(evaluation: Evaluation) -> None:

@@ -172,8 +172,8 @@ def _cost_findings(speedup: Speedup) -> Iterator[str]:
     elif engine and engine.estimate_caveat:
         yield engine.estimate_caveat
 
-    megabytes = f"{speedup.drafter_bytes / 1e6:,.0f}"
-    memory = f"The drafter's weights take {megabytes} MB, as much as {speedup.drafter_kv_tokens:,} tokens of KV cache."
+    size = f"{speedup.drafter_bytes / 1e6:,.0f} MB" if speedup.drafter_bytes >= 1e6 else "under 1 MB"
+    memory = f"The drafter's weights take {size}, as much as {speedup.drafter_kv_tokens:,} tokens of KV cache."
     if speedup.kv_overhead > 0:
         memory += f" Its own cache makes the KV cache of each token {speedup.kv_overhead:.0%} larger."
     yield memory
