@@ -1,43 +1,58 @@
-"""`drafthead check`: the findings in an artifact's files, and a short run that tells broken from weak."""
+"""`drafthead check`: the findings in an artifact's files, and a short run that tells a broken drafter from a weak one."""
 
-import re
 from pathlib import Path
+from typing import NamedTuple
 
 from pydantic import BaseModel
 
 from drafthead.cli.evaluate import evaluation_prompts, settings_of
-from drafthead.configs.engines import NAMES
+from drafthead.configs.engines.registry import engine_spec
 from drafthead.configs.sections.eval import EvalSettings
-from drafthead.configs.sections.export import Engine
 from drafthead.configs.sections.target import GenerationSettings
+from drafthead.data.chat.conversation import Conversation
 from drafthead.errors import InputError
 from drafthead.eval.acceptance.statistics import Acceptance
 from drafthead.eval.evaluation import Options, compare
 from drafthead.export.artifact import Artifact
-from drafthead.export.check import CHANGED, Version, check_files, check_target_weights
+from drafthead.export.check import CHANGED, check_files, check_target_weights
 from drafthead.export.findings import Finding, error, warning
 from drafthead.export.opening import open_artifact, trained_folder
 from drafthead.models.target.files import TargetFiles
 from drafthead.progress import SILENT, Progress
 from drafthead.run_dir import RunFolder
 
-PROBE_PROMPTS, PROBE_TOKENS, PROBE_DEPTH = 8, 64, 3
-# Always guessing the commonest token gives about 1.05. Published drafters give 2 and more.
-BROKEN_BELOW, WEAK_BELOW = 1.1, 1.5
+PROBE_PROMPTS = 8
+PROBE_TOKENS = 64
+PROBE_DEPTH = 3
+# Acceptance lengths. Always guessing the commonest token gives about 1.05, and published drafters give 2 and more.
+BROKEN_BELOW = 1.1
+WEAK_BELOW = 1.5
+
+# After an error of these topics, the target's weights cannot be compared with the drafter's.
+MISMATCH_TOPICS = {"target", "tokenizer", "shape"}
+# After an error of any other topic, a run would not show what the engine does.
+RUNNABLE_TOPICS = {CHANGED, "positions"}
 
 
 class Report(BaseModel, frozen=True):
+    """The result of checking one artifact for one engine."""
+
     artifact: str
-    engine: Engine
+    engine: str
     passed: bool
     findings: list[Finding]
-    target: str | None  # whose config it was compared with
-    probe: Acceptance | None
+    target: str | None  # the model whose config it was compared with
+    probe: Acceptance | None  # None if it was not run
+
+
+class _Probe(NamedTuple):
+    acceptance: Acceptance | None
+    findings: list[Finding]
 
 
 def check(
     path: str | Path,
-    engine: Engine,
+    engine: str,
     *,
     target: str | None = None,
     engine_version: str | None = None,
@@ -45,84 +60,85 @@ def check(
     probe: bool = True,
     progress: Progress = SILENT,
 ) -> Report:
-    """`path` is an artifact, or a run folder that holds its export. The probe runs if `target` has weights."""
-    version, exported = _version(engine, engine_version), RunFolder(path).export / engine
-    path = exported if exported.is_dir() else path
+    """Return what an engine would refuse or misread in an artifact, or in the export of a run folder.
+
+    If `target` has weights, the drafter is also run on a few `prompts`, unless `probe` is off.
+    """
+    spec = engine_spec(engine)
+    version = None if engine_version is None else spec.parse_version(engine_version)
+    export_in_run = RunFolder(path).export / engine
+    if export_in_run.is_dir():
+        path = export_in_run
     if trained_folder(path):
-        cure = f"Write its export with `drafthead export --engine {engine}`."
-        findings = [error("format", f"It is in drafthead's own format, which {NAMES[engine]} does not read", cure)]
+        problem = f"It is in drafthead's own format, which {spec.title} does not read"
+        findings = [error("format", problem, f"Write its export with `drafthead export --engine {engine}`.")]
         return Report(artifact=str(path), engine=engine, passed=False, findings=findings, target=None, probe=None)
-    artifact, files, measured = Artifact(path), TargetFiles(target) if target else None, None
-    findings = check_files(artifact, engine, version, files)
-    if files and probe and not _errors(findings) & {"target", "tokenizer", "shape"} and files.weights:
-        findings += check_target_weights(artifact, files)
-        if _can_run(findings):
-            measured, verdicts = _probe(
-                artifact, files.facts.model, prompts, CHANGED not in _errors(findings), progress
-            )
-            findings += verdicts
+
+    artifact = Artifact(path)
+    target_files = TargetFiles(target) if target else None
+    findings = check_files(artifact, engine, version, target_files)
+    acceptance = None
+    if target_files and probe and _error_topics(findings).isdisjoint(MISMATCH_TOPICS) and target_files.weights:
+        findings += check_target_weights(artifact, target_files)
+        if _error_topics(findings) <= RUNNABLE_TOPICS:
+            is_unchanged = CHANGED not in _error_topics(findings)
+            result = _probe(artifact, target_files.facts.model, prompts, is_unchanged=is_unchanged, progress=progress)
+            acceptance = result.acceptance
+            findings += result.findings
     return Report(
         artifact=str(path),
         engine=engine,
-        passed=not _errors(findings),
+        passed=not _error_topics(findings),
         findings=sorted(findings, key=lambda finding: finding.severity),
-        target=files.facts.model if files else None,
-        probe=measured,
+        target=target_files.facts.model if target_files else None,
+        probe=acceptance,
     )
 
 
-def _errors(findings: list[Finding]) -> set[str]:
+def _error_topics(findings: list[Finding]) -> set[str]:
     return {finding.topic for finding in findings if finding.severity == "error"}
 
 
-def _can_run(findings: list[Finding]) -> bool:
-    """After any other error, a run would not show what the engine does."""
-    return _errors(findings) <= {CHANGED, "positions"}
-
-
-def _version(engine: Engine, text: str | None) -> Version | None:
-    if text is None:
-        return None
-    if engine == "nxdi" and text not in ("1", "2", "3"):
-        raise InputError(
-            f"--engine-version cannot be {text}", "For nxdi, give the generation of Neuron's vLLM: 1, 2 or 3."
-        )
-    if engine == "vllm" and not re.match(r"v?\d+\.\d+", text):
-        raise InputError(f"--engine-version cannot be {text}", "For vllm, give a version such as 0.32.0.")
-    return tuple(map(int, re.findall(r"\d+", text)[:2]))
-
-
-def _probe(
-    artifact: Artifact, target: str, prompts: str | None, intact: bool, progress: Progress
-) -> tuple[Acceptance | None, list[Finding]]:
+def _probe(artifact: Artifact, target: str, prompts: str | None, *, is_unchanged: bool, progress: Progress) -> _Probe:
+    """Replay the drafter greedily on a few prompts, and judge its acceptance length."""
     try:
         drafter = open_artifact(artifact, target)
     except InputError as refusal:
-        return None, [warning("probe", f"It was not run: {refusal.cause}", refusal.cure)]
-    folder = RunFolder.holding(Path(artifact.place))
-    _, pool = evaluation_prompts(EvalSettings(prompts=prompts or settings_of(folder).prompts), folder)
+        return _Probe(None, [warning("probe", f"The drafter was not tried on any prompt: {refusal.cause}", refusal.cure)])
+    conversations = _probe_prompts(artifact, prompts)
     options = Options(
         depth=min(PROBE_DEPTH, drafter.network.config.depth),
         generation=GenerationSettings(template_args=drafter.record.generation.template_args),
         max_new_tokens=PROBE_TOKENS,
         turns=1,
     )
-    spread = pool[:: max(1, len(pool) // PROBE_PROMPTS)][:PROBE_PROMPTS]
-    (found,) = compare([drafter], drafter.load_target(target), spread, options, progress=progress)
-    judged = found.judged  # even a broken drafter may predict a reply that loops
-    if not judged.prompts:
+    (evaluation,) = compare([drafter], drafter.load_target(target), conversations, options, progress=progress)
+    scores = evaluation.judged  # without the replies that loop, which even a broken drafter may predict
+    if not scores.prompts:
         problem = "The probe tells nothing, as every reply of the target repeats itself in a loop"
-        return None, [warning("probe", problem, "Give other --prompts.")]
-    figure = f"its acceptance length is {judged.acceptance_length:.2f} at depth {found.depth}"
+        return _Probe(None, [warning("probe", problem, "Give other --prompts.")])
     # Files that are still as drafthead trained and proved them are not broken, however little they gain.
-    proven = intact and drafter.record.training is not None
-    verdicts = []
-    if judged.acceptance_length < BROKEN_BELOW and not proven:
+    is_proven = is_unchanged and drafter.record.training is not None
+    findings = _judge(scores.acceptance_length, evaluation.depth, is_proven=is_proven)
+    return _Probe(Acceptance.model_validate(scores.model_dump()), findings)
+
+
+def _probe_prompts(artifact: Artifact, prompts: str | None) -> list[Conversation]:
+    """Return a few prompts, spread evenly over the named ones, or else over the run's or the shipped ones."""
+    run = RunFolder.holding(Path(artifact.place))
+    _, conversations = evaluation_prompts(EvalSettings(prompts=prompts or settings_of(run).prompts), run)
+    stride = max(1, len(conversations) // PROBE_PROMPTS)
+    return conversations[::stride][:PROBE_PROMPTS]
+
+
+def _judge(acceptance_length: float, depth: int, *, is_proven: bool) -> list[Finding]:
+    figure = f"its acceptance length is {acceptance_length:.2f} at depth {depth}"
+    if acceptance_length < BROKEN_BELOW and not is_proven:
         cure = (
             "Check its target, taps and token map against its training, or try --prompts like those it was trained on."
         )
-        verdicts.append(error("probe", f"It is broken or untrained: {figure}, hardly above guessing", cure))
-    elif judged.acceptance_length < WEAK_BELOW:
+        return [error("probe", f"It is broken or untrained: {figure}, hardly above guessing", cure)]
+    if acceptance_length < WEAK_BELOW:
         cure = "Train it on more of your own traffic, or measure it on that with `drafthead eval`."
-        verdicts.append(warning("probe", f"It works, but is weak: {figure}", cure))
-    return Acceptance.model_validate(judged.model_dump()), verdicts
+        return [warning("probe", f"It works, but is weak: {figure}", cure)]
+    return []

@@ -6,7 +6,9 @@ from pydantic import BaseModel
 
 
 class Finding(BaseModel, frozen=True):
-    severity: Literal["error", "warning"]  # an error: the engine would refuse the drafter, or draft wrongly
+    """One thing that is wrong or doubtful in a checkpoint, with what to do about it."""
+
+    severity: Literal["error", "warning"]
     topic: str
     problem: str
     cure: str
@@ -16,8 +18,10 @@ class Finding(BaseModel, frozen=True):
 
 
 def error(topic: str, problem: str, cure: str) -> Finding:
+    """Return a finding for which an engine would refuse the drafter or draft wrongly. `problem` gets its full stop."""
     return Finding(severity="error", topic=topic, problem=f"{problem}.", cure=cure)
 
 
 def warning(topic: str, problem: str, cure: str) -> Finding:
+    """Return a finding that may be harmless. `problem` gets its full stop."""
     return Finding(severity="warning", topic=topic, problem=f"{problem}.", cure=cure)

@@ -86,6 +86,11 @@ def nxdi_settings(serving: Serving) -> NxdiSettings:
     return serving.settings
 
 
+def runs_without_nxdi(settings: EngineSettings) -> bool:
+    """Return whether these settings choose generation 3, whose plugin has models of its own."""
+    return isinstance(settings, NxdiSettings) and settings.generation == 3
+
+
 def compiled_length(serving: Serving) -> int:
     """Return the fixed sequence length that NxDI compiles for."""
     if max_model_len := nxdi_settings(serving).max_model_len:

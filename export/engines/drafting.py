@@ -1,54 +1,109 @@
-"""What an export drafts in each round: what its evaluation found best, unless a setting says otherwise."""
+"""Choose what an export drafts in each round: what its evaluation found best, unless a setting says otherwise."""
 
+import heapq
 from collections.abc import Iterator
 
-from drafthead.configs.engines import NAMES, Drafting, Serving
-from drafthead.export.engines.nxdi.config import medusa_paths
+from drafthead.configs.engines.base import Drafting, Serving
+from drafthead.export.engines.registry import get_engine
 from drafthead.export.manifest import Measurement
+from drafthead.models.decoding.tree import RANKS, Tree
+
+DEFAULT_TREE_NODES = 15
+
+Paths = list[list[int]]
 
 
 def choose_drafting(serving: Serving, trained_depth: int, measured: Measurement | None) -> Drafting:
-    mode, given = serving.mode, serving.settings.of(serving.engine).depth
+    """Return the chain or tree that the engine is to draft, and whether it samples the drafts."""
+    mode = serving.mode
     assert mode is not None
-    searched = measured.tree if measured and mode.trees else None
-    if serving.method == "medusa":
-        serving.settings.require_heads(serving.engine, trained_depth)
-        if mode.trees:
-            return Drafting(depth=trained_depth, tree=medusa_paths(searched.paths if searched else None, trained_depth))
-    # NxDI verifies an EAGLE tree only greedily, and needs two levels of it.
-    greedy = not (serving.sampled or (measured and measured.generation.temperature))
-    wanted = greedy and not given and measured is not None and measured.tree_prediction is not None
-    if wanted and searched and searched.paths and len(searched.paths) > searched.depth > 1:
-        return Drafting(depth=searched.depth, tree=searched.paths)
-    depth = given or (measured and measured.best_depth) or trained_depth
-    return Drafting(depth=depth, sampled=mode.samples_drafts and measured is not None and measured.drafts == "sampled")
+    serving.require_depth(trained_depth)
+    if serving.runs_all_heads:
+        tree = _tree_through_all_heads(trained_depth, measured) if mode.trees else None
+        return Drafting(depth=trained_depth, tree=tree)
+    if measured is None:
+        return Drafting(depth=serving.settings.depth or trained_depth)
+    if mode.trees and (tree_drafting := _tree_that_beats_chains(serving, measured)):
+        return tree_drafting
+    return Drafting(
+        depth=serving.settings.depth or measured.best_depth or trained_depth,
+        sampled=mode.samples_drafts and measured.drafts == "sampled",
+    )
+
+
+def default_tree(depth: int) -> Paths:
+    """Return the chain of best guesses, with the paths that are likeliest if hits fall with rank and depth as usual."""
+    num_nodes = min(max(DEFAULT_TREE_NODES, 2 * depth), RANKS * depth)
+    tree = [[0] * length for length in range(1, depth + 1)]
+    frontier: list[tuple[float, list[int]]] = [(-1.0, [])]  # chances are negated, so that the heap pops the likeliest
+    while len(tree) < num_nodes:
+        negated_chance, path = heapq.heappop(frontier)
+        if path and path not in tree:
+            tree.append(path)
+        if len(path) == depth:
+            continue
+        for rank in range(RANKS):
+            child_chance = negated_chance * 0.5 * 0.7 ** len(path) / (rank + 1) ** 1.7
+            heapq.heappush(frontier, (child_chance, [*path, rank]))
+    return sorted(tree, key=lambda path: (len(path), path))
 
 
 def drafting_cautions(serving: Serving, measured: Measurement | None) -> Iterator[str]:
-    drafting, engine = serving.drafting, serving.engine
-    if measured:
-        served = measured.prediction_for(drafting)
-        pays, words = (served.pays, served.words) if served else (measured.pays, measured.prediction)
-        if pays is False:  # it is None if nothing was predicted
-            yield f"This drafter is not predicted to pay here: {words}. Plain decoding may be faster."
-    if measured and measured.trained_on_prompts:
+    """Yield what a user should know about the drafting that was chosen, and about the figures behind the choice."""
+    if measured is None:
+        return
+    yield from _payoff_cautions(serving.drafting, measured)
+    if measured.trained_on_prompts:
         yield f"It was trained on {measured.trained_on_prompts} of its evaluation's prompts: its figures are too good."
-    if drafting.tree and serving.method != "medusa":
+    if not serving.runs_all_heads:
+        yield from _choice_cautions(serving, measured)
+    if measured.drafts == "sampled" and not serving.drafting.sampled:
+        yield f"It was measured with sampled drafts, and {serving.engine.title} drafts greedily."
+
+
+def _tree_through_all_heads(num_heads: int, measured: Measurement | None) -> Paths:
+    """Return the searched tree or else a default one, made as deep as there are heads."""
+    searched = measured.tree.paths if measured and measured.tree else None
+    tree = Tree.of([*(searched or default_tree(num_heads)), *Tree.chain(num_heads).paths])
+    return [list(path) for path in tree.paths]
+
+
+def _tree_that_beats_chains(serving: Serving, measured: Measurement) -> Drafting | None:
+    """Return the searched tree if it is predicted to be fastest. Engines verify trees only greedily."""
+    is_greedy = not (serving.target_samples or measured.generation.temperature)
+    if serving.settings.depth or not is_greedy or measured.tree_prediction is None:
+        return None
+    tree = measured.tree
+    if tree is None or not tree.paths:
+        return None
+    has_branches = len(tree.paths) > tree.depth
+    if has_branches and tree.depth > 1:  # an engine needs two levels of a tree
+        return Drafting(depth=tree.depth, tree=tree.paths)
+    return None
+
+
+def _payoff_cautions(drafting: Drafting, measured: Measurement) -> Iterator[str]:
+    prediction = measured.prediction_for(drafting)
+    pays = prediction.pays if prediction else measured.pays
+    if pays is False:  # it is None if nothing was predicted
+        speedup = prediction.words if prediction else measured.prediction
+        yield f"This drafter is not predicted to pay here: {speedup}. Plain decoding may be faster."
+
+
+def _choice_cautions(serving: Serving, measured: Measurement) -> Iterator[str]:
+    """Yield why this tree or depth was chosen, and how to get another."""
+    depth = serving.drafting.depth
+    depth_key = f"export.{serving.engine.name}.depth"
+    if serving.drafting.tree:
+        about_trees = get_engine(serving.engine.name).tree_caution or "It drafts a tree."
+        yield f"{about_trees} Setting {depth_key} gives a chain."
+        yield f"Predicted for the tree: {measured.tree_prediction}. For the best chain: {measured.prediction}."
+    elif serving.settings.depth:
+        return
+    elif measured.prediction:
+        yield f"Depth {depth} is the best that was predicted: {measured.prediction}. Setting {depth_key} gives another."
+    else:
         yield (
-            "NxDI decodes an EAGLE tree greedily, whatever a request asks, and may accept less than was measured. "
-            f"Setting export.{engine}.depth gives a chain."
-        )
-        if measured and measured.tree_prediction:
-            yield f"Predicted for the tree: {measured.tree_prediction}. For the best chain: {measured.prediction}."
-    elif measured and measured.prediction and not (drafting.tree or serving.settings.of(engine).depth):
-        yield (
-            f"Depth {drafting.depth} is the best that was predicted: {measured.prediction}. "
-            f"Setting export.{engine}.depth gives another."
-        )
-    elif measured and not (measured.prediction or drafting.tree or serving.settings.of(engine).depth):
-        yield (
-            f"Depth {drafting.depth} is the trained one, as its evaluation predicts no speed for this hardware. "
+            f"Depth {depth} is the trained one, as its evaluation predicts no speed for this hardware. "
             "For the best, run `drafthead eval --output DIR`, and export again with `--evaluation DIR`."
         )
-    if measured and measured.drafts == "sampled" and not drafting.sampled:
-        yield f"It was measured with sampled drafts, and {NAMES[engine]} drafts greedily."

@@ -1,22 +1,34 @@
 """Read a checkpoint as its author meant it. An engine may read the same files otherwise."""
 
-from drafthead.configs.engines import TargetFacts
+from collections.abc import Callable
+
+from drafthead.configs.target_facts import TargetFacts
 from drafthead.export.artifact import Artifact
-from drafthead.export.importers import eagle as original_eagle
-from drafthead.export.importers import medusa as original_medusa
-from drafthead.export.importers import specforge, speculators
-from drafthead.export.state_dict import causal_lm as language_model
-from drafthead.export.state_dict.adapter import StateDictAdapter, reading_config
+from drafthead.export.importers import eagle, medusa, specforge, speculators
+from drafthead.export.state_dict import causal_lm
+from drafthead.export.state_dict.adapter import StateDictAdapter, StateDictError, reading_config
+
+
+def _describe_eagle(artifact: Artifact, target: TargetFacts | None) -> StateDictAdapter:
+    """Read either EAGLE by the rules of the trainer that its files point to."""
+    if speculators.recognises(artifact):
+        return speculators.describe(artifact, target)
+    if specforge.recognises(artifact):
+        return specforge.describe(artifact, target)
+    return eagle.describe(artifact, target)
+
+
+IMPORTERS: dict[str, Callable[[Artifact, TargetFacts | None], StateDictAdapter]] = {
+    "eagle3": _describe_eagle,
+    "eagle": _describe_eagle,
+    "medusa": medusa.describe,
+    "draft_model": causal_lm.describe,
+}
 
 
 def describe(artifact: Artifact, target: TargetFacts | None) -> StateDictAdapter:
+    """Return the drafter that a checkpoint in a published format holds."""
+    if artifact.method not in IMPORTERS:
+        raise StateDictError(f"No published format is known for {artifact.method}", "Name the run that trained it.")
     with reading_config():
-        if artifact.method == "draft_model":
-            return language_model.describe(artifact, target)
-        if artifact.method == "medusa":
-            return original_medusa.describe(artifact, target)
-        if speculators.recognises(artifact):
-            return speculators.describe(artifact, target)
-        if specforge.recognises(artifact):
-            return specforge.describe(artifact, target)
-        return original_eagle.describe(artifact, target)
+        return IMPORTERS[artifact.method](artifact, target)

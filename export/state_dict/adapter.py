@@ -1,4 +1,4 @@
-"""How a format stores a drafter. One table of names serves to write it, to read it and to check it."""
+"""How a format stores a drafter. One table of tensor names serves to write it, to read it and to check it."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -11,9 +11,8 @@ from torch import Tensor
 
 from drafthead.errors import DraftheadError, InputError, first_line, listed
 from drafthead.export.findings import Finding, error
-from drafthead.export.state_dict.vocabulary import token_map_findings, token_map_tensors, with_smallest_vocabulary
-from drafthead.models.drafters.attention import STATIC_ROPE
-from drafthead.models.drafters.base import Drafter, DrafterConfig
+from drafthead.models.drafters.base import Drafter
+from drafthead.models.drafters.config import DrafterConfig
 from drafthead.models.drafters.registry import build
 from drafthead.models.files.weights import Weights
 
@@ -22,75 +21,85 @@ OUR_LIMIT = "That is a limit of drafthead's, and no fault of the drafter: an eng
 
 
 class StateDictError(InputError):
-    """A config describes no drafter. To `check` this is a finding."""
+    """A checkpoint's files describe no drafter. `check` reports this as a finding."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class StateDictAdapter:
+    """A drafter's config, with a format's name for each of its tensors.
+
+    This class only renames tensors, which suits any method. A subclass may also convert their values.
+    """
+
     config: DrafterConfig
-    name_of: Callable[[str], str | None]  # the format's name for a tensor of ours; None if it stores no such thing
-    ignored: str = r"t2d"  # a pattern for stored tensors that take no part in drafting
-    target: str | None = None  # where the format names it
+    stored_name: Callable[[str], str | None]  # from a name in the drafter's state dict; None if it is not stored
+    ignored: str = ""  # a pattern for stored tensors that take no part in drafting
+    target: str | None = None  # the target's name, if the files give it
     doubts: Sequence[Finding] = ()  # where the files could mean something else
 
-    @property
-    def token_map(self) -> str | None:
-        return self.name_of("vocabulary")
+    def to_stored(self, state_dict: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Return a drafter's tensors as the format stores them."""
+        return self._renamed({name: state_dict[name] for name in self._skeleton()})
 
-    def skeleton(self) -> dict[str, Tensor]:
-        with torch.device("meta"), reading_config():
-            return build(self.config).state_dict()
-
-    def shapes(self) -> dict[str, tuple[int, ...]]:
-        return {name: tuple(tensor.shape) for ours, tensor in self.skeleton().items() if (name := self.name_of(ours))}
-
-    def stored(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Our tensors as the format holds them."""
-        if "fc_scales" in weights:
-            scales = weights["fc_scales"].repeat_interleave(self.config.hidden_size)
-            weights = weights | {"fc.weight": weights["fc.weight"] * scales}
-        tensors = {name: weights[ours] for ours in self.skeleton() if (name := self.name_of(ours))}
-        return tensors | (token_map_tensors(weights["vocabulary"], self.config.vocab_size) if self.token_map else {})
+    def stored_shapes(self) -> dict[str, tuple[int, ...]]:
+        """Return the shape of each tensor that the files must hold, by its stored name."""
+        return {name: tuple(tensor.shape) for name, tensor in self._renamed(self._skeleton()).items()}
 
     def findings(self, weights: Weights) -> Iterator[Finding]:
-        """Where the stored tensors depart from this layout. Of their values it reads only the token map."""
-        shapes = self.shapes()
-        missing = [name for name in shapes if name not in weights]
-        extra = [name for name in weights if name not in shapes and not re.fullmatch(self.ignored, name)]
-        sizes = {name: (weights.shape(name), shape) for name, shape in shapes.items() if name in weights}
-        wrong = {name: (found, wanted) for name, (found, wanted) in sizes.items() if found != wanted}
-        yield from tensor_findings(missing, extra, wrong)
-        if self.token_map in weights and self.token_map not in wrong:
-            yield from token_map_findings(weights, str(self.token_map), self.config.vocab_size)
+        """Yield where the stored tensors' names and shapes depart from the config."""
+        shapes = self.stored_shapes()
+        actual = {name: weights.shape(name) for name in shapes if name in weights}
+        yield from tensor_findings(
+            missing=[name for name in shapes if name not in weights],
+            extra=[name for name in weights if name not in shapes and not re.fullmatch(self.ignored, name)],
+            misshapen={name: (shape, shapes[name]) for name, shape in actual.items() if shape != shapes[name]},
+        )
 
     def load(self, weights: Weights, place: str) -> Drafter:
+        """Return the drafter that these stored tensors make, or refuse them. `place` names them in messages."""
         if finding := next(self.findings(weights), None):
             raise InputError(f"{place} cannot be read. {finding.problem}", finding.cure)
         return self._assemble(weights, place).eval()
 
     def _assemble(self, weights: Weights, place: str) -> Drafter:
-        if (rope := self.config.layer.get("rope_parameters", {}).get("rope_type", "default")) not in STATIC_ROPE:
-            raise InputError(
-                f"{place} uses {rope} RoPE, which changes with the input's length, and drafthead cannot replay that",
-                OUR_LIMIT,
-            )
-        state = {}
-        for ours, like in self.skeleton().items():
-            if name := self.name_of(ours):
-                # An embedding is only looked up, so it stays as small as it came.
-                state[ours] = weights[name].to(weights[name].dtype if ours == "own_embedding" else like.dtype)
+        """Build the drafter from stored tensors that are known to fit its config."""
+        config, state_dict = self._from_stored(weights)
+        drafter = build(config)
+        drafter.load_state_dict(state_dict, assign=True)
+        return drafter
+
+    def _from_stored(self, weights: Weights) -> tuple[DrafterConfig, dict[str, Tensor]]:
+        """Return the drafter's config and state dict. A tensor that is not stored, such as a bias, is zero."""
+        state_dict = {}
+        for name, template in self._skeleton().items():
+            stored = self.stored_name(name)
+            if stored is None and name == "vocabulary":
+                state_dict[name] = torch.arange(len(template))
+            elif stored is None:
+                state_dict[name] = torch.zeros(template.shape, dtype=template.dtype)
+            elif name == "own_embedding":  # it is only looked up, so it stays as small as it came
+                state_dict[name] = weights[stored]
             else:
-                state[ours] = torch.full(like.shape, ours == "fc_scales", dtype=like.dtype)  # a bias is 0
-        config, state = with_smallest_vocabulary(self.config, state, offsets=self.token_map != "token_map")
-        network = build(config)
-        network.load_state_dict(state, assign=True)
-        return network
+                state_dict[name] = weights[stored].to(template.dtype)
+        return self.config, state_dict
+
+    def _renamed(self, state_dict: dict[str, Tensor]) -> dict[str, Tensor]:
+        renamed = {}
+        for name, tensor in state_dict.items():
+            if stored := self.stored_name(name):
+                renamed[stored] = tensor
+        return renamed
+
+    def _skeleton(self) -> dict[str, Tensor]:
+        """Return the drafter's state dict with shapes and dtypes, but no values."""
+        with torch.device("meta"), reading_config():
+            return build(self.config).state_dict()
 
 
 def tensor_findings(
-    missing: Sequence[str], extra: Sequence[str], wrong: Mapping[str, tuple[Sequence[int], Sequence[int]]]
+    *, missing: Sequence[str], extra: Sequence[str], misshapen: Mapping[str, tuple[Sequence[int], Sequence[int]]]
 ) -> Iterator[Finding]:
-    """`wrong` holds the stored shape and the right one."""
+    """Yield one error for each kind of tensor that does not fit. `misshapen` gives the stored and the right shape."""
     if missing:
         yield error("missing", f"It lacks {listed(missing)}, which would be left unfilled or refused", RESTORE)
     if extra:
@@ -99,20 +108,29 @@ def tensor_findings(
             f"Its config leaves no place for {listed(extra)}, which would be dropped in silence or refused",
             "Restore the config key that calls for it; if there is none, remove what was never trained.",
         )
-    if wrong:
-        sizes = [f"{name} is {list(found)} and not {list(wanted)}" for name, (found, wanted) in wrong.items()]
-        yield error("shape", f"Against its config, {listed(sizes)}", RESTORE)
+    if misshapen:
+        shapes = [f"{name} is {list(stored)} and not {list(right)}" for name, (stored, right) in misshapen.items()]
+        yield error("shape", f"Against its config, {listed(shapes)}", RESTORE)
 
 
 @contextmanager
 def reading_config() -> Iterator[None]:
-    """Someone else's config can hold anything, and transformers raises many types for it."""
+    """Turn any failure of the block into a `StateDictError`.
+
+    Someone else's config can hold anything, and transformers raises many types of error for it.
+    """
     try:
         yield
     except (DraftheadError, OSError):
         raise
-    except Exception as found:
-        reason = f"{found} is missing or unknown" if isinstance(found, KeyError) else " ".join(str(found).split())[:200]
-        if isinstance(found, ValidationError):
-            reason = f"{found.errors()[0]['loc'][0]}: {found.errors()[0]['msg']}"
-        raise StateDictError(f"Its config describes no drafter ({reason or first_line(found)})", RESTORE) from None
+    except Exception as failure:
+        raise StateDictError(f"Its config describes no drafter ({_short_reason(failure)})", RESTORE) from None
+
+
+def _short_reason(failure: Exception) -> str:
+    if isinstance(failure, KeyError):
+        return f"{failure} is missing or unknown"
+    if isinstance(failure, ValidationError):
+        problem = failure.errors()[0]
+        return f"{problem['loc'][0]}: {problem['msg']}" if problem["loc"] else problem["msg"]
+    return " ".join(str(failure).split())[:200] or first_line(failure)

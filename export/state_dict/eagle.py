@@ -1,53 +1,149 @@
-"""Every format stores an EAGLE as a one-layer Llama. They differ in which keys count, and what those mean."""
+"""EAGLE-1 and EAGLE-3 in other formats, all of which store them as a one-layer Llama.
+
+The formats differ in which keys of that Llama config count, and in what those mean. In this file, `keys` is the JSON of
+such a config, and `config` is drafthead's own.
+"""
 
 import math
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from drafthead.configs.engines import TargetFacts, published_taps
+import torch
+from torch import Tensor
+
+from drafthead.configs.engines.base import MIN_LAYERS_FOR_PUBLISHED_TAPS
+from drafthead.configs.target_facts import TargetFacts, published_taps
 from drafthead.errors import InputError
-from drafthead.export.artifact import Artifact
+from drafthead.export.artifact import USUAL_DEPTH, Artifact
 from drafthead.export.state_dict.adapter import OUR_LIMIT, RESTORE, StateDictAdapter, StateDictError
-from drafthead.models.drafters.base import DrafterConfig
+from drafthead.export.state_dict.vocabulary import OFFSET_MAP, TARGET_MASK, TokenMapAdapter
+from drafthead.models.drafters.base import Drafter
+from drafthead.models.drafters.config import DrafterConfig
+from drafthead.models.drafters.eagle_config import STATIC_ROPE, EagleConfig
+from drafthead.models.files.weights import Weights
 
 TAPS = "eagle_aux_hidden_state_layer_ids"
 NORMS = ("norm_before_fc", "fc_norm", "norm_before_residual", "norm_output")
-USUAL_DEPTH = 3  # for formats that store none
-# Keys that engines obey and that no drafter here has, each with the values that change nothing.
-NEUTRAL = {"mlp_bias": False, "is_causal": True, "partial_rotary_factor": 1, "quantization_config": None}
-LAYER_PARTS = ("input_layernorm", "hidden_norm", "self_attn", "post_attention_layernorm", "mlp")
+ROPE_BUFFERS = r".*rotary_emb\..*"  # some trainers save them, and every engine computes its own
+# The modules that formats put inside the decoder layer.
+LAYER_MODULES = ("input_layernorm", "hidden_norm", "self_attn", "post_attention_layernorm", "mlp")
+# Keys that engines obey and that no drafter here has, each with the value that changes nothing.
+NEUTRAL_VALUES = {"mlp_bias": False, "is_causal": True, "partial_rotary_factor": 1, "quantization_config": None}
+USUAL_NUM_LAYERS = 32  # of a target about which nothing is known
 
 
-def eagle_layout(
-    config: DrafterConfig, layer: str = "layers.0.", prefix: str = "", biased: str = "qkvo", **rest: Any
+# Tensors.
+
+
+@dataclass(frozen=True, kw_only=True)
+class EagleAdapter(TokenMapAdapter):
+    """An adapter that folds the drafter's `fc_scales` into the weight of `fc`, as no format has them."""
+
+    config: EagleConfig
+
+    def to_stored(self, state_dict: dict[str, Tensor]) -> dict[str, Tensor]:
+        column_scales = state_dict["fc_scales"].repeat_interleave(self.config.hidden_size)
+        return super().to_stored(state_dict | {"fc.weight": state_dict["fc.weight"] * column_scales})
+
+    def _assemble(self, weights: Weights, place: str) -> Drafter:
+        rope_type = self.config.layer["rope_parameters"]["rope_type"]
+        if rope_type not in STATIC_ROPE:
+            raise InputError(
+                f"{place} uses {rope_type} RoPE, which changes with the input's length, "
+                "and drafthead cannot replay that",
+                OUR_LIMIT,
+            )
+        return super()._assemble(weights, place)
+
+    def _from_stored(self, weights: Weights) -> tuple[DrafterConfig, dict[str, Tensor]]:
+        config, state_dict = super()._from_stored(weights)
+        state_dict["fc_scales"] = torch.ones_like(state_dict["fc_scales"])
+        return config, state_dict
+
+
+def eagle_adapter(
+    config: EagleConfig,
+    *,
+    model_prefix: str = "",
+    layer_prefix: str = "layers.0.",
+    biased_projections: str = "qkvo",
+    ignored: str = "",
+    target: str | None = None,
 ) -> StateDictAdapter:
-    """`biased` holds the attention projections whose bias is stored, if the config has any."""
-    special = {
-        "own_embedding": f"{prefix}embed_tokens.weight",
+    """Return the adapter for an EAGLE drafter whose tensors are stored under these prefixes.
+
+    `biased_projections` holds the initials of the attention projections whose bias is stored, if the config has any.
+    """
+    exceptions = {
+        "own_embedding": f"{model_prefix}embed_tokens.weight",
         "own_head": "lm_head.weight",
         "lm_head.weight": "lm_head.weight",
-        "vocabulary": "d2t" if config.draft_vocab_size < config.vocab_size else None,
+        "vocabulary": OFFSET_MAP if config.draft_vocab_size < config.vocab_size else None,
         "fc_scales": None,
-        **{f"self_attn.{part}_proj.bias": None for part in "qkvo" if part not in biased},
     }
-    return StateDictAdapter(
-        config, lambda ours: special.get(ours, prefix + layer * ours.startswith(LAYER_PARTS) + ours), **rest
-    )
+    for projection in set("qkvo") - set(biased_projections):
+        exceptions[f"self_attn.{projection}_proj.bias"] = None
+
+    def stored_name(name: str) -> str | None:
+        if name in exceptions:
+            return exceptions[name]
+        if name.startswith(LAYER_MODULES):
+            return model_prefix + layer_prefix + name
+        return model_prefix + name
+
+    return EagleAdapter(config=config, stored_name=stored_name, ignored=ignored, target=target)
 
 
-def llama_keys(config: DrafterConfig) -> dict[str, Any]:
-    layer = dict(config.layer)
-    layer |= older_rope_keys(layer.pop("rope_parameters"))
-    keys = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "num_hidden_layers": 1, **layer}
-    keys |= {"hidden_size": config.hidden_size, "vocab_size": config.vocab_size, "tie_word_embeddings": False}
-    keys |= {switch: True for switch in config.switches if switch in (*NORMS, "attention_bias", "fc_bias")}
-    return keys | ({TAPS: list(config.taps)} if config.taps else {})
+def with_more_taps(
+    config: EagleConfig, state_dict: dict[str, Tensor], taps: tuple[int, ...]
+) -> tuple[EagleConfig, dict[str, Tensor]]:
+    """Return the same drafter with these taps, which include its own. `fc` has zeros for the others."""
+    hidden_size = config.hidden_size
+    columns_by_tap = dict(zip(config.taps, state_dict["fc.weight"].split(hidden_size, dim=1), strict=True))
+    scale_by_tap = dict(zip(config.taps, state_dict["fc_scales"].tolist(), strict=True))
+    zeros = torch.zeros(hidden_size, hidden_size)
+    widened = {
+        "fc.weight": torch.cat([columns_by_tap.get(tap, zeros) for tap in taps], dim=1),
+        "fc_scales": torch.tensor([scale_by_tap.get(tap, 1.0) for tap in taps]),
+    }
+    return config.model_copy(update={"taps": taps}), state_dict | widened
 
 
-def older_rope_keys(rope: Mapping[str, Any]) -> dict[str, Any]:
-    """As transformers 4 keeps RoPE. transformers 5 reads these too."""
-    scaling = {key: value for key, value in rope.items() if key != "rope_theta"}
-    return {"rope_theta": rope["rope_theta"], "rope_scaling": None if rope["rope_type"] == "default" else scaling}
+def unused_tensors(artifact: Artifact) -> str:
+    """Return a pattern for the stored tensors that change nothing. Trainers save a token map even for all tokens."""
+    patterns = [ROPE_BUFFERS, TARGET_MASK]
+    if OFFSET_MAP in artifact.weights and not artifact.weights[OFFSET_MAP].any():
+        patterns.append(OFFSET_MAP)
+    return "|".join(patterns)
+
+
+def borrows_head(artifact: Artifact, draft_vocab_size: int | None, vocab_size: int) -> bool:
+    """Return whether the target's head stands in for a missing one. It cannot for a reduced vocabulary."""
+    return "lm_head.weight" not in artifact.weights and draft_vocab_size in (None, vocab_size)
+
+
+# Whole configs.
+
+
+def llama_keys(config: EagleConfig) -> dict[str, Any]:
+    """Return the drafter's config as that of a one-layer Llama in transformers 4."""
+    keys = {
+        "model_type": "llama",
+        "architectures": ["LlamaForCausalLM"],
+        "num_hidden_layers": 1,
+        **as_transformers_4(config.layer),
+        **older_rope_keys(config.layer["rope_parameters"]),
+        "hidden_size": config.hidden_size,
+        "vocab_size": config.vocab_size,
+        "tie_word_embeddings": False,
+    }
+    for switch in config.switches:
+        if switch in (*NORMS, "attention_bias", "fc_bias"):
+            keys[switch] = True
+    if config.taps:
+        keys[TAPS] = list(config.taps)
+    return keys
 
 
 def read_config(
@@ -60,104 +156,152 @@ def read_config(
     window: int | None = None,
     borrows_head: bool = False,
     depth: int = USUAL_DEPTH,
-) -> DrafterConfig:
-    """`keys` is a Llama config; one that it lacks has transformers' default. The rest is the format's own reading."""
+) -> EagleConfig:
+    """Return the drafter that a Llama config describes. The keywords are what each format reads in its own way."""
+    _require_one_layer(artifact, keys)
+    _require_neutral_values(keys, has_taps=bool(taps))
+    if artifact.method == "eagle3" and (not taps or list(taps) != sorted(set(taps))):
+        raise StateDictError(f"Its taps {list(taps)} are not distinct and ascending", f"Name them in {TAPS}. {RESTORE}")
+    layer = _read_layer(keys)
+    return EagleConfig(
+        method=artifact.method,
+        depth=artifact.manifest.drafter.depth if artifact.manifest else depth,
+        hidden_size=keys["hidden_size"],
+        vocab_size=keys["vocab_size"],
+        draft_vocab_size=draft_vocab_size or keys["vocab_size"],
+        borrows_head=borrows_head,
+        taps=tuple(taps),
+        switches=tuple(sorted(switches)),
+        layer=layer,
+        window=window,
+    )
+
+
+def _require_one_layer(artifact: Artifact, keys: Mapping[str, Any]) -> None:
     if artifact.has(r"(model\.)?layers\.1\.") or keys.get("target_hidden_size") not in (None, keys["hidden_size"]):
         raise InputError(
             f"{artifact.place} has several layers, or a width other than its target's, and drafthead reads neither",
             OUR_LIMIT,
         )
-    if (layers := keys.get("num_hidden_layers")) != 1:
-        raise StateDictError(f"Its config has num_hidden_layers {layers}, and it has one layer", "Set the key to 1.")
-    for key, neutral in (NEUTRAL | {"use_aux_hidden_state": True} if taps else NEUTRAL).items():
-        if (value := (nested_keys(keys) | dict(keys)).get(key)) not in (None, neutral):
+    num_layers = keys.get("num_hidden_layers")
+    if num_layers != 1:
+        cause = f"Its config has num_hidden_layers {num_layers}, and it has one layer"
+        raise StateDictError(cause, "Set the key to 1.")
+
+
+def _require_neutral_values(keys: Mapping[str, Any], *, has_taps: bool) -> None:
+    neutral_values = dict(NEUTRAL_VALUES)
+    if has_taps:
+        neutral_values["use_aux_hidden_state"] = True
+    all_keys = _nested_keys(keys) | dict(keys)
+    for key, neutral in neutral_values.items():
+        if all_keys.get(key) not in (None, neutral):
             raise StateDictError(
-                f"Its config has {key} {value}, which drafthead cannot follow",
+                f"Its config has {key} {all_keys[key]}, which drafthead cannot follow",
                 "Remove it if it is stray. If not, this is a limit of drafthead's.",
             )
-    if artifact.method == "eagle3" and (not taps or list(taps) != sorted(set(taps))):
-        raise StateDictError(f"Its taps {list(taps)} are not distinct and ascending", f"Name them in {TAPS}. {RESTORE}")
-    heads, depth = keys["num_attention_heads"], artifact.manifest.drafter.depth if artifact.manifest else depth
+
+
+def _read_layer(keys: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the settings of the decoder layer. One that the config lacks has transformers' default."""
+    num_heads = keys["num_attention_heads"]
     layer = {
         "intermediate_size": keys["intermediate_size"],
-        "num_attention_heads": heads,
-        "num_key_value_heads": keys.get("num_key_value_heads") or heads,
-        "head_dim": keys.get("head_dim") or keys["hidden_size"] // heads,
+        "num_attention_heads": num_heads,
+        "num_key_value_heads": keys.get("num_key_value_heads") or num_heads,
+        "head_dim": keys.get("head_dim") or keys["hidden_size"] // num_heads,
         "hidden_act": keys.get("hidden_act", "silu"),
         "rms_norm_eps": float(keys.get("rms_norm_eps", 1e-6)),
         "max_position_embeddings": int(keys.get("max_position_embeddings", 2048)),
-        "rope_parameters": rope_of(keys),
+        "rope_parameters": rope_parameters(keys),
     }
     if not all(0 < value < math.inf for value in (layer["rms_norm_eps"], layer["rope_parameters"]["rope_theta"])):
         raise StateDictError("Its rms_norm_eps and rope_theta are not both positive numbers", RESTORE)
-    own: dict[str, Any] = {"method": artifact.method, "depth": depth}
-    own |= {"hidden_size": keys["hidden_size"], "vocab_size": keys["vocab_size"], "borrows_head": borrows_head}
-    own |= {"draft_vocab_size": draft_vocab_size or keys["vocab_size"], "layer": layer, "window": window}
-    return DrafterConfig.model_validate(own | {"taps": taps, "switches": sorted(switches)})
+    return layer
 
 
-def rope_of(keys: Mapping[str, Any]) -> dict[str, Any]:
-    """In transformers 5's form, from either version's keys."""
-    rope = dict(keys.get("rope_parameters") or keys.get("rope_scaling") or {})
-    kind = rope.pop("type", "default")
-    rope = {"rope_type": kind, **rope, "rope_theta": float(rope.get("rope_theta", keys.get("rope_theta", 10000)))}
+def _nested_keys(keys: Mapping[str, Any]) -> dict[str, Any]:
+    return dict(keys.get("eagle_config") or {})
+
+
+# RoPE. transformers 5 keeps it in `rope_parameters`, and version 4 in `rope_theta` and `rope_scaling`.
+
+
+def rope_parameters(keys: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a config's RoPE settings in transformers 5's form, from the keys of either version."""
+    stored = dict(keys.get("rope_parameters") or keys.get("rope_scaling") or {})
+    rope_type = stored.pop("type", "default")
+    theta = stored.get("rope_theta", keys.get("rope_theta", 10000))
+    rope = {"rope_type": rope_type, **stored, "rope_theta": float(theta)}
     if rope["rope_type"] == "yarn":  # fixed now, as the position limit may be raised later
         rope.setdefault("original_max_position_embeddings", keys.get("max_position_embeddings", 2048))
     return rope
 
 
+def older_rope_keys(rope: Mapping[str, Any]) -> dict[str, Any]:
+    """Return these RoPE settings under transformers 4's keys, which version 5 reads too."""
+    scaling = {key: value for key, value in rope.items() if key != "rope_theta"}
+    return {"rope_theta": rope["rope_theta"], "rope_scaling": None if rope["rope_type"] == "default" else scaling}
+
+
+def as_transformers_4(keys: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the keys that transformers 4 would read: all but `rope_parameters`."""
+    return {key: value for key, value in keys.items() if key != "rope_parameters"}
+
+
+# Taps.
+
+
 def default_taps(artifact: Artifact, target: TargetFacts | None) -> tuple[int, ...]:
-    """With no target at hand, those of the target that its named taps suggest, or of any."""
+    """Return the taps that an engine assumes. With no target at hand, its depth is guessed from any named taps."""
     if artifact.method != "eagle3":
         return ()
-    named = artifact.config.get(TAPS)
-    return published_taps(target.num_layers if target else max(7, named[-1] + 3) if named else 32)
-
-
-def nested_keys(keys: Mapping[str, Any]) -> dict[str, Any]:
-    return dict(keys.get("eagle_config") or {})
+    if target:
+        return published_taps(target.num_layers)
+    if taps := artifact.config.get(TAPS):
+        return published_taps(max(MIN_LAYERS_FOR_PUBLISHED_TAPS, taps[-1] + 3))
+    return published_taps(USUAL_NUM_LAYERS)
 
 
 def named_taps(keys: Mapping[str, Any]) -> list[int]:
     """Return the taps that vLLM's GPU runner finds in a config, as layers' inputs."""
-    outputs = keys.get("target_layer_ids") or ()
-    return list(keys.get(TAPS) or [layer + 1 for layer in outputs] or nested_keys(keys).get("layer_ids") or ())
+    if keys.get(TAPS):
+        return list(keys[TAPS])
+    if outputs := keys.get("target_layer_ids"):
+        return [layer + 1 for layer in outputs]
+    return list(_nested_keys(keys).get("layer_ids") or ())
 
 
 def nested_taps(keys: Mapping[str, Any]) -> list[int]:
     """Return the taps under `eagle_config`, where some trainers number layers' outputs and some their inputs."""
-    return list(nested_keys(keys).get(TAPS) or ())
+    return list(_nested_keys(keys).get(TAPS) or ())
 
 
-def norms_stored(artifact: Artifact) -> set[str]:
-    """Return the norms whose weights the checkpoint holds, whatever its config says."""
-    return switches_stored(artifact, fc_norm=r"(model\.)?fc_norm\.", norm_before_fc=r"(model\.)?input_norm\.")
+# Switches.
 
 
-def idle_token_map(artifact: Artifact) -> str:
-    """Return a pattern for `d2t` if it changes nothing. Trainers save one even for the full vocabulary."""
-    return "|d2t" if "d2t" in artifact.weights and not artifact.weights["d2t"].any() else ""
-
-
-def norms_on(keys: Mapping[str, Any]) -> set[str]:
-    """As in vLLM, `norm_before_fc` may also stand in `eagle_config`."""
-    nested = {key: value for key, value in nested_keys(keys).items() if key == "norm_before_fc"}
-    return switches_on({**keys, **nested}, NORMS)
-
-
-def lacks_head(artifact: Artifact, draft_vocab_size: int | None, vocab_size: int) -> bool:
-    """Whether the target's head stands in. It cannot for a reduced vocabulary."""
-    return "lm_head.weight" not in artifact.weights and draft_vocab_size in (None, vocab_size)
-
-
-def window_of(keys: Mapping[str, Any]) -> int | None:
-    return keys.get("sliding_window") if "sliding_attention" in (keys.get("layer_types") or ()) else None
-
-
-def switches_on(keys: Mapping[str, Any], names: Collection[str]) -> set[str]:
+def keys_turned_on(keys: Mapping[str, Any], names: Collection[str]) -> set[str]:
+    """Return those of these names that have a true value in the config."""
     return {name for name in names if keys.get(name)}
 
 
-def switches_stored(artifact: Artifact, **patterns: str) -> set[str]:
-    """Each switch that has a tensor to match its pattern."""
+def switches_with_tensors(artifact: Artifact, **patterns: str) -> set[str]:
+    """Return the switches, given as keywords, for which a stored tensor matches the pattern."""
     return {switch for switch, pattern in patterns.items() if artifact.has(pattern)}
+
+
+def norms_in_config(keys: Mapping[str, Any]) -> set[str]:
+    """Return the norms that a config turns on. As in vLLM, `norm_before_fc` may also stand in `eagle_config`."""
+    nested = {key: value for key, value in _nested_keys(keys).items() if key == "norm_before_fc"}
+    return keys_turned_on({**keys, **nested}, NORMS)
+
+
+def norms_with_tensors(artifact: Artifact) -> set[str]:
+    """Return the norms whose weights the checkpoint holds, whatever its config says."""
+    return switches_with_tensors(artifact, fc_norm=r"(model\.)?fc_norm\.", norm_before_fc=r"(model\.)?input_norm\.")
+
+
+def sliding_window(keys: Mapping[str, Any]) -> int | None:
+    """Return the layer's sliding window. A config's `sliding_window` counts only if `layer_types` says so."""
+    layer_types = keys.get("layer_types") or ()
+    return keys.get("sliding_window") if "sliding_attention" in layer_types else None

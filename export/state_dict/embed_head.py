@@ -1,32 +1,34 @@
-"""Copies of the target's embedding and head, for engines that do not lend them."""
+"""Give a drafter copies of the target's embedding and head, for engines that do not share them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 from torch import Tensor
 
-from drafthead.models.drafters.base import DrafterConfig
+from drafthead.models.drafters.config import DrafterConfig
 from drafthead.models.target.files import TargetFiles
 
-Parts = tuple[DrafterConfig, dict[str, Tensor]]
+ConfigT = TypeVar("ConfigT", bound=DrafterConfig)
+OpenTarget = Callable[[], TargetFiles]  # most exports need nothing of the target, which may be far away
 
 
-def with_embedding(config: DrafterConfig, weights: dict[str, Tensor], target: Callable[[], TargetFiles]) -> Parts:
+def with_embedding(
+    config: ConfigT, state_dict: dict[str, Tensor], open_target: OpenTarget
+) -> tuple[ConfigT, dict[str, Tensor]]:
+    """Return the same drafter with an embedding of its own."""
     if "own_embedding" in config.switches:
-        return config, weights
+        return config, state_dict
     config = config.model_copy(update={"switches": (*config.switches, "own_embedding")})
-    return config, weights | {"own_embedding": target().embedding()}
+    return config, state_dict | {"own_embedding": open_target().embedding()}
 
 
-def with_head(config: DrafterConfig, weights: dict[str, Tensor], target: Callable[[], TargetFiles]) -> Parts:
+def with_head(
+    config: ConfigT, state_dict: dict[str, Tensor], open_target: OpenTarget, *, names: Sequence[str]
+) -> tuple[ConfigT, dict[str, Tensor]]:
+    """Return the same drafter with heads of its own, which have these `names` in its state dict."""
     if not config.borrows_head:
-        return config, weights
-    head, switches = target().head(), (*config.switches, *["own_head"] * (config.method == "eagle"))
-    names = {
-        "eagle": ["own_head"],
-        "eagle3": ["lm_head.weight"],
-        "medusa": [f"heads.{i}.weight" for i in range(config.depth)],
-    }
+        return config, state_dict
+    switches = (*config.switches, "own_head") if "own_head" in names else config.switches
     config = config.model_copy(update={"borrows_head": False, "switches": switches})
-    return config, weights | {
-        name: head.clone() for name in names[config.method]
-    }  # a file may not hold one tensor twice
+    head = open_target().head()
+    return config, state_dict | {name: head.clone() for name in names}  # a file may not hold one tensor twice

@@ -1,33 +1,47 @@
-"""Every format stores Medusa as numbered blocks and heads."""
+"""Medusa's tensors in other formats, all of which store numbered blocks and heads."""
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from drafthead.export.state_dict.adapter import StateDictAdapter
-from drafthead.models.drafters.base import DrafterConfig
+from drafthead.export.state_dict.vocabulary import ID_MAP, TokenMapAdapter
+from drafthead.models.drafters.medusa import MedusaConfig
 
 
 class MedusaNames(NamedTuple):
-    block: str
-    head: str
+    """A format's templates for the names of a residual block and of a head, without `.weight` or `.bias`."""
+
+    block: str  # of `head` and `block`, which are indices
+    head: str  # of `head`, and of `num_blocks` where the head is numbered as the last part of a sequence
+
+    def with_prefix(self, prefix: str) -> "MedusaNames":
+        """Return these names inside a module."""
+        return MedusaNames(block=prefix + self.block, head=prefix + self.head)
 
 
-VLLM = MedusaNames("blocks.{head}.layers.{block}", "lm_heads.{head}")
-ORIGINAL = MedusaNames("{head}.{block}.linear", "{head}.{blocks}")
-NXDI = MedusaNames("medusa_head_{head}.{block}.linear", "medusa_head_{head}.{blocks}")
+ORIGINAL_NAMES = MedusaNames(block="{head}.{block}.linear", head="{head}.{num_blocks}")
+VLLM_NAMES = MedusaNames(block="blocks.{head}.layers.{block}", head="lm_heads.{head}")
+NXDI_NAMES = ORIGINAL_NAMES.with_prefix("medusa_head_")
 
 
-def medusa_layout(own: Mapping[str, Any], names: MedusaNames, bias: bool = True, **rest: Any) -> StateDictAdapter:
-    """`own` holds the fields of the drafter's config."""
-    config = DrafterConfig.model_validate({"method": "medusa", "draft_vocab_size": own["vocab_size"], **own})
+def medusa_adapter(
+    config: MedusaConfig, names: MedusaNames, *, has_bias: bool = True, ignored: str = "", target: str | None = None
+) -> StateDictAdapter:
+    """Return the adapter for a Medusa drafter that is stored under these names."""
 
-    def name_of(ours: str) -> str | None:
-        if ours == "vocabulary":
-            return "token_map" if config.draft_vocab_size < config.vocab_size else None
-        part, index, kind = ours.split(".")
-        if part == "heads":
-            return f"{names.head.format(head=index, blocks=config.blocks)}.{kind}"
+    def stored_name(name: str) -> str | None:
+        if name == "vocabulary":
+            return ID_MAP if config.draft_vocab_size < config.vocab_size else None
+        module, index, kind = name.split(".")
+        if module == "heads":
+            return f"{names.head.format(head=index, num_blocks=config.blocks)}.{kind}"
+        if kind == "bias" and not has_bias:
+            return None
         head, block = divmod(int(index), config.blocks)
-        return f"{names.block.format(head=head, block=block)}.{kind}" if bias or kind == "weight" else None
+        return f"{names.block.format(head=head, block=block)}.{kind}"
 
-    return StateDictAdapter(config, name_of, **rest)
+    return TokenMapAdapter(config=config, stored_name=stored_name, ignored=ignored, target=target)
+
+
+def head_names(config: MedusaConfig) -> list[str]:
+    """Return the names of the heads in the state dict of a Medusa drafter that has its own."""
+    return [f"heads.{depth_index}.weight" for depth_index in range(config.depth)]

@@ -1,158 +1,206 @@
-"""NxD Inference's checkpoints: how to write them, and how it reads them. Generation 3 takes vLLM's instead."""
+"""NxD Inference's format for each method: how to write it, and how NxDI reads it.
+
+NxDI lends a drafter nothing of the target's, has no token map, and pins transformers 4. Generation 3 runs without NxDI,
+and takes vLLM's format.
+"""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from drafthead.configs.engines import Serving, published_taps
-from drafthead.export.artifact import NXDI_HEADS, Artifact
+from drafthead.configs.engines.base import Drafting, Serving, Version
+from drafthead.configs.engines.nxdi import EAGLE_TREE, MEDUSA_HEADS, MEDUSA_TREE, NEURON_CONFIG
+from drafthead.configs.target_facts import published_taps
+from drafthead.export.artifact import Artifact
+from drafthead.export.engines.base import CheckpointFormat
 from drafthead.export.engines.nxdi.config import (
-    EAGLE_TREE,
-    MEDUSA_TREE,
-    NEURON_CONFIG,
-    RULED_OUT,
-    mode_settings,
+    children_by_node,
+    medusa_tree_problem,
     neuron_config,
-    tree_problem,
+    neuron_config_findings,
+    speculation_keys,
 )
-from drafthead.export.engines.vllm import checkpoint as vllm
+from drafthead.export.engines.vllm.checkpoint import VllmEagle3
 from drafthead.export.findings import Finding, error, warning
-from drafthead.export.importers import medusa as original_medusa
-from drafthead.export.state_dict import causal_lm as language_model
-from drafthead.export.state_dict import eagle as llama
-from drafthead.export.state_dict import medusa as medusa_names
+from drafthead.export.importers.registry import describe
+from drafthead.export.state_dict import causal_lm, eagle, medusa
 from drafthead.export.state_dict.adapter import RESTORE, StateDictAdapter, StateDictError
-from drafthead.export.state_dict.embed_head import Parts, with_embedding, with_head
-from drafthead.export.state_dict.medusa import medusa_layout
-from drafthead.export.state_dict.vocabulary import scattered
+from drafthead.export.state_dict.embed_head import OpenTarget, with_embedding, with_head
+from drafthead.export.state_dict.vocabulary import with_full_vocabulary
 from drafthead.files import write_json, write_text
-from drafthead.models.drafters.base import DrafterConfig
 from drafthead.models.drafters.checkpoint import CONFIG, WEIGHTS
+from drafthead.models.drafters.draft_model import DraftModelConfig
+from drafthead.models.drafters.eagle_config import EagleConfig
+from drafthead.models.drafters.medusa import MedusaConfig
 from drafthead.models.files.tensors import write_tensors
 from drafthead.models.files.weights import MODEL_FILES
-from drafthead.models.target.files import TargetFiles
 
 CONVERT = "Convert it with `drafthead export --engine nxdi`."
-LOADER_KEYS = {"pad_token_id": 0, "torch_dtype": "bfloat16"}
+LOADER_KEYS = {"pad_token_id": 0, "torch_dtype": "bfloat16"}  # NxDI's loader needs them in a model's config
 
 
-def write(
-    config: DrafterConfig, weights: dict[str, Tensor], target: Callable[[], TargetFiles], serving: Serving, folder: Path
-) -> None:
-    if config.language_model:
+class NxdiEagle(CheckpointFormat[EagleConfig]):
+    """EAGLE-1, as a one-layer Llama with copies of the target's embedding and head."""
+
+    is_importable = True
+    head_name = "own_head"  # in the drafter's state dict
+    copy_switches: tuple[str, ...] = ("own_embedding", "own_head")  # what the drafter has once it holds the copies
+
+    def write(
+        self, config: EagleConfig, weights: dict[str, Tensor], *, serving: Serving, open_target: OpenTarget, folder: Path
+    ) -> None:
+        config, weights = with_head(config, weights, open_target, names=[self.head_name])
+        config, weights = with_embedding(config, weights, open_target)
+        config, weights = with_full_vocabulary(config, weights)
         write_json(folder / NEURON_CONFIG, neuron_config(serving))
-        language_model.write(config, weights, folder, **LOADER_KEYS, dtype=LOADER_KEYS["torch_dtype"])
-        return
-    # Nothing is borrowed from the target, and only generation 3 has a token map.
-    config, weights = with_head(config, weights, target)
-    if config.method != "medusa":
-        config, weights = with_embedding(config, weights, target)
-    if serving.generation == 3:
-        vllm.write(config, weights, target, serving, folder)
-        return
-    config, weights = scattered(config, weights)
-    if config.taps and serving.target:
-        config, weights = _with_taps(config, weights, published_taps(serving.target.num_layers))
-    settings = neuron_config(serving)
-    write_json(folder / NEURON_CONFIG, settings)
-    if config.method == "medusa":
-        write_text(folder / MEDUSA_TREE, json.dumps(settings["medusa_tree"]) + "\n")
-        with (folder / NXDI_HEADS).open("wb") as file:
-            torch.save(medusa_layout(config.model_dump(), medusa_names.NXDI).stored(weights), file)
-    else:
-        write_json(folder / CONFIG, llama.llama_keys(config) | LOADER_KEYS)
-        write_tensors(folder / WEIGHTS, llama.eagle_layout(config).stored(weights))
+        write_json(folder / CONFIG, eagle.llama_keys(config) | LOADER_KEYS)
+        write_tensors(folder / WEIGHTS, eagle.eagle_adapter(config).to_stored(weights))
         if serving.drafting.tree:
-            write_text(folder / EAGLE_TREE, json.dumps(settings["token_tree_config"]) + "\n")
+            _write_tree(folder / EAGLE_TREE, children_by_node(serving.drafting.tree))
 
-
-def _with_taps(config: DrafterConfig, weights: dict[str, Tensor], taps: tuple[int, ...]) -> Parts:
-    """The same drafter, given these taps: `fc` has zeros for those that it does not read."""
-    own = dict(zip(config.taps, weights["fc.weight"].split(config.hidden_size, dim=1), strict=True))
-    scales = dict(zip(config.taps, weights["fc_scales"].tolist(), strict=True))
-    fc = torch.cat([own.get(tap, torch.zeros(config.hidden_size, config.hidden_size)) for tap in taps], dim=1)
-    widened = {"fc.weight": fc, "fc_scales": torch.tensor([scales.get(tap, 1.0) for tap in taps])}
-    return config.model_copy(update={"taps": taps}), weights | widened
-
-
-def view(artifact: Artifact, serving: Serving) -> StateDictAdapter:
-    if serving.generation == 3:
-        layout = vllm.view(artifact, serving)
-        unlent = {"switches": tuple(sorted({*layout.config.switches, "own_embedding"})), "borrows_head": False}
-        return replace(layout, config=layout.config.model_copy(update=unlent))
-    if artifact.method == "medusa":
-        if artifact.weights.file != NXDI_HEADS:
-            raise StateDictError(f"NxDI reads Medusa heads only from {NXDI_HEADS}", CONVERT)
-        stored = original_medusa.describe(artifact, serving.target).config
-        own = stored.model_dump(include={"depth", "hidden_size", "vocab_size"})
-        return medusa_layout(own, medusa_names.NXDI, ignored="")
-    # It pins transformers 4, which knows no `rope_parameters`.
-    keys = {key: value for key, value in artifact.config.items() if key != "rope_parameters"}
-    if artifact.method == "draft_model":
-        return language_model.describe(artifact, serving.target, keys)
-    if keys.get("model_type") != "llama" or artifact.weights.file not in MODEL_FILES:
-        raise StateDictError("NxDI reads an EAGLE drafter only as a model folder of model_type llama", CONVERT)
-    switches = {"own_embedding", *llama.switches_on(keys, ["attention_bias", "fc_bias"])}
-    config = llama.read_config(
-        artifact,
-        keys,
-        taps=llama.default_taps(artifact, serving.target),
-        switches=switches | ({"own_head"} if artifact.method == "eagle" else set()),
-        window=keys.get("sliding_window"),
-    )
-    return llama.eagle_layout(config, prefix="model." * artifact.has(r"model\.fc\."), ignored=r".*rotary_emb\..*")
-
-
-def findings(
-    artifact: Artifact, layout: StateDictAdapter, serving: Serving, version: tuple[int, ...] | None
-) -> Iterator[Finding]:
-    if serving.generation == 3:
-        yield from vllm.findings(artifact, layout, serving, None)
-        return
-    depth = layout.config.depth
-    if layout.config.layer and artifact.config.get("tie_word_embeddings"):
-        yield error("dropped", "With tie_word_embeddings, NxDI overwrites the head", "Set the key to false.")
-    settings, tree = artifact.repository.json_object(NEURON_CONFIG), artifact.repository.json(MEDUSA_TREE)
-    if artifact.manifest and not settings:
-        yield error("missing", f"It lacks {NEURON_CONFIG}", RESTORE)
-    if artifact.method == "medusa":
-        if tree is None:
-            yield (error if artifact.manifest else warning)("tree", f"It has no {MEDUSA_TREE}", CONVERT)
-        elif problem := tree_problem(tree, depth):
-            yield error("tree", f"The tree in {MEDUSA_TREE} {problem}", RESTORE)
-            return
-    elif artifact.manifest:
-        depth, tree = artifact.manifest.drafting.depth, artifact.manifest.drafting.tree
-    else:
-        tree = None
-    wanted = mode_settings(artifact.method, depth, tree)
-    if "token_tree_config" in wanted and artifact.repository.json(EAGLE_TREE) != wanted["token_tree_config"]:
-        yield error("tree", f"{EAGLE_TREE} is missing, or is not the tree that was exported", RESTORE)
-    if not artifact.manifest:  # the depth of someone else's EAGLE is their choice
-        wanted.pop("speculation_length", None)
-    wanted = dict.fromkeys(RULED_OUT[artifact.method], False) | wanted
-    wanted |= {"batch_size": 1} if artifact.method == "medusa" else {}
-    for key in (key for key, value in wanted.items() if settings and (settings.get(key) or False) != value):
-        yield error("settings", f"{NEURON_CONFIG} has {key} {settings.get(key)}, where {wanted[key]} belongs", RESTORE)
-    if settings and settings.get("on_device_sampling_config") is None:
-        yield error("settings", f"{NEURON_CONFIG} lacks the on_device_sampling_config that speculation needs", RESTORE)
-    if isinstance(degree := settings.get("tp_degree"), int) and degree > 0:
-        at_degree = serving.settings.with_setting("nxdi", "tensor_parallel", degree)
-        if refusal := replace(serving, settings=at_degree).obstacle(trained=True):
-            yield error("engine", refusal.cause, refusal.cure)
-
-
-def target_findings(target: Callable[[], TargetFiles], serving: Serving) -> Iterator[Finding]:
-    keys = target().repository.json_object(CONFIG)
-    if serving.generation != 3 and "rope_parameters" in keys and "rope_theta" not in keys:
-        older = {key: value for key, value in llama.older_rope_keys(llama.rope_of(keys)).items() if value}
-        yield warning(
-            "target",
-            "The target's config keeps RoPE under rope_parameters, which NxDI ignores: it would run wrongly",
-            f"Add {json.dumps(older)[1:-1]} to the {CONFIG} of the copy that you serve. "
-            "A run takes a changed config for another target.",
+    def read(self, artifact: Artifact, serving: Serving) -> StateDictAdapter:
+        keys = eagle.as_transformers_4(artifact.config)
+        if keys.get("model_type") != "llama" or artifact.weights.file not in MODEL_FILES:
+            raise StateDictError("NxDI reads an EAGLE drafter only as a model folder of model_type llama", CONVERT)
+        config = eagle.read_config(
+            artifact,
+            keys,
+            taps=eagle.default_taps(artifact, serving.target),
+            switches={*self.copy_switches, *eagle.keys_turned_on(keys, ["attention_bias", "fc_bias"])},
+            window=keys.get("sliding_window"),
         )
+        model_prefix = "model." if artifact.has(r"model\.fc\.") else ""
+        return eagle.eagle_adapter(config, model_prefix=model_prefix, ignored=eagle.ROPE_BUFFERS)
+
+    def findings(
+        self, artifact: Artifact, adapter: StateDictAdapter, *, serving: Serving, version: Version | None
+    ) -> Iterator[Finding]:
+        if artifact.config.get("tie_word_embeddings"):
+            yield error("dropped", "With tie_word_embeddings, NxDI overwrites the head", "Set the key to false.")
+        yield from _fused_speculation_findings(artifact, serving)
+
+
+class NxdiEagle3(NxdiEagle):
+    """EAGLE-3, stored as EAGLE-1 is. NxDI always feeds it the published taps."""
+
+    head_name = "lm_head.weight"
+    copy_switches = ("own_embedding",)
+
+    def write(
+        self, config: EagleConfig, weights: dict[str, Tensor], *, serving: Serving, open_target: OpenTarget, folder: Path
+    ) -> None:
+        assert serving.target is not None
+        config, weights = eagle.with_more_taps(config, weights, published_taps(serving.target.num_layers))
+        super().write(config, weights, serving=serving, open_target=open_target, folder=folder)
+
+
+class NativeEagle3(VllmEagle3):
+    """EAGLE-3 for generation 3: vLLM's format, with copies of whatever the drafter shares with the target."""
+
+    def write(
+        self, config: EagleConfig, weights: dict[str, Tensor], *, serving: Serving, open_target: OpenTarget, folder: Path
+    ) -> None:
+        config, weights = with_head(config, weights, open_target, names=["lm_head.weight"])
+        config, weights = with_embedding(config, weights, open_target)
+        super().write(config, weights, serving=serving, open_target=open_target, folder=folder)
+
+    def read(self, artifact: Artifact, serving: Serving) -> StateDictAdapter:
+        adapter = super().read(artifact, serving)
+        switches = tuple(sorted({*adapter.config.switches, "own_embedding"}))
+        return replace(adapter, config=adapter.config.model_copy(update={"switches": switches, "borrows_head": False}))
+
+
+class NxdiMedusa(CheckpointFormat[MedusaConfig]):
+    """Medusa, as a file of heads that belongs in the target's folder, and a tree."""
+
+    is_importable = True
+
+    def write(
+        self,
+        config: MedusaConfig,
+        weights: dict[str, Tensor],
+        *,
+        serving: Serving,
+        open_target: OpenTarget,
+        folder: Path,
+    ) -> None:
+        config, weights = with_head(config, weights, open_target, names=medusa.head_names(config))
+        config, weights = with_full_vocabulary(config, weights)
+        write_json(folder / NEURON_CONFIG, neuron_config(serving))
+        _write_tree(folder / MEDUSA_TREE, serving.drafting.tree)
+        with (folder / MEDUSA_HEADS).open("wb") as file:
+            torch.save(medusa.medusa_adapter(config, medusa.NXDI_NAMES).to_stored(weights), file)
+
+    def read(self, artifact: Artifact, serving: Serving) -> StateDictAdapter:
+        if artifact.weights.file != MEDUSA_HEADS:
+            raise StateDictError(f"NxDI reads Medusa heads only from {MEDUSA_HEADS}", CONVERT)
+        stored = describe(artifact, serving.target).config  # the file has no config, so its tensors give the sizes
+        config = MedusaConfig(
+            method="medusa",
+            depth=stored.depth,
+            hidden_size=stored.hidden_size,
+            vocab_size=stored.vocab_size,
+            draft_vocab_size=stored.vocab_size,
+        )
+        return medusa.medusa_adapter(config, medusa.NXDI_NAMES)
+
+    def findings(
+        self, artifact: Artifact, adapter: StateDictAdapter, *, serving: Serving, version: Version | None
+    ) -> Iterator[Finding]:
+        num_heads = adapter.config.depth
+        tree = artifact.repository.json(MEDUSA_TREE)
+        if tree is None:
+            finding = error if artifact.manifest else warning
+            yield finding("tree", f"It has no {MEDUSA_TREE}", CONVERT)
+        elif problem := medusa_tree_problem(tree, num_heads):
+            yield error("tree", f"The tree in {MEDUSA_TREE} {problem}", RESTORE)
+            tree = None  # so that the NeuronConfig is not compared with a broken tree
+        required = speculation_keys("medusa", Drafting(depth=num_heads, tree=tree)) | {"batch_size": 1}
+        yield from neuron_config_findings(artifact, serving, required)
+
+
+class NxdiDraftModel(CheckpointFormat[DraftModelConfig]):
+    """A draft model, as an ordinary transformers folder."""
+
+    is_importable = True
+
+    def write(
+        self,
+        config: DraftModelConfig,
+        weights: dict[str, Tensor],
+        *,
+        serving: Serving,
+        open_target: OpenTarget,
+        folder: Path,
+    ) -> None:
+        write_json(folder / NEURON_CONFIG, neuron_config(serving))
+        causal_lm.write_draft_model(config, weights, folder, **LOADER_KEYS, dtype=LOADER_KEYS["torch_dtype"])
+
+    def read(self, artifact: Artifact, serving: Serving) -> StateDictAdapter:
+        return causal_lm.describe(artifact, serving.target, keys=eagle.as_transformers_4(artifact.config))
+
+    def findings(
+        self, artifact: Artifact, adapter: StateDictAdapter, *, serving: Serving, version: Version | None
+    ) -> Iterator[Finding]:
+        return _fused_speculation_findings(artifact, serving)
+
+
+def _write_tree(path: Path, tree: Any) -> None:
+    write_text(path, json.dumps(tree) + "\n")
+
+
+def _fused_speculation_findings(artifact: Artifact, serving: Serving) -> Iterator[Finding]:
+    """Yield where the NeuronConfig or the tree of an EAGLE or a draft model departs from what it needs."""
+    if artifact.manifest:
+        required = speculation_keys(serving.method, artifact.manifest.drafting)
+    else:
+        required = speculation_keys(serving.method, Drafting())
+        del required["speculation_length"]  # the depth of someone else's drafter is their choice
+    if "token_tree_config" in required and artifact.repository.json(EAGLE_TREE) != required["token_tree_config"]:
+        yield error("tree", f"{EAGLE_TREE} is missing, or is not the tree that was exported", RESTORE)
+    yield from neuron_config_findings(artifact, serving, required)

@@ -1,86 +1,117 @@
-"""The NeuronConfig of each mode."""
+"""The NeuronConfig of each method, and how to tell one that does not fit its drafter.
 
-import heapq
-from typing import Any
+NxDI takes Medusa's tree as paths of ranks, and EAGLE-1's as each node's children.
+"""
 
-from drafthead.configs.engines import Serving
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from drafthead.configs.engines.base import Drafting, Serving
+from drafthead.configs.engines.nxdi import NEURON_CONFIG, compiled_length
+from drafthead.configs.engines.registry import refusal
+from drafthead.export.artifact import Artifact
+from drafthead.export.findings import Finding, error
+from drafthead.export.state_dict.adapter import RESTORE
 from drafthead.models.decoding.tree import RANKS, Tree
 
-# Trees as NxDI takes them: Medusa's as paths of ranks, and EAGLE-1's as each node's children.
 
-MEDUSA_TREE, EAGLE_TREE = "medusa_tree.json", "token_tree.json"
-TREE_PATHS = 15
+class NeuronFlags(NamedTuple):
+    """The keys of a NeuronConfig that one method needs on, and those that it needs off."""
 
-Paths = list[list[int]]
-
-
-def medusa_paths(searched: Paths | None, heads: int) -> Paths:
-    """NxDI runs every head, so the tree must be as deep as there are heads."""
-    return list(map(list, Tree.of([*(searched or default_tree(heads)), *Tree.chain(heads).paths]).paths))
+    on: tuple[str, ...]
+    off: tuple[str, ...]
 
 
-def adjacency(paths: Paths) -> dict[str, list[str]]:
-    return {str(node): list(map(str, found)) for node, found in enumerate(Tree.of(paths).children) if found}
-
-
-def default_tree(depth: int) -> Paths:
-    """The chain of best guesses, and the paths that are likeliest if hits fall with rank and depth as is usual."""
-    tree = [[0] * length for length in range(1, depth + 1)]
-    frontier: list[tuple[float, list[int]]] = [(-1.0, [])]
-    while len(tree) < min(max(TREE_PATHS, 2 * depth), RANKS * depth):
-        negated, path = heapq.heappop(frontier)
-        tree += [path] if path and path not in tree else []
-        for rank in range(RANKS if len(path) < depth else 0):
-            heapq.heappush(frontier, (negated * 0.5 * 0.7 ** len(path) / (rank + 1) ** 1.7, [*path, rank]))
-    return sorted(tree, key=lambda path: (len(path), path))
-
-
-def tree_problem(tree: Any, depth: int) -> str | None:
-    if not isinstance(tree, list) or not tree or not all(isinstance(path, list) and path for path in tree):
-        return "is not a list of paths"
-    if not all(type(rank) is int and 0 <= rank < RANKS for path in tree for rank in path):
-        return f"has a rank outside 0 to {RANKS - 1}"
-    if any(len(path) > 1 and path[:-1] not in tree for path in tree) or len(set(map(tuple, tree))) < len(tree):
-        return "has a path twice, or one without its parent"
-    deepest = max(map(len, tree))
-    return None if deepest == depth else f"is {deepest} deep, and there are {depth} heads"
-
-
-NEURON_CONFIG = "neuron_config.json"
-RULED_OUT: dict[str, tuple[str, ...]] = {
-    "eagle3": ("is_medusa", "is_prefix_caching", "token_tree_config"),
-    "eagle": ("is_medusa", "is_eagle3", "enable_eagle_draft_input_norm"),
-    "medusa": ("enable_fused_speculation", "enable_eagle_speculation", "async_mode"),
-    "draft_model": ("is_medusa", "is_eagle3", "enable_eagle_speculation"),
+FLAGS = {
+    "eagle3": NeuronFlags(
+        on=("enable_eagle_speculation", "is_eagle3", "enable_eagle_draft_input_norm", "sequence_parallel_enabled"),
+        off=("is_medusa", "is_prefix_caching", "token_tree_config"),
+    ),
+    "eagle": NeuronFlags(
+        on=("enable_eagle_speculation",), off=("is_medusa", "is_eagle3", "enable_eagle_draft_input_norm")
+    ),
+    "medusa": NeuronFlags(
+        on=("is_medusa",), off=("enable_fused_speculation", "enable_eagle_speculation", "async_mode")
+    ),
+    "draft_model": NeuronFlags(on=(), off=("is_medusa", "is_eagle3", "enable_eagle_speculation")),
 }
 
 
-def mode_settings(method: str, depth: int, tree: Paths | None = None) -> dict[str, Any]:
-    """The keys that turn the method on."""
+def speculation_keys(method: str, drafting: Drafting) -> dict[str, Any]:
+    """Return the keys of a NeuronConfig that turn this method on."""
+    flags = dict.fromkeys(FLAGS[method].on, True)
     if method == "medusa":
-        sizes = {"medusa_speculation_length": len(tree) + 1, "medusa_tree": tree} if tree else {}
-        return {"is_medusa": True, "num_medusa_heads": depth, **sizes}
-    # The length counts the token that the target has just written.
-    keys: dict[str, Any] = {"speculation_length": (len(tree) if tree else depth) + 1, "enable_fused_speculation": True}
-    keys |= {"token_tree_config": adjacency(tree)} if tree else {}
-    keys |= {"enable_eagle_speculation": True} if method.startswith("eagle") else {}
-    eagle3 = ("is_eagle3", "enable_eagle_draft_input_norm", "sequence_parallel_enabled")
-    return keys | dict.fromkeys(eagle3 if method == "eagle3" else (), True)
+        keys: dict[str, Any] = {**flags, "num_medusa_heads": drafting.depth}
+        if drafting.tree:
+            keys["medusa_speculation_length"] = _round_length(drafting)
+            keys["medusa_tree"] = drafting.tree
+        return keys
+    keys = {"speculation_length": _round_length(drafting), "enable_fused_speculation": True}
+    if drafting.tree:
+        keys["token_tree_config"] = children_by_node(drafting.tree)
+    return keys | flags
 
 
 def neuron_config(serving: Serving) -> dict[str, Any]:
-    """NeuronConfig's arguments for one sequence at a time, half of it prompt."""
-    medusa, length, degree = serving.method == "medusa", serving.max_model_len, serving.tensor_parallel
-    mode = mode_settings(serving.method, serving.drafting.depth, serving.drafting.tree)
-    context = length // 2 // degree * degree
+    """Return NeuronConfig's arguments for one sequence at a time, of which half is the prompt."""
+    length = compiled_length(serving)
+    degree = serving.tensor_parallel
+    context_length = length // 2 // degree * degree
+    sampling = {"top_k": RANKS, "global_topk": RANKS} if serving.method == "medusa" else {"top_k": 1}
     return {
         "torch_dtype": "bfloat16",
         "tp_degree": degree,
         "batch_size": 1,
-        "max_context_length": context,
+        "max_context_length": context_length,
         "seq_len": length,
         # The last round's drafts need room in the cache too.
-        "max_new_tokens": length - context - mode["medusa_speculation_length" if medusa else "speculation_length"],
-        "on_device_sampling_config": {"top_k": RANKS, "global_topk": RANKS} if medusa else {"top_k": 1},
-        **mode,
+        "max_new_tokens": length - context_length - _round_length(serving.drafting),
+        "on_device_sampling_config": sampling,
+        **speculation_keys(serving.method, serving.drafting),
     }
+
+
+def neuron_config_findings(artifact: Artifact, serving: Serving, required: dict[str, Any]) -> Iterator[Finding]:
+    """Yield where the stored NeuronConfig lacks the `required` values, or has some that the method cannot run with."""
+    stored = artifact.repository.json_object(NEURON_CONFIG)
+    if not stored:
+        if artifact.manifest:
+            yield error("missing", f"It lacks {NEURON_CONFIG}", RESTORE)
+        return
+    for key, value in (dict.fromkeys(FLAGS[serving.method].off, False) | required).items():
+        if (stored.get(key) or False) != value:
+            yield error("settings", f"{NEURON_CONFIG} has {key} {stored.get(key)}, where {value} belongs", RESTORE)
+    if stored.get("on_device_sampling_config") is None:
+        yield error("settings", f"{NEURON_CONFIG} lacks the on_device_sampling_config that speculation needs", RESTORE)
+    degree = stored.get("tp_degree")
+    if not isinstance(degree, int) or degree < 1:
+        return
+    if problem := refusal(serving.with_settings(tensor_parallel=degree), trained=True):
+        yield error("engine", problem.cause, problem.cure)
+
+
+def children_by_node(paths: list[list[int]]) -> dict[str, list[str]]:
+    """Return a tree as NxDI takes it for EAGLE-1: the children of each node that has any, by their numbers."""
+    all_children = Tree.of(paths).children
+    return {str(node): list(map(str, children)) for node, children in enumerate(all_children) if children}
+
+
+def medusa_tree_problem(tree: Any, num_heads: int) -> str | None:
+    """Return what is wrong with the JSON of a Medusa tree, as a sentence without its subject, or None."""
+    if not isinstance(tree, list) or not tree or not all(isinstance(path, list) and path for path in tree):
+        return "is not a list of paths"
+    ranks = [rank for path in tree for rank in path]
+    if not all(type(rank) is int and 0 <= rank < RANKS for rank in ranks):
+        return f"has a rank outside 0 to {RANKS - 1}"
+    has_orphan = any(len(path) > 1 and path[:-1] not in tree for path in tree)
+    has_repeat = len(set(map(tuple, tree))) < len(tree)
+    if has_orphan or has_repeat:
+        return "has a path twice, or one without its parent"
+    depth = max(map(len, tree))
+    return None if depth == num_heads else f"is {depth} deep, and there are {num_heads} heads"
+
+
+def _round_length(drafting: Drafting) -> int:
+    """Return the tokens of a round as NxDI counts them: the drafts, and the token that the target has just written."""
+    num_drafts = len(drafting.tree) if drafting.tree else drafting.depth
+    return num_drafts + 1

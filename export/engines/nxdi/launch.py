@@ -3,186 +3,249 @@
 import json
 import shlex
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from drafthead.configs.engines import Serving
-from drafthead.export.artifact import NXDI_HEADS
+from drafthead.configs.engines.base import Serving
+from drafthead.configs.engines.nxdi import (
+    EAGLE_TREE,
+    MEDUSA_HEADS,
+    MEDUSA_TREE,
+    Generation,
+    compiled_length,
+    nxdi_settings,
+    runs_without_nxdi,
+)
 from drafthead.export.deploy.kubernetes import drafter_folder, target_folder
 from drafthead.export.deploy.launch import (
     AcceptanceCounters,
     Deployment,
     Launch,
     Places,
-    merged_in,
+    baseline_record,
+    merged_target_in,
     request_cautions,
-    speculative_config,
-    unspeculated,
 )
-from drafthead.export.engines.nxdi.config import EAGLE_TREE, MEDUSA_TREE, mode_settings, neuron_config
-from drafthead.export.engines.vllm.launch import COUNTERS, common_arguments, path_findings
+from drafthead.export.engines.nxdi.config import neuron_config, speculation_keys
+from drafthead.export.engines.vllm.launch import common_arguments, path_findings, speculative_config
 from drafthead.export.provenance.local_paths import is_folder, public_name
 from drafthead.models.drafters.checkpoint import Record, TrainedDrafter
 
 IMAGE = "REGISTRY/neuron/pytorch-inference-vllm-neuronx"
-TAGS = {
-    1: "0.9.1-neuronx-py311-sdk2.26.1-ubuntu22.04",
-    2: "0.16.0-neuronx-py312-sdk2.31.1-ubuntu24.04",
-    3: "0.29.0.1.2.0-neuronx-py314-sdk2.33.0-ubuntu26.04",
-}
-VERSIONS = {
-    1: "Written for NxD Inference under vLLM 0.9 (Neuron 2.26).",
-    2: "Written for NxD Inference 0.10 (Neuron 2.31) and the vllm-neuron plugin that runs on it.",
-    3: "Written for the vllm-neuron plugin that runs without NxD Inference (Trainium2 and 3).",
-}
-FRAMEWORK = {"VLLM_NEURON_FRAMEWORK": "neuronx-distributed-inference"}
-
-
 REGISTRY_NOTE = (
     "In `image`, REGISTRY stands for the host of AWS's public container gallery or of your mirror: "
     "replace it, or export with `export.nxdi.image` set."
 )
+NEVER_RUN = "drafthead has run no export on Neuron hardware."
+USE_NXDI = {"VLLM_NEURON_FRAMEWORK": "neuronx-distributed-inference"}
 
 
-def _counters(generation: int, has_server: bool) -> AcceptanceCounters:
-    if generation == 3:
-        return COUNTERS
-    steps = "time_per_output_token_seconds_count" if generation == 1 else "inter_token_latency_seconds_count"
+class NeuronRelease(NamedTuple):
+    """The release of Neuron's vLLM that the commands of one generation are written for."""
+
+    description: str
+    image_tag: str
+    environment: dict[str, str]
+    step_counter: str | None  # counts decoding steps, for a vLLM that does not see the drafts
+
+
+RELEASES: dict[Generation, NeuronRelease] = {
+    1: NeuronRelease(
+        description="Written for NxD Inference under vLLM 0.9 (Neuron 2.26).",
+        image_tag="0.9.1-neuronx-py311-sdk2.26.1-ubuntu22.04",
+        environment=USE_NXDI,
+        step_counter="vllm:time_per_output_token_seconds_count",
+    ),
+    2: NeuronRelease(
+        description="Written for NxD Inference 0.10 (Neuron 2.31) and the vllm-neuron plugin that runs on it.",
+        image_tag="0.16.0-neuronx-py312-sdk2.31.1-ubuntu24.04",
+        environment=USE_NXDI,
+        step_counter="vllm:inter_token_latency_seconds_count",
+    ),
+    3: NeuronRelease(
+        description="Written for the vllm-neuron plugin that runs without NxD Inference (Trainium2 and 3).",
+        image_tag="0.29.0.1.2.0-neuronx-py314-sdk2.33.0-ubuntu26.04",
+        environment={},
+        step_counter=None,
+    ),
+}
+
+
+def nxdi_launch(drafter: TrainedDrafter, serving: Serving, places: Places) -> Launch:
+    """Return the commands that serve an export on Neuron, with and without the drafter, and their deployment."""
+    record = drafter.record
+    baseline_command = _server_command(baseline_record(drafter), serving, places, speculative=False)
+    if serving.method == "medusa":
+        no_server = "`vllm serve` does not offer Medusa on Neuron: it decodes greedily, one sequence at a time."
+        return Launch(
+            command=_demo_command(record, serving, places),
+            baseline_command=baseline_command,
+            engine_versions=_release(serving).description,
+            cautions=[NEVER_RUN, no_server],
+            counters=_counters(serving, has_server=False),
+        )
+    return Launch(
+        command=_server_command(record, serving, places, speculative=True),
+        baseline_command=baseline_command,
+        engine_versions=_release(serving).description,
+        cautions=_server_cautions(record, serving, places),
+        deployment=_deployment(drafter, serving),
+        other_commands=_commands_without_server(record, serving, places),
+        counters=_counters(serving, has_server=True),
+    )
+
+
+def _release(serving: Serving) -> NeuronRelease:
+    return RELEASES[nxdi_settings(serving).generation]
+
+
+def _server_cautions(record: Record, serving: Serving, places: Places) -> list[str]:
+    cautions = [NEVER_RUN]
+    if nxdi_settings(serving).generation == 2 and serving.method != "eagle":
+        cautions.append("AWS documents this method only for inference_demo. Its vLLM command follows from the source.")
+        cautions += map(str, path_findings(serving.method, places.export))
+    return cautions + request_cautions(record)
+
+
+def _counters(serving: Serving, *, has_server: bool) -> AcceptanceCounters | None:
+    step_counter = _release(serving).step_counter
+    if step_counter is None:
+        return AcceptanceCounters.of_drafts(serving.engine.metrics)
     notes = ["vLLM does not see NxDI's drafts, so it counts tokens per decoding step."]
     if not has_server:
         notes.append("`inference_demo` has no metrics, so your own server must export these two.")
-    return AcceptanceCounters("vllm:generation_tokens_total", f"vllm:{steps}", counts_only_drafts=False, notes=notes)
+    return AcceptanceCounters(
+        tokens="vllm:generation_tokens_total", rounds=step_counter, counts_only_drafts=False, notes=notes
+    )
 
 
-def launch(drafter: TrainedDrafter, serving: Serving, places: Places) -> Launch:
-    record, generation, medusa = drafter.record, serving.settings.nxdi.generation, serving.method == "medusa"
-    environment = {} if generation == 3 else FRAMEWORK
+# `vllm serve`
 
-    def server(served: Record, speculative: bool) -> str:
-        model, setup = _local_target(served, places)
-        words = _serve(served, serving, model, places.export, places.served_name, speculative)
-        return " && ".join([*setup, shlex.join([*(f"{name}={value}" for name, value in environment.items()), *words])])
 
-    def demo(fused: bool = True) -> str:
-        model, setup = _local_target(record, places, with_heads=medusa)
-        words = _inference_demo(drafter, serving, model, Path(places.export), Path(places.work), fused)
-        return " && ".join([*setup, shlex.join(words)])
+def _server_command(record: Record, serving: Serving, places: Places, *, speculative: bool) -> str:
+    model, setup = _local_target(record, places)
+    words = [f"{name}={value}" for name, value in _release(serving).environment.items()]
+    words += _target_arguments(record, serving, model=model, served_name=places.served_name, export=places.export)
+    if speculative:
+        words += _speculation_arguments(serving, places.export)
+    return " && ".join([*setup, shlex.join(words)])
 
-    baseline = server(unspeculated(drafter), speculative=False)
-    versions, cautions = VERSIONS[generation], ["drafthead has run no export on Neuron hardware."]
-    if medusa:
-        cautions.append("`vllm serve` does not offer Medusa on Neuron: it decodes greedily, one sequence at a time.")
-        return Launch(
-            demo(),
-            baseline,
-            versions,
-            cautions,
-            deployment=None,
-            counts_drafts=False,
-            counters=_counters(generation, False),
-        )
-    if generation == 2 and serving.method != "eagle":
-        cautions.append("AWS documents this method only for inference_demo. Its vLLM command follows from the source.")
-    if (serving.method, generation) == ("draft_model", 2):
-        cautions += map(str, path_findings(serving.method, places.export))
-    mounted, name = drafter_folder(drafter), public_name(record.target.model)
-    on_volume = merged_in(record, mounted) or target_folder(record)
-    deployment = Deployment(
-        image=serving.settings.nxdi.image or f"{IMAGE}:{TAGS[generation]}",
-        baseline=_serve(record, serving, on_volume, mounted, name, speculative=False),
-        speculative=_serve(record, serving, on_volume, mounted, name, speculative=True),
+
+def _deployment(drafter: TrainedDrafter, serving: Serving) -> Deployment:
+    record = drafter.record
+    export = drafter_folder(drafter)
+    model = merged_target_in(export, record) or target_folder(record)
+    served_name = public_name(record.target.model)
+    baseline = _target_arguments(record, serving, model=model, served_name=served_name, export=export)
+    image = serving.settings.image or f"{IMAGE}:{_release(serving).image_tag}"
+    return Deployment(
+        image=image,
+        baseline=baseline,
+        speculative=[*baseline, *_speculation_arguments(serving, export)],
         accelerator="trainium",
         devices=serving.tensor_parallel,
-        target_folder=None if record.adapter else on_volume,
-        environment=environment,
+        target_folder=None if record.adapter else model,
+        environment=_release(serving).environment,
         container_name="vllm",
-        notes=[REGISTRY_NOTE] if (serving.settings.nxdi.image or IMAGE).startswith("REGISTRY/") else [],
+        notes=[REGISTRY_NOTE] if image.startswith("REGISTRY/") else [],
     )
-    native = generation == 3
-    others = {} if native else {"Without a server": demo()}
+
+
+def _target_arguments(record: Record, serving: Serving, *, model: str, served_name: str, export: str) -> list[str]:
+    settings = nxdi_settings(serving)
+    arguments = common_arguments(record, serving, model=model, served_name=served_name, export=export)
+    arguments += ["--dtype", "bfloat16"]
+    arguments += ["--max-model-len", str(compiled_length(serving))]
+    arguments += ["--max-num-seqs", str(settings.batch_size)]
+    if settings.generation == 2:
+        arguments.append("--no-enable-prefix-caching")  # EAGLE-3 cannot have it, and a baseline must match
+    return arguments
+
+
+def _speculation_arguments(serving: Serving, export: str) -> list[str]:
+    if runs_without_nxdi(serving.settings):
+        return speculative_config(method=serving.method, model=export, num_tokens=serving.drafting.depth)
+    generation = nxdi_settings(serving).generation
+    overrides = speculation_keys(serving.method, serving.drafting)
+    if serving.target_samples:  # speculation is greedy unless it is told otherwise
+        overrides["on_device_sampling_config"] = {"do_sample": True, "dynamic": True}
+    # `eagle` stands for both EAGLEs, and in generation 1 for any drafter.
+    names_draft_model = serving.method == "draft_model" and generation == 2
+    arguments = speculative_config(
+        method="draft_model" if names_draft_model else "eagle",
+        model=export,
+        num_tokens=overrides.pop("speculation_length"),  # vLLM passes the number on under this key
+        max_model_len=compiled_length(serving),
+    )
+    if generation == 1:
+        return [*arguments, "--override-neuron-config", json.dumps(overrides)]
+    return [*arguments, "--additional-config", json.dumps({"override_neuron_config": overrides})]
+
+
+# `inference_demo`
+
+
+def _commands_without_server(record: Record, serving: Serving, places: Places) -> dict[str, str]:
+    if runs_without_nxdi(serving.settings):
+        return {}
+    commands = {"Without a server": _demo_command(record, serving, places)}
     if serving.method == "draft_model":
-        others["Vanilla speculation, with the two models compiled apart"] = demo(fused=False)
-    cautions += request_cautions(record)
-    return Launch(
-        server(record, speculative=True),
-        baseline,
-        versions,
-        cautions,
-        deployment,
-        native,
-        others,
-        _counters(generation, True),
-    )
+        caption = "Vanilla speculation, with the two models compiled apart"
+        commands[caption] = _demo_command(record, serving, places, fused=False)
+    return commands
 
 
-def _local_target(record: Record, places: Places, with_heads: bool = False) -> tuple[str, list[str]]:
-    """A folder with the target, and the commands that make it. NxDI takes no revision, and Medusa's heads lie in it."""
-    model, place = merged_in(record, places.export) or places.target, f"{places.work}/target"
-    link = "ln -sfn" if Path(places.export).is_absolute() else "ln -sfnr"  # or a relative path would dangle
-    if not is_folder(model):
-        revision = ["--revision", record.target.revision] if record.target.revision else []
-        setup = [shlex.join(["hf", "download", model, *revision, "--local-dir", place])]
-    elif with_heads:  # links, so that the user's own folder stays as it is
-        setup = [shlex.join(["mkdir", "-p", place]), f"{link} {shlex.quote(model)}/* {shlex.quote(place)}"]
-    else:
-        return model, []
-    if with_heads:
-        setup.append(f"{link} {shlex.join([f'{places.export}/{NXDI_HEADS}', place])}")
-    return place, setup
-
-
-def _serve(record: Record, serving: Serving, model: str, folder: str, served_name: str, speculative: bool) -> list[str]:
-    depth, length = serving.drafting.depth, serving.max_model_len
-    words = common_arguments(record, model, serving.tensor_parallel, folder, served_name)
-    words += [
-        "--dtype",
-        "bfloat16",
-        "--max-model-len",
-        str(length),
-        "--max-num-seqs",
-        str(serving.settings.nxdi.batch_size),
-    ]
-    if serving.generation == 3:
-        return words + (speculative_config("eagle3", folder, depth) if speculative else [])
-    if serving.generation == 2:
-        words.append("--no-enable-prefix-caching")  # EAGLE-3 cannot have it, and a baseline must match
-    if not speculative:
-        return words
-    override = mode_settings(serving.method, depth, serving.drafting.tree)
-    if serving.sampled:  # speculation is greedy unless told
-        override["on_device_sampling_config"] = {"do_sample": True, "dynamic": True}
-    # `eagle` stands for both EAGLEs, and in generation 1 for any drafter. The number becomes `speculation_length`.
-    method = "draft_model" if (serving.method, serving.generation) == ("draft_model", 2) else "eagle"
-    words += speculative_config(method, folder, override.pop("speculation_length"), max_model_len=length)
-    if serving.generation == 1:
-        return [*words, "--override-neuron-config", json.dumps(override)]
-    return [*words, "--additional-config", json.dumps({"override_neuron_config": override})]
-
-
-def _inference_demo(
-    drafter: TrainedDrafter, serving: Serving, model: str, folder: Path, work: Path, fused: bool
-) -> list[str]:
-    settings: dict[str, Any] = neuron_config(serving)
-    sampling = settings.pop("on_device_sampling_config")
-    if fused:
-        settings |= {"on_device_sampling": True, **sampling}
-    else:  # the host compares the two models' logits
-        del settings["enable_fused_speculation"]
-        settings["compiled_draft_model_path"] = work / "compiled-draft"
-    settings["pad_token_id"] = 0  # the Medusa loop measures a text by its ids other than 0
-    if settings.pop("medusa_tree", None):
-        settings["medusa_tree_json"] = folder / MEDUSA_TREE
-    else:
-        settings["draft_model_path"] = folder
-    if settings.pop("token_tree_config", None):
-        settings["token_tree_json"] = folder / EAGLE_TREE
-    settings = {
+def _demo_command(record: Record, serving: Serving, places: Places, *, fused: bool = True) -> str:
+    model, setup = _local_target(record, places, with_heads=serving.method == "medusa")
+    options = {
         "model_path": model,
-        "compiled_model_path": work / ("compiled" if fused else "compiled-target"),
-        **settings,
+        "compiled_model_path": Path(places.work, "compiled" if fused else "compiled-target"),
+        **_demo_options(serving, places, fused=fused),
         "prompt": "Why is the sky blue?",
     }
-    family = drafter.record.target.model_type.removesuffix("_text")
+    family = record.target.model_type.removesuffix("_text")
     words = ["inference_demo", "--model-type", family, "--task-type", "causal-lm", "run"]
-    for key, value in settings.items():
-        words += [f"--{key.replace('_', '-')}", *([] if value is True else [str(value)])]
-    return words
+    for key, value in options.items():
+        words.append(f"--{key.replace('_', '-')}")
+        if value is not True:
+            words.append(str(value))
+    return " && ".join([*setup, shlex.join(words)])
+
+
+def _demo_options(serving: Serving, places: Places, *, fused: bool) -> dict[str, Any]:
+    """Return the export's NeuronConfig as `inference_demo` takes it: flat, and with each tree as a file."""
+    export = Path(places.export)
+    options = neuron_config(serving)
+    sampling = options.pop("on_device_sampling_config")
+    if fused:
+        options |= {"on_device_sampling": True, **sampling}
+    else:  # the host compares the two models' logits
+        del options["enable_fused_speculation"]
+        options["compiled_draft_model_path"] = Path(places.work, "compiled-draft")
+    options["pad_token_id"] = 0  # the Medusa loop measures a text by its ids other than 0
+    if options.pop("medusa_tree", None):
+        options["medusa_tree_json"] = export / MEDUSA_TREE
+    else:
+        options["draft_model_path"] = export
+    if options.pop("token_tree_config", None):
+        options["token_tree_json"] = export / EAGLE_TREE
+    return options
+
+
+def _local_target(record: Record, places: Places, *, with_heads: bool = False) -> tuple[str, list[str]]:
+    """Return a folder that holds the target, and the shell commands that make it.
+
+    NxDI takes no revision of a model on the Hub, and it looks for Medusa's heads in the target's folder.
+    """
+    model = merged_target_in(places.export, record) or places.target
+    if is_folder(model) and not with_heads:
+        return model, []
+    folder = f"{places.work}/target"
+    link = "ln -sfn" if Path(places.export).is_absolute() else "ln -sfnr"  # or a relative path would dangle
+    if is_folder(model):  # it is linked, so that the user's own folder stays as it is
+        setup = [shlex.join(["mkdir", "-p", folder]), f"{link} {shlex.quote(model)}/* {shlex.quote(folder)}"]
+    else:
+        revision = ["--revision", record.target.revision] if record.target.revision else []
+        setup = [shlex.join(["hf", "download", model, *revision, "--local-dir", folder])]
+    if with_heads:
+        setup.append(f"{link} {shlex.join([f'{places.export}/{MEDUSA_HEADS}', folder])}")
+    return folder, setup

@@ -1,0 +1,85 @@
+"""The engine contract: one `Engine` holds what an engine serves, its tensor names, its launch and its counters.
+
+What it serves and counts is its `spec`, which lives in `configs/engines` so that recipes, evaluation and `bench` can
+ask without torch. The rest is here: a `CheckpointFormat` for each method, and the commands that serve an export.
+
+The exporter does everything else alike for all engines. It reads each export back through its format, proves that the
+proposals are unchanged, and writes the card and the manifests.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, Generic
+
+from torch import Tensor
+
+from drafthead.configs.engines.base import EngineSettings, EngineSpec, Serving, Version
+from drafthead.export.artifact import Artifact
+from drafthead.export.deploy.launch import Launch, Places
+from drafthead.export.findings import Finding
+from drafthead.export.state_dict.adapter import StateDictAdapter
+from drafthead.export.state_dict.embed_head import ConfigT, OpenTarget
+from drafthead.models.drafters.checkpoint import Record, TrainedDrafter
+
+
+class CheckpointFormat(ABC, Generic[ConfigT]):
+    """How one engine stores the drafters of one method: its config keys, and its names for the tensors."""
+
+    # Whether `export/importers` can read these files too. If so, `check` compares that reading with the engine's.
+    is_importable: bool = False
+
+    @abstractmethod
+    def write(
+        self, config: ConfigT, weights: dict[str, Tensor], *, serving: Serving, open_target: OpenTarget, folder: Path
+    ) -> None:
+        """Write the files that the engine loads into an existing folder: `config.json` and `model.safetensors`.
+
+        `weights` is the drafter's state dict. Call `open_target` only if the files need copies of the target's tensors.
+        """
+
+    @abstractmethod
+    def read(self, artifact: Artifact, serving: Serving) -> StateDictAdapter:
+        """Return the drafter that the engine would make of these files, which may be anyone's.
+
+        Read only what the engine reads, with its defaults. Raise `StateDictError` for what it would refuse. Any other
+        exception is reported as a config that describes no drafter.
+        """
+
+    def findings(
+        self, artifact: Artifact, adapter: StateDictAdapter, *, serving: Serving, version: Version | None
+    ) -> Iterator[Finding]:
+        """Yield the faults that only this engine would suffer from. `check` compares tensors and sizes itself."""
+        yield from ()
+
+
+class Engine(ABC):
+    """A serving engine that drafthead exports for. `registry.register_engine` makes one known."""
+
+    spec: EngineSpec
+    server_name: str = "serve"  # what its users call their command, as in "add this to your `vllm serve` command"
+    tree_caution: str | None = None  # a sentence for an export that drafts a tree where a chain is possible too
+
+    @abstractmethod
+    def formats(self, settings: EngineSettings) -> Mapping[str, CheckpointFormat[Any]]:
+        """Return the format of each method that `spec.modes` lists for these settings."""
+
+    @abstractmethod
+    def launch(self, drafter: TrainedDrafter, serving: Serving, places: Places) -> Launch:
+        """Return the commands and the deployment that serve an export whose files lie in these places."""
+
+    def target_findings(self, open_target: OpenTarget, serving: Serving) -> Iterator[Finding]:
+        """Yield what the engine would misread in the target's own files."""
+        yield from ()
+
+    def raises_position_limit(self, version: Version | None) -> bool:
+        """Return whether this version is known to raise a drafter's position limit to the target's by itself."""
+        return False
+
+    def baseline_command(self, record: Record, serving: Serving) -> str | None:
+        """Return the command that serves the recorded target as it is, or None if only an export can say."""
+        return None
+
+    def ngram_flags(self, depth: int) -> str | None:
+        """Return the flags that turn on n-gram lookup by `spec.ngram_rule`, or None if the engine has no lookup."""
+        return None

@@ -1,0 +1,54 @@
+"""vLLM as an engine: its format for each method, and its commands."""
+
+import json
+import shlex
+from collections.abc import Mapping
+from typing import Any
+
+from drafthead.configs.engines.base import EngineSettings, Serving, Version
+from drafthead.configs.engines.vllm import VLLM
+from drafthead.export.deploy.launch import Launch, Places
+from drafthead.export.engines.base import CheckpointFormat, Engine
+from drafthead.export.engines.vllm.checkpoint import VllmDraftModel, VllmEagle, VllmEagle3, VllmMedusa
+from drafthead.export.engines.vllm.launch import serve_target_arguments, vllm_launch
+from drafthead.models.drafters.checkpoint import Record, TrainedDrafter
+
+FORMATS: dict[str, CheckpointFormat[Any]] = {
+    "eagle3": VllmEagle3(),
+    "eagle": VllmEagle(),
+    "medusa": VllmMedusa(),
+    "draft_model": VllmDraftModel(),
+}
+FIRST_TO_RAISE_POSITIONS = (0, 32)  # the oldest version in which this was seen
+
+
+class VllmEngine(Engine):
+    """vLLM on GPUs."""
+
+    spec = VLLM
+    server_name = "vllm serve"
+
+    def formats(self, settings: EngineSettings) -> Mapping[str, CheckpointFormat[Any]]:
+        return FORMATS
+
+    def launch(self, drafter: TrainedDrafter, serving: Serving, places: Places) -> Launch:
+        return vllm_launch(drafter, serving, places)
+
+    def raises_position_limit(self, version: Version | None) -> bool:
+        return version is not None and version >= FIRST_TO_RAISE_POSITIONS
+
+    def baseline_command(self, record: Record, serving: Serving) -> str | None:
+        model = record.target.model
+        return shlex.join(serve_target_arguments(record, serving, model=model, served_name=model, export=""))
+
+    def ngram_flags(self, depth: int) -> str | None:
+        config = {
+            "method": "ngram",
+            "num_speculative_tokens": depth,
+            "prompt_lookup_min": VLLM.ngram_rule.shortest,
+            "prompt_lookup_max": VLLM.ngram_rule.longest,
+        }
+        return shlex.join(["--speculative-config", json.dumps(config)])
+
+
+ENGINE = VllmEngine()
