@@ -1,4 +1,4 @@
-"""Advice on what to serve in a drafter's place, where it does not pay or n-gram lookup is faster."""
+"""Advice on what to serve in a drafter's place, where plain decoding or n-gram lookup may be faster."""
 
 from collections.abc import Mapping
 
@@ -31,8 +31,10 @@ def instead(evaluation: Evaluation, speedup: Speedup, baseline_command: str | No
         other_depth = better_depth(speedup)
         ngram_beats_every_depth = ngram_wins and ngram_speedup >= speedup.per_token
         if other_depth and not ngram_beats_every_depth:
-            return [f"On {speedup.device} {speedup.served.drafts_label} cannot be counted on to pay. {other_depth}"]
-        verdict = f"On {speedup.device} this drafter cannot be counted on to pay."
+            return [
+                f"On {speedup.device} {speedup.served.drafts_label} is not sure to beat plain decoding. {other_depth}"
+            ]
+        verdict = f"On {speedup.device} this drafter is not sure to beat plain decoding."
 
     if ngram_wins:
         opening = f"{verdict} For {speedup.with_range(ngram_speedup)},"

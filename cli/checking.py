@@ -1,4 +1,4 @@
-"""`drafthead check`: the findings in an artifact's files, and a short run that tells a broken drafter from a weak one."""
+"""`drafthead check`: the findings in an artifact's files, and a short run that tells broken drafters from weak ones."""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -104,7 +104,9 @@ def _probe(artifact: Artifact, target: str, prompts: str | None, *, is_unchanged
     try:
         drafter = open_artifact(artifact, target)
     except InputError as refusal:
-        return _Probe(None, [warning("probe", f"The drafter was not tried on any prompt: {refusal.cause}", refusal.cure)])
+        return _Probe(
+            None, [warning("probe", f"The drafter was not tried on any prompt: {refusal.cause}", refusal.cure)]
+        )
     conversations = _probe_prompts(artifact, prompts)
     options = Options(
         depth=min(PROBE_DEPTH, drafter.network.config.depth),

@@ -12,7 +12,6 @@ from torch import Tensor
 
 from drafthead.configs.engines.base import Serving, Version
 from drafthead.configs.engines.registry import refusal
-from drafthead.configs.methods import METHODS
 from drafthead.configs.sections.export import ExportSettings
 from drafthead.configs.target_facts import TargetFacts
 from drafthead.errors import InputError, listed

@@ -1,7 +1,7 @@
 """Write the tables of docs/recipe.md from the recipe's schema: `make docs`.
 
 A key's meaning is the docstring under its field. One that ends in "Default: WORDS." puts those words in the place
-of the field's value. They are read from the source, so that no command pays for them when it starts.
+of the field's value. The docstrings are read from the source here, so that no command pays for them when it starts.
 """
 
 import ast
@@ -17,73 +17,108 @@ import yaml
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
+from drafthead.configs.engines.registry import ENGINE_SPECS
+from drafthead.configs.methods import METHODS, method_settings_classes
 from drafthead.configs.schema import Recipe
+from drafthead.configs.sections.drafter import DrafterSettings
 from drafthead.configs.sections.export import ExportSettings
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "recipe.md"
-TABLE = re.compile(r"(<!-- make docs: ([\w ]+) -->\n).*?(<!-- end -->)", re.DOTALL)
+TABLE = re.compile(r"(?P<start><!-- make docs: (?P<sections>[\w ]+) -->\n).*?(?P<end><!-- end -->)", re.DOTALL)
+HEADER = "| Key | Default | Meaning |\n|---|---|---|\n"
+# The keys whose choices are the rows of a table, and so are not in their types.
+TABLE_CHOICES = {"drafter.method": METHODS, "export.engines": ENGINE_SPECS}
 
 
-@cache
-def docstrings(model: type[BaseModel]) -> dict[str, str]:
-    if model is BaseModel or model is ExportSettings.engine_sections():
-        return {}
-    (definition,) = ast.parse(inspect.getsource(model)).body
-    assert isinstance(definition, ast.ClassDef)
-    found = dict(docstrings(model.__bases__[0]))
-    for pair in pairwise(definition.body):
-        match pair:
-            case ast.AnnAssign(target=ast.Name(id=name)), ast.Expr(value=ast.Constant(value=str(text))):
-                found[name] = " ".join(text.split())
-    return found
+def written(page: str, recipe: type[BaseModel] = Recipe) -> str:
+    """Return the page with a table between each pair of markers, of the sections that the first marker names."""
+    placed = [section for marker in TABLE.finditer(page) for section in marker["sections"].split()]
+    if sorted(placed) != sorted(recipe.model_fields):
+        raise SystemExit(f"The markers of {PAGE.name} must name each of these once: {', '.join(recipe.model_fields)}")
+    row_by_key = dict(rows(recipe))
 
+    def table(marker: re.Match[str]) -> str:
+        sections = marker["sections"].split()
+        body = "".join(row for key, row in row_by_key.items() if key.partition(".")[0] in sections)
+        return f"{marker['start']}\n{HEADER}{body}\n{marker['end']}"
 
-def parts(kind: Any) -> Iterator[Any]:
-    """A type, and those inside its unions and lists."""
-    yield kind
-    for inner in () if get_origin(kind) in (dict, Literal) else get_args(kind):
-        yield from parts(inner)
-
-
-def row(key: str, field: FieldInfo, text: str) -> str:
-    meaning, _, default = text.partition(" Default: ")
-    if not default and field.is_required():
-        default = "required"
-    elif not default:
-        value = yaml.safe_dump(field.default, default_flow_style=True).splitlines()[0]
-        default = "none" if field.default is None else f"`{value}`"
-    choices = [f"`{one}`" for kind in parts(field.annotation) if get_origin(kind) is Literal for one in get_args(kind)]
-    if len(choices) > 1:
-        meaning = f"{'Any of' if get_origin(field.annotation) is list else 'One of'} {', '.join(choices)}. {meaning}"
-    return f"| `{key}` | {default.removesuffix('.')} | {meaning} |\n"
+    return TABLE.sub(table, page)
 
 
 def rows(model: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, str]]:
+    """Yield each dotted key of a section and of those inside it, with its row of the table."""
     for name, field in model.model_fields.items():
-        key, text = prefix + name, docstrings(model).get(name)
-        sections = [kind for kind in parts(field.annotation) if inspect.isclass(kind) and issubclass(kind, BaseModel)]
-        if text:
-            yield key, row(key, field, text)
+        key = prefix + name
+        sections = list(filter(is_section, nested_types(field.annotation)))
+        if docstring := field_docstrings(model).get(name):
+            yield key, table_row(key, field, docstring)
         elif not sections:
             raise SystemExit(f"{key} has no meaning: write a docstring under {model.__name__}.{name}")
         for section in sections:
             yield from rows(section, f"{key}.")
+
+    # Methods and engines bring keys of their own.
+    if model is DrafterSettings:
+        for settings_class in method_settings_classes():
+            yield from rows(settings_class, prefix)
     if model is ExportSettings:
-        yield from rows(ExportSettings.engine_sections(), prefix)
+        for engine, spec in ENGINE_SPECS.items():
+            yield from rows(spec.settings_class, f"{prefix}{engine}.")
 
 
-def written(page: str, recipe: type[BaseModel] = Recipe) -> str:
-    """The page, with the keys of the sections that each of its markers names."""
-    placed = [name for found in TABLE.finditer(page) for name in found[2].split()]
-    if sorted(placed) != sorted(recipe.model_fields):
-        raise SystemExit(f"The markers of {PAGE.name} must name each of these once: {', '.join(recipe.model_fields)}")
-    lines = list(rows(recipe))
+def table_row(key: str, field: FieldInfo, docstring: str) -> str:
+    """Return the Markdown row of one key."""
+    meaning, _, default = docstring.partition(" Default: ")
+    default = default.removesuffix(".") or default_value(field)
+    choices = [f"`{choice}`" for choice in TABLE_CHOICES.get(key) or literal_values(field.annotation)]
+    if len(choices) > 1:
+        how_many = "Any" if get_origin(field.annotation) is list else "One"
+        meaning = f"{how_many} of {', '.join(choices)}. {meaning}"
+    return f"| `{key}` | {default} | {meaning} |\n"
 
-    def table(found: re.Match[str]) -> str:
-        body = "".join(line for key, line in lines if key.partition(".")[0] in found[2].split())
-        return f"{found[1]}\n| Key | Default | Meaning |\n|---|---|---|\n{body}\n{found[3]}"
 
-    return TABLE.sub(table, page)
+def default_value(field: FieldInfo) -> str:
+    """Return a field's default as the table shows it."""
+    if field.is_required():
+        return "required"
+    if field.default is None:
+        return "none"
+    first_line = yaml.safe_dump(field.default, default_flow_style=True).splitlines()[0]
+    return f"`{first_line}`"
+
+
+@cache
+def field_docstrings(model: type[BaseModel]) -> dict[str, str]:
+    """Return the docstring under each field of a model, its inherited ones included, as one line."""
+    if model is BaseModel:
+        return {}
+    (definition,) = ast.parse(inspect.getsource(model)).body
+    assert isinstance(definition, ast.ClassDef)
+    docstrings = dict(field_docstrings(model.__bases__[0]))
+    for statements in pairwise(definition.body):
+        match statements:
+            case ast.AnnAssign(target=ast.Name(id=name)), ast.Expr(value=ast.Constant(value=str(text))):
+                docstrings[name] = " ".join(text.split())
+    return docstrings
+
+
+def literal_values(annotation: Any) -> list[object]:
+    """Return the values of every `Literal` in a type."""
+    literals = [nested for nested in nested_types(annotation) if get_origin(nested) is Literal]
+    return [value for literal in literals for value in get_args(literal)]
+
+
+def nested_types(annotation: Any) -> Iterator[Any]:
+    """Yield a type, and those inside its unions and lists."""
+    yield annotation
+    if get_origin(annotation) not in (dict, Literal):
+        for argument in get_args(annotation):
+            yield from nested_types(argument)
+
+
+def is_section(annotation: Any) -> bool:
+    """Return whether a type is a section of keys."""
+    return inspect.isclass(annotation) and issubclass(annotation, BaseModel)
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
 from drafthead.configs.engines.base import DrafterShape, Drafting, Serving
 from drafthead.configs.engines.registry import refusal
-from drafthead.configs.methods import METHOD_DEFAULTS
+from drafthead.configs.methods import METHODS
 from drafthead.configs.schema import Recipe
 from drafthead.configs.target_facts import TargetFacts
 from drafthead.errors import InputError
@@ -16,7 +16,8 @@ def fit_engines(
     An unset method becomes the first that every engine serves. Failing that, an unset `export.engines` becomes empty.
     If both were set, the recipe is refused. `init_shape` is the shape of the drafter that `drafter.init` names.
     """
-    shape = init_shape or DrafterShape(traits=tuple(recipe.drafter.norms), taps=tuple(recipe.drafter.taps or ()))
+    drafter = recipe.drafter
+    shape = init_shape or DrafterShape(traits=drafter.method_settings.switches, taps=tuple(drafter.taps or ()))
     problem = _strictest_refusal(recipe, target, shape)
     if problem is None:
         return recipe, None
@@ -56,4 +57,4 @@ def _strictest_refusal(recipe: Recipe, target: TargetFacts | None, shape: Drafte
 
 def _methods_from_scratch() -> list[str]:
     """Return the methods that need no `drafter.init`, best first."""
-    return [method for method in METHOD_DEFAULTS if method != "draft_model"]
+    return [name for name, spec in METHODS.items() if not spec.starts_from_language_model]

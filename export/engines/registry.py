@@ -58,7 +58,7 @@ def read_as_engine(artifact: Artifact, serving: Serving) -> StateDictAdapter:
 
 
 def read_as_author(artifact: Artifact, target: TargetFacts | None) -> StateDictAdapter:
-    """Return the drafter that these files' author meant. An export that no importer knows means what its engine reads."""
+    """Return the drafter that the files' author meant. An export that no importer knows is read by its engine."""
     if artifact.manifest:
         serving = exported_serving(artifact.manifest)
         if not checkpoint_format(serving).is_importable:

@@ -52,7 +52,13 @@ class NxdiEagle(CheckpointFormat[EagleConfig]):
     copy_switches: tuple[str, ...] = ("own_embedding", "own_head")  # what the drafter has once it holds the copies
 
     def write(
-        self, config: EagleConfig, weights: dict[str, Tensor], *, serving: Serving, open_target: OpenTarget, folder: Path
+        self,
+        config: EagleConfig,
+        weights: dict[str, Tensor],
+        *,
+        serving: Serving,
+        open_target: OpenTarget,
+        folder: Path,
     ) -> None:
         config, weights = with_head(config, weights, open_target, names=[self.head_name])
         config, weights = with_embedding(config, weights, open_target)
@@ -92,7 +98,13 @@ class NxdiEagle3(NxdiEagle):
     copy_switches = ("own_embedding",)
 
     def write(
-        self, config: EagleConfig, weights: dict[str, Tensor], *, serving: Serving, open_target: OpenTarget, folder: Path
+        self,
+        config: EagleConfig,
+        weights: dict[str, Tensor],
+        *,
+        serving: Serving,
+        open_target: OpenTarget,
+        folder: Path,
     ) -> None:
         assert serving.target is not None
         config, weights = eagle.with_more_taps(config, weights, published_taps(serving.target.num_layers))
@@ -103,7 +115,13 @@ class NativeEagle3(VllmEagle3):
     """EAGLE-3 for generation 3: vLLM's format, with copies of whatever the drafter shares with the target."""
 
     def write(
-        self, config: EagleConfig, weights: dict[str, Tensor], *, serving: Serving, open_target: OpenTarget, folder: Path
+        self,
+        config: EagleConfig,
+        weights: dict[str, Tensor],
+        *,
+        serving: Serving,
+        open_target: OpenTarget,
+        folder: Path,
     ) -> None:
         config, weights = with_head(config, weights, open_target, names=["lm_head.weight"])
         config, weights = with_embedding(config, weights, open_target)

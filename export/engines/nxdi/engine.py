@@ -29,7 +29,9 @@ class NxdiEngine(Engine):
 
     spec = NXDI
     server_name = "vllm serve"
-    tree_caution = "NxDI decodes an EAGLE tree greedily, whatever a request asks, and may accept less than was measured."
+    tree_caution = (
+        "NxDI decodes an EAGLE tree greedily, whatever a request asks, and may accept less than was measured."
+    )
 
     def formats(self, settings: EngineSettings) -> Mapping[str, CheckpointFormat[Any]]:
         return FORMATS_WITHOUT_NXDI if runs_without_nxdi(settings) else FORMATS

@@ -40,7 +40,13 @@ class VllmEagle3(CheckpointFormat[EagleConfig]):
     is_importable = True
 
     def write(
-        self, config: EagleConfig, weights: dict[str, Tensor], *, serving: Serving, open_target: OpenTarget, folder: Path
+        self,
+        config: EagleConfig,
+        weights: dict[str, Tensor],
+        *,
+        serving: Serving,
+        open_target: OpenTarget,
+        folder: Path,
     ) -> None:
         keys = _llama_keys(config)
         keys["draft_vocab_size"] = config.draft_vocab_size
@@ -108,7 +114,13 @@ class VllmEagle(CheckpointFormat[EagleConfig]):
     is_importable = True
 
     def write(
-        self, config: EagleConfig, weights: dict[str, Tensor], *, serving: Serving, open_target: OpenTarget, folder: Path
+        self,
+        config: EagleConfig,
+        weights: dict[str, Tensor],
+        *,
+        serving: Serving,
+        open_target: OpenTarget,
+        folder: Path,
     ) -> None:
         if "own_head" in config.switches:
             config = self._without_head(config, weights["own_head"], open_target().head())

@@ -10,7 +10,8 @@ from transformers import AutoModelForCausalLM
 
 from drafthead.configs.sections.base import MAX_DEPTH
 from drafthead.configs.sections.export import ExportSettings
-from drafthead.export.engines.nxdi.config import default_tree, tree_problem
+from drafthead.export.engines.drafting import default_tree
+from drafthead.export.engines.nxdi.config import medusa_tree_problem
 from drafthead.export.exporter import export_drafter
 from drafthead.export.opening import open_drafter
 from drafthead.models.target.files import TargetFiles
@@ -96,7 +97,7 @@ def test_medusas_command_joins_heads_and_target_and_leaves_the_target_alone(deep
 @pytest.mark.parametrize("depth", range(1, MAX_DEPTH + 1))
 def test_the_tree_suits_any_number_of_heads(depth):
     tree = default_tree(depth)
-    assert tree_problem(tree, depth) is None
+    assert medusa_tree_problem(tree, depth) is None
     assert [0] * depth in tree
     assert [1] in tree
 

@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 
 from drafthead.data.context import plan_data
 from drafthead.errors import CheckError, InputError
-from drafthead.export.engines.vllm import checkpoint as vllm
+from drafthead.export.engines.vllm import checkpoint
 from drafthead.export.exporter import export_drafter
 from drafthead.export.opening import open_drafter
 from drafthead.export.roundtrip import require_same_proposals
@@ -76,13 +76,14 @@ def test_rope_scaling_is_exported_under_the_keys_of_transformers_4_and_5(recipe,
 @pytest.mark.parametrize("method", ["eagle", "eagle3", "medusa"], indirect=True)
 def test_an_export_that_reads_back_differently_is_not_put_in_place(trained, tmp_path, monkeypatch):
     export_drafter(trained, "vllm", tmp_path / "out")
-    before, write = contents(tmp_path), vllm.write_tensors
+    before = contents(tmp_path)
+    write = checkpoint.write_tensors
 
     def without_one_detail(path, tensors):
         name = "fc.weight" if "fc.weight" in tensors else "blocks.2.layers.0.bias"
         write(path, tensors | {name: torch.zeros_like(tensors[name])})
 
-    monkeypatch.setattr(vllm, "write_tensors", without_one_detail)
+    monkeypatch.setattr(checkpoint, "write_tensors", without_one_detail)
     with pytest.raises(CheckError, match="other tokens"):
         export_drafter(trained, "vllm", tmp_path / "out")
     assert contents(tmp_path) == before

@@ -1,9 +1,12 @@
+import re
+
 import pytest
 from transformers import AutoConfig
 
-from drafthead.configs.engines import NEEDS_INIT, Serving, TargetFacts, fit_engines
+from drafthead.configs.engines.fit import fit_engines
 from drafthead.configs.loader import load_recipe
 from drafthead.configs.sections.export import ExportSettings
+from drafthead.configs.target_facts import TargetFacts
 from drafthead.errors import InputError
 
 SIZES = {"hidden_size": 4096, "vocab_size": 128256, "num_layers": 32, "num_heads": 32, "max_positions": 8192}
@@ -42,10 +45,10 @@ def test_what_needs_no_target_is_refused_as_the_recipe_is_read(overrides, words)
 @pytest.mark.parametrize(
     ("overrides", "facts", "words"),
     [
-        ([NXDI], {"model_type": "qwen3"}, ["qwen3", "draft_model", "drafter.init", "export.engines=[vllm]"]),
+        ([NXDI], {"model_type": "qwen3"}, ["qwen3", "drafter.method=draft_model", "export.engines=[vllm]"]),
         ([NXDI, "export.nxdi.max_model_len=100000"], {}, ["8192 positions", "max_model_len=8192"]),
-        ([NXDI], {"model_type": "mixtral"}, ["drafter.method=eagle"]),
-        (["export.engines=nxdi"], {"model_type": "mixtral"}, ["export.engines=[vllm] with drafter.method=eagle"]),
+        ([NXDI], {"model_type": "mixtral"}, ["NxDI", "drafter.method=draft_model"]),
+        (["export.engines=nxdi"], {"model_type": "mixtral"}, ["mixtral", "drafter.method=draft_model"]),
         ([NXDI, "drafter.method=eagle3"], {"model_type": "gpt_oss"}, ["generation=3"]),
         ([NXDI, "drafter.method=eagle3"], {"num_layers": 6}, ["7 layers", "drafter.method=eagle"]),
         ([NXDI, "drafter.method=eagle", "export.nxdi.tensor_parallel=24"], {}, ["4096", "tensor_parallel=16"]),
@@ -57,10 +60,12 @@ def test_what_the_target_rules_out_is_refused_with_the_nearest_setting(overrides
     with pytest.raises(InputError) as error:
         fitted(*overrides, **facts)
     assert all(word in str(error.value) for word in words), error.value
-    nearest = error.value.cure.removeprefix("The nearest that works: ").removesuffix(".").split(", or ")
-    for setting in nearest:
-        changes = setting.replace(NEEDS_INIT, " with drafter.init=small").split(" with ")
-        assert fitted(*overrides, *changes, **facts)[0].export.engines
+    suggestions = re.findall(r"[\w.]+=[\w\[\]]+", error.value.cure)
+    assert suggestions
+    for suggestion in suggestions:
+        init = ["drafter.init=small"] if suggestion == "drafter.method=draft_model" else []
+        recipe, _ = fitted(*overrides, suggestion, *init, **facts)
+        assert recipe.export.engines
 
 
 @pytest.mark.parametrize(
@@ -76,7 +81,10 @@ def test_what_the_target_rules_out_is_refused_with_the_nearest_setting(overrides
 def test_the_default_method_follows_the_engines(overrides, facts, method):
     recipe, note = fitted(*overrides, **facts)
     assert recipe.drafter.method == method
-    assert note is None if method == "eagle3" else f"the method is {method}" in note
+    if method == "eagle3":
+        assert note is None
+    else:
+        assert f"the method is {method}" in note
 
 
 def test_an_engine_that_nobody_chose_gives_way_to_a_chosen_method():
@@ -92,7 +100,7 @@ def test_an_engine_that_nobody_chose_gives_way_to_a_chosen_method():
 )
 def test_the_default_degree_holds_the_weights(engine, billions, degree):
     target = LLAMA.model_copy(update={"parameters": billions * 10**9})
-    assert Serving(engine, ExportSettings(), "eagle", target).tensor_parallel == degree
+    assert ExportSettings().serving(engine, "eagle", target=target).tensor_parallel == degree
 
 
 def test_a_target_that_no_trainium_machine_holds_is_refused_with_the_recipe():

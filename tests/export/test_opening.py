@@ -9,7 +9,7 @@ from torch.testing import assert_close
 from drafthead.errors import InputError
 from drafthead.export.exporter import export_drafter
 from drafthead.export.opening import open_drafter
-from drafthead.models.files import hub as repository
+from drafthead.models.files import hub
 from support import contracts, foreign, tiny, twins
 from support.runs import edit_json
 
@@ -66,7 +66,7 @@ def test_nested_taps_of_unknown_numbering_are_not_guessed(written, deep_folder):
 
 
 def test_what_an_engine_would_drop_is_refused_for_it(written, deep_folder, tmp_path):
-    with pytest.raises(InputError, match=r"fc_bias.*works: --engine nxdi"):
+    with pytest.raises(InputError, match=r"fc_bias.*served with --engine nxdi"):
         export_drafter(open_drafter(written(foreign.original_eagle), str(deep_folder)), "vllm", tmp_path / "out")
     edit_json((theirs := written(foreign.speculators)) / "config.json", norm_before_residual=...)  # so it is on
     with pytest.raises(InputError, match=r"norm_before_residual.*generation=3"):
@@ -105,10 +105,10 @@ def test_a_hub_id_and_shards(written, deep_run, deep_target, monkeypatch):
     (theirs / "model.safetensors").unlink()
     (theirs / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
 
-    def hub(name, file, **_):
+    def cached_file(name, file, **_):
         return str(theirs / file) if name == "org/drafter" and (theirs / file).exists() else None
 
-    monkeypatch.setattr(repository, "cached_file", hub)
+    monkeypatch.setattr(hub, "cached_file", cached_file)
     assert_close(logits("org/drafter", deep_target), logits(deep_run("eagle3"), deep_target), atol=1e-4, rtol=1e-4)
     assert open_drafter("org/drafter").record.imported_from == "org/drafter"
     with pytest.raises(InputError, match="no such folder"):
