@@ -132,7 +132,8 @@ def test_what_is_saved_of_a_runs_export_lies_outside_the_exports(run):
 
 
 def test_an_older_export_that_the_user_changed_is_kept_and_said_to_name_folders(run):
-    folder, settings = run / "export/vllm", ExportSettings(vllm={"depth": 3})
+    folder = run / "export/vllm"
+    settings = ExportSettings(vllm={"depth": 3})
     without_checksums(folder)
     (folder / "model.safetensors").touch()  # as after a copy
     assert kept_export(open_drafter(run), "vllm", folder, settings, None) is None
