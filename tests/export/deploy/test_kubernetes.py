@@ -31,10 +31,8 @@ def test_the_pair_is_valid_and_differs_only_in_speculation(deep_run, method, eng
         resources = read_resources(tmp_path, variant)
         for resource in resources.values():
             kubernetes_validate.validate(resource, "1.34", strict=True)
-        assert (
-            resources["Service"]["spec"]["selector"]
-            == resources["Deployment"]["spec"]["template"]["metadata"]["labels"]
-        )
+        pod_labels = resources["Deployment"]["spec"]["template"]["metadata"]["labels"]
+        assert resources["Service"]["spec"]["selector"] == pod_labels
         assert ("ResourceClaimTemplate" in resources) == (engine == "nxdi")
     baseline = read_container(tmp_path, "baseline")
     speculative = read_container(tmp_path)
