@@ -28,9 +28,8 @@ Locations = dict[str, str]  # where each dotted key was set, as in "mine.yaml, l
 
 def parse_recipe(text: str, path: Path) -> tuple[Values, Locations]:
     """Return the values in a recipe file's text, and the line on which each of its keys stands."""
-    text = text.replace(":\xa0", ": ")  # a no-break space, as copied from a web page
     try:
-        root = _compose(text, where=str(path))
+        root = _compose(with_plain_spaces(text), where=str(path))
         values = _construct(root, key="")
     except (yaml.YAMLError, ValueError) as error:
         problem = getattr(error, "problem", error)
@@ -72,6 +71,11 @@ def assign(values: Values, key: str, value: Any) -> None:
     if isinstance(value, dict) and isinstance(section.get(name), dict):
         value = section[name] | value
     section[name] = value
+
+
+def with_plain_spaces(text: str) -> str:
+    """Return YAML text without the no-break spaces that follow its keys when it is copied from a web page."""
+    return text.replace(":\xa0", ": ")
 
 
 def error_location(error: Exception, path: Path) -> str:

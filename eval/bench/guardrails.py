@@ -9,7 +9,7 @@ from typing import Literal
 
 import yaml
 
-from drafthead.configs.recipe_yaml import error_location
+from drafthead.configs.recipe_yaml import error_location, with_plain_spaces
 from drafthead.errors import InputError
 from drafthead.eval.bench.changes import Changes, FigureChange
 from drafthead.eval.bench.measurement import SIDES
@@ -84,8 +84,9 @@ def _status(name: str, figure: FigureChange, margin: float) -> Status:
 
 def read_guardrails(path: Path) -> Margins:
     """Return the margins in a YAML file of lines such as `latency_p95: 10%`."""
+    text = with_plain_spaces(read_text(path))
     try:
-        root = yaml.compose(read_text(path), yaml.SafeLoader)  # nodes keep their lines, and a key that is given twice
+        root = yaml.compose(text, yaml.SafeLoader)  # nodes keep their lines, and a key that is given twice
     except yaml.YAMLError as error:
         raise InputError(f"{error_location(error, path)}: not valid YAML", _FORMAT_HINT) from None
     if not isinstance(root, yaml.MappingNode) or not root.value:

@@ -3,6 +3,7 @@
 import pytest
 
 from drafthead.eval.bench.comparison import compare_sides
+from drafthead.eval.bench.guardrails import read_guardrails
 from drafthead.eval.bench.report import summary_json
 from drafthead.eval.bench.verdict import verdict_of
 from support.bench_sides import judged, side, status
@@ -57,3 +58,8 @@ def test_errors_within_the_margin_hold_once_their_interval_does(errors, repeats,
 def test_a_side_with_too_many_errors_is_not_usable_alone():
     assert not compare_sides({"baseline": failing(5)}).passed
     assert compare_sides({"baseline": failing(5)}, {"error_rate": 0.1}).passed
+
+
+def test_guardrails_that_were_copied_from_a_web_page_are_read(tmp_path):
+    (tmp_path / "guardrails.yaml").write_text("ttft_p95: 20%\ntpot_p50:\xa02.5%\nerror_rate: 0\n", encoding="utf-8")
+    assert read_guardrails(tmp_path / "guardrails.yaml") == {"ttft_p95": 0.2, "tpot_p50": 0.025, "error_rate": 0}
