@@ -31,7 +31,7 @@ def write(drafter: TrainedDrafter, folder: Path) -> None:
     """
     assert drafter.adapter
     drafter.adapter.save(folder / lora.FOLDER)
-    expected_logits = _write_merged_target(drafter, folder / MERGED)
+    expected_logits = _save_merged_model(drafter, folder / MERGED)
     dtype = str(expected_logits.dtype).removeprefix("torch.")
     read_back = load_target(TargetSettings.model_validate({"model": str(folder / MERGED), "dtype": dtype}))
     if error := relative_error(_probe_logits(read_back), expected_logits):
@@ -49,7 +49,7 @@ def fingerprint(export: Repository) -> str | None:
     return digest(sorted(sample(tensor) for tensor in weights.values()))
 
 
-def _write_merged_target(drafter: TrainedDrafter, folder: Path) -> Tensor:
+def _save_merged_model(drafter: TrainedDrafter, folder: Path) -> Tensor:
     """Save the merged model with its tokenizer's files, and return its logits on a few probe tokens."""
     target = drafter.load_target()
     original = drafter.record.target_files().repository
