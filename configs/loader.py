@@ -12,6 +12,7 @@ from pydantic import BaseModel, ValidationError
 from drafthead.configs.defaults import FILLED_KEYS
 from drafthead.configs.engines.fit import fit_engines
 from drafthead.configs.engines.registry import DEFAULT_ENGINE, ENGINE_SPECS
+from drafthead.configs.methods import method_settings_classes
 from drafthead.configs.recipe_errors import explain, requirement
 from drafthead.configs.recipe_yaml import (
     COMMAND_LINE,
@@ -24,6 +25,7 @@ from drafthead.configs.recipe_yaml import (
     parse_recipe,
 )
 from drafthead.configs.schema import SIZED_KEYS, Recipe
+from drafthead.configs.sections.drafter import DrafterSettings
 from drafthead.configs.sections.export import ExportSettings
 from drafthead.configs.sections.target import TargetSettings
 from drafthead.errors import InputError
@@ -112,7 +114,11 @@ def recipe_keys(model: type[BaseModel] = Recipe, prefix: str = "") -> Iterator[s
         for kind in (field.annotation, *get_args(field.annotation)):  # a section may be optional, or a list
             if isinstance(kind, type) and issubclass(kind, BaseModel):
                 yield from recipe_keys(kind, f"{prefix}{name}.")
-    if model is ExportSettings:  # engines can be registered late, so their sections are not among its fields
+    # Methods and engines can be registered late, so their keys are not among their section's fields.
+    if model is DrafterSettings:
+        for method_settings in method_settings_classes():
+            yield from recipe_keys(method_settings, prefix)
+    if model is ExportSettings:
         yield from recipe_keys(ExportSettings.engine_sections(), prefix)
 
 

@@ -11,8 +11,8 @@ from drafthead.configs.sections.eval import Drafts
 from drafthead.configs.sections.export import EngineName, ExportSettings
 from drafthead.configs.sections.target import GenerationSettings
 from drafthead.files import write_versioned
-from drafthead.models.drafters.base import DrafterConfig
 from drafthead.models.drafters.checkpoint import Record, read_model
+from drafthead.models.drafters.registry import AnyDrafterConfig
 from drafthead.models.files.hub import Repository
 
 MANIFEST = "drafthead.json"
@@ -90,7 +90,7 @@ class Manifest(BaseModel, frozen=True):
     settings: ExportSettings
     record: Record
     measured: Measurement | None
-    drafter: DrafterConfig  # as the engine should read it
+    drafter: AnyDrafterConfig  # as the engine should read it
     drafting: Drafting
     samples: dict[str, list[float]]  # a few values of each tensor
     merged_target: str | None = None  # the fingerprint of the merged target that the export holds

@@ -15,6 +15,7 @@ import yaml
 from huggingface_hub import EvalResult, ModelCard, ModelCardData
 
 from drafthead.configs.engines.registry import engine_spec
+from drafthead.configs.methods import METHODS
 from drafthead.configs.sections.target import GenerationSettings
 from drafthead.configs.stored_keys import AUTHOR_ID_KEY, AUTHOR_NAME_KEY
 from drafthead.export.deploy.kubernetes import MANIFESTS, drafter_folder
@@ -23,7 +24,6 @@ from drafthead.export.manifest import Manifest, Measurement
 from drafthead.export.provenance.local_paths import is_folder, public_name
 from drafthead.models.drafters.checkpoint import TrainedDrafter, Training
 
-TITLES = {"eagle3": "EAGLE-3", "eagle": "EAGLE-1", "medusa": "Medusa", "draft_model": "Small-model"}
 _TEMPLATE = Path(__file__).parent / "templates" / "model_card.md.jinja"
 _TASK = "text-generation"
 _ALERT_LOST_GAIN = 0.25  # the alert fires when this share of the measured gain is lost
@@ -32,8 +32,8 @@ _ALERT_UNMEASURED_FLOOR = 1.2  # or below this acceptance length, if none was me
 
 def card(drafter: TrainedDrafter, manifest: Manifest, launch: Launch) -> str:
     """Return the text of an export's `README.md`."""
-    method = manifest.drafter.method
-    title = f"{TITLES.get(method, method)} drafter for {engine_spec(manifest.engine).title}"
+    method = METHODS[manifest.drafter.method]
+    title = f"{method.title or method.name} drafter for {engine_spec(manifest.engine).title}"
     model_card = ModelCard.from_template(
         _metadata(manifest, title),
         template_path=str(_TEMPLATE),

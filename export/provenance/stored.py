@@ -37,7 +37,7 @@ def stored_measurement(drafter: TrainedDrafter, engine: str) -> Measurement | No
     is_for_this_engine = manifest is not None and manifest.engine == engine
     if is_for_this_engine and from_export and from_export.pays is not None:
         return from_export
-    if from_run := read_measurement(RunFolder.holding(drafter.folder).eval, drafter.fingerprint, engine):
+    if from_run := _measurement_in(RunFolder.holding(drafter.folder).eval, drafter, engine):
         return from_run
     return from_export.without_predictions() if from_export else None
 
@@ -45,9 +45,17 @@ def stored_measurement(drafter: TrainedDrafter, engine: str) -> Measurement | No
 def given_measurement(drafter: TrainedDrafter, engine: str, evaluation: Path) -> Measurement:
     """Return the drafter's figures from an `eval.json`, or its folder, that the user has named."""
     folder = evaluation.parent if evaluation.name == EVALUATION else evaluation
-    if measured := read_measurement(folder, drafter.fingerprint, engine):
+    if measured := _measurement_in(folder, drafter, engine):
         return measured
     raise InputError(f"{evaluation} holds no evaluation of this drafter", "Write one with `drafthead eval --output`.")
+
+
+def _measurement_in(folder: Path, drafter: TrainedDrafter, engine: str) -> Measurement | None:
+    """Return the drafter's figures from a folder's evaluation, which may know it by an earlier kind of fingerprint."""
+    for fingerprint in drafter.fingerprints:
+        if measured := read_measurement(folder, fingerprint, engine):
+            return measured
+    return None
 
 
 def _manifest(drafter: TrainedDrafter) -> Manifest | None:

@@ -1,7 +1,5 @@
 """What `bench` and `data.server` send beside the prompts, as mock servers record it."""
 
-import asyncio
-
 import pytest
 
 from drafthead.configs.sections.data import ServerSettings
@@ -44,19 +42,17 @@ def call(cli, tmp_path, monkeypatch):
         monkeypatch.delenv(f"DRAFTHEAD_{side.upper()}_API_KEY", raising=False)
     (tmp_path / "loose.yaml").write_text("error_rate: 1%")
 
-    async def regenerate(url):
-        endpoint = Endpoint(ServerSettings(url=url))
+    def regenerate(url):
         try:
-            await endpoint.call("/models", None, dict)
-            await endpoint.call("/chat/completions", {"messages": [{"content": "Hello"}]}, dict)
+            with Endpoint(ServerSettings(url=url)) as endpoint:
+                endpoint.list_models()
+                endpoint.post("/chat/completions", {"messages": [{"content": "Hello"}]}, dict)
         except InputError as error:
             return f"{error.cause} {error.cure}"
-        finally:
-            await endpoint.close()
 
     def call(side, url):
         if side == "server":
-            return asyncio.run(regenerate(url))
+            return regenerate(url)
         small = ["--limit=2", "--concurrency=1", "--repeats=3", "--guardrails", tmp_path / "loose.yaml"]
         return cli("bench", f"--{side}={url}", *small, "--output", tmp_path / "out").err
 

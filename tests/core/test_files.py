@@ -29,7 +29,7 @@ def test_a_failed_write_leaves_the_old_folder_and_a_good_one_replaces_it_whole(t
 def test_a_stored_file_that_cannot_be_read_says_why(tmp_path, text, message):
     write_text(tmp_path / "file.json", text)
     with pytest.raises(InputError, match=message):
-        read_versioned(tmp_path / "file.json", 1)
+        read_versioned(tmp_path / "file.json")
 
 
 def test_a_folder_that_is_staged_beside_other_files_keeps_them(tmp_path):
