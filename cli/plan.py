@@ -8,9 +8,21 @@ import typer
 from drafthead.cli import flags
 from drafthead.cli.terminal import console, plain, print_json
 from drafthead.configs.accelerators import ACCELERATORS
-from drafthead.configs.engines import NAMES
+from drafthead.configs.engines.registry import engine_spec
 from drafthead.configs.loader import load_recipe, with_flags
 from drafthead.configs.sections.eval import EvalSettings
+
+Report = dict[str, Any]
+
+# What the terminal calls the parts of memory and disk whose JSON keys do not speak for themselves.
+PART_LABELS = {
+    "ends": "embedding and head",
+    "gathered": "gathered layers",
+    "teacher": "rows of the head",
+    "checkpoint": "checkpoint copy",
+}
+BYTE_UNITS = ("B", "kB", "MB", "GB", "TB", "PB")
+COUNT_UNITS = ("", "k", "M", "B", "T", "P")
 
 
 def plan(
@@ -19,7 +31,7 @@ def plan(
     accelerator: Annotated[
         str | None, typer.Option(help=f"One of: {', '.join(ACCELERATORS)}. Default: the recipe's, or this machine.")
     ] = None,
-    devices: Annotated[int, typer.Option(min=1, max=4096, help="How many of them.")] = 1,
+    devices: Annotated[int, typer.Option(min=1, max=4096, help="The number of accelerators.")] = 1,
     reply_tokens: Annotated[int | None, typer.Option(min=2, help="A reply's mean length. Default: its limit.")] = None,
     disk_speed: Annotated[
         float | None, typer.Option(min=0.001, help="The GB/s of the disk under `output`, for all ranks. Default: 1.")
@@ -27,62 +39,99 @@ def plan(
     as_json: flags.AsJson = False,
 ) -> None:
     """Say what a run will need in memory, disk and time, from the target's config alone."""
-    recipe, named = load_recipe(name, overrides or []), with_flags(EvalSettings(), {"accelerator": accelerator})
-    from drafthead.train.plan.estimate import estimate
+    recipe = load_recipe(name, overrides or [])
+    accelerator_name = with_flags(EvalSettings(), {"accelerator": accelerator}).accelerator
+    from drafthead.train.plan.estimate import estimate  # it imports torch, so bad input is refused first
 
-    chip = None if named.accelerator == "local" else named.accelerator
-    found = estimate(recipe, chip, devices, reply_tokens, disk_speed and disk_speed * 1e9)
-    if as_json:
-        print_json(found)
-    else:
-        console().print(plain("\n".join(_lines(found))))
-
-
-def _lines(found: dict[str, Any]) -> Iterator[str]:
-    device, tokens, disk = found["device"], found["tokens"], found["disk"]
-    yield f"{found['method']} for {found['target']}"
-    yield f"On {device['count']} x {device['name']}, features {found['features']}" + ", with FSDP" * found["fsdp"]
-    yield "Parameters: " + ", ".join(
-        f"{name} {_short(count).replace('G', 'B')}" for name, count in found["parameters"].items()
+    report = estimate(
+        recipe,
+        accelerator=None if accelerator_name == "local" else accelerator_name,
+        devices=devices,
+        reply_tokens=reply_tokens,
+        disk_speed=disk_speed * 1e9 if disk_speed else None,
     )
+    if as_json:
+        print_json(report)
+        return
+    sections = [
+        _run_lines(report),
+        *(_memory_lines(report, stage) for stage in report["stages"]),
+        _disk_lines(report),
+        _compute_lines(report),
+        _closing_lines(report),
+    ]
+    console().print(plain("\n\n".join("\n".join(lines) for lines in sections)))
+
+
+def _run_lines(report: Report) -> Iterator[str]:
+    device = report["device"]
+    tokens = report["tokens"]
+    with_fsdp = ", with FSDP" if report["fsdp"] else ""
+    parameters = [f"{name} {_abbreviated(count, COUNT_UNITS)}" for name, count in report["parameters"].items()]
+    num_tokens = _abbreviated(tokens["tokens"], COUNT_UNITS)
+    yield f"{report['method']} for {report['target']}"
+    yield f"On {device['count']} x {device['name']}, features {report['features']}{with_fsdp}"
+    yield f"Parameters: {', '.join(parameters)}"
     yield "Settings"
-    yield from (f"  {key:<22}{value}" for key, value in found["settings"].items())
-    yield f"Data: {tokens['samples']:,} samples, {_short(tokens['tokens'])} tokens, {tokens['steps']:,} steps"
+    for key, value in report["settings"].items():
+        yield f"  {key:<22}{value}"
+    yield f"Data: {tokens['samples']:,} samples, {num_tokens} tokens, {tokens['steps']:,} steps"
     yield f"  {tokens['basis']}"
     if tokens["too_long"]:
         yield f"  Too long for data.max_length: {tokens['too_long']:,} conversations"
-    for name, stage in found["stages"].items():
-        yield from _need(f"Memory of a device for {name}", stage, device["bytes"])
-        yield from (f"  It would fit with {cure}." for cure in stage["cures"])
-        if not stage["fits"] and not stage["cures"]:
-            yield "  Lower data.max_length and train.micro_batch_tokens, or take a larger device."
-    yield from _need("Disk", disk, disk["free"])
-    if not disk["fits"]:
-        yield (
-            "  Choose an output on a larger disk"
-            + ", or set data.features=live" * (found["features"] == "cached")
-            + "."
-        )
-    yield "\nCompute"
-    for name, stage in found["stages"].items():
-        yield f"  {name}: {stage['flops']:.1e} FLOPs" + (f", {stage['hours']:,.2f} hours" if stage["hours"] else "")
-        yield from (f"    {cause:<14}{hours:>8,.2f}" for cause, hours in stage["hours_by_cause"].items())
-    if share := found["utilization"]:
-        yield f"  Hours assume {share:.0%} of peak bfloat16, unchecked on a GPU,"
-        yield f"  and a disk of {disk['speed'] / 1e9:g} GB/s (--disk-speed)."
+
+
+def _memory_lines(report: Report, stage_name: str) -> Iterator[str]:
+    stage = report["stages"][stage_name]
+    yield from _usage_lines(f"Memory of a device for {stage_name}", stage, available=report["device"]["bytes"])
+    for cure in stage["cures"]:
+        yield f"  It would fit with {cure}."
+    if not stage["fits"] and not stage["cures"]:
+        yield "  Lower data.max_length and train.micro_batch_tokens, or use a larger device."
+
+
+def _disk_lines(report: Report) -> Iterator[str]:
+    disk = report["disk"]
+    yield from _usage_lines("Disk", disk, available=disk["free"])
+    if disk["fits"]:
+        return
+    if report["features"] == "cached":
+        yield "  Choose an output on a larger disk, or set data.features=live."
     else:
-        yield "  --accelerator adds hours."
-    yield ""
-    for engine, label in NAMES.items():
-        yield found["engines"][engine]["reason"] or f"{label} can serve it."
-    yield from found["notes"]
+        yield "  Choose an output on a larger disk."
 
 
-def _need(title: str, need: dict[str, Any], room: int) -> Iterator[str]:
-    yield f"\n{title}: {_short(need['bytes'])}B of {_short(room)}B, {'fits' if need['fits'] else 'DOES NOT FIT'}"
-    yield from (f"  {name:<16}{_short(size):>8}B" for name, size in need["parts"].items() if size)
+def _usage_lines(title: str, usage: Report, available: int) -> Iterator[str]:
+    """Yield how much of the memory or the disk is needed, and a row for each part of that."""
+    verdict = "fits" if usage["fits"] else "DOES NOT FIT"
+    yield f"{title}: {_abbreviated(usage['bytes'], BYTE_UNITS)} of {_abbreviated(available, BYTE_UNITS)}, {verdict}"
+    for part, size in usage["parts"].items():
+        if size:
+            yield f"  {PART_LABELS.get(part, part):<19}{_abbreviated(size, BYTE_UNITS):>9}"
 
 
-def _short(count: float) -> str:
-    power = min((len(str(round(count))) - 1) // 3, 5)
-    return f"{count / 1000**power:.1f} {' kMGTP'[power].strip()}"
+def _compute_lines(report: Report) -> Iterator[str]:
+    yield "Compute"
+    for name, stage in report["stages"].items():
+        total_hours = f", {stage['hours']:,.2f} hours" if stage["hours"] else ""
+        yield f"  {name}: {stage['flops']:.1e} FLOPs{total_hours}"
+        for cause, hours in stage["hours_by_cause"].items():
+            yield f"    {cause:<14}{hours:>8,.2f}"
+    if report["utilization"]:
+        yield f"  The hours assume {report['utilization']:.0%} of the GPU's peak speed in bfloat16, which is untested,"
+        yield f"  and a disk of {report['disk']['speed'] / 1e9:g} GB/s (--disk-speed)."
+    else:
+        yield "  Pass --accelerator to get the hours too."
+
+
+def _closing_lines(report: Report) -> Iterator[str]:
+    for name, engine in report["engines"].items():
+        yield engine["reason"] or f"{engine_spec(name).title} can serve this drafter."
+    yield from report["notes"]
+
+
+def _abbreviated(number: float, units: tuple[str, ...]) -> str:
+    """Return a number with one decimal, in the largest of these units, each a thousand of the one before."""
+    num_digits = len(str(round(number)))
+    power = min((num_digits - 1) // 3, len(units) - 1)
+    return f"{number / 1000**power:.1f} {units[power]}".rstrip()

@@ -47,5 +47,5 @@ def _should_shard(context: RunContext) -> bool:
     if context.recipe.train.fsdp or launched_for_fsdp() or context.target.spread:
         return True
     run = MetaRun.of(context.recipe, context.target.files, Machine.here(ranks.count()))
-    is_needed_here = needs_sharding(replace(run, devices=ranks.count()))
+    is_needed_here = needs_sharding(replace(run, num_devices=ranks.count()))
     return any(ranks.gather([is_needed_here]))  # the ranks' devices may differ

@@ -1,5 +1,6 @@
 """`drafter.init`: continue a drafter that exists, whoever trained it."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
@@ -10,23 +11,32 @@ from drafthead.configs.schema import Recipe
 from drafthead.data.context import RunContext, as_given, plan_data
 from drafthead.errors import InputError
 from drafthead.export.opening import open_drafter
-from drafthead.export.state_dict.vocabulary import TRAINED_HEAD
 from drafthead.files import user_path
-from drafthead.models.drafters.base import Drafter, DrafterConfig, Switch
+from drafthead.models.drafters.base import Drafter
+from drafthead.models.drafters.checkpoint import TrainedDrafter
 from drafthead.models.drafters.induction_init import fit
 from drafthead.models.drafters.registry import build
 from drafthead.models.files.hub import Repository
+from drafthead.models.target import lora
 from drafthead.models.target.embed_head import TargetEmbedHead
 from drafthead.models.target.fingerprint import akin, sample
-from drafthead.models.target.lora import FOLDER as ADAPTER
-from drafthead.models.target.lora import MARK
 from drafthead.models.target.model import Target
+
+HEAD_FIT_RIDGE = 0.01
 
 
 def plan_run(recipe: Recipe, target: Target | None = None) -> RunContext:
     """Read and check all that a run starts from: the drafter to continue, the sources and the target."""
-    if not (place := recipe.drafter.init):
+    if not recipe.drafter.init:
         return plan_data(recipe, target)
+    start = _open_start(recipe, recipe.drafter.init)
+    user_recipe = as_given(recipe)
+    context = plan_data(recipe_for_start(user_recipe, start.network, start.is_plain_language_model), target, start)
+    note = " ".join(_notes(user_recipe, context, start))
+    return replace(context, recipe=resolved(context.recipe, user_recipe), note=note or None)
+
+
+def _open_start(recipe: Recipe, place: str) -> TrainedDrafter:
     if user_path(place).resolve().is_relative_to(user_path(recipe.output).resolve()):
         raise InputError(
             f"drafter.init lies in {recipe.output}, which this run replaces", "Pass output=ANOTHER_FOLDER."
@@ -34,72 +44,90 @@ def plan_run(recipe: Recipe, target: Target | None = None) -> RunContext:
     if recipe.target.trust_remote_code:
         Repository.at(recipe.target.model).trust()
     start = open_drafter(place, recipe.target.model, recipe.target.revision)
-    start = replace(start, network=_without(start.network, "own_head"))
-    recipe = as_given(recipe)
-    plan = plan_data(following(recipe, start.network, start.is_plain_language_model), target, start)
-    notes, size = [plan.note], plan.recipe.drafter.vocab_size
-    if recipe.drafter.vocab_size not in (None, size):
-        cure = ": drafter.vocab_size needs drafter.rebuild_vocabulary" * _has_token_map(start.network)
-        notes.append(f"{place} keeps its {size} tokens{cure}.")
-    merged = getattr(plan.target.files.config, MARK, None)
-    if start.record.adapter not in (None, merged, plan.settings["target.adapter"]):
-        notes.append(f"{place} was trained with an adapter. To keep that, name its `{ADAPTER}` in target.adapter.")
-    return replace(plan, recipe=resolved(plan.recipe, recipe), note=" ".join(filter(None, notes)) or None)
+    # A frozen copy of the head may be that of an earlier target, so the present target's is borrowed instead.
+    return replace(start, network=start.network.without_copy("own_head"))
 
 
-def _has_token_map(drafter: Drafter) -> bool:
-    return any(map(TRAINED_HEAD.fullmatch, drafter.state_dict()))
+def _notes(user_recipe: Recipe, context: RunContext, start: TrainedDrafter) -> Iterator[str]:
+    """Yield what the user should know of a warm start before it begins."""
+    if context.note:
+        yield context.note
+    place = user_recipe.drafter.init
+    vocab_size = context.recipe.drafter.vocab_size
+    if user_recipe.drafter.vocab_size not in (None, vocab_size):
+        if start.network.draft_head_names():
+            yield f"{place} keeps its {vocab_size} tokens: drafter.vocab_size needs drafter.rebuild_vocabulary."
+        else:
+            yield f"{place} keeps its {vocab_size} tokens."
+    merged_adapter = getattr(context.target.files.config, lora.MARK, None)
+    if start.record.adapter not in (None, merged_adapter, context.settings["target.adapter"]):
+        yield f"{place} was trained with an adapter. To keep that, name its `{lora.FOLDER}` in target.adapter."
 
 
-def _without(drafter: Drafter, copy: Switch) -> Drafter:
-    """It borrows the target's tensor instead of this frozen copy, which may be an earlier target's."""
-    config = drafter.config
-    if copy not in config.switches:
-        return drafter
-    changes = {"switches": tuple(switch for switch in config.switches if switch != copy)}
-    lean = build(config.model_copy(update=changes | {"borrows_head": config.borrows_head or copy == "own_head"}))
-    lean.load_state_dict({name: tensor for name, tensor in drafter.state_dict().items() if name != copy})
-    return lean.eval()
-
-
-def following(recipe: Recipe, start: Drafter, is_plain_language_model: bool = False) -> Recipe:
-    """The drafter's shape is the checkpoint's. A recipe may repeat it, but not contradict it."""
-    config, settings = start.config, recipe.drafter
-    shape = {"method": config.method, "taps": list(config.taps) or None, "norms": config.norms}
-    for key, own in shape.items():
-        if key in settings.model_fields_set and getattr(settings, key) not in (own, None, []):
+def recipe_for_start(recipe: Recipe, start: Drafter, is_plain_language_model: bool = False) -> Recipe:
+    """Return the recipe with the shape of the drafter that it continues. It may repeat that, but not contradict it."""
+    config = start.config
+    settings = recipe.drafter
+    fixed_settings = config.recipe_settings()
+    for key, value in fixed_settings.items():
+        if settings.is_given(key) and settings.value(key) not in (value, []):
             raise InputError(
-                f"drafter.{key} is {getattr(settings, key)}, and that of {settings.init} is {own}",
+                f"drafter.{key} is {settings.value(key)}, and that of {settings.init} is {value}",
                 "Unset the key, or drafter.init.",
             )
-    depth = settings.depth if "depth" in settings.model_fields_set else config.depth
-    if start.fixed_depth and depth > config.depth:
-        raise InputError(f"{settings.init} has only {config.depth} heads", f"Set drafter.depth={config.depth}.")
-    if settings.rebuild_vocabulary and not _has_token_map(start):
+    depth = settings.depth if settings.is_given("depth") else config.depth
+    if depth > config.max_depth:
+        raise InputError(
+            f"{settings.init} can draft only to depth {config.max_depth}", f"Set drafter.depth={config.max_depth}."
+        )
+    if settings.rebuild_vocabulary and not start.draft_head_names():
         raise InputError(f"{settings.init} has no token map to rebuild", "Unset drafter.rebuild_vocabulary.")
-    size = settings.vocab_size
-    if not config.borrows_head:
-        size = (settings.rebuild_vocabulary and size) or config.draft_vocab_size
-    recipe = recipe.changed(drafter=settings.changed(**shape, vocab_size=size))
-    return recipe if is_plain_language_model else recipe.with_value("drafter.depth", depth)  # that one has no depth
+
+    # With the target's head, drafter.vocab_size limits only the loss, so it is free to differ.
+    may_choose_size = config.borrows_head or (settings.rebuild_vocabulary and settings.vocab_size is not None)
+    vocab_size = settings.vocab_size if may_choose_size else config.draft_vocab_size
+    recipe = recipe.changed(drafter=settings.changed(**fixed_settings, vocab_size=vocab_size))
+    if is_plain_language_model:  # it was not trained for any depth, so the usual default holds
+        return recipe
+    return recipe.with_value("drafter.depth", depth)
 
 
 def continued_drafter(start: Drafter, depth: int, vocabulary: Tensor | None, target: TargetEmbedHead) -> Drafter:
-    """A copy of `start` for this depth and, if one is given, this vocabulary."""
-    if "own_embedding" in start.config.switches and akin(
-        sample(start.get_buffer("own_embedding")), sample(target.embedding)
-    ):
-        start = _without(start, "own_embedding")
+    """Return a copy of `start` for this depth and, if one is given, for this draft vocabulary."""
+    if _has_copy_of_embedding(start, target):
+        start = start.without_copy("own_embedding")
     weights = {name: tensor.cpu() for name, tensor in start.state_dict().items()}
-    config: DrafterConfig = start.config.model_copy(update={"depth": depth})
+    config = start.config.model_copy(update={"depth": depth})
     if vocabulary is not None:
-        old, rows = weights["vocabulary"], start.draft_ids(vocabulary.to(start.vocabulary.device)).cpu()
-        before, after = (target.teacher.weight[tokens].float().cpu() for tokens in (old, vocabulary))
-        for name in filter(TRAINED_HEAD.fullmatch, list(weights)):
-            # Training has turned and scaled the head, so a new token's row is the target's, changed alike.
-            guessed = after + after @ fit(before, weights[name] - before, ridge=0.01).T
-            weights[name] = torch.where(rows[:, None] >= 0, weights[name][rows], guessed)
-        weights["vocabulary"], config = vocabulary, config.model_copy(update={"draft_vocab_size": len(vocabulary)})
+        weights |= _heads_for_vocabulary(start, vocabulary, target)
+        weights["vocabulary"] = vocabulary
+        config = config.model_copy(update={"draft_vocab_size": len(vocabulary)})
     drafter = build(config)
-    drafter.load_state_dict({name: weights[name] for name in drafter.state_dict()})  # less Medusa's deeper heads
+    # A drafter with weights for each depth drops those of the depths that it no longer has.
+    drafter.load_state_dict({name: weights[name] for name in drafter.state_dict()})
     return drafter.eval()
+
+
+def _has_copy_of_embedding(drafter: Drafter, target: TargetEmbedHead) -> bool:
+    if "own_embedding" not in drafter.config.switches:
+        return False
+    return akin(sample(drafter.get_buffer("own_embedding")), sample(target.embedding))
+
+
+def _heads_for_vocabulary(start: Drafter, vocabulary: Tensor, target: TargetEmbedHead) -> dict[str, Tensor]:
+    """Return each of a drafter's heads with rows for another vocabulary, on the host.
+
+    A token that it had keeps its row. Training has turned and scaled those rows away from the target's, so a new token
+    gets the target's row, changed by the linear map that fits that change best.
+    """
+    old_ids = start.draft_ids(vocabulary.to(start.vocabulary.device)).cpu()
+    is_kept = old_ids[:, None] >= 0
+    old_target_rows = target.teacher.weight[start.vocabulary.cpu()].float().cpu()
+    new_target_rows = target.teacher.weight[vocabulary].float().cpu()
+    heads = {}
+    for name in start.draft_head_names():
+        head = start.get_parameter(name).detach().cpu()
+        change = fit(old_target_rows, head - old_target_rows, ridge=HEAD_FIT_RIDGE)
+        guessed_rows = new_target_rows + new_target_rows @ change.T
+        heads[name] = torch.where(is_kept, head[old_ids], guessed_rows)
+    return heads

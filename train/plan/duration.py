@@ -3,98 +3,143 @@
 import math
 from typing import NamedTuple
 
+from drafthead.configs.accelerators import Accelerator
 from drafthead.data.hidden_states.cache import TYPICAL_ROW
 from drafthead.data.hidden_states.cache_choice import CROWDED, CacheCase
 from drafthead.data.hidden_states.speeds import Speeds
 from drafthead.data.regenerate.jobs import shards_per_group
 from drafthead.data.shards import Counts
 from drafthead.eval.speedup.roofline import BANDWIDTH_SHARE
-from drafthead.models.costs.flops import Text, drafter_flops, pass_flops, target_flops
+from drafthead.models.costs.flops import drafter_flops, pass_flops, target_flops
+from drafthead.models.costs.text import Text
 from drafthead.models.target.device_map import may_shard
 from drafthead.train.optimizer import assign_matrices, muon_flops
-from drafthead.train.plan.memory import is_spread, target_bytes, written_at_once
+from drafthead.train.plan.memory import generation_batch_size, is_spread, target_bytes
 from drafthead.train.plan.meta_run import MetaRun
 
-# Assumptions about transformers' eager code. None has been measured on an accelerator.
-UTILIZATION = 0.35  # of its bfloat16 arithmetic
-LAYER_SECONDS = 7e-4  # to launch one layer's kernels, which bounds a decoding step
-UPDATE_BYTES = 48  # that clipping and the optimiser read and write for each trained weight
+# These are assumptions about transformers' eager code. None has been measured on an accelerator.
+UTILIZATION = 0.35  # the share of the peak bfloat16 arithmetic that is reached
+LAYER_SECONDS = 7e-4  # the time to launch one layer's kernels, which bounds a decoding step
+UPDATE_BYTES = 48  # what clipping and the optimizer read and write for each trained weight
 
 
 class Duration(NamedTuple):
-    """What a stage takes."""
+    """The work and the time of one stage."""
 
     flops: float  # of all ranks
-    seconds: dict[str, float]  # by cause. Only a named accelerator has any
+    seconds: dict[str, float]  # by cause. It is empty unless the accelerator was chosen by name
 
 
 def cache_case(run: MetaRun) -> CacheCase:
-    """Describe the run as `data.features=auto` will see it."""
-    counts, data, machine = run.work.train + run.work.validation, run.recipe.data, run.machine
-    rows = counts.tokens - counts.samples
-    large = machine.device.type == "cuda" and target_bytes(run) > CROWDED * machine.memory
+    """Return the run as `data.features=auto` will see it when it chooses whether to cache hidden states."""
+    train_counts = run.workload.train
+    rows = num_rows(train_counts + run.workload.validation)
+    target_is_large = run.machine.is_cuda and target_bytes(run) > CROWDED * run.machine.memory
+    would_shard = run.num_ranks > 1 and may_shard(run.recipe)
     return CacheCase(
-        row_bytes=run.feature_bytes,
-        pass_flops=pass_flops(run.size, TYPICAL_ROW),
-        step_flops=drafter_flops(run.drafter, run.depth, run.taught, run.size.width, TYPICAL_ROW),
+        row_bytes=run.hidden_state_bytes,
+        pass_flops=pass_flops(run.target_size, TYPICAL_ROW),
+        step_flops=_drafter_flops(run, TYPICAL_ROW),
         rows=rows,
         unwritten=rows,
-        uncomputed=0 if data.regenerate and not data.server else rows,
-        trained=run.steps / run.steps_per_epoch * (run.work.train.tokens - run.work.train.samples),
-        caching_share=1 / run.ranks if is_spread(run) else 1,
-        crowded=large and not (run.ranks > 1 and may_shard(run.recipe)),
+        uncomputed=0 if run.writes_replies else rows,
+        trained=run.num_epochs * num_rows(train_counts),
+        caching_share=1 / run.num_ranks if is_spread(run) else 1,
+        crowded=target_is_large and not would_shard,
     )
 
 
+def num_rows(counts: Counts) -> int:
+    """Return how many rows of hidden states these documents have: one for each token but a document's last."""
+    return counts.tokens - counts.samples
+
+
 def data_duration(run: MetaRun, speeds: Speeds) -> Duration:
-    """Return what writing the replies and caching their features take."""
-    data, work, size, chip = run.recipe.data, run.work, run.size, run.machine.chip
-    written = work.train + work.validation if data.regenerate and not data.server else work.validation
-    writing = pass_flops(size, _text(written)) + 2 * size.head * written.supervised_tokens
-    caching = pass_flops(size, _text(work.train)) if run.cached and written is work.validation else 0
-    if not chip:
-        return Duration(writing + caching, {})
-    writers, rows = 1 if is_spread(run) else run.devices, written_at_once(run)
-    held = (size.body + size.experts + size.head + rows * work.longest / 2 * size.cached) * run.value_bytes
-    step = max(size.layers * LAYER_SECONDS, held / (BANDWIDTH_SHARE * chip.bandwidth))
-    # Rows are refilled until a group of shards runs out of prompts. Then the batch waits for its longest reply.
-    groups = math.ceil(written.samples / writers / data.batch_size / shards_per_group(run.machine.device))
-    draining = work.turns * data.max_new_tokens - written.supervised_tokens / max(1, written.samples)
-    steps = written.supervised_tokens / writers / rows + groups * max(0, draining)
-    speed = writers * UTILIZATION * chip.flops
+    """Return what it takes to write the replies and to cache their hidden states."""
+    size = run.target_size
+    written = run.workload.validation
+    caching_flops = 0.0
+    if run.writes_replies:  # which gives their hidden states too
+        written = run.workload.train + written
+    elif run.cached:
+        caching_flops = pass_flops(size, _text(run.workload.train))
+    writing_flops = pass_flops(size, _text(written)) + 2 * size.head * written.supervised_tokens
+    flops = writing_flops + caching_flops
+    data_sheet = run.machine.data_sheet
+    if data_sheet is None:
+        return Duration(flops, {})
+    num_writers = 1 if is_spread(run) else run.num_devices
+    flops_per_second = num_writers * UTILIZATION * data_sheet.flops
+    decoding_seconds = _num_decoding_steps(run, written, num_writers) * _decoding_step_seconds(run, data_sheet)
     seconds = {
-        "replies": writing / speed + steps * step,
-        "features": caching / speed,
-        "disk": cache_case(run).writing_seconds(speeds) * run.cached,
+        "replies": writing_flops / flops_per_second + decoding_seconds,
+        "features": caching_flops / flops_per_second,
     }
-    return Duration(writing + caching, seconds)
+    if run.cached:
+        seconds["disk"] = cache_case(run).writing_seconds(speeds)
+    return Duration(flops, seconds)
+
+
+def _num_decoding_steps(run: MetaRun, written: Counts, num_writers: int) -> float:
+    """Return how many steps each writing rank makes.
+
+    A batch is refilled until its group of shards runs out of prompts. Then it waits for its longest reply.
+    """
+    data = run.recipe.data
+    full_steps = written.supervised_tokens / num_writers / generation_batch_size(run)
+    num_groups = math.ceil(written.samples / num_writers / data.batch_size / shards_per_group(run.machine.device))
+    mean_reply_tokens = written.supervised_tokens / max(1, written.samples)
+    waiting_steps = max(0, run.workload.mean_turns * data.max_new_tokens - mean_reply_tokens)
+    return full_steps + num_groups * waiting_steps
+
+
+def _decoding_step_seconds(run: MetaRun, data_sheet: Accelerator) -> float:
+    """Return the slower of launching a step's kernels, and reading the weights and the key-value cache."""
+    size = run.target_size
+    cached_values = generation_batch_size(run) * run.workload.longest / 2 * size.cached
+    read_bytes = (size.body + size.experts + size.head + cached_values) * run.value_bytes
+    return max(size.layers * LAYER_SECONDS, read_bytes / (BANDWIDTH_SHARE * data_sheet.bandwidth))
 
 
 def training_duration(run: MetaRun, speeds: Speeds) -> Duration:
     """Return what all training steps take. Uploads and checkpoints go on beside them, and cost nothing."""
-    train, text, chip = run.recipe.train, _text(run.work.train), run.machine.chip
-    epochs = run.steps / run.steps_per_epoch
-    drafter = epochs * drafter_flops(run.drafter, run.depth, run.taught, run.size.width, text)
-    target = epochs * target_flops(run.size, text, not run.cached, bool(train.joint))
+    train = run.recipe.train
+    is_joint = train.joint is not None
+    text = _text(run.workload.train)._replace(anchors=run.anchors_per_epoch)
+    flops_of_drafter = run.num_epochs * _drafter_flops(run, text)
+    flops_of_target = run.num_epochs * target_flops(run.target_size, text, live=not run.cached, joint=is_joint)
     if train.activation_checkpointing:  # one more forward pass, which is about a third of the drafter's work
-        drafter *= 4 / 3
-        target += epochs * pass_flops(run.size, text) * bool(train.joint)
-    muon_by_rank = [0] * run.ranks
-    for shape, owner in zip(run.muon_shapes, assign_matrices(run.muon_shapes, run.ranks), strict=True):
-        muon_by_rank[owner] += run.steps * muon_flops(shape)
-    flops = drafter + target + sum(muon_by_rank)
-    if not chip:
+        flops_of_drafter *= 4 / 3
+        if is_joint:
+            flops_of_target += run.num_epochs * pass_flops(run.target_size, text)
+    muon_flops_by_rank = _muon_flops_by_rank(run)
+    flops = flops_of_drafter + flops_of_target + sum(muon_flops_by_rank)
+    data_sheet = run.machine.data_sheet
+    if data_sheet is None:
         return Duration(flops, {})
-    speed = UTILIZATION * chip.flops
-    updating = run.steps * run.trained * UPDATE_BYTES / (BANDWIDTH_SHARE * chip.bandwidth)
+    flops_per_second = UTILIZATION * data_sheet.flops
+    update_seconds = run.num_steps * run.trained.total * UPDATE_BYTES / (BANDWIDTH_SHARE * data_sheet.bandwidth)
     seconds = {
-        "target": target / speed / run.ranks,
-        "drafter": drafter / speed / run.ranks,
-        "optimizer": max(muon_by_rank) / speed + updating,  # all ranks wait for the busiest
+        "target": flops_of_target / flops_per_second / run.num_ranks,
+        "drafter": flops_of_drafter / flops_per_second / run.num_ranks,
+        "optimizer": max(muon_flops_by_rank) / flops_per_second + update_seconds,  # all ranks wait for the busiest
     }
-    seconds["disk"] = max(0, cache_case(run).reading_seconds(speeds) * run.cached - sum(seconds.values()))
+    if run.cached:  # the disk is read beside the steps, so only the time by which it outlasts them counts
+        seconds["disk"] = max(0, cache_case(run).reading_seconds(speeds) - sum(seconds.values()))
     return Duration(flops, seconds)
 
 
+def _muon_flops_by_rank(run: MetaRun) -> list[int]:
+    shapes = run.trained.muon_shapes
+    flops = [0] * run.num_ranks
+    for shape, rank in zip(shapes, assign_matrices(shapes, run.num_ranks), strict=True):
+        flops[rank] += run.num_steps * muon_flops(shape)
+    return flops
+
+
+def _drafter_flops(run: MetaRun, text: Text) -> float:
+    return drafter_flops(run.drafter, run.unroll_depth, run.loss_vocab_size, run.target_size.width, text)
+
+
 def _text(counts: Counts) -> Text:
-    return Text(counts.tokens, counts.supervised_tokens, counts.tokens / max(1, counts.samples))
+    return Text(rows=counts.tokens, anchors=counts.supervised_tokens, length=counts.tokens / max(1, counts.samples))

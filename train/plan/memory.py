@@ -1,18 +1,18 @@
-"""What each stage holds on one device at its peak, in bytes by part. The terms follow the code that allocates them."""
+"""What each stage holds on one device at its peak, in bytes by part. The terms follow the code that allocates them.
+
+The names of the parts are keys of the plan's JSON.
+"""
 
 import math
 from dataclasses import replace
 
 from torch import nn
-from transformers import PreTrainedConfig, PreTrainedModel
 
 from drafthead.data.regenerate.jobs import shards_per_group
 from drafthead.models.causal_lm import decoder_of
+from drafthead.models.costs.activations import ActivationLoad, inner_sizes, layer_bytes, model_bytes
 from drafthead.models.costs.cache_size import cache_size
-from drafthead.models.costs.sizes import Size, model_size
 from drafthead.models.decoding.batch import HEADROOM, PREFILL_TOKENS
-from drafthead.models.decoding.kv_cache import key_value_shape
-from drafthead.models.drafters.draft_model import DraftModel
 from drafthead.models.target.device_map import QUANTIZED_BYTES, USABLE, layers_by_device, takes_all_devices
 from drafthead.models.target.model import CPU_CACHE_BYTES, pass_tokens
 from drafthead.train.initialize import SAMPLE_TOKENS
@@ -20,185 +20,294 @@ from drafthead.train.loss import chunk_rows
 from drafthead.train.plan.meta_run import MetaRun
 from drafthead.train.sampler import micro_batch_tokens, most_anchors
 
-# On a CPU, the imports take 0.37 GB, and a tokenizer and kernels the rest. On a GPU, a guess at CUDA's and NCCL's.
-PROCESS_BYTES = {"cpu": 0.45e9, "cuda": 1.5e9}
-MACHINE = 8  # devices
-LOGIT_COPIES = 6  # of a chunk, at most. The plain loss needs half: it works on the draft's logits in place
+CPU_PROCESS_BYTES = 0.45e9  # the imports take 0.37 GB, and a tokenizer and kernels the rest
+CUDA_PROCESS_BYTES = 1.5e9  # a guess at what CUDA and NCCL take
+DEVICES_PER_MACHINE = 8
+FLOAT32_BYTES = 4
+BFLOAT16_BYTES = 2
+LOGIT_COPIES = 6  # of a chunk, at most. The plain loss needs half, as it works on the draft's logits in place
 
-Parts = dict[str, float]
+BytesByPart = dict[str, float]
+
+
+# Where the target's weights lie.
 
 
 def needs_sharding(run: MetaRun) -> bool:
-    """Whether training would not fit with the whole target on each rank."""
-    too_large = is_spread(run) or sum(training_memory(replace(run, fsdp=False)).values()) > USABLE * run.machine.memory
-    return run.ranks > 1 and run.may_shard and too_large
+    """Return whether the ranks can shard the target, and training would not fit with a whole copy on each."""
+    if run.num_ranks == 1 or not run.can_shard:
+        return False
+    unsharded_bytes = sum(training_memory(replace(run, fsdp=False)).values())
+    return is_spread(run) or unsharded_bytes > USABLE * run.machine.memory
 
 
 def is_spread(run: MetaRun) -> bool:
-    """Whether one rank writes and evaluates with all of a machine's devices."""
-    machine, token_bytes = run.machine, _slot_bytes(run)
+    """Return whether one rank writes and evaluates with all of a machine's devices."""
     return takes_all_devices(
-        run.recipe.target, machine.device, machine.memory, run.devices, lambda: target_bytes(run), token_bytes
+        run.recipe.target,
+        run.machine.device,
+        run.machine.memory,
+        run.num_devices,
+        lambda: target_bytes(run),
+        _kv_bytes_per_token(run),
     )
 
 
 def target_bytes(run: MetaRun) -> float:
     """Return the size of the whole target once it is loaded."""
-    return run.ends * run.value_bytes + _layer_weights(run)
+    return run.embed_head_bytes + _all_layers_bytes(run)
 
 
-def data_memory(run: MetaRun) -> Parts:
-    """Evaluation holds the same, and the drafter."""
-    data, work, on_cpu = run.recipe.data, run.work, run.machine.device.type == "cpu"
-    parts = _held(run, spread := _spread(run))
-    rows, sampled = written_at_once(run), run.recipe.generation.temperature > 0
-    parts["key-value cache"] = rows * _row_bytes(run) / spread
-    prefill = max(PREFILL_TOKENS, work.longest)  # which has a cache of its own
-    parts["activations"] = prefill * (_slot_bytes(run) + _pass_bytes(run))
-    parts["logits"] = rows * run.files.facts.vocab_size * 4 * (LOGIT_COPIES if sampled else 1)
-    if run.cached and on_cpu:  # a group's, and the joined copy of one shard's
-        shards = shards_per_group(run.machine.device), 1
-        shares = sum(min(count * data.batch_size / work.train.samples, 1) for count in shards)
-        parts["features"] = shares * work.train.tokens * run.feature_bytes
-    return _peak(parts, _loading(run, spread))
+def _all_layers_bytes(run: MetaRun) -> float:
+    """Return the size of the loaded target without its embedding and head."""
+    num_weights = run.target_size.stored - run.embed_head_weights
+    quantization = _loaded_quantization(run)
+    if quantization not in QUANTIZED_BYTES:
+        return num_weights * run.value_bytes
+    linear_layers = [module for module in decoder_of(run.target).modules() if isinstance(module, nn.Linear)]
+    in_linear_layers = sum(layer.weight.numel() for layer in linear_layers)
+    in_experts = run.target_size.experts
+    num_quantized = {
+        "4bit": in_linear_layers,
+        "8bit": in_linear_layers,
+        "fp8": in_linear_layers + in_experts,
+        "mxfp4": in_experts,
+    }.get(quantization, 0)
+    return (num_weights - num_quantized) * run.value_bytes + num_quantized * QUANTIZED_BYTES[quantization]
 
 
-def written_at_once(run: MetaRun) -> int:
-    """As many replies as the room for their keys and values allows."""
-    data, work = run.recipe.data, run.work
-    unused = (run.machine.memory - sum(_held(run, _spread(run)).values())) * _spread(run)
-    room = unused / 2 if run.machine.device.type == "cuda" else CPU_CACHE_BYTES
-    waiting = work.train.samples if data.regenerate and not data.server else work.validation.samples
-    return max(1, min(data.batch_size, waiting, int(room / _row_bytes(run))))
+def _loaded_quantization(run: MetaRun) -> str | None:
+    """Return the format of the target's weights in memory, or None if they have their full width."""
+    if run.recipe.target.quantization:
+        return run.recipe.target.quantization
+    stored: str | None = dict(getattr(run.target.config, "quantization_config", None) or {}).get("quant_method")
+    # Where the hardware lacks a format, transformers widens the weights as it loads them.
+    lacks_format = not run.machine.is_cuda or (stored == "fp8" and "A100" in run.machine.name)
+    return None if lacks_format else stored
 
 
-def _row_bytes(run: MetaRun) -> int:
-    """Return the size of the keys and values of one reply that is being written."""
-    return (run.work.longest + HEADROOM) * _slot_bytes(run)
+def _device_map_split(run: MetaRun) -> float:
+    """Return the target's layers divided by those on the fullest device. It is 1 unless the target is spread."""
+    num_devices = min(run.num_devices, DEVICES_PER_MACHINE) if is_spread(run) else 1
+    return run.target_size.layers / max(layers_by_device(run.target_size.layers, num_devices))
 
 
-def _slot_bytes(run: MetaRun) -> int:
-    """Return what drafthead's own decoder needs for each token that it has read."""
+def _training_split(run: MetaRun) -> float:
+    """Return by how much the target's layers are divided on one device during training."""
+    if run.fsdp:  # over one machine, if there is room
+        fits_one_machine = _all_layers_bytes(run) / DEVICES_PER_MACHINE < run.machine.memory / 2
+        return min(run.num_ranks, DEVICES_PER_MACHINE) if fits_one_machine else run.num_ranks
+    return _device_map_split(run) if run.num_ranks == 1 else 1
+
+
+def _resident(run: MetaRun, layer_split: float) -> BytesByPart:
+    """Return what stays on a device throughout a stage in which it holds 1 / `layer_split` of the target's layers."""
+    parts = {
+        "process": CUDA_PROCESS_BYTES if run.machine.is_cuda else CPU_PROCESS_BYTES,
+        "target": run.embed_head_bytes + _all_layers_bytes(run) / layer_split,
+    }
+    if run.recipe.drafter.init and run.machine.is_cpu:  # it stays on the host, beside the copy that is trained
+        parts["drafter.init"] = FLOAT32_BYTES * run.drafter_weights
+    return parts
+
+
+def _while_loading(run: MetaRun, layer_split: float) -> BytesByPart:
+    """Return what loading the target takes. A CPU holds the mapped files beside the weights that it converts."""
+    parts = _resident(run, layer_split)
+    stored_value_bytes = getattr(run.files.config.dtype, "itemsize", BFLOAT16_BYTES)
+    if run.machine.is_cpu and stored_value_bytes != run.value_bytes:
+        parts["mapped files"] = stored_value_bytes * run.target_size.stored
+    return parts
+
+
+def _pass_bytes_per_token(run: MetaRun) -> float:
+    """Return what a token needs in a pass of the target without gradients: no more than one layer would keep."""
+    query_size, mlp_size = inner_sizes(run.target_size, run.files.config)
+    return layer_bytes(run.target_size.width, query_size, mlp_size, run.value_bytes)
+
+
+def _largest(*candidates: BytesByPart) -> BytesByPart:
+    """Return the candidate with the largest total, in whole bytes and without its empty parts."""
+    largest = max(candidates, key=lambda parts: sum(parts.values()))
+    return {name: round(size) for name, size in largest.items() if size}
+
+
+# The data stage.
+
+
+def data_memory(run: MetaRun) -> BytesByPart:
+    """Return the peak of the data stage. Evaluation holds the same, and the drafter."""
+    layer_split = _device_map_split(run)
+    batch_size = generation_batch_size(run)
+    prefill_tokens = max(PREFILL_TOKENS, run.workload.longest)  # a prefill has a key-value cache of its own
+    logit_copies = LOGIT_COPIES if run.recipe.generation.temperature > 0 else 1
+    parts = _resident(run, layer_split)
+    parts["key-value cache"] = batch_size * _kv_bytes_per_reply(run) / layer_split
+    parts["activations"] = prefill_tokens * (_kv_bytes_per_token(run) + _pass_bytes_per_token(run))
+    parts["logits"] = batch_size * run.files.facts.vocab_size * FLOAT32_BYTES * logit_copies
+    if run.cached and run.machine.is_cpu:
+        # The hidden states of a group of shards wait to be stored, and those of one shard are joined in a copy.
+        share = _share_of_data(run, shards_per_group(run.machine.device)) + _share_of_data(run, num_shards=1)
+        parts["features"] = share * run.workload.train.tokens * run.hidden_state_bytes
+    return _largest(parts, _while_loading(run, layer_split))
+
+
+def generation_batch_size(run: MetaRun) -> int:
+    """Return how many replies the target writes at once, which the room for their keys and values may limit."""
+    if run.machine.is_cuda:
+        layer_split = _device_map_split(run)
+        free_per_device = run.machine.memory - sum(_resident(run, layer_split).values())
+        room = free_per_device * layer_split / 2
+    else:
+        room = CPU_CACHE_BYTES
+    to_write = run.workload.train if run.writes_replies else run.workload.validation
+    return max(1, min(run.recipe.data.batch_size, to_write.samples, int(room / _kv_bytes_per_reply(run))))
+
+
+def _kv_bytes_per_token(run: MetaRun) -> int:
     return cache_size(run.files.config).per_slot * run.value_bytes
 
 
-def training_memory(run: MetaRun) -> Parts:
-    train, config, work, size = run.recipe.train, run.drafter.config, run.work, run.size
-    live, shards = not run.cached or bool(train.joint), _spread(run) if run.ranks == 1 else 1
-    if run.fsdp:  # over one machine, if there is room
-        roomy = _layer_weights(run) / MACHINE < run.machine.memory / 2
-        shards = min(run.ranks, MACHINE) if roomy else run.ranks
-    held = _held(run, shards if live else math.inf)
-    weights, head = 4 * (run.own + run.adapter), run.taught * config.hidden_size
-    at_once, share = micro_batch_tokens(train, run.machine.device), work.train.supervised_tokens / work.train.tokens
-    rows = max(work.longest, min(at_once, (train.batch_tokens or 0) / run.ranks, work.train.tokens))
-    anchors = min(rows * share, most_anchors(train, config, run.machine.device, work.longest))
-    heads = sum(weight.numel() for weight in set(map(run.drafter.head, range(run.depth))) if weight.requires_grad)
-    accumulates = (train.batch_tokens or 0) / run.ranks > at_once
-    whole = run.files.facts.vocab_size
-    logits = whole if train.loss == "lk" or train.joint else run.taught
-    passed = rows if run.fsdp else max(work.longest, min(rows, pass_tokens(run.machine.device)))
-    copies = LOGIT_COPIES if logits == whole else LOGIT_COPIES // 2
-    parts = held | {
-        "drafter": weights + 2 * run.own * run.autocast,
-        # A micro-batch's share of a head's gradient is formed apart, and under autocast each chunk's too. DDP keeps
-        # a copy of all.
-        "gradients": 4 * run.trained * min(run.ranks, 2) + (4 * accumulates + 2 * run.autocast) * heads,
-        "optimizer": 4 * run.moments,
-        "gathered": 3 * _layer_weights(run) / size.layers * run.fsdp,  # one computes; the next is fetched and copied
-        "teacher": (run.taught < whole) * run.taught * size.width * run.value_bytes + 4 * head * config.borrows_head,
-        "features": rows * run.feature_bytes * (2 + bool(train.feature_noise) * 4 / run.value_bytes),
-        "activations": _activations(run, rows, anchors) + live * passed * _pass_bytes(run),
-        "logits": min(anchors * run.depth, chunk_rows(run.machine.device, logits)) * logits * 4 * copies,
+def _kv_bytes_per_reply(run: MetaRun) -> int:
+    return (run.workload.longest + HEADROOM) * _kv_bytes_per_token(run)
+
+
+def _share_of_data(run: MetaRun, num_shards: int) -> float:
+    return min(num_shards * run.recipe.data.batch_size / run.workload.train.samples, 1)
+
+
+# The training stage.
+
+
+def training_memory(run: MetaRun) -> BytesByPart:
+    """Return the peak of the training stage: that of a step, of setting the first weights, or of loading the target."""
+    if not _holds_layers(run):
+        resident = _resident(run, layer_split=math.inf)
+        return _largest(resident | _during_step(run), resident | _while_initializing(run))
+    layer_split = _training_split(run)
+    resident = _resident(run, layer_split)
+    return _largest(resident | _during_step(run), resident | _while_initializing(run), _while_loading(run, layer_split))
+
+
+def _holds_layers(run: MetaRun) -> bool:
+    return not run.cached or run.recipe.train.joint is not None
+
+
+def _during_step(run: MetaRun) -> BytesByPart:
+    load = _largest_micro_batch(run)
+    autocast_copy = BFLOAT16_BYTES * run.drafter_weights if run.uses_autocast else 0
+    parts: BytesByPart = {
+        "drafter": _master_weight_bytes(run) + autocast_copy,
+        "gradients": _gradient_bytes(run),
+        "optimizer": FLOAT32_BYTES * run.trained.moments,
     }
-    sample = min(SAMPLE_TOKENS, work.train.tokens) * run.feature_bytes  # and three float32 copies at its anchors
-    starting = held | {"drafter": weights + 8 * head, "features": sample * (1 + 3 * share * 4 / run.value_bytes)}
-    # A checkpoint is written from a copy on the host, while training goes on.
-    parts["checkpoint"] = 4 * (run.trained + run.moments) * (run.machine.device.type == "cpu")
-    return _peak(parts, starting, _loading(run, shards) if live else {})
+    if run.fsdp:  # one layer computes, while the next is fetched and copied
+        parts["gathered"] = 3 * _all_layers_bytes(run) / run.target_size.layers
+    parts["teacher"] = _teacher_bytes(run)
+    parts["features"] = _batch_hidden_state_bytes(run, load)
+    parts["activations"] = _autograd_bytes(run, load) + _live_pass_bytes(run, load)
+    parts["logits"] = _logit_bytes(run, load)
+    if run.machine.is_cpu:  # a checkpoint is written from a copy on the host, while training goes on
+        parts["checkpoint"] = FLOAT32_BYTES * (run.trained.total + run.trained.moments)
+    return parts
 
 
-def _activations(run: MetaRun, rows: float, anchors: float) -> float:
-    """What autograd keeps of a micro-batch."""
-    train, drafter, config = run.recipe.train, run.drafter, run.drafter.config
-    value, width = 2 if run.autocast else 4, config.hidden_size
-    # Each depth's state: listed, stacked, and with two copies of its gradient. Regression adds four more.
-    kept = anchors * run.depth * width * 4 * (8 if train.regression_weight else 4)
+def _while_initializing(run: MetaRun) -> BytesByPart:
+    """Return what setting the first weights takes: two copies of the head, and a sample of the data."""
+    counts = run.workload.train
+    sample_bytes = min(SAMPLE_TOKENS, counts.tokens) * run.hidden_state_bytes
+    reply_share = counts.supervised_tokens / counts.tokens
+    anchor_copies = 3 * reply_share * FLOAT32_BYTES / run.value_bytes  # three float32 copies at the sample's anchors
+    return {
+        "drafter": _master_weight_bytes(run) + 2 * _loss_head_bytes(run),
+        "features": sample_bytes * (1 + anchor_copies),
+    }
+
+
+def _largest_micro_batch(run: MetaRun) -> ActivationLoad:
+    train = run.recipe.train
+    device = run.machine.device
+    workload = run.workload
+    usual_rows = min(micro_batch_tokens(train, device), _step_tokens_per_rank(run), workload.train.tokens)
+    rows = max(workload.longest, usual_rows)
+    anchor_share = run.anchors_per_epoch / workload.train.tokens
+    return ActivationLoad(
+        rows=rows,
+        anchors=min(rows * anchor_share, most_anchors(train, run.drafter.config, device, workload.longest)),
+        depth=run.unroll_depth,
+        value_bytes=BFLOAT16_BYTES if run.uses_autocast else FLOAT32_BYTES,
+        checkpointing=train.activation_checkpointing,
+        lora=train.lora is not None,
+    )
+
+
+def _step_tokens_per_rank(run: MetaRun) -> float:
+    return (run.recipe.train.batch_tokens or 0) / run.num_ranks
+
+
+def _master_weight_bytes(run: MetaRun) -> int:
+    return FLOAT32_BYTES * (run.drafter_weights + run.trained.target_adapter)
+
+
+def _loss_head_bytes(run: MetaRun) -> int:
+    """Return the size of a float32 head for the drafter's states, with a row for each token of the loss."""
+    return FLOAT32_BYTES * run.loss_vocab_size * run.drafter.config.hidden_size
+
+
+def _gradient_bytes(run: MetaRun) -> int:
+    num_copies = 2 if run.num_ranks > 1 else 1  # DDP keeps a copy of all gradients
+    size = num_copies * FLOAT32_BYTES * run.trained.total
+    heads = {run.drafter.head(depth_index) for depth_index in range(run.unroll_depth)}
+    head_weights = sum(head.numel() for head in heads if head.requires_grad)
+    # A micro-batch's share of a head's gradient is formed apart, and under autocast so is each chunk's.
+    if _step_tokens_per_rank(run) > micro_batch_tokens(run.recipe.train, run.machine.device):
+        size += FLOAT32_BYTES * head_weights
+    if run.uses_autocast:
+        size += BFLOAT16_BYTES * head_weights
+    return size
+
+
+def _teacher_bytes(run: MetaRun) -> int:
+    """Return the size of the loss's copies of rows of the target's head."""
+    size = 0
+    if run.loss_vocab_size < run.files.facts.vocab_size:
+        size += run.loss_vocab_size * run.target_size.width * run.value_bytes
+    if run.drafter.config.borrows_head:
+        size += _loss_head_bytes(run)
+    return size
+
+
+def _batch_hidden_state_bytes(run: MetaRun, load: ActivationLoad) -> float:
+    num_copies = 2.0  # of this micro-batch, and of the next
+    if run.recipe.train.feature_noise:  # the noisy copy is in float32
+        num_copies += FLOAT32_BYTES / run.value_bytes
+    return load.rows * run.hidden_state_bytes * num_copies
+
+
+def _autograd_bytes(run: MetaRun, load: ActivationLoad) -> float:
+    """Return what autograd keeps of a micro-batch."""
+    train = run.recipe.train
+    # Each depth's state is listed, stacked, and has two copies of its gradient. Regression adds four more.
+    state_copies = 8 if train.regression_weight else 4
+    size = load.anchors * load.depth * run.drafter.config.hidden_size * FLOAT32_BYTES * state_copies
     if train.joint:
-        kept += rows * _model_bytes(run, run.target, run.value_bytes, adapted=True)
-    if isinstance(drafter, DraftModel):
-        return kept + rows * _model_bytes(run, drafter.lm, value, bool(train.lora))
-    if not config.layer:
-        return kept + anchors * run.depth * width * 2 * value
-    layer = config.llama()
-    queries = _widths(layer)[0]
-    attention = rows * 2 * queries * value  # the kernel's queries and outputs cover prompt rows too
-    level = anchors * (_layer_bytes(width, queries, layer.intermediate_size, value) + 4 * value * width) + attention
-    entering = rows * width * (max(len(config.taps), 2) * value + 16 + 2 * value)  # `fc`, two norms, their join
-    return kept + entering + level * (1 if train.activation_checkpointing else run.depth)
+        size += load.rows * model_bytes(run.target, run.value_bytes, lora=True, checkpointing=load.checkpointing)
+    return size + run.drafter.activation_bytes(load)
 
 
-def _model_bytes(run: MetaRun, model: PreTrainedModel, value: int, adapted: bool) -> float:
-    """What a language model keeps of one token for the backward pass."""
-    queries, inner = _inner_widths(size := model_size(model), model.config)
-    normed = any(name.endswith("q_norm") for name, _ in model.named_modules())  # its queries and keys
-    layer = _layer_bytes(size.width, queries, inner, value) + 12 * queries * normed
-    layer += 4 * (5 * size.width + queries + inner) * (adapted and value == 2)  # peft copies each input to float32
-    return layer + size.layers * 4 * size.width if run.recipe.train.activation_checkpointing else size.layers * layer
+def _live_pass_bytes(run: MetaRun, load: ActivationLoad) -> float:
+    """Return what the target's pass for a micro-batch's hidden states takes. A sharded one reads all rows at once."""
+    if not _holds_layers(run):
+        return 0
+    rows = load.rows if run.fsdp else max(run.workload.longest, min(load.rows, pass_tokens(run.machine.device)))
+    return rows * _pass_bytes_per_token(run)
 
 
-def _layer_bytes(width: int, queries: int, inner: float, value: int) -> float:
-    """Two norms keep three float32 vectors each; attention its inputs and output; the MLP four wide vectors."""
-    return 24 * width + value * 4 * (queries + inner)
-
-
-def _pass_bytes(run: MetaRun) -> float:
-    """What one token needs in a pass of the target without gradients: no more than one layer would keep."""
-    return _layer_bytes(run.size.width, *_inner_widths(run.size, run.files.config), run.value_bytes)
-
-
-def _widths(layer: PreTrainedConfig) -> tuple[int, int]:
-    """Of the queries, and of the keys."""
-    heads, head_size = key_value_shape(layer)
-    return layer.num_attention_heads * head_size, heads * head_size
-
-
-def _inner_widths(size: Size, config: PreTrainedConfig) -> tuple[int, float]:
-    """Of the queries, and of the MLP or the experts that one token wakes."""
-    queries, keys = _widths(config.get_text_config(decoder=True).per_layer_config[0])
-    return queries, (size.active / size.layers / size.width - 2 * (queries + keys)) / 3
-
-
-def _layer_weights(run: MetaRun) -> float:
-    """The bytes of all of the target but its embedding and head."""
-    stored = dict(getattr(run.target.config, "quantization_config", None) or {}).get("quant_method")
-    # Where the hardware lacks a format, transformers widens the weights as it loads them.
-    widened = run.machine.device.type != "cuda" or (stored == "fp8" and "A100" in run.machine.name)
-    kind = run.recipe.target.quantization or (None if widened else stored)
-    layers = [part for part in decoder_of(run.target).modules() if isinstance(part, nn.Linear)]
-    linear, experts = sum(part.weight.numel() for part in layers), run.size.experts
-    packed = {"4bit": linear, "8bit": linear, "fp8": linear + experts, "mxfp4": experts}.get(str(kind), 0)
-    return (run.size.stored - run.ends - packed) * run.value_bytes + packed * QUANTIZED_BYTES.get(str(kind), 0)
-
-
-def _spread(run: MetaRun) -> float:
-    """Return how many times more layers the target has than the device that holds most."""
-    return run.size.layers / max(layers_by_device(run.size.layers, min(run.devices, MACHINE) if is_spread(run) else 1))
-
-
-def _held(run: MetaRun, shards: float) -> Parts:
-    process = PROCESS_BYTES.get(run.machine.device.type, PROCESS_BYTES["cpu"])
-    target = run.ends * run.value_bytes + _layer_weights(run) / shards
-    start = bool(run.recipe.drafter.init) and run.machine.device.type == "cpu"  # it stays on the host, beside its copy
-    return {"process": process, "target": target, "drafter.init": 4 * run.own * start}
-
-
-def _loading(run: MetaRun, shards: float) -> Parts:
-    """A CPU holds the mapped files beside the weights that it converts them to."""
-    stored = getattr(run.files.config.dtype, "itemsize", 2)
-    converted = run.machine.device.type == "cpu" and stored != run.value_bytes
-    return _held(run, shards) | {"mapped files": converted * stored * run.size.stored}
-
-
-def _peak(*moments: Parts) -> Parts:
-    return {name: round(size) for name, size in max(moments, key=lambda parts: sum(parts.values())).items() if size}
+def _logit_bytes(run: MetaRun, load: ActivationLoad) -> float:
+    """Return what one chunk of the loss takes."""
+    train = run.recipe.train
+    vocab_size = run.files.facts.vocab_size
+    logits_per_row = vocab_size if train.loss == "lk" or train.joint else run.loss_vocab_size
+    num_copies = LOGIT_COPIES if logits_per_row == vocab_size else LOGIT_COPIES // 2
+    rows = min(load.anchors * load.depth, chunk_rows(run.machine.device, logits_per_row))
+    return rows * logits_per_row * FLOAT32_BYTES * num_copies

@@ -1,16 +1,16 @@
-"""A run in outline: its models on the meta device, where they have shapes and no values, and its hardware."""
+"""A run in outline: its hardware, and its models on the meta device, where they have shapes and no values."""
 
 import copy
 import math
 from dataclasses import dataclass
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from drafthead.configs.accelerators import Accelerator
-from drafthead.configs.engines import fit_engines
+from drafthead.configs.accelerators import ACCELERATORS, Accelerator, AcceleratorName
+from drafthead.configs.engines.fit import fit_engines
 from drafthead.configs.schema import Recipe
 from drafthead.data.context import as_given
 from drafthead.data.splits.history import History, history_at
@@ -18,172 +18,281 @@ from drafthead.data.splits.lengths import Ruler
 from drafthead.data.splits.selection import Selection, Sources, select
 from drafthead.errors import InputError
 from drafthead.export.artifact import Artifact
-from drafthead.export.importers import registry as published
+from drafthead.export.importers import registry as importers
 from drafthead.export.state_dict.adapter import reading_config
 from drafthead.files import user_path
 from drafthead.models.costs.sizes import Size, model_size
 from drafthead.models.device import device_memory, process, target_dtype, training_precision
-from drafthead.models.drafters.base import Drafter, DrafterConfig
+from drafthead.models.drafters.base import Drafter
 from drafthead.models.drafters.checkpoint import CONFIG
-from drafthead.models.drafters.draft_model import DraftModel
-from drafthead.models.drafters.registry import build, configure
+from drafthead.models.drafters.config import DrafterConfig
+from drafthead.models.drafters.registry import build, configure, configure_from_language_model, parse_config
 from drafthead.models.files.hub import Repository
 from drafthead.models.target.files import TargetFiles, has_tokenizer
 from drafthead.models.target.lora import add_lora
 from drafthead.models.target.model import load_text
 from drafthead.run_dir import RunFolder
 from drafthead.train.optimizer import Optimizer
-from drafthead.train.plan.workload import Workload, most_read, workload
-from drafthead.train.warm_start import following
+from drafthead.train.plan.workload import Workload, measure_workload, read_limit
+from drafthead.train.warm_start import recipe_for_start
 
 
 class Machine(NamedTuple):
+    """The kind of device that a run is planned for."""
+
     name: str
     device: torch.device
-    memory: float  # of one device
-    chip: Accelerator | None = None  # if it is only named
+    memory: float  # the bytes of one device
+    data_sheet: Accelerator | None = None  # only an accelerator that is chosen by name has one
 
     @staticmethod
-    def here(devices: int = 1) -> "Machine":
-        if (device := process().device).type == "cuda":
+    def here(num_devices: int = 1) -> "Machine":
+        """Return this machine's device. Ranks that are not on CUDA devices share the host's memory."""
+        device = process().device
+        if device.type == "cuda":
             return Machine(torch.cuda.get_device_name(device), device, device_memory(device))
-        return Machine(f"{device.type.upper()} (this machine)", device, device_memory(device) // devices)  # shared
+        return Machine(f"{device.type.upper()} (this machine)", device, device_memory(device) // num_devices)
+
+    @staticmethod
+    def named(name: AcceleratorName) -> "Machine":
+        """Return a GPU from the table of accelerators."""
+        data_sheet = ACCELERATORS[name]
+        return Machine(name, torch.device("cuda"), data_sheet.memory, data_sheet)
+
+    @property
+    def is_cpu(self) -> bool:
+        """Whether the device's memory is the host's own."""
+        return self.device.type == "cpu"
+
+    @property
+    def is_cuda(self) -> bool:
+        """Whether the device is a CUDA GPU."""
+        return self.device.type == "cuda"
 
 
-@dataclass(frozen=True)
+class TrainedWeights(NamedTuple):
+    """What the optimizer holds, counted in numbers."""
+
+    total: int
+    target_adapter: int  # those of `total` that joint training adds to the target
+    moments: int
+    muon_shapes: list[torch.Size]  # of the matrices that Muon trains
+
+
+@dataclass(frozen=True, kw_only=True)
 class MetaRun:
+    """All that the estimates of memory, disk and time need to know of a run. Vary it with `dataclasses.replace`."""
+
     recipe: Recipe  # with every default filled in
     files: TargetFiles
     target: PreTrainedModel
-    size: Size  # of the target
+    target_size: Size
     drafter: Drafter
-    adapter: int  # the weights that joint training adds to the target
-    trained: int
-    moments: int  # the optimiser's numbers
-    muon_shapes: list[torch.Size]  # of the matrices that Muon trains
-    work: Workload
+    trained: TrainedWeights
+    workload: Workload
     machine: Machine
     note: str | None  # of a default that gave way to an engine, or of an engine's refusal
-    devices: int = 1
-    cached: bool = False
+    num_devices: int = 1
+    cached: bool = False  # whether hidden states are read from the disk
     fsdp: bool = False
 
     @staticmethod
     def of(recipe: Recipe, files: TargetFiles, machine: Machine, reply_tokens: int | None = None) -> "MetaRun":
+        """Outline a recipe's run on one device, with live hidden states. No weights are read."""
         recipe = as_given(recipe)
-        facts, target, (start, is_plain) = files.facts, files.skeleton, _start(recipe, files)
-        layer = files.config.per_layer_config[0]
-        with torch.device("meta"):
-            recipe = following(recipe, build(start), is_plain) if start else recipe
+        start = _read_start(recipe, files)
+        if start:
+            with torch.device("meta"):
+                recipe = recipe_for_start(recipe, build(start.config), start.is_plain_language_model)
         try:
-            recipe, note = fit_engines(recipe, facts, start.shape if start else None)
+            recipe, note = fit_engines(recipe, files.facts, start.config.shape if start else None)
         except InputError as refusal:
             note = f"The run would be refused. {refusal}"
         recipe.check_method()
-        selection = _select(recipe, files)
+        selection = _select_data(recipe, files)
         selection.recipe.check_method()  # again, with the depth that was chosen
         recipe = selection.recipe.with_method_defaults()
-        settings, train = recipe.drafter, recipe.train
-        changes = {"depth": settings.depth}
-        changes |= {"draft_vocab_size": settings.vocab_size or 0} if settings.rebuild_vocabulary else {}
-        with torch.device("meta"):
-            drafter = build(start.model_copy(update=changes) if start else configure(settings, facts, layer))
-            drafter.tie_to_target(
-                target.get_input_embeddings().get_parameter("weight"), target.get_output_embeddings().weight
-            )
-            if train.lora:
-                add_lora(cast(DraftModel, drafter).lm, train.lora)
-            adapted = add_lora(copy.deepcopy(target), train.joint) if train.joint else nn.Identity()
-        adapter = [weight for weight in adapted.parameters() if weight.requires_grad]
-        groups = Optimizer(drafter, adapter, train).param_groups
-        sizes = [(weight.numel(), 1 if group["muon"] else 2) for group in groups for weight in group["params"]]
-        counts = sum(map(torch.numel, adapter)), sum(size for size, _ in sizes), sum(size * n for size, n in sizes)
-        work = workload(selection, reply_tokens)
-        shapes = [weight.shape for group in groups if group["muon"] for weight in group["params"]]
-        return MetaRun(recipe, files, target, model_size(target), drafter, *counts, shapes, work, machine, note)
+        drafter = _meta_drafter(recipe, files, start.config if start else None)
+        return MetaRun(
+            recipe=recipe,
+            files=files,
+            target=files.skeleton,
+            target_size=model_size(files.skeleton),
+            drafter=drafter,
+            trained=_trained_weights(recipe, drafter, files.skeleton),
+            workload=measure_workload(selection, reply_tokens),
+            machine=machine,
+            note=note,
+        )
 
     @property
     def value_bytes(self) -> int:
-        """Of the target's weights and states."""
-        asked = self.recipe.target.dtype
-        return 2 if asked == "auto" and self.machine.chip else target_dtype(asked, self.machine.device).itemsize
+        """The size of one of the target's weights or hidden values."""
+        requested = self.recipe.target.dtype
+        if requested == "auto" and self.machine.data_sheet:
+            return torch.bfloat16.itemsize
+        return target_dtype(requested, self.machine.device).itemsize
 
     @property
-    def autocast(self) -> bool:
-        asked = self.recipe.train.precision
-        return asked != "float32" if self.machine.chip else training_precision(asked, self.machine.device) != "float32"
+    def uses_autocast(self) -> bool:
+        """Whether the drafter computes in bfloat16."""
+        requested = self.recipe.train.precision
+        if requested == "auto" and self.machine.data_sheet:
+            return True
+        return training_precision(requested, self.machine.device) != "float32"
 
     @property
-    def feature_bytes(self) -> int:
-        """Of one row."""
-        return (len(self.drafter.config.taps) + 1) * self.size.width * self.value_bytes
+    def hidden_state_bytes(self) -> int:
+        """The size of all hidden states that are kept of one token: the final one, and each tap."""
+        return (len(self.drafter.config.taps) + 1) * self.target_size.width * self.value_bytes
 
     @property
-    def ends(self) -> int:
-        """The weights of the target's embedding and head."""
-        tied = self.target.get_input_embeddings().weight is self.target.get_output_embeddings().weight
-        return self.size.head * (1 if tied else 2)
+    def embed_head_weights(self) -> int:
+        """The number of weights in the target's embedding and head."""
+        is_tied = self.target.get_input_embeddings().weight is self.target.get_output_embeddings().weight
+        return self.target_size.head if is_tied else 2 * self.target_size.head
 
     @property
-    def own(self) -> int:
-        """The drafter's weights, frozen ones included."""
-        return sum(map(torch.numel, self.drafter.parameters()))
+    def embed_head_bytes(self) -> int:
+        """The size of the target's embedding and head."""
+        return self.embed_head_weights * self.value_bytes
 
     @property
-    def ranks(self) -> int:
-        """In training."""
-        return 1 if self.recipe.target.device_map and not self.fsdp else self.devices
+    def drafter_weights(self) -> int:
+        """The number of the drafter's weights, frozen ones included."""
+        return sum(weight.numel() for weight in self.drafter.parameters())
 
     @property
-    def may_shard(self) -> bool:
+    def num_ranks(self) -> int:
+        """The number of processes that train. With a device map, one uses all devices."""
+        return 1 if self.recipe.target.device_map and not self.fsdp else self.num_devices
+
+    @property
+    def can_shard(self) -> bool:
+        """Whether training runs the target's layers in a form that FSDP can shard."""
         return not (self.cached or self.recipe.train.joint or self.recipe.target.quantization)
 
     @property
-    def taught(self) -> int:
+    def writes_replies(self) -> bool:
+        """Whether the target writes the training replies in this process. It always writes those of validation."""
+        return self.recipe.data.regenerate and not self.recipe.data.server
+
+    @property
+    def loss_vocab_size(self) -> int:
+        """The number of tokens that the loss covers."""
         return self.recipe.drafter.vocab_size or self.files.facts.vocab_size
 
     @property
-    def depth(self) -> int:
+    def unroll_depth(self) -> int:
+        """The number of depths that are trained."""
         return self.recipe.train.unroll_depth or self.recipe.drafter.depth
 
     @property
-    def steps_per_epoch(self) -> int:
-        """Documents are never split, so in each step half of one's room goes unused."""
-        counts, budget = self.work.train, self.recipe.train.batch_tokens or 1
-        return min(counts.samples, math.ceil(counts.tokens / max(1, budget - counts.tokens / counts.samples / 2)))
+    def anchors_per_epoch(self) -> int:
+        """The number of anchors that one epoch trains on: every reply token, unless the method samples them."""
+        counts = self.workload.train
+        max_anchors = self.drafter.config.max_anchors
+        if max_anchors is None:
+            return counts.supervised_tokens
+        return min(counts.supervised_tokens, counts.samples * max_anchors)
 
     @property
-    def steps(self) -> int:
+    def steps_per_epoch(self) -> int:
+        """The number of steps in an epoch. Documents are never split, so half of one's room goes unused in each."""
+        counts = self.workload.train
+        mean_length = counts.tokens / counts.samples
+        tokens_per_step = max(1, (self.recipe.train.batch_tokens or 1) - mean_length / 2)
+        return min(counts.samples, math.ceil(counts.tokens / tokens_per_step))
+
+    @property
+    def num_steps(self) -> int:
+        """The number of steps in the whole training."""
         return self.recipe.train.max_steps or self.recipe.train.epochs * self.steps_per_epoch
 
+    @property
+    def num_epochs(self) -> float:
+        """The number of passes over the data, which `train.max_steps` may make a fraction."""
+        return self.num_steps / self.steps_per_epoch
 
-def _select(recipe: Recipe, files: TargetFiles) -> Selection:
-    tokenizer = load_text(recipe.target, files)[0] if has_tokenizer(files.repository) else None
+
+class _Start(NamedTuple):
+    """What a plan knows of `drafter.init`."""
+
+    config: DrafterConfig
+    is_plain_language_model: bool = False
+
+
+def _read_start(recipe: Recipe, files: TargetFiles) -> _Start | None:
+    """Return the shape of `drafter.init`, if that is set. Of a language model or our own drafter, it reads a config."""
+    place = recipe.drafter.init
+    if not place:
+        return None
+    run = RunFolder(place)
+    config_folder = run.drafter if (run.drafter / CONFIG).exists() else place
+    stored = Repository.at(config_folder).json_object(CONFIG)
+    if "format_version" in stored:
+        with reading_config():
+            return _Start(parse_config(stored.get("drafter")))
+    if recipe.drafter.spec.starts_from_language_model:
+        model_config = TargetFiles(place).config
+        model_config.vocab_size = files.facts.vocab_size  # it is padded to the target's
+        return _Start(configure_from_language_model(recipe.drafter, model_config), is_plain_language_model=True)
+    artifact = Artifact(place)
+    if artifact.manifest:
+        return _Start(artifact.manifest.drafter)
+    config = importers.describe(artifact, files.facts).config
+    return _Start(config, is_plain_language_model=config.spec.starts_from_language_model)
+
+
+def _select_data(recipe: Recipe, files: TargetFiles) -> Selection:
+    """Read and split the sources as a run would, with the target's tokenizer if it has one."""
+    tokenizer = None
+    if has_tokenizer(files.repository):
+        tokenizer, _ = load_text(recipe.target, files)
     ancestors = history_at(user_path(recipe.drafter.init)) if recipe.drafter.init else History()
     ruler = Ruler(recipe, tokenizer, files.facts.max_positions)
-    return select(recipe, Sources.read(recipe, most_read(recipe)), files, ruler, ancestors, of_target={})
+    sources = Sources.read(recipe, read_limit(recipe))
+    return select(recipe, sources, files, ruler, ancestors, of_target={})
 
 
-def _start(recipe: Recipe, files: TargetFiles) -> tuple[DrafterConfig | None, bool]:
-    """Return the shape of drafter.init, and whether it is a plain language model.
+def _meta_drafter(recipe: Recipe, files: TargetFiles, start: DrafterConfig | None) -> Drafter:
+    settings = recipe.drafter
+    if start is None:
+        config = configure(settings, files.facts, files.config.per_layer_config[0])
+    elif settings.rebuild_vocabulary:
+        config = start.model_copy(update={"depth": settings.depth, "draft_vocab_size": settings.vocab_size})
+    else:
+        config = start.model_copy(update={"depth": settings.depth})
+    embedding = files.skeleton.get_input_embeddings().get_parameter("weight")
+    head = files.skeleton.get_output_embeddings().weight
+    with torch.device("meta"):
+        drafter = build(config).tie_to_target(embedding, head)
+        if recipe.train.lora:
+            add_lora(drafter.lora_model(), recipe.train.lora)
+    return drafter
 
-    Of a draft model or a drafter of our own, the config is enough.
-    """
-    if not (place := recipe.drafter.init):
-        return None, False
-    run, rows = RunFolder(place), files.facts.vocab_size
-    keys = Repository.at(run.drafter if (run.drafter / CONFIG).exists() else place).json_object(CONFIG)
-    if "format_version" in keys:
-        with reading_config():
-            return DrafterConfig.model_validate(keys.get("drafter")), False
-    if recipe.drafter.method != "draft_model":
-        artifact = Artifact(place)
-        if artifact.manifest:
-            return artifact.manifest.drafter, False
-        config = published.describe(artifact, files.facts).config
-        return config, bool(config.language_model)
-    small = TargetFiles(place)
-    small.config.vocab_size = rows  # it is padded to the target's
-    sizes = {"hidden_size": small.facts.hidden_size, "vocab_size": rows, "draft_vocab_size": rows}
-    model = small.config.to_dict()
-    return DrafterConfig(method="draft_model", depth=recipe.drafter.depth, language_model=model, **sizes), True
+
+def _trained_weights(recipe: Recipe, drafter: Drafter, target: PreTrainedModel) -> TrainedWeights:
+    """Count the weights in the optimizer that the training would make."""
+    adapter_weights: list[nn.Parameter] = []
+    if recipe.train.joint:
+        with torch.device("meta"):
+            adapted_target = add_lora(copy.deepcopy(target), recipe.train.joint)
+        adapter_weights = [weight for weight in adapted_target.parameters() if weight.requires_grad]
+    muon_weights: list[nn.Parameter] = []
+    adamw_weights: list[nn.Parameter] = []
+    for group in Optimizer(drafter, adapter_weights, recipe.train).param_groups:
+        if group["muon"]:
+            muon_weights += group["params"]
+        else:
+            adamw_weights += group["params"]
+    return TrainedWeights(
+        total=_count(muon_weights) + _count(adamw_weights),
+        target_adapter=_count(adapter_weights),
+        moments=_count(muon_weights) + 2 * _count(adamw_weights),
+        muon_shapes=[weight.shape for weight in muon_weights],
+    )
+
+
+def _count(weights: list[nn.Parameter]) -> int:
+    return sum(weight.numel() for weight in weights)

@@ -1,4 +1,4 @@
-"""How much text a run will train on: counted if its data is prepared, and else estimated from a sample."""
+"""How much text a run will train on: counted if its data is prepared, and otherwise estimated from a sample."""
 
 from statistics import fmean
 from typing import NamedTuple
@@ -16,104 +16,177 @@ from drafthead.data.splits.splitter import measured_count
 from drafthead.errors import InputError
 from drafthead.run_dir import RunFolder
 
-READ_BEYOND = 10_000  # conversations of each source beyond data.max_samples, for the measured sets and repeats
+# A plan reads this many conversations of each source beyond data.max_samples, for the measured sets and for repeats.
+READ_BEYOND = 10_000
 
 
 class Workload(NamedTuple):
+    """The amount of text in a run."""
+
     train: Counts
     validation: Counts
-    longest: int  # the tokens of a document
-    turns: float  # the mean replies of a conversation
-    basis: str  # how it is known, in words
-    too_long: int = 0  # conversations that lose a turn, or all, to data.max_length
-    note: str | None = None  # why the run would stop for that, or might
+    longest: int  # the tokens of the longest document
+    mean_turns: float  # the replies in a conversation
+    basis: str  # how these figures are known, in words
+    too_long: int = 0  # the conversations that lose some or all of their turns to data.max_length
+    note: str | None = None  # why the run would stop for those losses, or might
 
 
-def most_read(recipe: Recipe) -> int | None:
-    """Return how many conversations of each source a plan needs. To recognise a run's stored work takes them all."""
+class _ExpectedLengths(NamedTuple):
+    """The tokens that one sampled conversation is expected to have in the prepared data."""
+
+    prompt_tokens: int
+    written_reply_tokens: int  # if the target writes the replies, as it always does for validation
+    trained_reply_tokens: int
+    max_tokens: int  # of the whole document, if every reply reaches its limit
+    num_turns: int
+
+
+def read_limit(recipe: Recipe) -> int | None:
+    """Return how many conversations of each source a plan reads, or None for all of them.
+
+    All are needed to recognise the work that a run has stored.
+    """
     if recipe.data.max_samples is None or is_saved_recipe(RunFolder(recipe.output).recipe):
         return None
     return recipe.data.max_samples + READ_BEYOND
 
 
-def workload(selection: Selection, reply_tokens: int | None = None) -> Workload:
-    """`reply_tokens` is the mean length of a reply that the target writes."""
-    data, survey, refusal = selection.recipe.data, selection.survey, selection.refusal()
-    if work := _counted(selection):
-        conversations = len(survey.indices) if data.sources else work.train.samples
-        losses = Losses.counted(work.train, conversations)
+def measure_workload(selection: Selection, reply_tokens: int | None = None) -> Workload:
+    """Return the text that a run will train on. `reply_tokens` is the mean length of a reply that the target writes."""
+    data = selection.recipe.data
+    refusal = selection.refusal()
+    note = None
+    if workload := _counted_workload(selection):
+        num_conversations = len(selection.survey.indices) if data.sources else workload.train.samples
+        losses = Losses.counted(workload.train, num_conversations)
         refusal = refusal or selection.refusal_after(losses)
-        note = None
     else:
-        work, losses = _estimated(selection, reply_tokens), survey.losses(data.max_length)
-        note = _crowding(selection, min(reply_tokens or data.max_new_tokens, data.max_new_tokens))
+        mean_reply = min(reply_tokens or data.max_new_tokens, data.max_new_tokens)
+        workload = _estimated_workload(selection, mean_reply)
+        losses = selection.survey.losses(data.max_length)
+        note = _later_turns_warning(selection, mean_reply)
     if refusal:
         note = f"The run would be refused. {refusal}"
-    return work._replace(too_long=losses.conversations, note=note)
+    return workload._replace(too_long=losses.conversations, note=note)
 
 
-def _crowding(selection: Selection, reply: int) -> str | None:
+def _later_turns_warning(selection: Selection, mean_reply: int) -> str | None:
+    """Return a warning if replies of this length would leave too little room for the turns after them."""
     data = selection.recipe.data
-    if not data.regenerate or (share := selection.survey.crowded_out(data.max_length, reply)) <= data.max_unusable:
+    if not data.regenerate:
+        return None
+    lost_share = selection.survey.crowded_out(data.max_length, mean_reply)
+    if lost_share <= data.max_unusable:
         return None
     return (
-        f"If replies take {reply:,} tokens, later turns do not fit data.max_length. That would lose {share:.0%} of "
-        "the data, which is more than data.max_unusable, and the run would stop once the replies are written."
+        f"If replies take {mean_reply:,} tokens, later turns do not fit data.max_length. That would lose "
+        f"{lost_share:.0%} of the data, which is more than data.max_unusable, and the run would stop once the replies "
+        "are written."
     )
 
 
-def _counted(selection: Selection) -> Workload | None:
+def _counted_workload(selection: Selection) -> Workload | None:
+    """Return the workload of the prepared data in the run folder, or None if it has none with these settings."""
     run = RunFolder(selection.recipe.output)
     folder = DataFolder(run.data)
     if not (folder.shards("validation") and is_saved_recipe(run.recipe)):
         return None
-    train, validation = map(folder.counts, folder.PARTS)
-    if not (train.samples and _same_text(run, selection)):
+    train = folder.counts("train")
+    validation = folder.counts("validation")
+    if not (train.samples and _has_same_text(run, selection)):
         return None
-    longest = max(length for shard in folder.shards("train") for length in shard.lengths().tolist())
-    prompts = sum(len(shard.prompt_keys()) for shard in folder.shards("validation"))
-    return Workload(train, validation, longest, prompts / max(1, validation.samples), f"counted in {folder.root}")
+    lengths = [length for shard in folder.shards("train") for length in shard.lengths().tolist()]
+    num_turns = sum(len(shard.prompt_keys()) for shard in folder.shards("validation"))
+    return Workload(
+        train=train,
+        validation=validation,
+        longest=max(lengths),
+        mean_turns=num_turns / max(1, validation.samples),
+        basis=f"counted in {folder.root}",
+    )
 
 
-def _same_text(run: RunFolder, selection: Selection) -> bool:
-    """A plan does not open the target's weights, so it knows the target by its name."""
+def _has_same_text(run: RunFolder, selection: Selection) -> bool:
+    """Return whether the run's data was made as this one would be. A plan knows the target only by its name."""
     stored = DataFolder(run.data).settings() or {}
-    same_data = all(stored.get(key) == value for key, value in selection.settings.items() if key != "data.batch_size")
-    return same_data and read_recipe(run.recipe).target.model == selection.recipe.target.model
+    for key, value in selection.settings.items():
+        if key != "data.batch_size" and stored.get(key) != value:
+            return False
+    return read_recipe(run.recipe).target.model == selection.recipe.target.model
 
 
-def _estimated(selection: Selection, reply_tokens: int | None) -> Workload:
-    data, survey = selection.recipe.data, selection.survey
-    reply, longest = min(reply_tokens or data.max_new_tokens, data.max_new_tokens), 0
-    prompts, written, trained, turns = [], [], [], []
-    for length in survey.lengths:
-        if (room := data.max_length - length.prompts) >= SHORTEST_REPLY:
-            replies, given = len(length.answers), min(sum(length.answers), room)
-            prompts.append(length.prompts)
-            written.append(min(replies * reply, room))
-            trained.append(written[-1] if data.regenerate else given)
-            turns.append(replies)
-            most = min(replies * data.max_new_tokens, room) if data.regenerate else given
-            longest = max(longest, length.prompts + most)
-    if not any(trained):
-        cure = "Raise data.max_length; and with data.regenerate=false, give data that has answers."
-        raise selection.refusal() or InputError("No sampled conversation has a reply to train on", cure)
+def _estimated_workload(selection: Selection, mean_reply: int) -> Workload:
+    data = selection.recipe.data
+    usable = _expected_lengths(selection, mean_reply)
+    if not any(lengths.trained_reply_tokens for lengths in usable):
+        raise selection.refusal() or InputError(
+            "No sampled conversation has a reply to train on",
+            "Raise data.max_length; and with data.regenerate=false, give data that has answers.",
+        )
     if data.sources:
-        samples = round(len(selection.split.train) * len(prompts) / len(survey.lengths))
-        validation = len(selection.split.validation)
+        num_train = round(len(selection.split.train) * len(usable) / len(selection.survey.lengths))
+        num_validation = len(selection.split.validation)
     else:
-        samples = data.max_samples or SELF_WRITTEN_SAMPLES
-        validation = measured_count(data.validation_samples, samples)
-    unit = "tokens" if survey.ruler.tokenizer else "characters"
-    basis = f"estimated from the {unit} of {len(survey.lengths):,} conversations"
-    if (cap := most_read(selection.recipe)) in np.bincount(selection.pool.rows["source"]).tolist():
-        basis += f" among the first {cap:,} of each source"
+        num_train = data.max_samples or SELF_WRITTEN_SAMPLES
+        num_validation = measured_count(data.validation_samples, num_train)
+    mean_prompt = fmean(lengths.prompt_tokens for lengths in usable)
+    mean_trained = fmean(lengths.trained_reply_tokens for lengths in usable)
+    mean_written = fmean(lengths.written_reply_tokens for lengths in usable)
+    return Workload(
+        train=_counts(num_train, prompt_tokens=mean_prompt, reply_tokens=mean_trained),
+        validation=_counts(num_validation, prompt_tokens=mean_prompt, reply_tokens=mean_written),
+        longest=max(lengths.max_tokens for lengths in usable),
+        mean_turns=fmean(lengths.num_turns for lengths in usable),
+        basis=_describe_estimate(selection, mean_reply),
+    )
+
+
+def _expected_lengths(selection: Selection, mean_reply: int) -> list[_ExpectedLengths]:
+    """Return the lengths of each sampled conversation that leaves room for a reply."""
+    data = selection.recipe.data
+    usable = []
+    for conversation in selection.survey.lengths:
+        room = data.max_length - conversation.prompts
+        if room < SHORTEST_REPLY:
+            continue
+        num_turns = len(conversation.answers)
+        written_tokens = min(num_turns * mean_reply, room)
+        if data.regenerate:
+            trained_tokens = written_tokens
+            max_reply_tokens = min(num_turns * data.max_new_tokens, room)
+        else:
+            trained_tokens = min(sum(conversation.answers), room)
+            max_reply_tokens = trained_tokens
+        lengths = _ExpectedLengths(
+            prompt_tokens=conversation.prompts,
+            written_reply_tokens=written_tokens,
+            trained_reply_tokens=trained_tokens,
+            max_tokens=conversation.prompts + max_reply_tokens,
+            num_turns=num_turns,
+        )
+        usable.append(lengths)
+    return usable
+
+
+def _counts(num_samples: int, prompt_tokens: float, reply_tokens: float) -> Counts:
+    return Counts(
+        samples=num_samples,
+        tokens=round(num_samples * (prompt_tokens + reply_tokens)),
+        supervised_tokens=round(num_samples * reply_tokens),
+    )
+
+
+def _describe_estimate(selection: Selection, mean_reply: int) -> str:
+    data = selection.recipe.data
+    unit = "tokens" if selection.survey.ruler.tokenizer else "characters"
+    basis = f"estimated from the {unit} of {len(selection.survey.lengths):,} conversations"
+    limit = read_limit(selection.recipe)
+    conversations_by_source = np.bincount(selection.pool.rows["source"]).tolist()
+    if limit in conversations_by_source:
+        basis += f" among the first {limit:,} of each source"
     if data.regenerate:
-        bound = " (their limit, so this is an upper bound: --reply-tokens sets the mean)"
-        basis += f", with replies of {reply:,} tokens" + bound * (reply == data.max_new_tokens)
-
-    def counts(count: int, replies: list[int]) -> Counts:
-        tokens, supervised = round(count * (fmean(prompts) + fmean(replies))), round(count * fmean(replies))
-        return Counts(samples=count, tokens=tokens, supervised_tokens=supervised)
-
-    return Workload(counts(samples, trained), counts(validation, written), longest, fmean(turns), basis)
+        basis += f", with replies of {mean_reply:,} tokens"
+        if mean_reply == data.max_new_tokens:
+            basis += " (their limit, so this is an upper bound: --reply-tokens sets the mean)"
+    return basis

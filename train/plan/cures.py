@@ -1,0 +1,70 @@
+"""The changes to a recipe or its hardware that would make a stage fit in memory."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from drafthead.train.plan.disk import cache_parts
+from drafthead.train.plan.memory import DEVICES_PER_MACHINE, BytesByPart, training_memory
+from drafthead.train.plan.meta_run import MetaRun
+
+DEVICE_COUNTS = (2, 4, 8, 16, 32, 64)  # that are suggested
+CHECKPOINTING = "train.activation_checkpointing=true"
+
+StageMemory = Callable[[MetaRun], BytesByPart]
+Alternatives = dict[str, MetaRun]  # changed runs by their description, the cheapest first
+
+
+def fits(run: MetaRun, stage_memory: StageMemory) -> bool:
+    """Return whether a stage fits in the memory of one device."""
+    return sum(stage_memory(run).values()) <= run.machine.memory
+
+
+def memory_cures(run: MetaRun, stage_memory: StageMemory) -> list[str]:
+    """Return each kind of change that would make a stage fit, alone or else with activation checkpointing."""
+    cures = []
+    if fits(_with_checkpointing(run), stage_memory):
+        cures.append(CHECKPOINTING)
+    for alternatives in _kinds_of_change(run, is_training=stage_memory is training_memory):
+        if cure := _cheapest_that_fits(alternatives, stage_memory):
+            cures.append(cure)
+    return cures
+
+
+def _kinds_of_change(run: MetaRun, is_training: bool) -> Iterator[Alternatives]:
+    recipe = run.recipe
+    cache_gigabytes = sum(cache_parts(run).values()) / 1e9
+    yield {f"data.features=cached ({cache_gigabytes:,.0f} GB of disk)": replace(run, cached=True, fsdp=False)}
+
+    if not (recipe.train.joint or recipe.target.adapter or recipe.train.fsdp):
+        for quantization in ("8bit", "4bit"):
+            yield {f"target.quantization={quantization}": _with_target_settings(run, quantization=quantization)}
+
+    if not run.machine.is_cuda:  # more ranks on one CPU bring no more memory
+        return
+    if is_training and run.can_shard:
+        sharded = replace(_with_target_settings(run, device_map=None), fsdp=True)
+        yield {f"train.fsdp=true on {count} devices": replace(sharded, num_devices=count) for count in DEVICE_COUNTS}
+    spread = _with_target_settings(run, device_map="auto")
+    counts = [count for count in DEVICE_COUNTS if count <= DEVICES_PER_MACHINE]
+    yield {f"target.device_map=auto on {count} devices": replace(spread, num_devices=count) for count in counts}
+
+
+def _cheapest_that_fits(alternatives: Alternatives, stage_memory: StageMemory) -> str | None:
+    for description, run in alternatives.items():
+        if fits(run, stage_memory):
+            return description
+    for description, run in alternatives.items():
+        if fits(_with_checkpointing(run), stage_memory):
+            return f"{description} with {CHECKPOINTING}"
+    return None
+
+
+def _with_checkpointing(run: MetaRun) -> MetaRun:
+    train = run.recipe.train.changed(activation_checkpointing=True)
+    return replace(run, recipe=run.recipe.changed(train=train))
+
+
+def _with_target_settings(run: MetaRun, **settings: str | None) -> MetaRun:
+    """Return the run without FSDP, and with these keys of the recipe's `target` section changed."""
+    target = run.recipe.target.changed(**settings)
+    return replace(run, recipe=run.recipe.changed(target=target), fsdp=False)

@@ -1,0 +1,78 @@
+"""What a run writes to its output folder, in bytes by part, and the room that it has there.
+
+The names of the parts are keys of the plan's JSON.
+"""
+
+import math
+import shutil
+
+from drafthead.configs.engines.fit import planned_serving
+from drafthead.errors import InputError
+from drafthead.models.costs.sizes import served_drafter_size
+from drafthead.run_dir import RunFolder
+from drafthead.train.plan.duration import num_rows
+from drafthead.train.plan.memory import FLOAT32_BYTES
+from drafthead.train.plan.meta_run import MetaRun
+
+TOKEN_BYTES = 5  # an id and a mask
+
+
+def disk_parts(run: MetaRun) -> dict[str, int]:
+    """Return the size of everything in the run folder when it is at its largest."""
+    train = run.recipe.train
+    # Beside the latest checkpoints, there are the best and one that is being saved.
+    num_checkpoints = min(train.keep_checkpoints + 2, math.ceil(run.num_steps / train.save_every))
+    cache = cache_parts(run)
+    if not run.cached:
+        cache = dict.fromkeys(cache, 0)
+    return {
+        "tokens": TOKEN_BYTES * (run.workload.train.tokens + run.workload.validation.tokens),
+        **cache,
+        "checkpoints": num_checkpoints * checkpoint_bytes(run),
+        "drafter": _saved_bytes(run, run.drafter_weights) + _buffer_bytes(run),
+        "exports": sum(_export_bytes(run, engine) for engine in run.recipe.export.engines),
+    }
+
+
+def cache_parts(run: MetaRun) -> dict[str, int]:
+    """Return the size of a cache of hidden states, and of the target's embedding and head that are stored with it."""
+    rows = num_rows(run.workload.train + run.workload.validation)
+    return {"features": rows * run.hidden_state_bytes, "ends": run.embed_head_bytes}
+
+
+def checkpoint_bytes(run: MetaRun) -> int:
+    """Return the size of one checkpoint."""
+    return FLOAT32_BYTES * (run.trained.total + run.trained.moments) + _buffer_bytes(run)
+
+
+def free_disk_bytes(output: str) -> int:
+    """Return the room for a run. What it has written already counts as room, as the plan counts that again."""
+    run_folder = RunFolder(output)
+    candidates = [run_folder.root, *run_folder.root.resolve().parents]
+    nearest = next(path for path in candidates if path.exists())
+    if not nearest.is_dir():
+        raise InputError(f"{nearest} is a file", "Pass output=A_FOLDER.")
+    written = [*run_folder.data.rglob("*"), *run_folder.checkpoints.rglob("*")]
+    return shutil.disk_usage(nearest).free + sum(path.stat().st_size for path in written if path.is_file())
+
+
+def _export_bytes(run: MetaRun, engine: str) -> int:
+    serving = planned_serving(run.recipe, engine, run.files.facts, run.drafter.config.shape)
+    size = _saved_bytes(run, served_drafter_size(run.drafter, reduced_head=serving.keeps_reduced_head).stored)
+    if run.recipe.train.joint or run.recipe.target.adapter:  # the target, with its adapter merged into it
+        size += run.target_size.stored * run.value_bytes
+    if serving.copies_embed_head:
+        size += run.embed_head_bytes
+    return size
+
+
+def _saved_bytes(run: MetaRun, num_weights: int) -> int:
+    """Return the size on disk of a drafter that has this many weights while it trains."""
+    if run.recipe.train.lora:  # the drafter's own adapter is merged into it
+        num_weights -= run.trained.total
+    return FLOAT32_BYTES * (num_weights + run.trained.target_adapter)  # the target's is stored beside it
+
+
+def _buffer_bytes(run: MetaRun) -> int:
+    """Return the size of the drafter's own buffers, such as its vocabulary. Those of its layers are not saved."""
+    return sum(buffer.nbytes for buffer in run.drafter.buffers(recurse=False))
