@@ -110,7 +110,7 @@ def _hidden_matrices(drafter: Drafter) -> set[Tensor]:
 
     A row of those belongs to one token, and Muon would move the rare tokens as far as the common ones.
     """
-    heads = {drafter.head(depth_index) for depth_index in range(drafter.config.depth)}
+    heads = set(drafter.heads_of_all_depths())
     embeddings = {module.weight for module in drafter.modules() if isinstance(module, nn.Embedding)}
     matrices: set[Tensor] = {weight for weight in drafter.parameters() if weight.ndim == 2}
     return matrices - heads - embeddings

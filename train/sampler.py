@@ -13,7 +13,7 @@ import torch
 
 from drafthead.configs.sections.train import TrainSettings
 from drafthead.models.batch import fill
-from drafthead.models.drafters.base import DrafterConfig
+from drafthead.models.drafters.config import DrafterConfig
 
 # A CPU is no faster with larger micro-batches, and a GPU is.
 CPU_MICRO_BATCH_TOKENS = 1024
@@ -44,7 +44,9 @@ def micro_batch_tokens(settings: TrainSettings, device: torch.device) -> int:
 def most_anchors(settings: TrainSettings, drafter: DrafterConfig, device: torch.device, longest: int) -> float:
     """Return the most anchors in one forward pass. There is no limit unless a document outgrows a micro-batch."""
     limit = micro_batch_tokens(settings, device)
-    if longest <= limit or drafter.language_model or settings.joint:  # a language model has to read all of it anyway
+    # A jointly trained target reads the whole document in every piece, so pieces would save nothing.
+    can_cut = drafter.unrolls_in_pieces and not settings.joint
+    if longest <= limit or not can_cut:
         return math.inf
     return math.ceil(PIECE_SHARE * limit)
 

@@ -5,8 +5,9 @@ from functools import cache
 
 from drafthead.data.context import RunContext
 from drafthead.models import ranks
-from drafthead.models.costs.flops import Text, drafter_flops, matmul_flops, target_flops
+from drafthead.models.costs.flops import drafter_flops, matmul_flops, target_flops
 from drafthead.models.costs.sizes import model_size
+from drafthead.models.costs.text import Text
 from drafthead.train.loss import Objective
 
 # MFU is taken against a timed matrix product, as a CPU and many GPUs have no data sheet here.

@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, nullcontext
-from typing import NamedTuple, Self, cast
+from typing import NamedTuple, Self
 
 import torch
 from accelerate import Accelerator
@@ -19,7 +19,6 @@ from drafthead.models import ranks
 from drafthead.models.batch import Batch
 from drafthead.models.device import upload
 from drafthead.models.drafters.checkpoint import Drift
-from drafthead.models.drafters.draft_model import DraftModel
 from drafthead.models.target.lora import add_lora
 from drafthead.progress import Progress
 from drafthead.signals import Stopped, stopping_later
@@ -35,9 +34,6 @@ from drafthead.train.throughput import ThroughputMeter
 from drafthead.train.tracking import Tracking
 
 Metrics = dict[str, float]
-
-# A deeper draft counts only when those before it are accepted, so it weighs less.
-DEPTH_DECAY = 0.8
 
 
 class MicroBatch(NamedTuple):
@@ -75,7 +71,7 @@ class Trainer:
         self.position = TrainingPosition()
 
         self.drafter, loss_vocab = initial_drafter(recipe, context, data.train)
-        self._lora = self.settings.lora and add_lora(cast(DraftModel, self.drafter).lm, self.settings.lora)
+        self._drafter_lora = add_lora(self.drafter.lora_model(), self.settings.lora) if self.settings.lora else None
         self.target = JointTarget(data, recipe) if self.settings.joint else TrainingTarget(data)
         self.objective = Objective(self.drafter, self.target, context.target.ends.teacher, loss_vocab, self.settings)
         optimizer = Optimizer(self.drafter, self.target.parameters(), self.settings)
@@ -105,41 +101,42 @@ class Trainer:
         self._resume(progress)
         position = self.position
         total_steps = len(self.steps)
-        remaining_steps = self.steps[position.step :]
+        remaining_steps = range(position.step + 1, total_steps + 1)
         batches, label_counts = self._start_loading(remaining_steps)
         tokens_seen = sum(self._count_tokens(documents) for documents in self.steps[: position.step])
         acceptance_length = position.best_acceptance_length
 
         with progress.task("Training", total_steps, position.step) as advance, stopping_later() as pending_signal:
-            for documents in remaining_steps:
-                position.step += 1
+            for step in remaining_steps:
+                position.step = step
+                documents = self._documents_of(step)
                 metrics = self._train_step(documents, batches, next(label_counts))
                 self.checkpoints.raise_if_failed()
                 tokens_seen += self._count_tokens(documents)
                 if metrics["loss/depth_1"] != 0:
                     position.has_learnt = True
 
-                is_checkpoint = position.step % self.settings.save_every == 0 or position.step == total_steps
+                is_checkpoint = step % self.settings.save_every == 0 or step == total_steps
                 if is_checkpoint:
                     self._require_learning()
                     metrics |= self._validate()
                     acceptance_length = metrics.get("validation/acceptance_length")
-                if is_checkpoint or position.step % self.settings.log_every == 0 or position.step == 1:
-                    self.tracking.log({"step": position.step, **metrics, "tokens": tokens_seen})
+                if is_checkpoint or step % self.settings.log_every == 0 or step == 1:
+                    self.tracking.log({"step": step, **metrics, "tokens": tokens_seen})
 
                 stop_signal = _signal_of_any_rank(pending_signal.number)
                 if is_checkpoint or stop_signal:
-                    self._save(wait=bool(stop_signal) or position.step == total_steps)
+                    self._save(wait=bool(stop_signal) or step == total_steps)
                 if stop_signal:
-                    raise Stopped(stop_signal, f"Step {position.step} of {total_steps} is saved")
+                    raise Stopped(stop_signal, f"Step {step} of {total_steps} is saved")
                 advance(1, _status_line(metrics, acceptance_length))
 
             if stop_signal := _signal_of_any_rank(pending_signal.number):  # it came during the last save
                 raise Stopped(stop_signal, "The last step is saved")
 
         self.checkpoints.load_weights(self.weights, position.best_step)
-        if self._lora:
-            self._lora.merge_and_unload()
+        if self._drafter_lora:
+            self._drafter_lora.merge_and_unload()
         return position
 
     def supervised_tokens(self, num_steps: int) -> int:
@@ -166,7 +163,7 @@ class Trainer:
         if position.best_step == position.step and position.best_acceptance_length is None:
             self._validate()  # this checkpoint has taken the place of the best one, which was deleted
 
-    def _start_loading(self, steps: Sequence[Sequence[int]]) -> tuple[Iterator[Batch], Iterator[Tensor]]:
+    def _start_loading(self, steps: range) -> tuple[Iterator[Batch], Iterator[Tensor]]:
         """Return this rank's batches for these steps, and each step's label counts. Both are read one ahead."""
         batches = training_batches(self.data.train, self.target, self._local_documents(steps), self.unroll_depth)
         label_counts = one_ahead(self._count_labels, steps)
@@ -174,9 +171,12 @@ class Trainer:
         self._cleanup.enter_context(closing(label_counts))
         return batches, label_counts
 
-    def _local_documents(self, steps: Sequence[Sequence[int]]) -> Iterator[list[int]]:
-        for documents in steps:
-            for micro_batch in self._micro_batches(documents):
+    def _documents_of(self, step: int) -> list[int]:
+        return self.steps[step - 1]  # steps are counted from 1
+
+    def _local_documents(self, steps: range) -> Iterator[list[int]]:
+        for step in steps:
+            for micro_batch in self._micro_batches(self._documents_of(step)):
                 yield micro_batch.documents
 
     def _micro_batches(self, documents: Sequence[int]) -> list[MicroBatch]:
@@ -188,10 +188,17 @@ class Trainer:
     def _count_tokens(self, documents: Sequence[int]) -> int:
         return sum(self.lengths[index] for index in documents)
 
-    def _count_labels(self, documents: Sequence[int]) -> Tensor:
+    def _count_labels(self, step: int) -> Tensor:
         """Return how many anchors of a step have a label at each depth, but at least 1, as the loss divides by it."""
-        counts = [self.data.train[index].valid(self.unroll_depth).sum(0) for index in documents]
+        counts = [
+            self.objective.count_labels(self.data.train[index], self.unroll_depth, self._document_seed(step, index))
+            for index in self._documents_of(step)
+        ]
         return torch.stack(counts).sum(0).clamp(min=1)
+
+    def _document_seed(self, step: int, index: int) -> tuple[int, int, int]:
+        """Return the seed of a document's sampled anchors and noise, whichever rank or micro-batch it lands in."""
+        return self.settings.seed, step, index
 
     def _train_step(self, documents: Sequence[int], batches: Iterator[Batch], label_counts: Tensor) -> Metrics:
         """Make one optimizer step, and return its metrics."""
@@ -232,7 +239,7 @@ class Trainer:
 
         Each sum is divided by its labels in the whole step, so it does not matter how the step is cut up.
         """
-        depth_weights = DEPTH_DECAY ** torch.arange(self.unroll_depth)
+        depth_weights = self.drafter.depth_weights(self.unroll_depth)
         depth_scales = depth_weights / depth_weights.sum() / label_counts
         target_scale = 1 / label_counts[:1]
         return torch.cat([depth_scales, target_scale])
@@ -258,8 +265,9 @@ class Trainer:
         return loss_sums
 
     def _pieces(self, batch: Batch, documents: Sequence[int]) -> list[tuple[Batch, Batch]]:
-        """Cut a micro-batch into forward passes. Return each as it is, and with the noise that the drafter reads."""
-        seeds = [(self.settings.seed, self.position.step, index) for index in documents]
+        """Sample a micro-batch's anchors, and cut it into forward passes. Return each without and with noise."""
+        seeds = [self._document_seed(self.position.step, index) for index in documents]
+        batch = self.objective.with_sampled_anchors(batch, seeds)
         noisy_batch = with_noise(batch, self.settings.feature_noise or 0, seeds)
         return list(zip(self.objective.pieces(batch), self.objective.pieces(noisy_batch), strict=True))
 

@@ -1,4 +1,7 @@
-"""Several commands in one launch, as starting the ranks takes longer than a tiny run. It prints what each said."""
+"""python -m support.commands JSON: run several commands in one launch, and print what each wrote.
+
+Starting the ranks takes longer than a tiny run. The JSON is a list of [arguments, environment].
+"""
 
 import io
 import json
@@ -10,17 +13,18 @@ from unittest.mock import patch
 from drafthead.cli.main import app
 
 
-def call(arguments, environment):
-    """Not through `main`, which ends the process group."""
-    out, err = io.StringIO(), io.StringIO()
+def run_command(arguments, environment):
+    """Run one command, and return its output. It bypasses `main`, which would end the process group."""
+    out = io.StringIO()
+    err = io.StringIO()
     with patch.dict(os.environ, environment), redirect_stdout(out), redirect_stderr(err):
-        code = app(arguments, standalone_mode=False)
-    assert not code, (arguments, err.getvalue())
+        exit_code = app(arguments, standalone_mode=False)
+    assert not exit_code, (arguments, err.getvalue())
     return {"out": out.getvalue(), "err": err.getvalue()}
 
 
 if __name__ == "__main__":
-    said = [call(*command) for command in json.loads(sys.argv[1])]
+    outputs = [run_command(arguments, environment) for arguments, environment in json.loads(sys.argv[1])]
     if os.environ["RANK"] == "0":
-        print(json.dumps(said))
+        print(json.dumps(outputs))
     sys.modules["torch.distributed"].destroy_process_group()

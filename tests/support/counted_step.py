@@ -1,6 +1,6 @@
 """python -m support.counted_step FOLDER CASES: count what a training step for Llama-3.1-8B asks of a device.
 
-It runs on valueless simulated tensors, with the default recipe at depth 3.
+It runs on simulated tensors without values, with the default recipe at depth 3.
 Each case is a number of documents and their length.
 """
 
@@ -25,32 +25,51 @@ from drafthead.train.trainer import Trainer
 from support import simulated_cuda, tiny
 from support.shapes import LLAMA_8B
 
-STEPS = 3  # the second is counted: the first makes the optimiser's state, and the last has no next batch to upload
+STEPS = 3  # the second is counted: the first makes the optimizer's state, and the last has no next batch to upload
+REPLY_SHARE = 0.7
 
 
-class Counted(Exception):
-    pass
+class StepCounted(Exception):
+    """Ends the training once its second step has been counted."""
 
 
-def recipe_for(folder, documents, length):
-    """Return a recipe whose every step has so many documents of this length, with 70% of each in its reply."""
-    reply = round(0.7 * length) - 1  # the template adds one token to a reply, and four to a prompt
-    words = ([tiny.WORDS[i // 40], tiny.WORDS[i % 40]] for i in range(STEPS * documents))
-    prompts = (f" {first} {second}" + " ban" * (length - reply - 7) for first, second in words)
-    records = [{"prompt": prompt, "completion": " fin" * reply} for prompt in prompts]
-    source = tiny.write_jsonl(folder / f"{documents}.jsonl", records)
-    data = {"sources": [str(source)], "regenerate": False, "features": "live"}
-    data |= {"validation_samples": 0, "held_out_samples": 0}
-    train = {"batch_tokens": documents * length, "epochs": 1}
-    recipe = {"target": {"model": str(folder)}, "data": data, "train": train, "tracking": {"wandb": "off"}}
-    recipe["drafter"] = {"depth": 3}
-    (folder / "recipe.yaml").write_text(json.dumps(recipe | {"output": str(folder / f"run-{documents}")}))
+def write_source(path, num_documents, length):
+    """Write prompts that all differ, with answers, so that each makes a document of this length."""
+    reply_words = round(REPLY_SHARE * length) - 1  # the template adds one token to a reply
+    filler_words = length - reply_words - 7  # and four to a prompt, which begins with two words of its own
+    records = []
+    for number in range(num_documents):
+        first, second = divmod(number, 40)
+        prompt = f" {tiny.WORDS[first]} {tiny.WORDS[second]}" + " ban" * filler_words
+        records.append({"prompt": prompt, "completion": " fin" * reply_words})
+    return tiny.write_jsonl(path, records)
+
+
+def recipe_for(folder, documents_per_step, length):
+    """Return a recipe whose every step has so many documents of this length."""
+    source = write_source(folder / f"{documents_per_step}.jsonl", STEPS * documents_per_step, length)
+    recipe = {
+        "target": {"model": str(folder)},
+        "data": {
+            "sources": [str(source)],
+            "regenerate": False,
+            "features": "live",
+            "validation_samples": 0,
+            "held_out_samples": 0,
+        },
+        "drafter": {"depth": 3},
+        "train": {"batch_tokens": documents_per_step * length, "epochs": 1},
+        "tracking": {"wandb": "off"},
+        "output": str(folder / f"run-{documents_per_step}"),
+    }
+    (folder / "recipe.yaml").write_text(json.dumps(recipe))
     return load_recipe(folder / "recipe.yaml", [])
 
 
-def count(target, recipe):
+def count_step(target, recipe):
     """Return the counts of the second step of the product's own loop, beside the plan's figures."""
-    train_step, found = Trainer._train_step, {}
+    train_step = Trainer._train_step
+    counts = {}
 
     def counted_step(trainer, documents, *arguments):
         if trainer.position.step == 1:
@@ -58,28 +77,36 @@ def count(target, recipe):
         torch.cuda.reset_peak_memory_stats()
         with simulated_cuda.counting() as tally:
             train_step(trainer, documents, *arguments)
-        found.update(documents=len(documents), tokens=sum(trainer.lengths[index] for index in documents))
-        found.update(launches=tally.launches, waits=list(tally.waits.elements()), flops=tally.flops)
-        found.update(largest_mask=tally.largest_mask, peak=torch.cuda.max_memory_allocated())
-        raise Counted
+        counts.update(
+            documents=len(documents),
+            tokens=sum(trainer.lengths[index] for index in documents),
+            launches=tally.launches,
+            waits=list(tally.waits.elements()),
+            flops=tally.flops,
+            largest_mask=tally.largest_mask,
+            peak=torch.cuda.max_memory_allocated(),
+        )
+        raise StepCounted
 
-    no_first_weights = patch.object(Eagle3, "initialize")  # it solves equations, which takes values
-    with patch.object(Trainer, "_train_step", counted_step), no_first_weights, suppress(Counted):
+    skip_initialization = patch.object(Eagle3, "initialize")  # it solves equations, which takes values
+    with patch.object(Trainer, "_train_step", counted_step), skip_initialization, suppress(StepCounted):
         job.train(plan_data(recipe, target))
     free_memory()
-    training = estimate(recipe, "H100")["stages"]["training"]
-    planned = training["bytes"] - training["parts"]["process"]
-    return found | {"planned_peak": planned, "planned_flops": training["flops"] / STEPS}
+    planned = estimate(recipe, "H100")["stages"]["training"]
+    counts["planned_peak"] = planned["bytes"] - planned["parts"]["process"]
+    counts["planned_flops"] = planned["flops"] / STEPS
+    return counts
 
 
 def main(folder, cases):
+    """Print the counts of each case as JSON."""
     config = AutoConfig.for_model("llama", **LLAMA_8B)
     config.save_pretrained(folder)
     tiny.tokenizer().save_pretrained(folder)
     with process().device:
         model = from_config(config, dtype=torch.bfloat16)
     target = Target(model, tiny.tokenizer(), str(folder))
-    print(json.dumps([count(target, recipe_for(folder, *case)) for case in cases]))
+    print(json.dumps([count_step(target, recipe_for(folder, *case)) for case in cases]))
 
 
 if __name__ == "__main__":

@@ -19,40 +19,51 @@ from drafthead.configs.loader import load_recipe
 from drafthead.train.warm_start import plan_run
 
 
-def attempt(arguments, seconds=None):
-    """Whether it ran to its end."""
-    if not (child := os.fork()):
-        os.dup2(2, 1)
+def run_in_child(arguments, kill_after=None):
+    """Run `drafthead run` in a forked process, kill it after so many seconds, and return whether it finished first."""
+    child = os.fork()
+    if child == 0:
+        os.dup2(2, 1)  # standard output is for the parent's JSON
         sys.argv = ["drafthead", "run", *arguments]
         try:
             main()
         except SystemExit as stop:
             os._exit(stop.code or 0)
         os._exit(1)
-    if seconds is not None:
-        time.sleep(seconds)
+    if kill_after is not None:
+        time.sleep(kill_after)
         os.kill(child, signal.SIGKILL)
-    code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-    assert code in (0, -signal.SIGKILL), code
-    return code == 0
+    _, status = os.waitpid(child, 0)
+    exit_code = os.waitstatus_to_exitcode(status)
+    assert exit_code in (0, -signal.SIGKILL), exit_code
+    return exit_code == 0
 
 
-def timed(arguments):
+def seconds_to_run(arguments):
+    """Return how long an undisturbed run takes."""
     started = time.monotonic()
-    attempt(arguments)
+    run_in_child(arguments)
     return time.monotonic() - started
+
+
+def kill_runs(num_kills, recipe_arguments, folder):
+    """Kill and resume runs until enough kills have hit, and return the names that each left in its run folder."""
+    undisturbed = [*recipe_arguments, f"output={folder / '0'}"]
+    whole_seconds = seconds_to_run(undisturbed)
+    idle_seconds = seconds_to_run(undisturbed)  # now there is nothing left to do
+    rng = random.Random(0)
+    names_after_kills = []
+    for run_number in count(1):
+        output = folder / str(run_number)
+        arguments = [*recipe_arguments, f"output={output}"]
+        while not run_in_child(arguments, kill_after=rng.uniform(idle_seconds / 2, idle_seconds + whole_seconds / 3)):
+            names_after_kills.append(sorted(path.name for path in output.glob("[!.]*")))
+            if len(names_after_kills) == num_kills:
+                run_in_child(arguments)
+                return names_after_kills
 
 
 if __name__ == "__main__":
     kills, recipe, folder, *overrides = sys.argv[1:]
     plan_run(load_recipe(recipe, overrides))  # transformers imports a model's code at its first use
-    whole, idle = (timed([recipe, *overrides, f"output={folder}/0"]) for _ in range(2))
-    rng, left = random.Random(0), []
-    for number in count(1):
-        arguments, output = [recipe, *overrides, f"output={folder}/{number}"], Path(folder, str(number))
-        while len(left) < int(kills) and not attempt(arguments, rng.uniform(idle / 2, idle + whole / 3)):
-            left.append(sorted(path.name for path in output.glob("[!.]*")))
-        if len(left) == int(kills):
-            attempt(arguments)
-            break
-    print(json.dumps(left))
+    print(json.dumps(kill_runs(int(kills), [recipe, *overrides], Path(folder))))

@@ -1,4 +1,4 @@
-"""Run drafthead in other processes, and read what a run leaves."""
+"""Run drafthead in other processes, disturb a training, and read what a run leaves."""
 
 import json
 import os
@@ -13,17 +13,20 @@ from types import SimpleNamespace
 import pytest
 from safetensors.torch import load_file
 
+from drafthead.configs.methods import METHODS
 from drafthead.data.shards import DataFolder
-from drafthead.models.drafters.registry import METHODS
 from drafthead.train.trainer import Trainer
 
 ROOT = Path(__file__).resolve().parents[2]
+# The overrides for each way of training, by name.
 VARIANTS = {method: [f"drafter.method={method}"] for method in METHODS}
 VARIANTS["joint"] = ["drafter.method=medusa", "train.joint={rank: 4, heads_first: 0.2, head_weight: 0.3}"]
 VARIANTS["lora"] = ["drafter.method=draft_model", "train.lora={rank: 4}"]
+TIMED_METRICS = ("tokens_per_second", "flops_per_second", "mfu")
 
 
 def python(*arguments, cwd=None, **environment):
+    """Run Python with these arguments and further environment variables, and return the finished process."""
     return subprocess.run(
         [sys.executable, *map(str, arguments)],
         env=os.environ | environment,
@@ -37,83 +40,99 @@ def python(*arguments, cwd=None, **environment):
 
 
 def free_port():
+    """Return a port of this machine on which nothing listens."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
 
 
 def launcher(module, *arguments):
-    """Python's arguments and environment for two ranks."""
+    """Return Python's arguments and the environment variables that run a module on two ranks."""
     options = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     environment = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
     return ["-m", "torch.distributed.run", *options, "-m", module, *map(str, arguments)], environment
 
 
-def on_two_ranks(module, *arguments, **more):
-    command, environment = launcher(module, *arguments)
-    done = python(*command, cwd=ROOT / "tests", **environment, **more)
-    assert done.returncode == 0, done.stderr
-    return done
+def on_two_ranks(module, *arguments, **environment):
+    """Run a module on two ranks, require that it succeeds, and return the finished launcher."""
+    python_arguments, launcher_environment = launcher(module, *arguments)
+    result = python(*python_arguments, cwd=ROOT / "tests", **launcher_environment, **environment)
+    assert result.returncode == 0, result.stderr
+    return result
 
 
 def in_one_launch(commands):
-    """Run each (arguments, environment) of `drafthead` on the same two ranks. Gives their `out` and `err`."""
-    given = json.dumps([(list(map(str, arguments)), environment) for arguments, environment in commands])
-    return [SimpleNamespace(**said) for said in json.loads(on_two_ranks("support.commands", given).stdout)]
+    """Run each (arguments, environment) of `drafthead` on the same two ranks, and return each one's `out` and `err`."""
+    encoded = json.dumps([(list(map(str, arguments)), environment) for arguments, environment in commands])
+    outputs = json.loads(on_two_ranks("support.commands", encoded).stdout)
+    return [SimpleNamespace(**output) for output in outputs]
 
 
 def last_weights(output):
+    """Return the weights of a run's latest checkpoint."""
     return load_file(max(Path(output).glob("checkpoints/step-*")) / "model.safetensors")
 
 
 def metrics(output):
+    """Return the lines of a run's `metrics.jsonl`."""
     return [json.loads(line) for line in (Path(output) / "metrics.jsonl").read_text().splitlines()]
 
 
 def curve(output):
-    timed = "tokens_per_second", "flops_per_second", "mfu"
-    return [{key: value for key, value in line.items() if key not in timed} for line in metrics(output)]
+    """Return a run's metrics without those that depend on the clock."""
+    lines = metrics(output)
+    for line in lines:
+        for key in TIMED_METRICS:
+            line.pop(key, None)
+    return lines
 
 
-def assert_same_training(one, other):
-    """Up to the order of summation. Adam hides the gradient's scale, so its logged norm is compared too."""
-    flips = []
-    for ours, theirs in zip(curve(one), curve(other), strict=True):
-        if counted := [key for key in ours if key.startswith("validation/") and key != "validation/kl"]:
-            flips.append([ours.pop(key) for key in counted] != [theirs.pop(key) for key in counted])
-        assert ours == pytest.approx(theirs, rel=1e-3, abs=1e-6)
-    assert sum(flips) <= 1 < len(flips)  # rounding may tip a near-tie between two proposals
-    for ours, theirs in zip(last_weights(one).values(), last_weights(other).values(), strict=True):
-        # On average: Adam turns the rounding of a gradient near zero into a whole step.
-        assert (ours - theirs).float().abs().mean() < 2e-5
+def assert_same_training(output, other_output):
+    """Assert that two runs differ only by the order of summation.
+
+    Adam hides the gradient's scale, so its logged norm is compared too.
+    """
+    validation_differs = []
+    for line, other_line in zip(curve(output), curve(other_output), strict=True):
+        # These figures count tokens, so they are equal or differ by a whole token.
+        counted = [key for key in line if key.startswith("validation/") and key != "validation/kl"]
+        if counted:
+            validation_differs.append([line.pop(key) for key in counted] != [other_line.pop(key) for key in counted])
+        assert line == pytest.approx(other_line, rel=1e-3, abs=1e-6)
+    assert len(validation_differs) > 1
+    assert sum(validation_differs) <= 1  # rounding may tip a near-tie between two proposals
+    for weight, other_weight in zip(last_weights(output).values(), last_weights(other_output).values(), strict=True):
+        # Only on average, as Adam turns the rounding of a gradient near zero into a whole step.
+        assert (weight - other_weight).float().abs().mean() < 2e-5
 
 
 def contents(folder):
+    """Return the bytes of every file under a folder, by path."""
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
 def edit_json(path, **changes):
-    """A value of `...` removes its key."""
-    keys = json.loads(path.read_text()) | changes
-    path.write_text(json.dumps({key: value for key, value in keys.items() if value is not ...}))
+    """Change keys of a JSON file. A value of `...` removes its key."""
+    values = json.loads(path.read_text()) | changes
+    path.write_text(json.dumps({key: value for key, value in values.items() if value is not ...}))
 
 
 class Killed(BaseException):
-    pass
+    """Stands for the death of the process. No `except Exception` catches it."""
 
 
 @contextmanager
 def at_step(step, action):
-    """Call `action` as this step begins."""
+    """Call `action` as this training step begins."""
     train_step = Trainer._train_step
 
-    def disturbed(trainer, *arguments):
+    def disturbed_step(trainer, *arguments):
         if trainer.position.step == step:
             action()
         return train_step(trainer, *arguments)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Trainer, "_train_step", disturbed)
+        patch.setattr(Trainer, "_train_step", disturbed_step)
         yield
 
 
@@ -129,16 +148,22 @@ def dying_at(step):
 
 
 def training_prompts(run, target):
-    """Read them back from the prepared tokens, so that they do not come from the code under test."""
-    documents = [document for shard in DataFolder(run / "data").shards("train") for document in shard.documents()]
-    texts = [target.tokenizer.decode(document.tokens.tolist()) for document in documents]
-    return [text.removeprefix("<|user|>").partition("<|end|>")[0] for text in texts]
+    """Return a run's first prompts, decoded from its prepared tokens, so that they come from no code under test."""
+    prompts = []
+    for shard in DataFolder(run / "data").shards("train"):
+        for document in shard.documents():
+            text = target.tokenizer.decode(document.tokens.tolist())
+            prompts.append(text.removeprefix("<|user|>").partition("<|end|>")[0])
+    return prompts
 
 
 def unpack_release_runs(folder):
     """Put the first release's runs, with their target, prompts and recipe, in this folder."""
     with tarfile.open(ROOT / "tests/release/runs.tar.xz") as archive:
         for member in archive:
-            (path := folder / member.name).parent.mkdir(parents=True, exist_ok=True)
-            held = archive.extractfile(member).read()
-            path.write_bytes(held if path.suffix == ".safetensors" else held.replace(b"@FOLDER@", bytes(folder)))
+            path = folder / member.name
+            path.parent.mkdir(parents=True, exist_ok=True)
+            content = archive.extractfile(member).read()
+            if path.suffix != ".safetensors":
+                content = content.replace(b"@FOLDER@", bytes(folder))
+            path.write_bytes(content)

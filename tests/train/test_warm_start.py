@@ -60,7 +60,7 @@ def test_a_rebuilt_token_map_carries_over_the_rows_that_survive(train, finished_
     [
         ("eagle3", "drafter.method=medusa", "drafter.method is medusa"),
         ("eagle3", "drafter.norms=[fc_norm]", "drafter.norms"),
-        ("medusa", "drafter.depth=4", "only 3 heads"),
+        ("medusa", "drafter.depth=4", "only to depth 3"),
         ("eagle", "drafter.rebuild_vocabulary=true", "no token map"),
         ("eagle3", "train.lora={}", "takes no train.lora"),
     ],

@@ -61,7 +61,7 @@ def _export_bytes(run: MetaRun, engine: str) -> int:
     size = _saved_bytes(run, served_drafter_size(run.drafter, reduced_head=serving.keeps_reduced_head).stored)
     if run.recipe.train.joint or run.recipe.target.adapter:  # the target, with its adapter merged into it
         size += run.target_size.stored * run.value_bytes
-    if serving.copies_embed_head:
+    if serving.copies_embed_head and run.drafter.config.reads_embedding:
         size += run.embed_head_bytes
     return size
 

@@ -78,17 +78,16 @@ def estimate(
     }
 
 
-def _choose_machine(recipe: Recipe, name: AcceleratorName | None, num_devices: int) -> tuple[Machine, str | None]:
+def _choose_machine(recipe: Recipe, accelerator: AcceleratorName | None, devices: int) -> tuple[Machine, str | None]:
     """Return the machine to plan for, and a note if the accelerator that was asked for cannot train."""
-    planned = name
-    if name is None:
-        if recipe.eval.accelerator is None or recipe.eval.accelerator == "local":
-            return Machine.here(num_devices), None
-        name = recipe.eval.accelerator
-    if ACCELERATORS[name].can_train:
-        return Machine.named(name), None
-    planned = planned or FALLBACK_ACCELERATOR
-    note = f"{name} serves drafters, but drafthead cannot train on it. This plan is for {planned}."
+    requested = accelerator or recipe.eval.accelerator
+    if requested is None or requested == "local":
+        return Machine.here(devices), None
+    if ACCELERATORS[requested].can_train:
+        return Machine.named(requested), None
+    # The recipe's accelerator is the one that will serve, so it is replaced. One that is passed here is not.
+    planned = accelerator or FALLBACK_ACCELERATOR
+    note = f"{requested} serves drafters, but drafthead cannot train on it. This plan is for {planned}."
     return Machine.named(planned), note
 
 
