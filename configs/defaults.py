@@ -68,14 +68,14 @@ def with_size_defaults(recipe: Recipe, target: TargetFacts, is_mixture: bool, th
     return recipe.sized_for(hidden_size, target.vocab_size)
 
 
-def resolved(recipe: Recipe, user_recipe: Recipe) -> Recipe:
-    """Return the recipe with the method's defaults too, and each value that `user_recipe` left open marked as one."""
+def resolved(recipe: Recipe, given: Recipe) -> Recipe:
+    """Return the recipe with the method's defaults too, and each value that `given` left open marked as one."""
     complete = recipe.with_method_defaults()
     for key in recipe.foreign_keys():  # a key that the method does not take stays as it was
         complete = complete.with_value(key, recipe.value(key))
     defaults = {}
     for key in FILLED_KEYS:
         value = complete.value(key)
-        if value is not None and not user_recipe.is_given(key):
+        if value is not None and not given.is_given(key):
             defaults[key] = value
     return complete.marked(defaults)

@@ -75,8 +75,8 @@ def build_accelerator() -> Accelerator:
 def _train_in_folder(context: RunContext, force: bool, progress: Progress, tracking: Tracking) -> None:
     run = RunFolder(context.recipe.output)
     checkpoints = Checkpoints(run.checkpoints)
-    settings = _training_settings(context)
     stored_settings = trained_with(run)
+    settings = _training_settings(context, stored_settings or {})
     is_outdated = must_replace(run, stored_settings, settings, force)
     is_finished = not is_outdated and finished_settings(run.drafter) is not None
     is_untrained = is_outdated or stored_settings is None
@@ -113,15 +113,23 @@ def _train_in_folder(context: RunContext, force: bool, progress: Progress, track
     ranks.wait()
 
 
-def _training_settings(context: RunContext) -> Settings:
+def _training_settings(context: RunContext, stored_settings: Settings) -> Settings:
     """Return all settings that the trained weights depend on, by dotted key."""
     recipe = context.recipe.with_method_defaults()
     return {
         **context.settings,
         **dotted("drafter", recipe.drafter.model_dump()),
         **dotted("train", recipe.train.model_dump(exclude=ADJUSTABLE_KEYS)),
-        "drafter.init": context.start.fingerprint if context.start else None,  # its weights count, not its path
+        "drafter.init": _start_fingerprint(context.start, stored_settings),  # its weights count, not its path
     }
+
+
+def _start_fingerprint(start: TrainedDrafter | None, stored_settings: Settings) -> str | None:
+    """Return the fingerprint of `drafter.init`. A training that the first release began keeps the one it has."""
+    if start is None:
+        return None
+    stored = stored_settings.get("drafter.init")
+    return stored if stored in start.fingerprints else start.fingerprint
 
 
 def _fit(

@@ -19,8 +19,8 @@ from support.shapes import LLAMA_8B
 
 MIXTURE = {"model_type": "qwen3_moe", "hidden_size": 2048, "num_hidden_layers": 8, "max_position_embeddings": 40960}
 LLAMA = LLAMA_8B | {"model_type": "llama", "num_hidden_layers": 8, "max_position_embeddings": 131072}
-SIZED = ["data.max_length", "data.max_new_tokens", "eval.max_new_tokens", "drafter.depth", "train.unroll_depth"]
-SIZED += ["drafter.vocab_size"]
+LENGTH_KEYS = ["data.max_length", "data.max_new_tokens", "eval.max_new_tokens"]
+SIZED = [*LENGTH_KEYS, "drafter.depth", "train.unroll_depth", "drafter.vocab_size"]
 
 
 @pytest.fixture
@@ -110,9 +110,14 @@ def test_a_saved_recipe_is_reused_as_the_minimal_one_would_be(
     saved, minimal, wide_folder, target_folder, small_folder, whole_run
 ):
     small = f"target.model={target_folder}"
-    changes = [[], ["drafter.method=medusa"], ["drafter.method=eagle", "drafter.depth=2"], [small]]
-    changes += [["drafter.method=draft_model", f"drafter.init={small_folder}"]]
-    changes += [[small, f"drafter.init={whole_run('drafter.method=medusa')}"]]
+    changes = [
+        [],
+        ["drafter.method=medusa"],
+        ["drafter.method=eagle", "drafter.depth=2"],
+        [small],
+        ["drafter.method=draft_model", f"drafter.init={small_folder}"],
+        [small, f"drafter.init={whole_run('drafter.method=medusa')}"],
+    ]
     path = saved()
     for overrides in changes:
         assert planned(path, *overrides) == planned(minimal(wide_folder), *overrides), overrides
@@ -124,7 +129,8 @@ def test_a_value_that_was_set_or_edited_stays(saved):
     path = saved()
     assert planned(path, medusa, "train={learning_rate: 8e-4}")["train"]["learning_rate"] == 8e-4
     keys = yaml.safe_load(path.read_text())
-    keys["drafter"]["method"], keys["train"]["batch_tokens"] = "medusa", 77
+    keys["drafter"]["method"] = "medusa"
+    keys["train"]["batch_tokens"] = 77
     path.write_text(yaml.safe_dump(keys))
     train = planned(path)["train"]
     assert (train["batch_tokens"], train["learning_rate"], train["optimizer"]) == (77, 2e-3, "adamw")
@@ -173,14 +179,17 @@ def long_folder(model_folder):
 
 
 def prompts_of(tokens, count, short=12):
-    return [" ban" * tokens * (i < count) + text for i, text in enumerate(tiny.prompts(count + short, seed=3))]
+    """Return `count` prompts of about this many tokens, and then some short ones."""
+    texts = tiny.prompts(count + short, seed=3)
+    return [" ban" * tokens + text for text in texts[:count]] + texts[count:]
 
 
 def test_long_prompts_are_trained_on_by_default(minimal, long_folder):
     recipe = load_recipe(minimal(long_folder, prompts_of(3000, 4, short=4)), ["data.max_new_tokens=4"])
-    data = prepare_data(plan := plan_run(recipe))
+    context = plan_run(recipe)
+    data = prepare_data(context)
     assert not data.counts.skipped
-    assert 3000 < max(data.train.lengths) <= plan.recipe.data.max_length == 3072
+    assert 3000 < max(data.train.lengths) <= context.recipe.data.max_length == 3072
     assert estimate(recipe, "H100")["tokens"]["longest"] == max(data.train.lengths)
 
 
@@ -203,8 +212,9 @@ def thinking(tmp_path):
 @pytest.mark.parametrize(("think", "lengths"), [("true", [8192, 2048, 2048]), ("false", [2048, 512, 128])])
 def test_a_small_target_that_thinks_gets_room_to_answer(minimal, long_folder, thinking, think, lengths):
     recipe = load_recipe(minimal(long_folder), [thinking, f"generation.template_args={{think: {think}}}"])
-    ran, shown = plan_run(recipe).recipe, estimate(recipe, "H100")["settings"]
-    assert [ran.value(key) for key in SIZED[:3]] == [shown[key] for key in SIZED[:3]] == lengths
+    ran = plan_run(recipe).recipe
+    shown = estimate(recipe, "H100")["settings"]
+    assert [ran.value(key) for key in LENGTH_KEYS] == [shown[key] for key in LENGTH_KEYS] == lengths
 
 
 def test_given_reasoning_is_not_cut_by_default(minimal, wide_folder, thinking):
@@ -297,9 +307,9 @@ def test_plan_does_not_count_prepared_data_whose_source_has_grown(minimal, long_
 def test_losses_that_the_sample_missed_stop_the_run_too(minimal, long_folder, monkeypatch):
     monkeypatch.setattr("drafthead.data.splits.lengths.SAMPLED", 0)
     recipe = load_recipe(minimal(long_folder, prompts_of(300, 8)), ["data.max_length=200", "data.max_new_tokens=2"])
-    plan = plan_run(recipe)
+    context = plan_run(recipe)
     with pytest.raises(InputError, match="too long"):
-        prepare_data(plan)
+        prepare_data(context)
 
 
 def test_plan_refuses_a_target_that_could_not_be_loaded(minimal, cli, tmp_path):

@@ -17,7 +17,7 @@ from drafthead.data.prepare import prepare_data
 from drafthead.errors import CheckError, InputError
 from drafthead.export.exporter import export_drafter
 from drafthead.export.opening import open_drafter
-from drafthead.export.state_dict import causal_lm as language_model
+from drafthead.export.state_dict import causal_lm
 from drafthead.models.target.model import load_target
 from drafthead.train import job
 from drafthead.train.dataloader import training_batches
@@ -47,7 +47,8 @@ def joint_run(whole_run):
 
 @pytest.mark.parametrize("engine", ["vllm", "nxdi"])
 def test_the_export_computes_what_was_trained(joint_run, target, target_folder, engine):
-    folder, drafter = joint_run / "export" / engine, open_drafter(joint_run)
+    folder = joint_run / "export" / engine
+    drafter = open_drafter(joint_run)
     best = load_file(joint_run / f"checkpoints/step-{drafter.training.best_step:08d}/model.safetensors")
     trained = AutoModelForCausalLM.from_pretrained(target_folder)
     for name, down in best.items():
@@ -71,20 +72,26 @@ def test_the_export_computes_what_was_trained(joint_run, target, target_folder, 
 def test_evaluation_runs_the_adapted_target(cli, joint_run, target_folder):
     stored = json.loads((joint_run / "eval/eval.json").read_text())
     for options in ([], ["--decode"], ["--target", joint_run / "export/vllm/target"], ["--target", target_folder]):
-        found = json.loads((result := cli("eval", joint_run / "export/vllm", *options, "--json")).out)
+        result = cli("eval", joint_run / "export/vllm", *options, "--json")
+        evaluation = json.loads(result.out)
         assert "acceptance may be lower" not in result.err
-        assert (found["rounds"], found["tokens"]) == (stored["rounds"], stored["tokens"])
+        assert (evaluation["rounds"], evaluation["tokens"]) == (stored["rounds"], stored["tokens"])
     assert "Joint training changed the target" in cli("eval", joint_run).out
     assert cli("check", joint_run, "--engine", "nxdi", "--target", target_folder).code == 0
 
 
 def test_the_drift_is_that_of_the_served_model_on_its_own_replies(joint_run, target):
-    drafter, divergences, agreements = open_drafter(joint_run), [], []
-    adapted, stored = drafter.load_target(), load_file(joint_run / "data/validation-00000.safetensors")
-    for tokens, supervised in zip(*(stored[key].split(stored["lengths"].tolist()) for key in ("tokens", "supervised"))):  # noqa: B905
+    drafter = open_drafter(joint_run)
+    adapted = drafter.load_target()
+    stored = load_file(joint_run / "data/validation-00000.safetensors")
+    lengths = stored["lengths"].tolist()
+    divergences = []
+    agreements = []
+    for tokens, supervised in zip(stored["tokens"].split(lengths), stored["supervised"].split(lengths), strict=True):
         prompt = tokens[~supervised].tolist()
         text = torch.tensor([prompt + twins.greedy(adapted, prompt, 20)[:-1]])
-        before, after = (own.model(text).logits[0, len(prompt) - 1 :].log_softmax(-1) for own in (target, adapted))
+        before = target.model(text).logits[0, len(prompt) - 1 :].log_softmax(-1)
+        after = adapted.model(text).logits[0, len(prompt) - 1 :].log_softmax(-1)
         divergences += (before.exp() * (before - after)).sum(-1).tolist()
         agreements += (before.argmax(-1) == after.argmax(-1)).tolist()
     drift = drafter.drift
@@ -108,17 +115,17 @@ def test_beyond_the_limit_nothing_is_exported_until_it_is_accepted(cli, recipe_f
 
 @pytest.mark.parametrize("kind", ["self_distillation", "two_stage"])
 def test_the_targets_own_loss_and_its_gradient(recipe, target_folder, kind):
-    plan = plan_data(recipe(MEDUSA, f"train.joint={{rank: 4, recipe: {kind}}}", "data.features=live"))
-    data, original = prepare_data(plan), AutoModelForCausalLM.from_pretrained(target_folder)
-    joint = JointTarget(data, plan.recipe.with_method_defaults())
+    context = plan_data(recipe(MEDUSA, f"train.joint={{rank: 4, recipe: {kind}}}", "data.features=live"))
+    data = prepare_data(context)
+    original = AutoModelForCausalLM.from_pretrained(target_folder)
+    joint = JointTarget(data, context.recipe.with_method_defaults())
     expected = 0
     for weight in joint.parameters():
         weight.data.normal_(0, 0.05)
     for document in list(data.train)[:3]:
         replied = document.supervised[1:]
-        before, after = (
-            own(document.tokens[None, :-1]).logits[0, replied] for own in (original, plan.target.whole().model)
-        )
+        before = original(document.tokens[None, :-1]).logits[0, replied]
+        after = context.target.whole().model(document.tokens[None, :-1]).logits[0, replied]
         if kind == "two_stage":
             expected += torch.nn.functional.cross_entropy(after, document.tokens[1:][replied], reduction="sum")
         else:
@@ -141,12 +148,12 @@ def test_two_stages_train_the_heads_first_on_the_datas_answers_and_leave_the_tar
     assert [line["loss/target"] > 0 for line in metrics(tmp_path / "run")] == [False] * 4 + [True] * 4
     assert all(weight.any() for name, weight in last_weights(tmp_path / "run").items() if "lora_B" in name)
     assert torch.equal(logits(target.model), before)
-    assert not any(own.requires_grad for own in target.model.parameters())
+    assert not any(weight.requires_grad for weight in target.model.parameters())
 
 
 def test_a_merged_target_that_reads_back_otherwise_is_not_exported(joint_run, target, tmp_path, monkeypatch):
-    save = language_model.save
-    monkeypatch.setattr(language_model, "save", lambda model, folder: save(target.model, folder))
+    save = causal_lm.save
+    monkeypatch.setattr(causal_lm, "save", lambda model, folder: save(target.model, folder))
     with pytest.raises(CheckError, match="merged target"):
         export_drafter(open_drafter(joint_run), "vllm", tmp_path / "out")
     assert not any(tmp_path.iterdir())
@@ -165,9 +172,8 @@ def test_check_notices_that_the_change_of_the_target_is_lost(cli, joint_run, tar
 def test_an_export_converts_without_the_original_model(cli, joint_run, tmp_path):
     merged = shutil.copytree(joint_run / "export/vllm/target", tmp_path / "merged")
     assert cli("export", joint_run, "--target", merged, "--engine", "vllm", "--output", tmp_path / "out").code == 0
-    assert_close(
-        *(load_file(folder / "model.safetensors") for folder in (merged, tmp_path / "out/target")), atol=0, rtol=0
-    )
+    exported = load_file(tmp_path / "out/target/model.safetensors")
+    assert_close(exported, load_file(merged / "model.safetensors"), atol=0, rtol=0)
 
 
 def test_a_target_trained_in_float16_keeps_its_adapter_in_float32(whole_run):
@@ -183,19 +189,23 @@ def test_the_drift_is_never_left_unmeasured(recipe, target, tmp_path):
 
 
 @pytest.fixture(scope="module")
-def own_adapter(target_folder, tmp_path_factory):
-    """It adapts the head, which the target ties to its embedding."""
+def user_adapter(target_folder, tmp_path_factory):
+    """Return the folder of a user's adapter. It adapts the head, which the target ties to its embedding."""
     torch.manual_seed(0)
     config = LoraConfig(r=2, lora_alpha=0.3, target_modules=["v_proj", "lm_head"], init_lora_weights=False)
-    model, folder = AutoModelForCausalLM.from_pretrained(target_folder), tmp_path_factory.mktemp("adapter")
+    model = AutoModelForCausalLM.from_pretrained(target_folder)
+    folder = tmp_path_factory.mktemp("adapter")
     get_peft_model(model, config).save_pretrained(folder, save_embedding_layers=False)
     return folder
 
 
-def test_any_drafter_is_trained_for_a_users_adapter(whole_run, target, target_folder, own_adapter, method):
-    settings = ["export.engines=[nxdi]", "export.nxdi.max_model_len=128"] * (method == "eagle")  # it copies the head
-    run = whole_run(f"drafter.method={method}", f"target.adapter={own_adapter}", "train.epochs=2", *settings)
-    (folder,), tuned = (run / "export").iterdir(), with_peft(target_folder, own_adapter)
+def test_any_drafter_is_trained_for_a_users_adapter(whole_run, target, target_folder, user_adapter, method):
+    settings = []
+    if method == "eagle":  # whose export for NxDI holds a copy of the head
+        settings = ["export.engines=[nxdi]", "export.nxdi.max_model_len=128"]
+    run = whole_run(f"drafter.method={method}", f"target.adapter={user_adapter}", "train.epochs=2", *settings)
+    (folder,) = (run / "export").iterdir()
+    tuned = with_peft(target_folder, user_adapter)
     merged = load_target(TargetSettings(model=str(folder / "target")))
     assert_close(logits(merged.model), logits(tuned), atol=1e-4, rtol=1e-4)
     assert not torch.allclose(logits(tuned), logits(target.model), atol=0.1)
@@ -212,18 +222,20 @@ def test_any_drafter_is_trained_for_a_users_adapter(whole_run, target, target_fo
     ("changes", "message"),
     [({"r": 3}, "does not fit"), ({"target_modules": ["v_proj"]}, "only one"), ({"peft_type": "IA3"}, "not LORA")],
 )
-def test_an_adapter_that_does_not_fit_is_refused(own_adapter, target_folder, changes, message, tmp_path):
-    edit_json(shutil.copytree(own_adapter, tmp_path / "copy") / "adapter_config.json", **changes)
+def test_an_adapter_that_does_not_fit_is_refused(user_adapter, target_folder, changes, message, tmp_path):
+    edit_json(shutil.copytree(user_adapter, tmp_path / "copy") / "adapter_config.json", **changes)
     with pytest.raises(InputError, match=message):
         load_target(TargetSettings(model=str(target_folder), adapter=str(tmp_path / "copy")))
 
 
-def test_an_adapter_brings_its_template_but_no_tokens_beyond_one_for_padding(own_adapter, target_folder, tmp_path):
-    folder, tokenizer = shutil.copytree(own_adapter, tmp_path / "copy"), tiny.tokenizer()
+def test_an_adapter_brings_its_template_but_no_tokens_beyond_one_for_padding(user_adapter, target_folder, tmp_path):
+    folder = shutil.copytree(user_adapter, tmp_path / "copy")
+    tokenizer = tiny.tokenizer()
     tokenizer.add_special_tokens({"pad_token": "<|pad|>"})
     tokenizer.chat_template = "{# tuned #}" + tiny.TEMPLATE
     tokenizer.save_pretrained(folder)
-    used = load_target(settings := TargetSettings(model=str(target_folder), adapter=str(folder))).tokenizer
+    settings = TargetSettings(model=str(target_folder), adapter=str(folder))
+    used = load_target(settings).tokenizer
     assert (used.chat_template, used.get_vocab()) == (tokenizer.chat_template, tiny.tokenizer().get_vocab())
     tokenizer.add_tokens(["<tool>"])
     tokenizer.save_pretrained(folder)
@@ -231,8 +243,8 @@ def test_an_adapter_brings_its_template_but_no_tokens_beyond_one_for_padding(own
         load_target(settings)
 
 
-def test_an_adapter_in_the_place_of_a_model_is_told_apart(own_adapter, target_folder):
+def test_an_adapter_in_the_place_of_a_model_is_told_apart(user_adapter, target_folder):
     with pytest.raises(InputError, match=r"target\.adapter"):
-        load_target(TargetSettings(model=str(own_adapter)))
+        load_target(TargetSettings(model=str(user_adapter)))
     with pytest.raises(InputError, match="holds no adapter"):
         load_target(TargetSettings(model=str(target_folder), adapter=str(target_folder)))

@@ -19,11 +19,12 @@ SMALL_STEPS = ["data.features=live", "train.batch_tokens=70", "train.micro_batch
 
 @pytest.fixture
 def train(recipe):
+    """Return a function that trains with a target of its own, as the shared one is never freed or sharded."""
     return lambda *overrides: job.train(plan_run(recipe(*overrides)))
 
 
 def test_a_sharded_target_trains_as_a_whole_one(train, recipe_file, completed, tmp_path):
-    """From a fresh folder: asked for by the launcher, or because the target takes all devices."""
+    """The ranks start from a fresh folder, and shard because the launcher asks or the target takes all devices."""
     launcher = {"ACCELERATE_USE_FSDP": "true", "FSDP_VERSION": "2", "FSDP_CPU_RAM_EFFICIENT_LOADING": "true"}
     cases = {
         "eagle3": ([], launcher),  # first, so that the ranks join under these variables
@@ -35,16 +36,15 @@ def test_a_sharded_target_trains_as_a_whole_one(train, recipe_file, completed, t
         train(*common, f"output={tmp_path / method / 'one'}")
         arguments = [recipe_file, *completed(common), *overrides, f"output={tmp_path / method / 'two'}", "--json"]
         commands.append((["run", *arguments], environment))
-    for method, said in zip(cases, in_one_launch(commands), strict=True):
-        one, two = tmp_path / method / "one", tmp_path / method / "two"
-        assert "Sharding the target's layers over 2 ranks" in said.err, method
-        assert_same_training(one, two)
-        assert json.loads(said.out)["acceptance_length"] >= 1
-        assert (two / "export/vllm").exists()
+    for method, result in zip(cases, in_one_launch(commands), strict=True):
+        assert "Sharding the target's layers over 2 ranks" in result.err, method
+        assert_same_training(tmp_path / method / "one", tmp_path / method / "two")
+        assert json.loads(result.out)["acceptance_length"] >= 1
+        assert (tmp_path / method / "two/export/vllm").exists()
 
 
 def test_each_rank_holds_half_of_the_layers_and_waits_beyond_the_launchers_limit(tmp_path):
-    """Bloom and Gemma 2 take padded passes. The ranks need unequal numbers."""
+    """Bloom and Gemma 2 take padded passes, of which the two ranks need unequal numbers."""
     sliding = {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
     longrope = {"rope_type": "longrope", "short_factor": [1.0] * 6, "long_factor": [4.0] * 6}
     kinds = {
@@ -56,21 +56,30 @@ def test_each_rank_holds_half_of_the_layers_and_waits_beyond_the_launchers_limit
         "phi3": {"rope_parameters": longrope, "original_max_position_embeddings": 16},
     }
     folders = [tiny.save(tiny.random_model(kind, **sizes), tmp_path / kind) for kind, sizes in kinds.items()]
-    found = json.loads(on_two_ranks("support.sharded", *folders).stdout)
-    assert [own["packed"] for own in found] == [True] * 3 + [False] * 2 + [True]
-    assert [own["rows"] for own in found] == [74, 74, 74, 75, 75, 74]  # hardly any is padding
-    assert all(own["share"] == 0.5 and own["error"] < 1e-5 for own in found)
+    comparisons = json.loads(on_two_ranks("support.sharded", *folders).stdout)
+    for kind, comparison in zip(kinds, comparisons, strict=True):
+        is_padded = kind in ("gemma2", "bloom")
+        assert comparison["packed"] != is_padded, kind
+        assert comparison["rows"] == (75 if is_padded else 74), kind  # hardly any is padding
+        assert comparison["share"] == 0.5, kind
+        assert comparison["error"] < 1e-5, kind
 
 
 @pytest.mark.parametrize("name", ["eagle3", "draft_model", "joint"])
 def test_activation_checkpointing_keeps_less_and_changes_nothing(train, tmp_path, name):
-    kept = {}
-    for switch in (False, True):
-        sizes = kept[switch] = []
-        overrides = [*VARIANTS[name], "train.max_steps=3", f"train.activation_checkpointing={switch}"]
-        with torch.autograd.graph.saved_tensors_hooks(lambda t, sizes=sizes: sizes.append(t.numel()) or t, lambda t: t):
-            train(*overrides, f"output={tmp_path / str(switch)}")
-    assert sum(kept[True]) < 0.6 * sum(kept[False])
+    def count_saved_values(checkpointing):
+        sizes = []
+
+        def record(tensor):
+            sizes.append(tensor.numel())
+            return tensor
+
+        overrides = [*VARIANTS[name], "train.max_steps=3", f"train.activation_checkpointing={checkpointing}"]
+        with torch.autograd.graph.saved_tensors_hooks(record, lambda tensor: tensor):
+            train(*overrides, f"output={tmp_path / str(checkpointing)}")
+        return sum(sizes)
+
+    assert count_saved_values(checkpointing=True) < 0.6 * count_saved_values(checkpointing=False)
     assert_close(last_weights(tmp_path / "True"), last_weights(tmp_path / "False"))
 
 
@@ -85,9 +94,10 @@ def test_a_device_map_that_offloads_gives_the_same_drafter(recipe, deep_folder, 
     ]
     places = {part: "disk" if part.startswith(tuple(offloaded.split())) else "cpu" for part in parts}
     common = [f"target.model={deep_folder}", "data.max_samples=6", "data.max_new_tokens=6", "train.max_steps=2"]
-    plan = plan_run(recipe(*common, f"target.device_map={json.dumps(places)}"))
-    assert next(layers_of("", plan.target.whole().model)[1].parameters()).is_meta
-    spread, plain = job.train(plan), job.train(plan_run(recipe(*common, f"output={tmp_path / 'plain'}")))
+    context = plan_run(recipe(*common, f"target.device_map={json.dumps(places)}"))
+    assert next(layers_of("", context.target.whole().model)[1].parameters()).is_meta
+    spread = job.train(context)
+    plain = job.train(plan_run(recipe(*common, f"output={tmp_path / 'plain'}")))
     assert spread.record.target == plain.record.target
     assert_close(spread.network.state_dict(), plain.network.state_dict())
 

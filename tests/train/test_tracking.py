@@ -1,4 +1,4 @@
-"""Against the real W&B client, offline."""
+"""What reaches Weights & Biases, read from what its real client writes offline."""
 
 import getpass
 import json
@@ -24,29 +24,39 @@ from drafthead.train.warm_start import plan_run
 from support import tiny
 from support.runs import VARIANTS, dying_at, metrics, python
 
-BLOCK, HEADER = 32768, 7
+BLOCK_BYTES = 32768
+HEADER_BYTES = 7
+RECORD_ENDS = (1, 4)  # the kinds of piece that are a whole record, or its last piece
 
 
 def records(folder):
-    """The records of an offline run, which are stored as a LevelDB log."""
-    data, position, pending = next(folder.glob("*.wandb")).read_bytes(), HEADER, b""
-    while position + HEADER <= len(data):
-        if (left := -position % BLOCK) < HEADER:
-            position += left
+    """Yield the records of an offline run, which are stored as a LevelDB log."""
+    data = next(folder.glob("*.wandb")).read_bytes()
+    position = HEADER_BYTES
+    pieces = b""
+    while position + HEADER_BYTES <= len(data):
+        left_in_block = -position % BLOCK_BYTES
+        if left_in_block < HEADER_BYTES:
+            position += left_in_block
         _, length, kind = struct.unpack_from("<IHB", data, position)
-        pending += data[position + HEADER : position + HEADER + length]
-        position += HEADER + length
-        if kind in (1, 4):  # whole, or the last piece
-            yield Record.FromString(pending)
-            pending = b""
+        start = position + HEADER_BYTES
+        position = start + length
+        pieces += data[start:position]
+        if kind in RECORD_ENDS:
+            yield Record.FromString(pieces)
+            pieces = b""
 
 
-def of_kind(found, kind):
-    return [getattr(record, kind) for record in found if record.WhichOneof("record_type") == kind]
+def of_kind(run_records, kind):
+    return [getattr(record, kind) for record in run_records if record.WhichOneof("record_type") == kind]
 
 
 def values(items):
     return {item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in items}
+
+
+def history(run_records):
+    return [values(row.item) for row in of_kind(run_records, "history")]
 
 
 @pytest.fixture
@@ -68,9 +78,9 @@ def test_a_resumed_run_continues_the_same_run_and_logs_everything(recipe, tmp_pa
     result = run(tracked)
     halves = sorted((list(records(path)) for path in (tmp_path / "run/wandb").glob("offline-run-*")), key=len)
     runs = [of_kind(half, "run")[0] for half in halves]
-    assert [(one.run_id, one.project) for one in runs] == [(result.drafter.record.training.id, "mine")] * 2
+    assert [(attempt.run_id, attempt.project) for attempt in runs] == [(result.drafter.record.training.id, "mine")] * 2
 
-    first, second = ([values(row.item) for row in of_kind(half, "history")] for half in halves)
+    first, second = map(history, halves)
     assert [row["step"] for row in first] == [1, 2, 3, 4, 5]
     lines = metrics(tmp_path / "run")[3:]
     assert [{key: row[key] for key in line} for row, line in zip(second, lines, strict=False)] == lines
@@ -80,7 +90,9 @@ def test_a_resumed_run_continues_the_same_run_and_logs_everything(recipe, tmp_pa
     assert second[-1]["eval/acceptance_length"] == result.evaluation.acceptance_length
     assert of_kind(halves[1], "metric")[-1].step_metric == "step"
 
-    config = {key: value for record in of_kind(halves[1], "config") for key, value in values(record.update).items()}
+    config = {}
+    for record in of_kind(halves[1], "config"):
+        config |= values(record.update)
     saved = load_recipe(tmp_path / "run/recipe.yaml").with_method_defaults().model_dump()
     assert all(config[section] == saved[section] for section in ("drafter", "train", "generation"))
     resolved = [config["train"][key] for key in ("optimizer", "learning_rate", "loss", "unroll_depth", "batch_tokens")]
@@ -101,20 +113,20 @@ def test_a_resumed_run_continues_the_same_run_and_logs_everything(recipe, tmp_pa
 def test_the_drafter_is_uploaded_only_on_request(recipe, tmp_path, no_login):
     run(recipe("tracking.wandb=offline"))
     (folder,) = (tmp_path / "run/wandb").glob("offline-run-*")
-    found = list(records(folder))
-    assert not of_kind(found, "artifact")  # whose files would lie outside the folder
-    rows = [values(row.item) for row in of_kind(found, "history")]
+    logged = list(records(folder))
+    assert not of_kind(logged, "artifact")  # whose files would lie outside the folder
+    rows = history(logged)
     (table,) = (row["eval/by_task.path"] for row in rows if "eval/by_task.path" in row)
     assert (folder / "files" / table).is_file()
     assert not (folder / "files" / table).is_symlink()
-    assert table in [file.path for record in of_kind(found, "files") for file in record.files]
+    assert table in [file.path for record in of_kind(logged, "files") for file in record.files]
     run(recipe("tracking.wandb=offline", "tracking.upload_drafter=true"))  # asked for when all is finished
-    found = [record for path in (tmp_path / "run/wandb").glob("offline-run-*") for record in records(path)]
-    assert {artifact.type for artifact in of_kind(found, "artifact")} == {"model"}
+    logged = [record for path in (tmp_path / "run/wandb").glob("offline-run-*") for record in records(path)]
+    assert {artifact.type for artifact in of_kind(logged, "artifact")} == {"model"}
 
 
 @pytest.fixture
-def usual_staging(no_login, tmp_path, monkeypatch):
+def default_staging(no_login, tmp_path, monkeypatch):
     """Leave it to drafthead where artifacts wait for their upload, and clear that place afterwards."""
     monkeypatch.delenv("WANDB_DATA_DIR")
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "planted-user"))
@@ -125,29 +137,35 @@ def usual_staging(no_login, tmp_path, monkeypatch):
 
 def synced(run_folder):
     """Return all that `wandb sync` would send, as bytes, and the drafter's files by their names in its artifact."""
-    sent, drafter = [], {}
+    sent = []
+    drafter = {}
     for folder in run_folder.glob("wandb/offline-run-*"):
         sent += [path.read_bytes() for path in (folder / "files").rglob("*") if path.is_file()]
         for record in records(folder):
             for entry in record.artifact.manifest.contents:
-                sent.append(held := Path(entry.local_path).read_bytes())
-                drafter |= {entry.path: held} if record.artifact.type == "model" else {}
+                content = Path(entry.local_path).read_bytes()
+                sent.append(content)
+                if record.artifact.type == "model":
+                    drafter[entry.path] = content
             sent.append(record.SerializeToString())
     return b"\n".join(sent), drafter
 
 
 def opened(files, folder):
-    for name, held in files.items():
+    for name, content in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_bytes(held)
+        (folder / name).write_bytes(content)
     return open_drafter(folder)
 
 
-def test_nothing_of_the_user_or_the_machine_reaches_wandb(recipe, target_folder, tmp_path, usual_staging, monkeypatch):
+def test_nothing_of_the_user_or_the_machine_reaches_wandb(
+    recipe, target_folder, tmp_path, default_staging, monkeypatch
+):
     home = tmp_path / "planted-home"
     model = shutil.copytree(target_folder, home / "my-model")
     (home / "chat.jinja").write_text("{# planted template #}" + tiny.TEMPLATE)
-    (script := home / "planted_script.py").write_text("planted = 'code'")
+    script = home / "planted_script.py"
+    script.write_text("planted = 'code'")
     author = ["-c", "user.name=planted", "-c", "user.email=planted@example.com"]
     for git in ("init", "remote add origin ssh://planted.example/repo", "commit --allow-empty -m planted"):
         subprocess.run(["git", *author, *git.split()], cwd=home, check=True, capture_output=True)
@@ -178,15 +196,17 @@ def test_nothing_of_the_user_or_the_machine_reaches_wandb(recipe, target_folder,
     assert opened(drafter, tmp_path / "downloaded").fingerprint == open_drafter(home / "run").fingerprint
 
 
-def test_a_joint_adapter_is_uploaded_and_the_users_own_is_not(recipe, target_folder, tmp_path, usual_staging):
+def test_a_joint_adapter_is_uploaded_and_the_users_own_is_not(recipe, target_folder, tmp_path, default_staging):
     tracked = ["tracking.wandb=offline", "tracking.upload_drafter=true", "train.max_steps=2", "data.max_samples=8"]
     joint = train(plan_run(recipe(*tracked, *VARIANTS["joint"])))
     sent, files = synced(tmp_path / "run")
     assert opened(files, tmp_path / "joint").adapter.fingerprint == joint.adapter.fingerprint
     assert str(target_folder.parent).encode() not in sent
 
-    own = recipe(*tracked, f"target.adapter={tmp_path / 'run/drafter/adapter'}", f"output={tmp_path / 'tuned'}")
-    tuned = train(plan_run(own))
+    with_user_adapter = recipe(
+        *tracked, f"target.adapter={tmp_path / 'run/drafter/adapter'}", f"output={tmp_path / 'tuned'}"
+    )
+    tuned = train(plan_run(with_user_adapter))
     sent, files = synced(tmp_path / "tuned")
     assert tuned.adapter
     assert files.keys() == {"config.json", "model.safetensors"}
@@ -210,9 +230,9 @@ main()
 
 
 def test_with_no_login_it_neither_prompts_nor_connects_and_still_writes_metrics(recipe_file, tmp_path, no_login):
-    done = python("-c", WATCHED, "run", recipe_file, "tracking.wandb=auto", f"output={tmp_path / 'run'}")
-    assert done.returncode == 0, done.stderr
-    assert "FORBIDDEN" not in done.stderr, done.stderr
+    result = python("-c", WATCHED, "run", recipe_file, "tracking.wandb=auto", f"output={tmp_path / 'run'}")
+    assert result.returncode == 0, result.stderr
+    assert "FORBIDDEN" not in result.stderr, result.stderr
     assert metrics(tmp_path / "run")[0]["loss"] > 0
     assert not (tmp_path / "run/wandb").exists()
 

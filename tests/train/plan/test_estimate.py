@@ -1,3 +1,5 @@
+"""`drafthead plan`, against real tiny runs and against what is published of large targets."""
+
 import json
 import shutil
 from functools import partial
@@ -44,7 +46,7 @@ def large(tmp_path):
 
 
 def tensor_bytes(*files):
-    """Without the headers, which only a tiny file notices."""
+    """Return the size of the tensors in these files. The plan leaves out headers, which only a tiny file notices."""
     return sum(tensor.nbytes for file in files for tensor in load_file(file).values())
 
 
@@ -60,7 +62,8 @@ def tensor_bytes(*files):
 def test_parameters_and_bytes_are_those_of_a_real_run(whole_run, target, overrides):
     run = whole_run(*overrides)
     plan = estimate(load_recipe(run / "recipe.yaml", ["eval.accelerator=null"]))
-    parts, weights = plan["disk"]["parts"], last_weights(run)
+    parts = plan["disk"]["parts"]
+    weights = last_weights(run)
     trained = sum(tensor.numel() for name, tensor in weights.items() if name not in ("vocabulary", "fc_scales"))
     assert (plan["parameters"]["target"], plan["parameters"]["trained"]) == (target.model.num_parameters(), trained)
     checkpoint = max(run.glob("checkpoints/step-*"))
@@ -96,20 +99,23 @@ def test_given_answers_are_counted_as_they_are(recipe, cli, recipe_file, tmp_pat
     records = [{"prompt": text, "completion": " ban den fin" * 4} for text in tiny.prompts(60, seed=3)]
     keys = [f"data.sources={tiny.write_jsonl(tmp_path / 'given.jsonl', records)}", "data.regenerate=false"]
     keys += ["data.max_samples=null", f"output={tmp_path / 'run'}"]
-    guess, real = estimate(recipe(*keys))["tokens"], json.loads(cli("data", recipe_file, *keys, "--json").out)
+    guess = estimate(recipe(*keys))["tokens"]
+    real = json.loads(cli("data", recipe_file, *keys, "--json").out)
     assert (guess["samples"], guess["supervised_tokens"]) == (real["samples"], real["supervised_tokens"])
 
 
 @pytest.mark.parametrize("overrides", [[], EAGLE3], ids=["draft model", "eagle3"])
 def test_qwen3_32b_needs_more_than_one_card_and_fits_eight(large, overrides):
-    one, eight = large(*overrides), large(*overrides, devices=8)
-    assert round(one["parameters"]["target"] / 1e9, 1) == 32.8
-    assert one["device"]["bytes"] == 80e9
-    assert one["stages"]["data"]["fits"]
-    assert not one["stages"]["training"]["fits"]
+    single = large(*overrides)
+    eight = large(*overrides, devices=8)
+    assert round(single["parameters"]["target"] / 1e9, 1) == 32.8
+    assert single["device"]["bytes"] == 80e9
+    assert single["stages"]["data"]["fits"]
+    assert not single["stages"]["training"]["fits"]
     assert eight["fsdp"]
     assert eight["stages"]["training"]["fits"]
-    alone, shared = (plan["stages"]["training"]["hours_by_cause"] for plan in (one, eight))
+    alone = single["stages"]["training"]["hours_by_cause"]
+    shared = eight["stages"]["training"]["hours_by_cause"]
     assert (shared["target"], shared["drafter"]) == pytest.approx((alone["target"] / 8, alone["drafter"] / 8))
     assert alone["optimizer"] / 8 < shared["optimizer"] <= alone["optimizer"]  # every rank updates all weights
     assert not large(*overrides, "train.fsdp=false", devices=8)["stages"]["training"]["fits"]
@@ -183,7 +189,8 @@ def test_auto_takes_the_way_with_fewer_hours(llama_8b, devices, disk_speed, feat
 
 def test_cached_training_takes_as_long_as_a_slow_disk_does(llama_8b):
     plan = llama_8b("data.features=cached", devices=8)
-    epochs, seconds = 4, plan["stages"]["training"]["hours"] * 3600
+    epochs = 4
+    seconds = plan["stages"]["training"]["hours"] * 3600
     assert seconds == pytest.approx(epochs * plan["disk"]["parts"]["features"] / 1e9, rel=0.01)
 
 
@@ -214,9 +221,19 @@ def test_an_engine_that_cannot_serve_the_target_is_reported(large):
     assert "would be refused" in plan["notes"][0]
 
 
+def test_an_export_is_as_large_as_the_chosen_generation_of_its_engine_makes_it(llama_8b):
+    def export_bytes(generation):
+        overrides = ["drafter.norms=[]", "export.engines=[nxdi]", f"export.nxdi.generation={generation}"]
+        return llama_8b(*overrides)["disk"]["parts"]["exports"]
+
+    spared_rows = LLAMA_8B["vocab_size"] - 32000  # generation 3 has a token map
+    assert export_bytes(2) - export_bytes(3) == 4 * spared_rows * LLAMA_8B["hidden_size"]
+
+
 def test_prepared_data_is_counted_only_while_its_settings_hold(whole_run):
     saved = whole_run("drafter.method=eagle3") / "recipe.yaml"
-    same, other = (estimate(load_recipe(saved, [key]))["tokens"] for key in ("train.epochs=1", "data.max_samples=9"))
+    same = estimate(load_recipe(saved, ["train.epochs=1"]))["tokens"]
+    other = estimate(load_recipe(saved, ["data.max_samples=9"]))["tokens"]
     assert "counted" in same["basis"]
     assert (same["samples"], other["samples"]) == (80, 9)
 
@@ -225,10 +242,11 @@ def test_the_command_needs_only_a_config_and_writes_nothing(cli, tmp_path, monke
     monkeypatch.chdir(tmp_path)
     arguments = ["plan", "qwen3-8b", f"target.model={config_only(tmp_path / 'target', **QWEN_32B)}"]
     before = contents(tmp_path), list(tmp_path.iterdir())
-    done = cli(*arguments, "data.features=live")
-    assert done.code == 0
-    assert "DOES NOT FIT" in done.out
-    assert "It would fit with train.fsdp=true on" in done.out
+    result = cli(*arguments, "data.features=live")
+    assert result.code == 0
+    assert "DOES NOT FIT" in result.out
+    assert "It would fit with train.fsdp=true on" in result.out
+    assert "embedding and head" in cli(*arguments, "data.features=cached").out
     plan = json.loads(cli(*arguments, "--accelerator", "h200", "--devices", "2", "--json").out)
     assert plan["device"] == {"name": "H200", "count": 2, "bytes": 141e9}
     assert "characters" in plan["tokens"]["basis"]
@@ -248,6 +266,6 @@ def test_the_command_needs_only_a_config_and_writes_nothing(cli, tmp_path, monke
     ],
 )
 def test_bad_input_is_explained(cli, recipe_file, arguments, message):
-    done = cli("plan", recipe_file, *arguments)
-    assert done.code == 2
-    assert message in done.err
+    result = cli("plan", recipe_file, *arguments)
+    assert result.code == 2
+    assert message in result.err
