@@ -59,10 +59,12 @@ class JointTarget(TrainingTarget):
         self.target = data.train.target.whole()
         # Set past nn.Module, so that it is no submodule: distributed wrappers and checkpoints take the adapter alone.
         self.__dict__["peft_model"] = add_lora(self.target.model, self.settings)
-        self.adapter_weights = nn.ParameterDict()
+        weights = {}
         for name, weight in self.peft_model.named_parameters():
             if weight.requires_grad:
-                self.adapter_weights[name.replace(".", "/")] = weight  # a parameter's name may hold no dot
+                weights[name.replace(".", "/")] = weight  # a parameter's name may hold no dot
+        # They are sorted by name, and checkpoints hold the optimizer's state in that order.
+        self.adapter_weights = nn.ParameterDict(sorted(weights.items()))
         self._comparisons: list[_Comparison] = []
 
     def forward(self, batch: Batch, fraction_done: float) -> tuple[Batch, Tensor]:

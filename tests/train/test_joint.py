@@ -69,6 +69,17 @@ def test_the_export_computes_what_was_trained(joint_run, target, target_folder, 
     assert "top-1 agreement" in card
 
 
+def test_the_adapters_moments_are_stored_in_the_order_of_its_names(joint_run):
+    """A checkpoint knows a moment only by its index, so another order would resume stored ones wrongly."""
+    checkpoint = max(joint_run.glob("checkpoints/step-*"))
+    weights = load_file(checkpoint / "model.safetensors")
+    adapter_shapes = [weights[name].shape for name in sorted(weights) if "lora_" in name]
+    moments = load_file(checkpoint / "optimizer.safetensors")
+    num_parameters = sum(key.endswith(".exp_avg") for key in moments)
+    moment_shapes = [moments[f"{index}.exp_avg"].shape for index in range(num_parameters)]
+    assert moment_shapes[-len(adapter_shapes) :] == adapter_shapes
+
+
 def test_evaluation_runs_the_adapted_target(cli, joint_run, target_folder):
     stored = json.loads((joint_run / "eval/eval.json").read_text())
     for options in ([], ["--decode"], ["--target", joint_run / "export/vllm/target"], ["--target", target_folder]):

@@ -11,7 +11,7 @@ DEVICE_COUNTS = (2, 4, 8, 16, 32, 64)  # that are suggested
 CHECKPOINTING = "train.activation_checkpointing=true"
 
 StageMemory = Callable[[MetaRun], BytesByPart]
-Alternatives = dict[str, MetaRun]  # changed runs by their description, the cheapest first
+Alternatives = dict[str, MetaRun]  # changed runs by their description, the mildest change first
 
 
 def fits(run: MetaRun, stage_memory: StageMemory) -> bool:
@@ -25,7 +25,7 @@ def memory_cures(run: MetaRun, stage_memory: StageMemory) -> list[str]:
     if fits(_with_checkpointing(run), stage_memory):
         cures.append(CHECKPOINTING)
     for alternatives in _kinds_of_change(run, is_training=stage_memory is training_memory):
-        if cure := _cheapest_that_fits(alternatives, stage_memory):
+        if cure := _mildest_that_fits(alternatives, stage_memory):
             cures.append(cure)
     return cures
 
@@ -36,8 +36,10 @@ def _kinds_of_change(run: MetaRun, is_training: bool) -> Iterator[Alternatives]:
     yield {f"data.features=cached ({cache_gigabytes:,.0f} GB of disk)": replace(run, cached=True, fsdp=False)}
 
     if not (recipe.train.joint or recipe.target.adapter or recipe.train.fsdp):
-        for quantization in ("8bit", "4bit"):
-            yield {f"target.quantization={quantization}": _with_target_settings(run, quantization=quantization)}
+        yield {
+            "target.quantization=8bit": _with_target_settings(run, quantization="8bit"),
+            "target.quantization=4bit": _with_target_settings(run, quantization="4bit"),
+        }
 
     if not run.machine.is_cuda:  # more ranks on one CPU bring no more memory
         return
@@ -49,7 +51,7 @@ def _kinds_of_change(run: MetaRun, is_training: bool) -> Iterator[Alternatives]:
     yield {f"target.device_map=auto on {count} devices": replace(spread, num_devices=count) for count in counts}
 
 
-def _cheapest_that_fits(alternatives: Alternatives, stage_memory: StageMemory) -> str | None:
+def _mildest_that_fits(alternatives: Alternatives, stage_memory: StageMemory) -> str | None:
     for description, run in alternatives.items():
         if fits(run, stage_memory):
             return description

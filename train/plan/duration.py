@@ -4,8 +4,7 @@ import math
 from typing import NamedTuple
 
 from drafthead.configs.accelerators import Accelerator
-from drafthead.data.hidden_states.cache import TYPICAL_ROW
-from drafthead.data.hidden_states.cache_choice import CROWDED, CacheCase
+from drafthead.data.hidden_states.cache_cost import CROWDED_GPU_SHARE, TYPICAL_ROW, CacheCost
 from drafthead.data.hidden_states.speeds import Speeds
 from drafthead.data.regenerate.jobs import shards_per_group
 from drafthead.data.shards import Counts
@@ -30,20 +29,20 @@ class Duration(NamedTuple):
     seconds: dict[str, float]  # by cause. It is empty unless the accelerator was chosen by name
 
 
-def cache_case(run: MetaRun) -> CacheCase:
-    """Return the run as `data.features=auto` will see it when it chooses whether to cache hidden states."""
+def cache_cost(run: MetaRun) -> CacheCost:
+    """Return what caching hidden states would cost and save, as `data.features=auto` will work it out."""
     train_counts = run.workload.train
     rows = num_rows(train_counts + run.workload.validation)
-    target_is_large = run.machine.is_cuda and target_bytes(run) > CROWDED * run.machine.memory
+    target_is_large = run.machine.is_cuda and target_bytes(run) > CROWDED_GPU_SHARE * run.machine.memory
     would_shard = run.num_ranks > 1 and may_shard(run.recipe)
-    return CacheCase(
+    return CacheCost(
         row_bytes=run.hidden_state_bytes,
-        pass_flops=pass_flops(run.target_size, TYPICAL_ROW),
-        step_flops=_drafter_flops(run, TYPICAL_ROW),
-        rows=rows,
-        unwritten=rows,
-        uncomputed=0 if run.writes_replies else rows,
-        trained=run.num_epochs * num_rows(train_counts),
+        target_flops_per_row=pass_flops(run.target_size, TYPICAL_ROW),
+        drafter_flops_per_row=_drafter_flops(run, TYPICAL_ROW),
+        cached_rows=rows,
+        unwritten_rows=rows,
+        uncomputed_rows=0 if run.writes_replies else rows,
+        trained_rows=run.num_epochs * num_rows(train_counts),
         caching_share=1 / run.num_ranks if is_spread(run) else 1,
         crowded=target_is_large and not would_shard,
     )
@@ -76,7 +75,7 @@ def data_duration(run: MetaRun, speeds: Speeds) -> Duration:
         "features": caching_flops / flops_per_second,
     }
     if run.cached:
-        seconds["disk"] = cache_case(run).writing_seconds(speeds)
+        seconds["disk"] = cache_cost(run).writing_seconds(speeds)
     return Duration(flops, seconds)
 
 
@@ -125,7 +124,7 @@ def training_duration(run: MetaRun, speeds: Speeds) -> Duration:
         "optimizer": max(muon_flops_by_rank) / flops_per_second + update_seconds,  # all ranks wait for the busiest
     }
     if run.cached:  # the disk is read beside the steps, so only the time by which it outlasts them counts
-        seconds["disk"] = max(0, cache_case(run).reading_seconds(speeds) - sum(seconds.values()))
+        seconds["disk"] = max(0, cache_cost(run).reading_seconds(speeds) - sum(seconds.values()))
     return Duration(flops, seconds)
 
 

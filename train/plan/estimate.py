@@ -7,14 +7,14 @@ from drafthead.configs.accelerators import ACCELERATORS, AcceleratorName
 from drafthead.configs.engines.fit import planned_serving
 from drafthead.configs.engines.registry import DEFAULT_ENGINE, ENGINE_SPECS, refusal
 from drafthead.configs.schema import Recipe
-from drafthead.data.hidden_states.cache_choice import AUTO_SHARE
+from drafthead.data.hidden_states.cache_cost import MAX_DISK_SHARE
 from drafthead.data.hidden_states.speeds import MATMUL_SHARE, Speeds, host_memory
 from drafthead.models.costs.flops import matmul_flops
 from drafthead.models.device import target_dtype
 from drafthead.models.target.files import TargetFiles
 from drafthead.train.plan.cures import StageMemory, fits, memory_cures
 from drafthead.train.plan.disk import cache_parts, checkpoint_bytes, disk_parts, free_disk_bytes
-from drafthead.train.plan.duration import UTILIZATION, Duration, cache_case, data_duration, training_duration
+from drafthead.train.plan.duration import UTILIZATION, Duration, cache_cost, data_duration, training_duration
 from drafthead.train.plan.memory import data_memory, needs_sharding, training_memory
 from drafthead.train.plan.meta_run import Machine, MetaRun
 
@@ -107,10 +107,10 @@ def _would_cache(run: MetaRun, free_bytes: int, speeds: Speeds) -> bool:
     requested = run.recipe.data.features
     if requested != "auto":
         return requested == "cached"
-    if sum(cache_parts(run).values()) > AUTO_SHARE * free_bytes:
+    if sum(cache_parts(run).values()) > MAX_DISK_SHARE * free_bytes:
         return False
-    case = cache_case(run)
-    return case.is_faster(speeds) if case.needs_speeds else case.saves_passes
+    cost = cache_cost(run)
+    return cost.is_faster(speeds) if cost.needs_speeds else cost.saves_passes
 
 
 def _would_shard(run: MetaRun) -> bool:
