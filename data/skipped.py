@@ -1,4 +1,4 @@
-"""What was left out of the data, and why."""
+"""Count what was left out of the data, and why."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -8,21 +8,31 @@ PLACES_KEPT = 20
 
 @dataclass
 class Skipped:
-    counts: Counter[str] = field(default_factory=Counter)  # by reason
-    places: dict[str, list[str]] = field(default_factory=dict)  # the first files and lines of each reason
+    """How many rows or conversations were left out for each reason, with the files and lines of the first few."""
+
+    counts: Counter[str] = field(default_factory=Counter)
+    places: dict[str, list[str]] = field(default_factory=dict)
 
     def add(self, reason: str, place: str = "") -> None:
+        """Count one more for this reason, and keep its place if it is among the first."""
         self.counts[reason] += 1
-        if place and len(kept := self.places.setdefault(reason, [])) < PLACES_KEPT:
-            kept.append(place)
+        if place:
+            places = self.places.setdefault(reason, [])
+            if len(places) < PLACES_KEPT:
+                places.append(place)
 
     def __add__(self, other: "Skipped") -> "Skipped":
-        both = {
-            reason: [*self.places.get(reason, ()), *other.places.get(reason, ())][:PLACES_KEPT]
-            for reason in self.places | other.places
-        }
-        return Skipped(self.counts + other.counts, both)
+        places = {}
+        for reason in self.places | other.places:
+            of_both = self.places.get(reason, []) + other.places.get(reason, [])
+            places[reason] = of_both[:PLACES_KEPT]
+        return Skipped(self.counts + other.counts, places)
 
     def __str__(self) -> str:
-        first = {reason: f" (first at {places[0]})" for reason, places in self.places.items()}
-        return "; ".join(f"{count} {reason}{first.get(reason, '')}" for reason, count in self.counts.most_common())
+        entries = []
+        for reason, count in self.counts.most_common():
+            entry = f"{count} {reason}"
+            if reason in self.places:
+                entry += f" (first at {self.places[reason][0]})"
+            entries.append(entry)
+        return "; ".join(entries)

@@ -1,4 +1,11 @@
-"""Read sources of prompts or conversations, and account for the rows that cannot be used."""
+"""Read sources of prompts or conversations, and account for the rows that cannot be used.
+
+A source goes through three steps, each with its own modules:
+
+1. `paths` lists its files.
+2. `files` reads their records, through `json_records`, `csv_records` or `arrow_records`.
+3. `schemas` turns a record into a conversation, after `columns` has applied the user's column names.
+"""
 
 import logging
 from collections import Counter
@@ -8,28 +15,31 @@ from pathlib import Path
 from drafthead.configs.sections.base import without_secret
 from drafthead.configs.sections.data import SourceSettings
 from drafthead.data.chat.conversation import Conversation
-from drafthead.data.reader.columns import Columns, as_override, guess_columns
-from drafthead.data.reader.files import placed_rows, read_records
+from drafthead.data.reader.column_hints import as_override, guess_columns
+from drafthead.data.reader.columns import Columns
+from drafthead.data.reader.files import numbered_rows, read_records
 from drafthead.data.reader.paths import list_source
 from drafthead.data.reader.schemas import as_record, is_chat, to_conversation
 from drafthead.data.reader.unusable import BAD_ROLE, BLANK_PROMPT, CURES, NO_LAYOUT, NOT_TEXT, Gap, Unusable
 from drafthead.data.reader.values import is_blank
 from drafthead.data.skipped import Skipped
-from drafthead.errors import InputError
+from drafthead.errors import InputError, listed
 from drafthead.files import user_path
 
 SEED_PROMPTS = Path(__file__).parents[1] / "prompts" / "seeds.jsonl"
 EVALUATION_PROMPTS = Path(__file__).parents[1] / "prompts" / "evaluation.jsonl"
 MAX_UNUSABLE = 0.05
-# Unusable rows beyond the share, at which the rest of a source is not waited for. A stream's rows come slowly.
-PATIENCE, STREAM_PATIENCE = 50_000, 1000
-FILES_NAMED = 5
+# Reading stops early once the unusable rows exceed their allowed share by this many. A stream's rows come slowly.
+PATIENCE = 50_000
+STREAM_PATIENCE = 1000
+FILES_NAMED = 5  # in one warning
 _log = logging.getLogger(__name__)
 
 
 def read_conversations(path: str | Path) -> list[Conversation]:
-    """For prompts to measure on. Unusable rows are reported in a warning."""
-    source, skipped = SourceSettings.model_construct(path=without_secret(str(path))), Skipped()
+    """Return all conversations of a file of prompts to measure on, and log a warning about unusable rows."""
+    source = SourceSettings.model_construct(path=without_secret(str(path)))
+    skipped = Skipped()
     conversations = list(stream_conversations(source, skipped, in_recipe=False))
     if skipped.counts:
         _log.warning("Left out: %s.", skipped)
@@ -39,80 +49,129 @@ def read_conversations(path: str | Path) -> list[Conversation]:
 def stream_conversations(
     source: SourceSettings, skipped: Skipped, max_unusable: float = MAX_UNUSABLE, in_recipe: bool = True
 ) -> Iterator[Conversation]:
-    """In the source's own order. The share of unusable rows is judged for good at its end or its `limit`."""
-    columns, usable = Columns(source.columns), 0
-    unusable: Counter[str] = Counter()
-    examples: dict[str, tuple[str, object]] = {}
+    """Yield a source's conversations in its own order, and count its unusable rows in `skipped`.
+
+    If their share is above `max_unusable` at the source's end or its `limit`, InputError is raised. Its cure names
+    recipe keys only if the source is `in_recipe`.
+    """
+    columns = Columns(source.columns)
     gap = Gap(source.path)
-    patience = STREAM_PATIENCE if source.streaming else PATIENCE
-    for place, record in _records(source, columns, gap):
-        if all(map(is_blank, record.values())) if isinstance(record, dict) else is_blank(record):
+    tally = _Tally(source, max_unusable)
+    for place, record in _source_records(source, columns, gap):
+        if _is_blank_record(record):
             continue
         try:
             if isinstance(record, Unusable):
                 raise record
-            conversation = to_conversation(columns.apply(record), place)
+            conversation = to_conversation(columns.apply(record), origin=place)
         except Unusable as error:
-            reason = error.args[0]
-            skipped.add(reason, place)
-            unusable[reason] += 1
-            examples.setdefault(reason, (place, record))
-            if not max_unusable or unusable.total() > max_unusable * (usable + unusable.total()) + patience:
+            skipped.add(error.reason, place)
+            tally.add_unusable(error.reason, place, record)
+            if tally.is_hopeless():
                 break
         else:
-            usable += 1
+            tally.num_usable += 1
             gap.close(place)
             yield conversation
-            if usable == source.limit:
+            if tally.num_usable == source.limit:
                 break
-    rows = usable + unusable.total()
-    if not rows:
-        raise InputError(f"{source.path} is empty", "Give it at least one prompt.")
-    if not usable or unusable.total() / rows > max_unusable:
-        ((reason, count),) = unusable.most_common(1)
-        place, record = examples[reason]
-        allow = " To go on without such rows, raise data.max_unusable." if in_recipe and usable else ""
-        raise InputError(
-            f"{place}: {reason}. Of {rows} rows read from {source.path}, {unusable.total()} cannot be used"
-            + (f", {count} of them for this reason" if len(unusable) > 1 else ""),
-            _cure(reason, record, in_recipe) + allow,
-        )
-    for path in sorted(columns.unseen):
+    tally.require_enough_usable(in_recipe)
+    for path in sorted(columns.unseen_paths):
         _log.warning("No row of %s has `%s`, which `columns` names.", source.path, path)
 
 
-def _records(source: SourceSettings, columns: Columns, gap: Gap) -> Iterator[tuple[str, object]]:
-    def is_record(value: object) -> bool:
-        try:
-            return bool(to_conversation(columns.apply(value)))
-        except Unusable as error:
-            return error.args[0] == BLANK_PROMPT or any(map(is_chat, as_record(value).values()))
+class _Tally:
+    """The usable and the unusable rows of one source so far."""
 
-    files, passed_over = list_source(source)
-    for reason in dict.fromkeys(passed_over.values()):
-        names = [str(path) for path, why in passed_over.items() if why == reason]
-        more = f" and {len(names) - FILES_NAMED:,} more" if len(names) > FILES_NAMED else ""
-        _log.warning("Not read (%s): %s%s. To read one, name it.", reason, ", ".join(names[:FILES_NAMED]), more)
-    split = source.split if files == [user_path(source.path)] else None  # in a folder, it has chosen the files
-    for file in files:
-        yield from read_records(file, columns.header_names, is_record, split, gap)
+    def __init__(self, source: SourceSettings, max_unusable: float) -> None:
+        self.num_usable = 0
+        self._source = source
+        self._max_unusable = max_unusable
+        self._unusable: Counter[str] = Counter()
+        self._first_examples: dict[str, tuple[str, object]] = {}  # a place and a record for each reason
+
+    def add_unusable(self, reason: str, place: str, record: object) -> None:
+        self._unusable[reason] += 1
+        self._first_examples.setdefault(reason, (place, record))
+
+    def is_hopeless(self) -> bool:
+        """Return whether so many rows are unusable that the rest of the source is not worth reading."""
+        if self._max_unusable == 0:
+            return True
+        patience = STREAM_PATIENCE if self._source.streaming else PATIENCE
+        num_unusable = self._unusable.total()
+        return num_unusable > self._max_unusable * (self.num_usable + num_unusable) + patience
+
+    def require_enough_usable(self, in_recipe: bool) -> None:
+        """Raise InputError, with the commonest reason, if the source is empty or too much of it is unusable."""
+        path = self._source.path
+        num_unusable = self._unusable.total()
+        num_rows = self.num_usable + num_unusable
+        if not num_rows:
+            raise InputError(f"{path} is empty", "Give it at least one prompt.")
+        if self.num_usable and num_unusable / num_rows <= self._max_unusable:
+            return
+        reason, count = self._unusable.most_common(1)[0]
+        place, record = self._first_examples[reason]
+        cause = f"{place}: {reason}. Of {num_rows} rows read from {path}, {num_unusable} cannot be used"
+        if len(self._unusable) > 1:
+            cause += f", {count} of them for this reason"
+        cure = _cure(reason, record, in_recipe)
+        if in_recipe and self.num_usable:
+            cure += " To go on without such rows, raise data.max_unusable."
+        raise InputError(cause, cure)
+
+
+def _source_records(source: SourceSettings, columns: Columns, gap: Gap) -> Iterator[tuple[str, object]]:
+    """Yield the place and the record of each row in the source's files, or in its hub dataset."""
+
+    def is_record(value: object) -> bool:
+        """Return whether a JSON value is meant as one record, even a faulty one, rather than wrapping many."""
+        try:
+            to_conversation(columns.apply(value))
+        except Unusable as error:
+            return error.reason == BLANK_PROMPT or any(map(is_chat, as_record(value).values()))
+        return True
+
+    files, unread_files = list_source(source)
+    _warn_of_unread(unread_files)
     if not files:
         from drafthead.data.reader.arrow_records import hub_rows
 
-        yield from placed_rows(source.path, hub_rows(source), gap)
+        yield from numbered_rows(source.path, hub_rows(source), gap)
+        return
+    # In a folder or a glob, `split` has chosen the files. In a single JSON file, it chooses the array.
+    split = source.split if files == [user_path(source.path)] else None
+    for file in files:
+        yield from read_records(file, header_names=columns.header_names, is_record=is_record, split=split, gap=gap)
+
+
+def _warn_of_unread(reasons: dict[Path, str]) -> None:
+    names_by_reason: dict[str, list[str]] = {}
+    for path, reason in reasons.items():
+        names_by_reason.setdefault(reason, []).append(str(path))
+    for reason, names in names_by_reason.items():
+        _log.warning("Not read (%s): %s. To read one, name it.", reason, listed(names, FILES_NAMED))
+
+
+def _is_blank_record(record: object) -> bool:
+    if isinstance(record, dict):
+        return all(map(is_blank, record.values()))
+    return is_blank(record)
 
 
 def _cure(reason: str, record: object, in_recipe: bool) -> str:
-    """A guess is offered only if it does read the record."""
+    """Return what to do about an unusable record, with a guess at its columns if that guess does read it."""
     guess = guess_columns(record) if reason in (NO_LAYOUT, NOT_TEXT, BAD_ROLE) else {}
+    if not guess:
+        return CURES[reason]
     try:
         to_conversation(Columns(guess).apply(record))
     except Unusable:
-        guess = {}
-    if not guess:
         return CURES[reason]
     if in_recipe:
         return f"Say where the text is. If this guess is right, add: {as_override(guess)}"
-    if any("." in path for path in guess.values()):
+    if any("." in path for path in guess.values()):  # no renaming brings a nested value to the top
         return CURES[reason]
-    return f"If this guess is right, rename {', '.join(f'`{path}` to `{key}`' for key, path in guess.items())}."
+    renames = ", ".join(f"`{path}` to `{key}`" for key, path in guess.items())
+    return f"If this guess is right, rename {renames}."

@@ -1,116 +1,121 @@
-"""`columns`: where a layout that is no convention keeps its text, and a guess at that for the error message."""
+"""Apply a source's `columns`, which say where records of an unconventional layout keep their text."""
 
 import difflib
 import re
-import shlex
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-import yaml
-
-from drafthead.data.reader.messages import CONTENT_KEYS, ROLE_KEYS, ROLES
 from drafthead.data.reader.schemas import ANSWER_KEYS, LAYOUT_KEYS, LIST_KEYS, as_record
-from drafthead.data.reader.values import Record, decoded, first, lowered
+from drafthead.data.reader.values import Record, decoded, first_present, with_lowercase_keys
 from drafthead.errors import InputError
 
 COLUMNS = ("prompt", "input", "response", "messages", "role", "content", "text", "system", "tools", "task", "style")
+_MESSAGE_COLUMNS = ("role", "content")  # their paths lead into a message, and the others' into the record
 _ABSENT = object()
-_ASKS = re.compile(r"user|human|prompt|quest|instruct|query|input|request|^(q|src|source)$", re.I)
-_ANSWERS = re.compile(r"bot|assist|gpt|answer|respon|reply|output|complet|chosen|best|^(a|tgt|target)$", re.I)
-_LABELS = re.compile(r"(^|[\W_])(id|idx|uuid|url|date|time|name|lang|type|task|category|system|tags?)$", re.I)
+_LIST_INDEX = re.compile(r"-?\d{1,9}")
 
 
 class Columns:
-    """A record that lacks a column is read as it is, so that one mapping can serve sources of several layouts."""
+    """A mapping from conventional keys, such as `prompt`, to dotted paths into a record.
+
+    A record that lacks a column is read as it is, so that one mapping can serve sources of several layouts.
+    """
 
     def __init__(self, columns: Mapping[str, str]) -> None:
-        self.paths = {key.strip().lower(): path.strip().lower() for key, path in columns.items()}
-        if unknown := next((key for key in self.paths if key not in COLUMNS), None):
-            raise InputError(
-                f"`columns` has an unknown key `{unknown}`",
-                f"Did you mean `{difflib.get_close_matches(unknown, COLUMNS, 1, 0)[0]}`? Write it as "
-                f"{{prompt: YOUR_COLUMN}}, with these keys: {', '.join(COLUMNS)}.",
-            )
-        self.within = {key: self.paths.pop(key) for key in ("role", "content") if key in self.paths}
-        self.unseen = set(self.paths.values())
-        self.header_names = {*LAYOUT_KEYS, *self.unseen, *(path.partition(".")[0] for path in self.unseen)}
+        paths = {key.strip().lower(): path.strip().lower() for key, path in columns.items()}
+        for key in paths:
+            _require_column_key(key)
+        self._record_paths = {key: path for key, path in paths.items() if key not in _MESSAGE_COLUMNS}
+        self._message_paths = {key: path for key, path in paths.items() if key in _MESSAGE_COLUMNS}
+        # The paths that no record has had so far.
+        self.unseen_paths = set(self._record_paths.values())
+        # The names by which a table's header is told from its title.
+        self.header_names = {*LAYOUT_KEYS, *self.unseen_paths}
+        self.header_names.update(path.partition(".")[0] for path in self.unseen_paths)
 
     def apply(self, value: object) -> object:
-        if not self.paths and not self.within:
+        """Return the record with the named columns under their conventional keys."""
+        if not self._record_paths and not self._message_paths:
             return value
-        found = {key: part for key, path in self.paths.items() if (part := _at(value, path)) is not _ABSENT}
-        self.unseen.difference_update(self.paths[key] for key in found)
-        if len(found) < len(self.paths) and "messages" not in self.paths and first(as_record(value), *LIST_KEYS):
+        record = as_record(value)
+        mapped = _values_at(value, self._record_paths)
+        self.unseen_paths.difference_update(self._record_paths[key] for key in mapped)
+        lacks_a_column = len(mapped) < len(self._record_paths)
+        if lacks_a_column and "messages" not in self._record_paths and first_present(record, *LIST_KEYS):
             return value  # another source's chat, which happens to have one of the names
-        replaced = list(ANSWER_KEYS) if "response" in found else []
-        if found.keys() & {"prompt", "messages", "text"}:
-            replaced += [*LAYOUT_KEYS, "context", "history", "instances"]
-        if isinstance(found.get("prompt"), list):
-            found["turns"] = found.pop("prompt")
-        record = {key: part for key, part in as_record(value).items() if key not in replaced} | found
-        for key in LAYOUT_KEYS if self.within else ():
-            if isinstance(items := decoded(record.get(key)), list):
-                record[key] = [self._message(item) if isinstance(item, dict) else item for item in items]
+        overridden = _overridden_keys(mapped)
+        if isinstance(mapped.get("prompt"), list):
+            mapped["turns"] = mapped.pop("prompt")
+        record = {key: part for key, part in record.items() if key not in overridden} | mapped
+        if self._message_paths:
+            for key in LAYOUT_KEYS:
+                items = decoded(record.get(key))
+                if isinstance(items, list):
+                    record[key] = [self._apply_to_message(item) for item in items]
         return record
 
-    def _message(self, item: Record) -> Record:
-        found = {key: part for key, path in self.within.items() if (part := _at(item, path)) is not _ABSENT}
-        return lowered(item) | found
+    def _apply_to_message(self, item: object) -> object:
+        if not isinstance(item, dict):
+            return item
+        return with_lowercase_keys(item) | _values_at(item, self._message_paths)
 
 
-def _at(value: Any, path: str) -> Any:
-    """Follow `a.b`. Within a list, a number takes one item and a name takes that key of every item."""
+def value_at(value: Any, path: str) -> Any:
+    """Follow a lowercase path such as `a.b` into a value. A path that leads nowhere gives a private marker.
+
+    Within a list, a number takes one item, and a name takes that key of every item.
+    """
     if not path:
         return value
-    value, (step, _, rest) = decoded(value), path.partition(".")
-    if isinstance(value, dict):
-        record = lowered(value)
-        # A key may hold dots.
-        key = max((key for key in record if f"{path}.".startswith(f"{key}.")), key=len, default=None)
-        return _ABSENT if key is None else _at(record[key], path[len(key) + 1 :])
-    if not isinstance(value, list):
-        return _ABSENT
-    if re.fullmatch(r"-?\d{1,9}", step):
-        return _at(value[int(step)], rest) if -len(value) <= int(step) < len(value) else _ABSENT
-    found = [_at(item, path) if isinstance(item, dict) else _ABSENT for item in value]
-    return _ABSENT if all(one is _ABSENT for one in found) else [None if one is _ABSENT else one for one in found]
-
-
-def guess_columns(record: object) -> dict[str, str]:
-    """By the names of its keys, or else by the length of their text. Empty if nothing could be a prompt."""
-    leaves = dict(_leaves(record, ()))
-    for path, said in leaves.items():
-        if len(path) > 1 and said.lower() in ROLES and isinstance(_at(record, ".".join(path).lower()), list):
-            beside = [other for other in leaves if other[: len(path) - 1] == path[:-1] and other != path]
-            content = max(beside, key=lambda one: (one[-1].lower() in CONTENT_KEYS, len(leaves[one])), default=path)
-            inner = {"role": path[-1], "content": ".".join(content[len(path) - 1 :])}
-            usual = (*ROLE_KEYS, *CONTENT_KEYS)
-            return {"messages": ".".join(path[:-1])} | {key: name for key, name in inner.items() if name not in usual}
-    texts = [path for path in leaves if not _LABELS.search(path[-1])]
-    longest = sorted(texts, key=lambda path: -len(leaves[path]))
-    answer = next((path for path in longest if _ANSWERS.search(path[-1])), None)
-    others = [path for path in texts if path != answer and path in longest[:2]]
-    prompt = next((path for path in longest if _ASKS.search(path[-1]) and path != answer), next(iter(others), None))
-    if prompt is None:
-        return {}
-    if not _ASKS.search(prompt[-1]) and isinstance(_at(record, ".".join(prompt).lower()), list) and len(prompt) == 1:
-        return {"messages": prompt[0]}  # a list of strings, in which the two sides take turns
-    answer = answer or next((path for path in others if path != prompt), None)
-    return {"prompt": ".".join(prompt)} | ({"response": ".".join(answer)} if answer else {})
-
-
-def _leaves(value: Any, path: tuple[str, ...], depth: int = 6) -> Iterator[tuple[tuple[str, ...], str]]:
     value = decoded(value)
-    if isinstance(value, str) and value.strip() and path:
-        yield path, value
-    elif isinstance(value, dict) and depth:
-        for key, part in value.items():
-            if len(name := str(key).strip()) <= 60 and len(name.split()) <= 4 and "?" not in name:  # or it is no header
-                yield from _leaves(part, (*path, name), depth - 1)
-    elif isinstance(value, list) and value and depth:
-        yield from _leaves(value[0], path, depth - 1)
+    if isinstance(value, dict):
+        return _value_in_object(with_lowercase_keys(value), path)
+    if isinstance(value, list):
+        return _value_in_list(value, path)
+    return _ABSENT
 
 
-def as_override(columns: Mapping[str, str]) -> str:
-    flow = yaml.safe_dump(dict(columns), default_flow_style=True, sort_keys=False, allow_unicode=True, width=10_000)
-    return shlex.quote(f"data.columns={flow.strip()}")
+def _value_in_object(record: Record, path: str) -> Any:
+    # A key may itself hold dots, so the longest key that begins the path is taken.
+    matching_keys = [key for key in record if f"{path}.".startswith(f"{key}.")]
+    if not matching_keys:
+        return _ABSENT
+    key = max(matching_keys, key=len)
+    return value_at(record[key], path[len(key) + 1 :])
+
+
+def _value_in_list(items: list[Any], path: str) -> Any:
+    step, _, rest = path.partition(".")
+    if _LIST_INDEX.fullmatch(step):
+        index = int(step)
+        return value_at(items[index], rest) if -len(items) <= index < len(items) else _ABSENT
+    values = [value_at(item, path) if isinstance(item, dict) else _ABSENT for item in items]
+    if all(value is _ABSENT for value in values):
+        return _ABSENT
+    return [None if value is _ABSENT else value for value in values]
+
+
+def _values_at(value: object, paths: Mapping[str, str]) -> Record:
+    """Return the value at each path under that path's key, without the paths that lead nowhere."""
+    values = {key: value_at(value, path) for key, path in paths.items()}
+    return {key: part for key, part in values.items() if part is not _ABSENT}
+
+
+def _overridden_keys(mapped: Record) -> set[str]:
+    """Return the conventional keys that would otherwise be read in place of the mapped columns."""
+    keys: set[str] = set()
+    if "response" in mapped:
+        keys.update(ANSWER_KEYS)
+    if mapped.keys() & {"prompt", "messages", "text"}:
+        keys.update(LAYOUT_KEYS, ("context", "history", "instances"))
+    return keys
+
+
+def _require_column_key(key: str) -> None:
+    if key in COLUMNS:
+        return
+    (closest,) = difflib.get_close_matches(key, COLUMNS, n=1, cutoff=0)
+    raise InputError(
+        f"`columns` has an unknown key `{key}`",
+        f"Did you mean `{closest}`? Write it as {{prompt: YOUR_COLUMN}}, with these keys: {', '.join(COLUMNS)}.",
+    )

@@ -1,109 +1,155 @@
-"""Lists of messages and of tools, as OpenAI, ShareGPT and their relatives write them."""
+"""Read lists of messages and of tools, as OpenAI, ShareGPT and their relatives write them."""
 
 import json
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from drafthead.data.chat.conversation import Message, ToolCall
 from drafthead.data.reader.unusable import BAD_ROLE, BAD_TOOL, NOT_TEXT, Unusable
-from drafthead.data.reader.values import Record, decoded, first, is_blank, lowered, spelled, text
+from drafthead.data.reader.values import Record, as_json, as_text, decoded, first_present, is_blank, with_lowercase_keys
 
-ROLE_KEYS, CONTENT_KEYS = ("role", "from"), ("content", "value", "text")
-_SPELLINGS = {
-    "system": "system developer",
-    "user": "user human prompter customer",
-    "assistant": "assistant gpt chatgpt bing bard bot model ai agent",
-    "tool": "tool function observation ipython function_response tool_response",
-    "call": "function_call tool_call",
+ROLE_KEYS = ("role", "from")
+CONTENT_KEYS = ("content", "value", "text")
+# Each spelling of a role, with the role that it stands for. "call" is ShareGPT's message that holds only a tool call.
+ROLES = {
+    **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("user", "human", "prompter", "customer"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bing", "bard", "bot", "model", "ai", "agent"), "assistant"),
+    **dict.fromkeys(("tool", "function", "observation", "ipython", "function_response", "tool_response"), "tool"),
+    **dict.fromkeys(("function_call", "tool_call"), "call"),
 }
-ROLES = {spelling: role for role, spellings in _SPELLINGS.items() for spelling in spellings.split()}
 _MEDIA = ("image", "audio", "video", "file", "document")
 
 
+class _Content(NamedTuple):
+    """A message's content, sorted by the types of its parts."""
+
+    text: str
+    reasoning: str
+    calls: list[Any]
+
+
 def read_messages(items: list[Any]) -> list[Message]:
-    if all(isinstance(decoded(item), str) for item in items):  # the two sides take turns
-        return [Message("assistant" if at % 2 else "user", text(item)) for at, item in enumerate(items)]
+    """Return the messages of a list of objects with roles, or of bare strings in which the two sides take turns."""
+    if all(isinstance(decoded(item), str) for item in items):
+        return [Message("assistant" if index % 2 else "user", as_text(item)) for index, item in enumerate(items)]
     messages: list[Message] = []
     for item in map(decoded, items):
-        fields = lowered(item) if isinstance(item, dict) else {}
-        role = ROLES.get(text(first(fields, *ROLE_KEYS)).strip().lower())
-        if role is None:
+        fields = with_lowercase_keys(item) if isinstance(item, dict) else {}
+        spelling = as_text(first_present(fields, *ROLE_KEYS)).strip().lower()
+        if spelling not in ROLES:
             raise Unusable(BAD_ROLE)
-        message = _message(role, fields)
+        role = ROLES[spelling]
+        message = _read_message(role, fields)
         if role == "call" and messages and messages[-1].role == "assistant":  # ShareGPT splits such a turn
-            before = messages.pop()
-            message = before._replace(tool_calls=before.tool_calls + message.tool_calls)
+            previous = messages.pop()
+            message = previous._replace(tool_calls=previous.tool_calls + message.tool_calls)
         messages.append(message)
     return messages
 
 
-def _message(role: str, fields: Record) -> Message:
-    content = first(fields, *CONTENT_KEYS)
+def read_tools(value: object) -> str:
+    """Return tool definitions as a JSON list in OpenAI's shape, or "" if there are none."""
+    if value in (None, "null"):
+        return ""
+    tools = []
+    for entry in _as_list(value):
+        function = {key: part for key, part in _unwrap_function(entry).items() if key != "type"}
+        if "parameters" in function:
+            function["parameters"] = decoded(function["parameters"])
+        tools.append({"type": "function", "function": function})
+    return as_json(tools) if tools else ""
+
+
+def _read_message(role: str, fields: Record) -> Message:
+    raw_content = first_present(fields, *CONTENT_KEYS)
     if role == "tool":
-        is_parts = isinstance(content, list) and all(isinstance(part, dict) and _is_text(part) for part in content)
-        result = spelled(content) if isinstance(content, list | dict) and not is_parts else _parts(content)[0]
-        return Message(role, result, tool_call_id=text(fields.get("tool_call_id")), name=text(fields.get("name")))
-    said, thought, calls = ("", "", _listed(content)) if role == "call" else _parts(content)
+        result = _read_tool_result(raw_content)
+        return Message(role, result, tool_call_id=as_text(fields.get("tool_call_id")), name=as_text(fields.get("name")))
     if role in ("system", "user"):
-        return Message(role, said)
-    calls += _listed(first(fields, "tool_calls", "function_call"))
-    reasoning = _parts(first(fields, "reasoning_content", "reasoning", "thinking"))[0] or thought
-    context_only = fields.get("weight") == 0 or fields.get("loss") == 0
-    return Message("assistant", said, reasoning, tuple(map(_call, calls)), context_only=context_only)
+        return Message(role, _read_content(raw_content).text)
+    content = _Content("", "", calls=_as_list(raw_content)) if role == "call" else _read_content(raw_content)
+    calls = content.calls + _as_list(first_present(fields, "tool_calls", "function_call"))
+    reasoning = _read_content(first_present(fields, "reasoning_content", "reasoning", "thinking")).text
+    return Message(
+        "assistant",
+        content.text,
+        reasoning=reasoning or content.reasoning,
+        tool_calls=tuple(map(_read_call, calls)),
+        context_only=fields.get("weight") == 0 or fields.get("loss") == 0,
+    )
 
 
-def _is_text(part: Record) -> bool:
+def _read_tool_result(content: object) -> str:
+    """Return a tool's result as text. Data that is not a list of text parts is written as JSON."""
+    has_only_text_parts = isinstance(content, list) and all(map(_is_text_part, content))
+    if isinstance(content, list | dict) and not has_only_text_parts:
+        return as_json(content)
+    return _read_content(content).text
+
+
+def _is_text_part(part: object) -> bool:
+    if not isinstance(part, dict):
+        return False
     return str(part.get("type", "")).endswith("text") and ("text" in part or "value" in part)
 
 
-def _parts(content: object) -> tuple[str, str, list[Any]]:
-    """Its text, its reasoning and its tool calls."""
+def _read_content(content: object) -> _Content:
+    """Read content that is one text or a list of typed parts. Media are dropped."""
     if not isinstance(content, list):
-        return text(content), "", []
-    said, thought, calls = [], [], []
+        return _Content(as_text(content), reasoning="", calls=[])
+    texts: list[str] = []
+    reasonings: list[str] = []
+    calls: list[Any] = []
     for item in content:
-        part = lowered(item) if isinstance(item, dict) else {"text": item}
-        kind = str(part.get("type") or next(iter(part), "text")).lower()
-        value = first(part, *CONTENT_KEYS, kind)
-        if kind in ("reasoning", "thinking"):
-            thought.append(text(value))
-        elif kind in ("tool_call", "function_call"):
-            calls += _listed(value or part)
-        elif kind.endswith(("text", "value", "refusal")):
-            said.append(text(value))
-        elif not any(medium in kind for medium in _MEDIA):
+        part = with_lowercase_keys(item) if isinstance(item, dict) else {"text": item}
+        first_key = next(iter(part), "text")
+        part_type = str(part.get("type") or first_key).lower()
+        value = first_present(part, *CONTENT_KEYS, part_type)
+        if part_type in ("reasoning", "thinking"):
+            reasonings.append(as_text(value))
+        elif part_type in ("tool_call", "function_call"):
+            calls += _as_list(value or part)
+        elif part_type.endswith(("text", "value", "refusal")):
+            texts.append(as_text(value))
+        elif not any(medium in part_type for medium in _MEDIA):
             raise Unusable(NOT_TEXT)
-    return "\n".join(filter(None, said)), "\n".join(filter(None, thought)), calls
+    return _Content(_join_lines(texts), reasoning=_join_lines(reasonings), calls=calls)
 
 
-def _listed(value: object) -> list[Any]:
+def _join_lines(texts: list[str]) -> str:
+    return "\n".join(text for text in texts if text)
+
+
+def _as_list(value: object) -> list[Any]:
+    """Return the entries of a value that holds none, one or a list of them, possibly as JSON text."""
     value = decoded(value)
-    return [] if is_blank(value) else [decoded(item) for item in value] if isinstance(value, list) else [value]
+    if is_blank(value):
+        return []
+    if isinstance(value, list):
+        return [decoded(item) for item in value]
+    return [value]
 
 
-def _function(entry: object) -> Record:
-    """A call or a definition, with or without OpenAI's wrapping."""
+def _unwrap_function(entry: object) -> Record:
+    """Return the function of a call or a definition, with or without OpenAI's wrapping."""
     function = decoded(entry.get("function") or entry) if isinstance(entry, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise Unusable(BAD_TOOL)
     return function
 
 
-def _call(entry: Any) -> ToolCall:
-    function = _function(entry)
-    arguments = first(function, "arguments", "parameters", "args")
+def _read_call(entry: Any) -> ToolCall:
+    function = _unwrap_function(entry)
+    arguments = _read_arguments(first_present(function, "arguments", "parameters", "args"))
+    return ToolCall(name=as_text(function["name"]), arguments=arguments, id=as_text(entry.get("id")))
+
+
+def _read_arguments(arguments: object) -> str:
+    """Return a call's arguments as JSON in one spelling. Text that is no JSON stays as it is."""
     with suppress(ValueError, RecursionError):
         while isinstance(arguments, str):  # some logs encode them twice
             arguments = json.loads(arguments)
-    written = "{}" if is_blank(arguments) else text(arguments) if isinstance(arguments, str) else spelled(arguments)
-    return ToolCall(text(function["name"]), written, text(entry.get("id")))
-
-
-def read_tools(value: object) -> str:
-    if value in (None, "null"):
-        return ""
-    functions = [
-        {key: decoded(part) if key == "parameters" else part for key, part in function.items() if key != "type"}
-        for function in map(_function, _listed(value))
-    ]
-    return spelled([{"type": "function", "function": function} for function in functions]) if functions else ""
+    if is_blank(arguments):
+        return "{}"
+    return as_text(arguments) if isinstance(arguments, str) else as_json(arguments)

@@ -1,4 +1,4 @@
-"""The layouts in which datasets store a conversation. Keys are matched in any letter case."""
+"""Turn a record into a conversation, whichever conventional layout it has. Keys match in any letter case."""
 
 import re
 from itertools import zip_longest
@@ -7,100 +7,154 @@ from typing import Any
 from drafthead.data.chat.conversation import STYLES, Conversation, Message
 from drafthead.data.reader.messages import ROLE_KEYS, read_messages, read_tools
 from drafthead.data.reader.unusable import BLANK_PROMPT, NO_LAYOUT, NOT_JSON, NOT_TEXT, Unusable
-from drafthead.data.reader.values import Record, decoded, first, is_blank, lowered, spelled, text
+from drafthead.data.reader.values import Record, as_json, as_text, decoded, first_present, is_blank, with_lowercase_keys
 
+# In each of these, an earlier key wins over a later one.
 LIST_KEYS = ("messages", "conversations", "conversation", "turns")
 PROMPT_KEYS = ("instruction", "prompt", "question", "query", "problem", "input")
-LAYOUT_KEYS = (*LIST_KEYS, *PROMPT_KEYS, "text")
 ANSWER_KEYS = ("output", "completion", "response", "solution", "answer")
+LAYOUT_KEYS = (*LIST_KEYS, *PROMPT_KEYS, "text")
+_UNANSWERED = Message("assistant", "")
 
 
 def to_conversation(value: object, origin: str = "") -> Conversation:
+    """Return the conversation that a record holds, or raise `Unusable` with the reason why it holds none."""
     record = as_record(value)
-    # `text` often stands beside a layout, as its rendering.
-    plain = record.get("text") is not None and not first(record, *LIST_KEYS)
-    plain = plain and all(record.get(key) is None for key in PROMPT_KEYS)
-    messages = [Message("user", text(record["text"]))] if plain else _messages(record)
+    is_bare_text = _is_bare_text(record)
+    messages = [Message("user", as_text(record["text"]))] if is_bare_text else _layout_messages(record)
     prompts = [message.content for message in messages if message.role == "user"]
     if not prompts or any(map(is_blank, prompts)):
         raise Unusable(BLANK_PROMPT)
     if messages[-1].role != "assistant":
-        messages += _answer(first(record, *ANSWER_KEYS))
-    if (system := first(record, "system", "system_prompt")) and messages[0].role != "system":
-        messages[:0] = read_messages([{"role": "system", "content": system}])
-    task, style = first(record, "task", "category"), first(record, "style")
-    style = style and re.sub(r"[ _]", "-", str(style).strip().lower())
-    tools = read_tools(first(record, "tools", "functions"))
+        messages += _answer_messages(first_present(record, *ANSWER_KEYS))
+    system = first_present(record, "system", "system_prompt")
+    if system and messages[0].role != "system":
+        messages = read_messages([{"role": "system", "content": system}]) + messages
+    tools = read_tools(first_present(record, "tools", "functions"))
     return Conversation(
         tuple(messages),
-        text(task).strip() if isinstance(task, str | int) else "all",
-        style if style in STYLES else None,
-        tools,
-        plain and not tools and messages[1:] == [Message("assistant", "")],
-        origin,
+        task=_task(record),
+        style=_style(record),
+        tools=tools,
+        plain=is_bare_text and not tools and messages[1:] == [_UNANSWERED],
+        origin=origin,
     )
 
 
 def as_record(value: object) -> Record:
+    """Return a value as an object with lowercase keys. A bare list is its `turns`, and a bare string its `text`."""
     if isinstance(value, dict):
-        return lowered(value)
+        return with_lowercase_keys(value)
     if isinstance(value, list):
         return {"turns": value}
-    return {"text": value} if isinstance(value, str) else {}
-
-
-def _messages(record: Record) -> list[Message]:
-    for key in LIST_KEYS:
-        items = decoded(record.get(key))
-        if isinstance(items, dict) and all(isinstance(column, list) for column in items.values()):
-            # `datasets` has stored lists of objects as objects of lists.
-            items = [dict(zip(items, row, strict=False)) for row in zip_longest(*items.values())]
-        if isinstance(items, list) and items:
-            return _turns(items, record) if key == "turns" and not is_chat(items) else read_messages(items)
-        if isinstance(items, str) and items.lstrip().startswith("["):
-            raise Unusable(NOT_JSON)
-    if isinstance(instances := decoded(record.get("instances")), list) and instances and "instruction" in record:
-        record |= as_record(instances[0])  # Self-Instruct; the answer is taken from the record later
-    key = next((key for key in PROMPT_KEYS if key in record and not is_blank(record[key])), "")
-    if not key:
-        if first(record, *LIST_KEYS) is not None:
-            raise Unusable(NOT_TEXT)
-        raise Unusable(NO_LAYOUT if record.keys().isdisjoint(LAYOUT_KEYS) else BLANK_PROMPT)
-    if is_chat(items := decoded(record[key])):
-        return read_messages(items)
-    extra = first(record, "input", "context") if key != "input" else None
-    prompt = text(record[key])
-    if isinstance(extra, list | dict):  # passages, or data
-        extra = "\n\n".join(extra) if isinstance(extra, list) and {*map(type, extra)} == {str} else spelled(extra)
-    if extra is not None and (key != "prompt" or text(extra) not in prompt):
-        prompt += f"\n\n{text(extra)}"
-    return [*_history(decoded(record.get("history"))), Message("user", prompt)]
+    if isinstance(value, str):
+        return {"text": value}
+    return {}
 
 
 def is_chat(items: object) -> bool:
-    opening = items[0] if isinstance(items, list) and items else None
-    return isinstance(opening, dict) and not lowered(opening).keys().isdisjoint(ROLE_KEYS)
+    """Return whether a value is a list that begins with a message that names its role."""
+    if not (isinstance(items, list) and items and isinstance(items[0], dict)):
+        return False
+    return not with_lowercase_keys(items[0]).keys().isdisjoint(ROLE_KEYS)
 
 
-def _turns(prompts: list[Any], record: Record) -> list[Message]:
-    answers = decoded(first(record, *ANSWER_KEYS))
-    pairs = zip_longest(prompts, answers[: len(prompts)] if isinstance(answers, list) else [])
-    messages = _history([list(pair) for pair in pairs])
-    return messages if isinstance(answers, list) else messages[:-1]
+def _is_bare_text(record: Record) -> bool:
+    """Return whether `text` is the record's only layout. It often stands beside another, as its rendering."""
+    if record.get("text") is None or first_present(record, *LIST_KEYS):
+        return False
+    return all(record.get(key) is None for key in PROMPT_KEYS)
 
 
-def _history(pairs: Any) -> list[Message]:
-    """Alpaca's earlier turns: [[prompt, answer], ...]."""
-    if not isinstance(pairs, list):
+def _task(record: Record) -> str:
+    task = first_present(record, "task", "category")
+    return as_text(task).strip() if isinstance(task, str | int) else "all"
+
+
+def _style(record: Record) -> str | None:
+    style = first_present(record, "style")
+    if not style:
+        return None
+    style = re.sub(r"[ _]", "-", str(style).strip().lower())
+    return style if style in STYLES else None
+
+
+def _layout_messages(record: Record) -> list[Message]:
+    """Return the messages of a record that holds a list of them, or else a prompt."""
+    for key in LIST_KEYS:
+        items = _as_list_of_objects(decoded(record.get(key)))
+        if isinstance(items, list) and items:
+            is_user_turns = key == "turns" and not is_chat(items)
+            return _turn_messages(items, record) if is_user_turns else read_messages(items)
+        if isinstance(items, str) and items.lstrip().startswith("["):
+            raise Unusable(NOT_JSON)
+    instances = decoded(record.get("instances"))
+    if isinstance(instances, list) and instances and "instruction" in record:
+        # Self-Instruct. The record is changed in place, as the answer is taken from it later.
+        record.update(as_record(instances[0]))
+    for key in PROMPT_KEYS:
+        if not is_blank(record.get(key)):
+            return _prompt_messages(record, key)
+    if first_present(record, *LIST_KEYS) is not None:
+        raise Unusable(NOT_TEXT)
+    raise Unusable(NO_LAYOUT if record.keys().isdisjoint(LAYOUT_KEYS) else BLANK_PROMPT)
+
+
+def _as_list_of_objects(value: Any) -> Any:
+    """Turn an object of lists, as `datasets` has stored lists of objects, back into those. Other values stay."""
+    if isinstance(value, dict) and all(isinstance(column, list) for column in value.values()):
+        return [dict(zip(value, row, strict=False)) for row in zip_longest(*value.values())]
+    return value
+
+
+def _prompt_messages(record: Record, prompt_key: str) -> list[Message]:
+    """Return the earlier turns of a record, and then its prompt with any `input` or `context` joined to it."""
+    items = decoded(record[prompt_key])
+    if is_chat(items):
+        return read_messages(items)
+    prompt = as_text(record[prompt_key])
+    context = None if prompt_key == "input" else first_present(record, "input", "context")
+    if context is not None:
+        context_text = _context_text(context)
+        is_in_prompt_already = prompt_key == "prompt" and context_text in prompt
+        if not is_in_prompt_already:
+            prompt += f"\n\n{context_text}"
+    return [*_history_messages(decoded(record.get("history"))), Message("user", prompt)]
+
+
+def _context_text(context: object) -> str:
+    if isinstance(context, list) and all(isinstance(passage, str) for passage in context):
+        return as_text("\n\n".join(context))
+    return as_json(context) if isinstance(context, list | dict) else as_text(context)
+
+
+def _turn_messages(prompts: list[Any], record: Record) -> list[Message]:
+    """Return the user's turns, each followed by its answer if the record has a list of answers."""
+    answers = decoded(first_present(record, *ANSWER_KEYS))
+    if isinstance(answers, list):
+        return _history_messages([list(pair) for pair in zip_longest(prompts, answers[: len(prompts)])])
+    # A single answer belongs to the last turn, and is added by the caller.
+    return _history_messages([[prompt, None] for prompt in prompts])[:-1]
+
+
+def _history_messages(history: Any) -> list[Message]:
+    """Return Alpaca's earlier turns, which are [[prompt, answer], ...] or a list of messages."""
+    if not isinstance(history, list):
         return []
-    if not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
-        return read_messages(pairs)
-    return [Message(role, text(said)) for pair in pairs for role, said in zip(("user", "assistant"), pair, strict=True)]
+    if not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+        return read_messages(history)
+    messages = []
+    for prompt, answer in history:
+        messages += [Message("user", as_text(prompt)), Message("assistant", as_text(answer))]
+    return messages
 
 
-def _answer(value: Any) -> list[Message]:
-    """Labels, such as a list of all right answers, leave the prompt unanswered."""
-    if is_chat(items := decoded(value)):
+def _answer_messages(answer: Any) -> list[Message]:
+    """Return the messages that end a conversation. Labels, such as a list of all right answers, are no answer."""
+    items = decoded(answer)
+    if is_chat(items):
         messages = read_messages(items)
-        return messages if messages[-1].role == "assistant" else [*messages, Message("assistant", "")]
-    return [Message("assistant", "" if isinstance(value, list | dict) else text(value))]
+        return messages if messages[-1].role == "assistant" else [*messages, _UNANSWERED]
+    if isinstance(answer, list | dict):
+        return [_UNANSWERED]
+    return [Message("assistant", as_text(answer))]

@@ -1,4 +1,4 @@
-"""Why a row cannot be used and how to mend it, and the limits of what is read."""
+"""The reasons why a row cannot be used, how to fix each, and the limits of what is read."""
 
 from dataclasses import dataclass
 
@@ -7,13 +7,21 @@ from drafthead.errors import InputError
 MAX_RECORD = 16_000_000  # characters
 MAX_NESTING = 100
 # Between two usable rows. A spreadsheet may save all of its 1,048,576 rows, however many are empty.
-MAX_GAP_ROWS, MAX_GAP_CHARACTERS = 1_100_000, 8 * MAX_RECORD
+MAX_GAP_ROWS = 1_100_000
+MAX_GAP_CHARACTERS = 8 * MAX_RECORD
 
-NOT_JSON, NOT_UTF8, BAD_CELLS = "not valid JSON", "not UTF-8 text", "cells that do not fit the header"
-NO_LAYOUT, BLANK_PROMPT, NOT_TEXT = "no known layout", "blank prompt", "content that is not text"
-BAD_ROLE, BAD_TOOL, TOO_BIG = "message without a known role", "unreadable tool or call", "too long or too deeply nested"
+# These are keys of `skipped` in the commands' JSON.
+NOT_JSON = "not valid JSON"
+NOT_UTF8 = "not UTF-8 text"
+BAD_CELLS = "cells that do not fit the header"
+NO_LAYOUT = "no known layout"
+BLANK_PROMPT = "blank prompt"
+NOT_TEXT = "content that is not text"
+BAD_ROLE = "message without a known role"
+BAD_TOOL = "unreadable tool or call"
+TOO_BIG = "too long or too deeply nested"
 CURES = {
-    NOT_JSON: "Mend or delete that line. A file that is not JSON must end in .csv, .tsv or .txt.",
+    NOT_JSON: "Fix or delete that line. A file that is not JSON must end in .csv, .tsv or .txt.",
     NOT_UTF8: 'Save the file as UTF-8 (in a spreadsheet, "CSV UTF-8").',
     BAD_CELLS: "Put quotes around a cell that holds the separator or a quote, and double the quotes within it.",
     NO_LAYOUT: "Give each record a key, or the table a header, named `prompt`, `messages` or `text`.",
@@ -26,33 +34,40 @@ CURES = {
 
 
 class Unusable(Exception):
-    """Its one argument is a key of CURES. A file's reader yields it in place of a record, and goes on."""
+    """A row cannot be used, for a reason in CURES. A file's reader yields this in place of the record, and goes on."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(reason)
+        self.reason = reason
 
 
 @dataclass
 class Gap:
-    """What has been read since the last usable row. It is bounded, as a small gzip file can unpack without end."""
+    """How much was read since the last usable row. It is bounded, as a small gzip file can unpack without end."""
 
     source: str
-    behind: str = ""  # the place of that row
+    last_usable_place: str = ""
     rows: int = 0
     characters: int = 0
 
-    def widen(self, rows: int, characters: int) -> None:
+    def widen(self, *, rows: int = 0, characters: int = 0) -> None:
+        """Count what has just been read, and raise InputError if the gap is now beyond its limits."""
         self.rows += rows
         self.characters += characters
         if self.rows > MAX_GAP_ROWS or self.characters > MAX_GAP_CHARACTERS:
             size = f"{MAX_GAP_ROWS:,} rows" if self.rows > MAX_GAP_ROWS else f"{MAX_GAP_CHARACTERS:,} characters"
-            where = f"behind {self.behind}" if self.behind else f"at the start of {self.source}"
+            where = f"after {self.last_usable_place}" if self.last_usable_place else f"at the start of {self.source}"
             raise InputError(f"Nothing can be used in over {size} {where}", "Delete the empty or broken rows there.")
 
     def close(self, place: str) -> None:
-        self.behind = place
-        self.rows = self.characters = 0
+        """Start counting anew, as the row at this place is usable."""
+        self.last_usable_place = place
+        self.rows = 0
+        self.characters = 0
 
 
-def too_long(place: str) -> InputError:
-    """This ends the file, as the search for the next record could take any time."""
+def record_too_long(place: str) -> InputError:
+    """Return the error for a record beyond the limit. It ends the file, as the next record could be any way off."""
     return InputError(
         f"{place}: no record ends within {MAX_RECORD:,} characters",
         "Shorten or delete that record, or close its open quote or bracket.",

@@ -1,4 +1,4 @@
-"""The values within a record, however a file's format has stored them."""
+"""Read the values within a record alike, however a file's format has stored them."""
 
 import ast
 import json
@@ -9,28 +9,34 @@ from drafthead.data.chat.conversation import encodable
 from drafthead.data.reader.unusable import MAX_NESTING, MAX_RECORD, NOT_TEXT, TOO_BIG, Unusable
 
 Record = dict[str, Any]
-MAX_LITERAL = 1_000_000  # Python's parser takes far more memory than JSON's
+MAX_PYTHON_LITERAL = 1_000_000  # characters, as Python's parser takes far more memory than JSON's
 
 
-def lowered(record: dict[Any, Any]) -> Record:
+def with_lowercase_keys(record: dict[Any, Any]) -> Record:
+    """Return a copy of an object whose keys are lowercase and have no spaces around them."""
     return {str(key).strip().lower(): value for key, value in record.items()}
 
 
 def is_blank(value: object) -> bool:
+    """Return whether a value is missing, empty or only whitespace."""
     if isinstance(value, str):
         return not value or value.isspace()
-    return not value if isinstance(value, list | dict) else value is None or value != value  # pandas writes NaN
+    if isinstance(value, list | dict):
+        return not value
+    is_nan = value != value  # which pandas writes for a missing value
+    return value is None or is_nan
 
 
-def first(record: Record, *keys: str) -> Any:
-    """The first of these keys' values that is not blank."""
+def first_present(record: Record, *keys: str) -> Any:
+    """Return the first of these keys' values that is not blank, or None."""
     for key in keys:
         if key in record and not is_blank(record[key]):
             return record[key]
     return None
 
 
-def text(value: object) -> str:
+def as_text(value: object) -> str:
+    """Return a string or a number as text that a tokenizer takes, and "" for a missing value."""
     if isinstance(value, str):
         if len(value) > MAX_RECORD:
             raise Unusable(TOO_BIG)
@@ -40,23 +46,32 @@ def text(value: object) -> str:
     return "" if is_blank(value) else str(value)
 
 
+def as_json(value: object) -> str:
+    """Return a value as JSON text, spelt as chat templates write it."""
+    if _nests_too_deeply(value):
+        raise Unusable(TOO_BIG)
+    return as_text(json.dumps(value, ensure_ascii=False, default=str, skipkeys=True))
+
+
 def decoded(value: Any) -> Any:
-    """The list or object that a cell holds as JSON, or as pandas prints it. Anything else stays as it is."""
-    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
-        printed = value.startswith(("[", "{'")) and "'" in value and len(value) < MAX_LITERAL
-        with suppress(ValueError, RecursionError):
-            return json.loads(value, strict=False)
+    """Return the list or object that a cell holds as JSON, or as pandas prints it. Any other value stays as it is."""
+    if not (isinstance(value, str) and value.lstrip().startswith(("[", "{"))):
+        return value
+    with suppress(ValueError, RecursionError):
+        return json.loads(value, strict=False)
+    if value.startswith(("[", "{'")) and "'" in value and len(value) < MAX_PYTHON_LITERAL:
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            return ast.literal_eval(value) if printed else value
+            return ast.literal_eval(value)
     return value
 
 
-def spelled(value: object) -> str:
-    """JSON as chat templates write it."""
-    level = [value]
+def _nests_too_deeply(value: object) -> bool:
+    values_at_depth = [value]
     for _ in range(MAX_NESTING + 1):
-        nested = [one.values() if isinstance(one, dict) else one for one in level if isinstance(one, list | dict)]
-        if not nested:
-            return text(json.dumps(value, ensure_ascii=False, default=str, skipkeys=True))
-        level = [item for items in nested for item in items]
-    raise Unusable(TOO_BIG)
+        containers = [item for item in values_at_depth if isinstance(item, list | dict)]
+        if not containers:
+            return False
+        values_at_depth = []
+        for container in containers:
+            values_at_depth.extend(container.values() if isinstance(container, dict) else container)
+    return True
