@@ -21,6 +21,10 @@ class Skipped:
             if len(places) < PLACES_KEPT:
                 places.append(place)
 
+    def copy(self) -> "Skipped":
+        """Return a copy that can be added to without changing this one."""
+        return self + Skipped()
+
     def __add__(self, other: "Skipped") -> "Skipped":
         places = {}
         for reason in self.places | other.places:

@@ -7,16 +7,26 @@ from typing import Any, NamedTuple
 from drafthead.data.splits.text_keys import context_key, text_key, word_key
 from drafthead.files import digest
 
-STYLES = STRUCTURED, OPEN_ENDED = "structured", "open-ended"
+STRUCTURED = "structured"
+OPEN_ENDED = "open-ended"
+STYLES = (STRUCTURED, OPEN_ENDED)
 
 
 class ToolCall(NamedTuple):
+    """An assistant's call of a tool."""
+
     name: str
     arguments: str  # JSON in one spelling; or the text as it was, if that is no JSON
     id: str = ""
 
+    def as_openai(self) -> dict[str, Any]:
+        """Return the call in the shape of OpenAI's chat API."""
+        return {"id": self.id, "type": "function", "function": {"name": self.name, "arguments": self.arguments}}
+
 
 class Message(NamedTuple):
+    """One message of a conversation. Stored hashes depend on the order of these fields."""
+
     role: str  # system, user, assistant or tool
     content: str  # empty for an answer that is yet to be written
     reasoning: str = ""
@@ -26,16 +36,19 @@ class Message(NamedTuple):
     context_only: bool = False  # an answer that its record says not to learn from
 
     def as_openai(self) -> dict[str, Any]:
-        calls = [
-            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
-            for call in self.tool_calls
-        ]
-        extra = {"reasoning_content": self.reasoning, "tool_calls": calls}
-        extra |= {"tool_call_id": self.tool_call_id, "name": self.name}
-        return {"role": self.role, "content": self.content} | {key: value for key, value in extra.items() if value}
+        """Return the message in the shape of OpenAI's chat API, without the optional fields that are empty."""
+        optional = {
+            "reasoning_content": self.reasoning,
+            "tool_calls": [call.as_openai() for call in self.tool_calls],
+            "tool_call_id": self.tool_call_id,
+            "name": self.name,
+        }
+        return {"role": self.role, "content": self.content} | {key: value for key, value in optional.items() if value}
 
 
 class GivenText(NamedTuple):
+    """The hash and the size of a text that the target is given and does not write."""
+
     key: int
     characters: int
     from_user: bool
@@ -43,7 +56,7 @@ class GivenText(NamedTuple):
 
 @dataclass(frozen=True)
 class Conversation:
-    """It has a user message, and ends with an assistant message."""
+    """A conversation that has at least one user message, and ends with an assistant message."""
 
     messages: tuple[Message, ...]
     task: str = "all"
@@ -54,56 +67,73 @@ class Conversation:
 
     @staticmethod
     def of_prompt(prompt: str, task: str = "all") -> "Conversation":
+        """Return a conversation of one user message that awaits its answer."""
         return Conversation((Message("user", encodable(prompt)), Message("assistant", "")), task)
 
     @property
     def answer_indices(self) -> list[int]:
-        """The assistant messages that answer the user. A greeting that opens the chat is only context."""
+        """The indices of the assistant messages that answer the user. A greeting before that is only context."""
         roles = [message.role for message in self.messages]
-        return [i for i in range(roles.index("user"), len(roles)) if roles[i] == "assistant"]
+        return [index for index in range(roles.index("user"), len(roles)) if roles[index] == "assistant"]
 
     @property
     def opening(self) -> tuple[Message, ...]:
-        """All that comes before the first answer."""
+        """The messages before the first answer."""
         return self.messages[: self.answer_indices[0]]
 
     @property
     def uses_tools(self) -> bool:
+        """Whether the conversation defines or calls a tool."""
         return bool(self.tools) or any(message.tool_calls for message in self.messages)
 
     @property
     def given_texts(self) -> list[GivenText]:
-        """All that the target is given and does not write: the tools, and each message that is no answer."""
-        answers = set(self.answer_indices)
-        texts = [(self.tools, False)]
-        texts += [(said.content, said.role == "user") for i, said in enumerate(self.messages) if i not in answers]
-        return [
-            GivenText(text_key(text) if from_user else context_key(text), len(text), from_user)
-            for text, from_user in texts
-            if text or from_user
-        ]
+        """The texts that the target is given and does not write: the tools, and each message that is no answer."""
+        answer_indices = set(self.answer_indices)
+        texts = []
+        if self.tools:
+            texts.append(GivenText(context_key(self.tools), len(self.tools), from_user=False))
+        for index, message in enumerate(self.messages):
+            if message.role == "user":
+                texts.append(GivenText(text_key(message.content), len(message.content), from_user=True))
+            elif message.content and index not in answer_indices:
+                texts.append(GivenText(context_key(message.content), len(message.content), from_user=False))
+        return texts
 
     @property
     def key(self) -> int:
-        """A number for all that it gives the target, the same whatever the case and spacing."""
+        """A hash of all that the target is given, which is the same whatever the case and spacing."""
         return int(digest([text.key for text in self.given_texts]), 16)
 
     @property
     def prompt_keys(self) -> list[int]:
-        """A number for the words of each user message, as shards store it."""
+        """A hash of the words of each user message, as shards store it."""
         return [word_key(message.content) for message in self.messages if message.role == "user"]
 
     def as_prompt_record(self) -> dict[str, Any]:
-        """All but the last answer, in a layout that reads back the same."""
-        tags = {"task": self.task} | ({"style": self.style} if self.style else {})
+        """Return all but the last answer as a JSON record, which the reader turns back into this conversation."""
+        record: dict[str, Any] = {"task": self.task}
+        if self.style:
+            record["style"] = self.style
         if self.plain:
-            return tags | {"text": self.messages[0].content}
-        messages = [found.as_openai() | ({"weight": 0} if found.context_only else {}) for found in self.messages[:-1]]
-        if self.messages[-2].role == "assistant":  # or that one would be taken for the last answer
-            messages.append(Message("assistant", "").as_openai())
-        return tags | {"messages": messages} | ({"tools": json.loads(self.tools)} if self.tools else {})
+            record["text"] = self.messages[0].content
+            return record
+        messages = list(self.messages[:-1])
+        if messages[-1].role == "assistant":  # which would be read as the last answer
+            messages.append(Message("assistant", ""))
+        record["messages"] = [_as_weighted_record(message) for message in messages]
+        if self.tools:
+            record["tools"] = json.loads(self.tools)
+        return record
 
 
 def encodable(text: str) -> str:
-    """JSON and command lines can hold half of a surrogate pair, which no tokenizer takes."""
+    """Return the text with "?" for any half of a surrogate pair. JSON can hold one, but no tokenizer takes it."""
     return text.encode(errors="replace").decode()
+
+
+def _as_weighted_record(message: Message) -> dict[str, Any]:
+    record = message.as_openai()
+    if message.context_only:
+        record["weight"] = 0
+    return record

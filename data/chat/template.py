@@ -1,4 +1,8 @@
-"""One chat template, as text. What it can do is found by rendering markers, never from a model's name."""
+"""Render conversations as text with one chat template.
+
+What a template can do is found by probing it: by rendering small conversations whose texts are markers, and looking
+where those appear. It is never told from a model's name.
+"""
 
 import json
 import re
@@ -13,147 +17,242 @@ from drafthead.data.chat.conversation import Message, ToolCall
 from drafthead.data.chat.tool_calls import ANY_ID, SHORT_ID, with_ids
 from drafthead.errors import InputError, first_line
 
-MARKER, SECOND, THIRD = "\ue000", "\ue001", "\ue002"  # private use: no template changes them
-OPEN, CLOSE = "<think>", "</think>"
+THINK_OPEN = "<think>"
+THINK_CLOSE = "</think>"
 REFUSED = "refused by the chat template"
-QUESTION, ANSWER = Message("user", "?"), Message("assistant", MARKER)
-_PARAMETERS = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}, "required": ["x"]}
-TOOLS = json.dumps([{"type": "function", "function": {"name": "f", "description": THIRD, "parameters": _PARAMETERS}}])
 
-CALL = Message("assistant", "", tool_calls=(ToolCall("f", f'{{"x": "{MARKER}"}}', "a" * 9),))
-RESULT = Message("tool", SECOND, tool_call_id="a" * 9, name="f")
+# Characters for private use, which no template changes.
+MARKER = "\ue000"
+_SECOND_MARKER = "\ue001"
+_TOOL_MARKER = "\ue002"
+
+# The messages and the tool that templates are probed with.
+_QUESTION = Message("user", "?")
+_ANSWER = Message("assistant", MARKER)
+_REASONED_ANSWER = _ANSWER._replace(reasoning=_SECOND_MARKER)
+_TOOL_CALL = ToolCall(name="f", arguments=f'{{"x": "{MARKER}"}}', id="a" * 9)
+_CALLING_ANSWER = Message("assistant", "", tool_calls=(_TOOL_CALL,))
+_RESULT = Message("tool", _SECOND_MARKER, tool_call_id=_TOOL_CALL.id, name=_TOOL_CALL.name)
+_PARAMETERS = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}, "required": ["x"]}
+_FUNCTION = {"name": _TOOL_CALL.name, "description": _TOOL_MARKER, "parameters": _PARAMETERS}
+PROBE_TOOLS = json.dumps([{"type": "function", "function": _FUNCTION}])
 
 
 class Closing(NamedTuple):
-    """What a template writes behind an answer."""
+    """The text that a template writes behind an answer."""
 
-    last: str  # when it is the last message
-    earlier: str  # when the chat goes on, up to the next message's content
+    as_last: str  # when the answer is the last message
+    before_next: str  # when the chat goes on, up to the next message's content
+
+
+class _ReplyShape(NamedTuple):
+    """What a template writes around the parts of an answer. The last two are empty if it prints no reasoning."""
+
+    before_bare_content: str = ""
+    before_reasoning: str = ""
+    after_reasoning: str = ""
 
 
 class TemplateRefusal(InputError):
-    def __init__(self, why: str, reason: str) -> None:
+    """A template cannot render a conversation. `reason` quotes no data, so that refusals can be counted by it."""
+
+    def __init__(self, detail: str, reason: str) -> None:
         self.reason = f"{REFUSED}: {reason}"
-        super().__init__(f"A prompt was {REFUSED}: {why}", "Correct its roles, the template or template_args.")
+        super().__init__(f"A prompt was {REFUSED}: {detail}", "Correct its roles, the template or template_args.")
+
+
+def apply_template(
+    tokenizer: PreTrainedTokenizerBase,
+    records: list[dict[str, Any]],
+    *,
+    tools: str,
+    arguments: Mapping[str, Any],
+    as_prompt: bool,
+    source: str | None = None,
+) -> str:
+    """Render messages in OpenAI's shape with a template's `source`, or with the tokenizer's own template.
+
+    With `as_prompt`, the text ends where the next answer begins. Any failure raises TemplateRefusal.
+    """
+    try:
+        options = dict(arguments)
+        if tools:
+            options["tools"] = json.loads(tools)
+        text = tokenizer.apply_chat_template(
+            records, chat_template=source, add_generation_prompt=as_prompt, tokenize=False, **options
+        )
+    except Exception as error:  # a template is a program, and may raise anything
+        detail = first_line(error)
+        quotes_no_data = source is not None and detail in source
+        raise TemplateRefusal(detail, reason=detail if quotes_no_data else type(error).__name__) from None
+    return str(text)
 
 
 class Template:
+    """A chat template, with what probing has found out about it.
+
+    `source` is its Jinja text, and `arguments` go to it at each rendering. `probe_tools` are for a template that
+    cannot render without any tools.
+    """
+
     def __init__(
-        self, tokenizer: PreTrainedTokenizerBase, source: str, arguments: Mapping[str, Any], tools: str = ""
+        self, tokenizer: PreTrainedTokenizerBase, source: str, arguments: Mapping[str, Any], probe_tools: str = ""
     ) -> None:
-        """`tools` is for a template that cannot render without any."""
-        self.tokenizer, self.source, self.arguments, self._tools = tokenizer, source, arguments, tools
-        self._parses = True
-        self._asked = self._probe([QUESTION], tools, prompt=True)
-        self._header = self._probe([QUESTION, ANSWER], tools).partition(MARKER)[0]
-        self._tags = OPEN in source or CLOSE in source
-        self._field = SECOND in self._probe([QUESTION, ANSWER._replace(reasoning=SECOND)], tools)
-        self._may_think = not self._asked.rstrip().endswith(CLOSE)
-        # Most templates encode a call's arguments, so take an object, as servers give it. Some paste them.
-        if not self._shows(CALL):
-            self._parses = False  # so that the next probe gives the arguments as text
-            if not self._shows(CALL):  # it prints them in neither form
-                self._parses = True
-        self._prints_calls = self._shows(CALL)
-        usual_id = CALL._replace(tool_calls=(CALL.tool_calls[0]._replace(id="call_1"),))
-        takes_any_id = self._probe([QUESTION, usual_id, RESULT._replace(tool_call_id="call_1")], TOOLS)
-        self._ids = ANY_ID if takes_any_id else SHORT_ID
-        self._field_beside_calls = self._shows(CALL._replace(reasoning=THIRD * 2), THIRD * 2)
-        self._lead = self._thought = self._between = ""  # before bare content, before reasoning, and after it
-        with suppress(TemplateRefusal):
-            self._lead = self.answer([QUESTION, ANSWER], tools, self._asked).partition(MARKER)[0]
-            shape = self.answer([QUESTION, ANSWER._replace(reasoning=SECOND)], tools, self._asked)
-            if found := re.match(f"(.*){SECOND}(.*){MARKER}", shape, re.DOTALL):
-                self._thought, self._between = found[1].strip() or OPEN, found[2].strip()
+        self._tokenizer = tokenizer
+        self._source = source
+        self._arguments = arguments
+        self._probe_tools = probe_tools
+
+        # Most templates encode a call's arguments, so they take an object, as servers give it. Some paste text.
+        self._takes_argument_objects = True
+        if not self._prints_in_call(MARKER):
+            self._takes_argument_objects = False
+            if not self._prints_in_call(MARKER):  # it prints them in neither form
+                self._takes_argument_objects = True
+        self._prints_calls = self._prints_in_call(MARKER)
+        self._id_pattern = ANY_ID if self._takes_call_id("call_1") else SHORT_ID
+
+        # A bare question as a prompt, and as it stands before an answer's content. The two may differ.
+        self._question_prompt = self._probe([_QUESTION], probe_tools, as_prompt=True)
+        self._question_before_content = self._probe([_QUESTION, _ANSWER], probe_tools).partition(MARKER)[0]
+
+        self._knows_think_tags = THINK_OPEN in source or THINK_CLOSE in source
+        self._is_thinking_off = self._question_prompt.rstrip().endswith(THINK_CLOSE)
+        self._prints_reasoning = _SECOND_MARKER in self._probe([_QUESTION, _REASONED_ANSWER], probe_tools)
+        reasoning = _TOOL_MARKER * 2  # which stands nowhere else in the probe
+        self._prints_reasoning_of_calls = self._prints_in_call(reasoning, reasoning=reasoning)
+        self._reply_shape = self._probe_reply_shape()
+
+    def render(self, messages: Sequence[Message], tools: str = "", as_prompt: bool = False) -> str:
+        """Return the text of these messages. With `as_prompt`, it ends where the next answer begins."""
+        records = [self._as_record(message) for message in messages]
+        return apply_template(
+            self._tokenizer, records, tools=tools, arguments=self._arguments, as_prompt=as_prompt, source=self._source
+        )
 
     def fit(self, messages: Sequence[Message]) -> list[Message]:
         """Return the messages as a client would send them. Nothing is added for what the template does not print."""
-        found = [self._with_reasoning(message) if message.role == "assistant" else message for message in messages]
-        return with_ids(found, self._ids)
+        fitted = [self._fit_reasoning(message) if message.role == "assistant" else message for message in messages]
+        return with_ids(fitted, self._id_pattern)
 
-    def answer(self, messages: Sequence[Message], tools: str, prompt: str) -> str:
-        """The last message as the target would write it behind `prompt`, and what the template puts after it."""
-        last, end = messages[-1], prompt.rstrip() if self._tags else ""
-        if last.tool_calls and not (self._prints_calls or last.content.strip()):
+    def render_answer(self, messages: Sequence[Message], tools: str, prompt: str) -> str:
+        """Return the last message as the target would write it behind `prompt`, and what the template puts after it."""
+        answer = messages[-1]
+        if answer.tool_calls and not self._prints_calls and not answer.content.strip():
             return ""
-        last = last._replace(reasoning="") if end.endswith(CLOSE) else last
-        # Where an answer changes what stands before it, it is rendered behind a bare question instead. Where even
-        # that is opened otherwise than a prompt, the answer begins where its content would.
-        attempts = [([*messages[:-1], last], tools, prompt), ([QUESTION, last], self._tools, self._asked)]
-        attempts *= self._header.startswith(self._asked)
-        for shown, given, before in [*attempts, ([QUESTION, last._replace(reasoning="")], self._tools, self._header)]:
-            if (whole := self.render(shown, given)).startswith(before):
-                text = whole[len(before) :]
-                if end.endswith(OPEN) and CLOSE not in text:
-                    return f"{last.reasoning}\n{CLOSE}\n\n{text}"
-                inline = self._tags and last.reasoning and not self._has_field(last)
-                return f"{OPEN}\n{last.reasoning}\n{CLOSE}\n\n{text}" if inline else text
-        raise TemplateRefusal(*["an answer does not follow its prompt"] * 2)
+        prompt_opens_thinking = self._knows_think_tags and prompt.rstrip().endswith(THINK_OPEN)
+        prompt_closes_thinking = self._knows_think_tags and prompt.rstrip().endswith(THINK_CLOSE)
+        if prompt_closes_thinking:
+            answer = answer._replace(reasoning="")
+        text = self._text_behind_prompt(messages[:-1], answer, tools, prompt)
+        if prompt_opens_thinking and THINK_CLOSE not in text:
+            return f"{answer.reasoning}\n{THINK_CLOSE}\n\n{text}"
+        if self._knows_think_tags and answer.reasoning and not self._prints_reasoning_of(answer):
+            return f"{THINK_OPEN}\n{answer.reasoning}\n{THINK_CLOSE}\n\n{text}"
+        return text
 
-    def split(self, reply: str, prompt_end: str) -> tuple[str, str]:
-        """The reasoning and the content of a written reply, which may have been cut in either."""
-        reasoning, ended, content = reply.partition(self._between) if self._between else (reply, "", "")
-        opened = prompt_end.rstrip().endswith(OPEN) or reply.lstrip().startswith(self._thought)
-        if ended or (self._between and opened):
-            return reasoning.strip().removeprefix(self._thought).strip(), content.lstrip("\n")
-        return "", reply.removeprefix(self._lead)
+    def split_reply(self, reply: str, prompt_end: str) -> tuple[str, str]:
+        """Return the reasoning and the content of a written reply, which may have been cut in either."""
+        shape = self._reply_shape
+        if shape.after_reasoning:
+            reasoning, separator, content = reply.partition(shape.after_reasoning)
+            prompt_opens_thinking = prompt_end.rstrip().endswith(THINK_OPEN)
+            if separator or prompt_opens_thinking or reply.lstrip().startswith(shape.before_reasoning):
+                return reasoning.strip().removeprefix(shape.before_reasoning).strip(), content.lstrip("\n")
+        return "", reply.removeprefix(shape.before_bare_content)
 
-    def closing(self, of_call: bool = False) -> Closing:
-        """Return what follows an ordinary answer, or what follows the arguments of a call."""
-        answer, following, tools = ANSWER, Message("user", SECOND), self._tools
-        if of_call:
-            answer = CALL if self._prints_calls else CALL._replace(content=MARKER)
-            following, tools = RESULT, TOOLS
-        last = self._probe([QUESTION, answer], tools).rpartition(MARKER)[2]
-        earlier = self._probe([QUESTION, answer, following], tools).rpartition(MARKER)[2].partition(SECOND)[0]
-        return Closing(last, earlier)
+    def answer_closing(self) -> Closing:
+        """Return what the template writes behind the content of an ordinary answer."""
+        return self._probe_closing(_ANSWER, Message("user", _SECOND_MARKER), self._probe_tools)
 
-    def render(self, messages: Sequence[Message], tools: str = "", prompt: bool = False) -> str:
-        try:
-            records = [self._record(message) for message in messages]
-            options = {**self.arguments, **({"tools": json.loads(tools)} if tools else {})}
-            return str(
-                self.tokenizer.apply_chat_template(
-                    records, chat_template=self.source, add_generation_prompt=prompt, tokenize=False, **options
-                )
-            )
-        except Exception as error:  # a template is a program, and may raise anything
-            why = first_line(error)  # a reason only if it quotes no data, so that reasons stay few
-            raise TemplateRefusal(why, why if why in self.source else type(error).__name__) from None
+    def call_closing(self) -> Closing:
+        """Return what the template writes behind the arguments of a tool call."""
+        answer = _CALLING_ANSWER if self._prints_calls else _CALLING_ANSWER._replace(content=MARKER)
+        return self._probe_closing(answer, _RESULT, PROBE_TOOLS)
 
-    def _record(self, message: Message) -> dict[str, Any]:
+    def _text_behind_prompt(self, history: Sequence[Message], answer: Message, tools: str, prompt: str) -> str:
+        """Return the text that an answer adds to its prompt."""
+        if self._question_before_content.startswith(self._question_prompt):
+            text = self.render([*history, answer], tools)
+            if text.startswith(prompt):
+                return text.removeprefix(prompt)
+            # The answer changes what stands before it, so it is rendered behind a bare question instead.
+            text = self.render([_QUESTION, answer], self._probe_tools)
+            if text.startswith(self._question_prompt):
+                return text.removeprefix(self._question_prompt)
+        # Even there the answer is opened otherwise than a prompt ends, so it begins where its content would.
+        text = self.render([_QUESTION, answer._replace(reasoning="")], self._probe_tools)
+        if text.startswith(self._question_before_content):
+            return text.removeprefix(self._question_before_content)
+        reason = "an answer does not follow its prompt"
+        raise TemplateRefusal(detail=reason, reason=reason)
+
+    def _as_record(self, message: Message) -> dict[str, Any]:
         record = message.as_openai()
-        record |= {"reasoning": message.reasoning, "thinking": message.reasoning} if message.reasoning else {}
-        for call in record.get("tool_calls", ()) if self._parses else ():
-            with suppress(ValueError):
-                call["function"]["arguments"] = json.loads(call["function"]["arguments"] or "{}")
+        if message.reasoning:  # templates look for it under three names
+            record["reasoning"] = message.reasoning
+            record["thinking"] = message.reasoning
+        if self._takes_argument_objects:
+            for call in record.get("tool_calls", ()):
+                function = call["function"]
+                with suppress(ValueError, RecursionError):  # arguments that are no JSON stay text
+                    function["arguments"] = json.loads(function["arguments"] or "{}")
         return record
 
-    def _with_reasoning(self, message: Message) -> Message:
-        knows_reasoning = self._tags or self._has_field(message)
-        if knows_reasoning and not message.reasoning and CLOSE in message.content:
-            reasoning, _, content = message.content.partition(CLOSE)
-            message = message._replace(reasoning=reasoning.strip().removeprefix(OPEN).strip(), content=content.lstrip())
-        return message if knows_reasoning and self._may_think else message._replace(reasoning="")
+    def _fit_reasoning(self, answer: Message) -> Message:
+        """Move a <think> block from an answer's content to its reasoning, and drop reasoning that cannot be shown."""
+        if not self._knows_think_tags and not self._prints_reasoning_of(answer):
+            return answer._replace(reasoning="")
+        if not answer.reasoning and THINK_CLOSE in answer.content:
+            reasoning, _, content = answer.content.partition(THINK_CLOSE)
+            reasoning = reasoning.strip().removeprefix(THINK_OPEN).strip()
+            answer = answer._replace(reasoning=reasoning, content=content.lstrip())
+        return answer._replace(reasoning="") if self._is_thinking_off else answer
 
-    def _has_field(self, answer: Message) -> bool:
+    def _prints_reasoning_of(self, answer: Message) -> bool:
         """Return whether the template prints the reasoning of such an answer. Some do so only beside a call."""
-        return self._field or (bool(answer.tool_calls) and self._field_beside_calls)
+        return self._prints_reasoning or (bool(answer.tool_calls) and self._prints_reasoning_of_calls)
 
-    def _shows(self, call: Message, marker: str = MARKER) -> bool:
+    def _prints_in_call(self, marker: str, reasoning: str = "") -> bool:
         """Return whether a call is rendered with this marker. An object that Python prints shows it escaped."""
-        return any(marker in self._probe([QUESTION, call, *more], TOOLS) for more in ([RESULT], []))
+        messages = [_QUESTION, _CALLING_ANSWER._replace(reasoning=reasoning)]
+        return marker in self._probe([*messages, _RESULT], PROBE_TOOLS) or marker in self._probe(messages, PROBE_TOOLS)
 
-    def _probe(self, messages: Sequence[Message], tools: str, prompt: bool = False) -> str:
+    def _takes_call_id(self, call_id: str) -> bool:
+        answer = _CALLING_ANSWER._replace(tool_calls=(_TOOL_CALL._replace(id=call_id),))
+        return bool(self._probe([_QUESTION, answer, _RESULT._replace(tool_call_id=call_id)], PROBE_TOOLS))
+
+    def _probe_reply_shape(self) -> _ReplyShape:
+        shape = _ReplyShape()
         with suppress(TemplateRefusal):
-            return self.render(messages, tools, prompt)
+            bare = self.render_answer([_QUESTION, _ANSWER], self._probe_tools, self._question_prompt)
+            shape = shape._replace(before_bare_content=bare.partition(MARKER)[0])
+            reasoned = self.render_answer([_QUESTION, _REASONED_ANSWER], self._probe_tools, self._question_prompt)
+            if match := re.match(f"(?P<before>.*){_SECOND_MARKER}(?P<after>.*){MARKER}", reasoned, re.DOTALL):
+                before_reasoning = match["before"].strip() or THINK_OPEN
+                shape = shape._replace(before_reasoning=before_reasoning, after_reasoning=match["after"].strip())
+        return shape
+
+    def _probe_closing(self, answer: Message, next_message: Message, tools: str) -> Closing:
+        """Return what follows an answer that ends in MARKER. The next message's content is the second marker."""
+        as_last = self._probe([_QUESTION, answer], tools).rpartition(MARKER)[2]
+        behind_answer = self._probe([_QUESTION, answer, next_message], tools).rpartition(MARKER)[2]
+        return Closing(as_last, before_next=behind_answer.partition(_SECOND_MARKER)[0])
+
+    def _probe(self, messages: Sequence[Message], tools: str, as_prompt: bool = False) -> str:
+        """Return the text of these messages, or "" if the template refuses them."""
+        with suppress(TemplateRefusal):
+            return self.render(messages, tools, as_prompt)
         return ""
 
 
-def dated(source: str, today: datetime | None) -> str:
-    """The template with its clock stopped. transformers passes it no function, so a macro hides the real one."""
+def with_fixed_date(source: str, today: datetime | None) -> str:
+    """Return a template that prints this date as today's.
+
+    transformers lets no function be passed to a template, so a macro hides its own `strftime_now`.
+    """
     if today is None or "strftime_now" not in source:
         return source
-    codes = sorted(set(re.findall(r"(?<!\{)%-?[A-Za-z]", source)))
-    filters = "".join(f" | replace('{code}', {json.dumps(today.strftime(code))})" for code in codes)
+    format_codes = sorted(set(re.findall(r"(?<!\{)%-?[A-Za-z]", source)))
+    filters = "".join(f" | replace('{code}', {json.dumps(today.strftime(code))})" for code in format_codes)
     return "{% macro strftime_now(format) %}{{ format" + filters + " }}{% endmacro %}\n" + source

@@ -1,8 +1,7 @@
-"""What a run takes from its sources, and at which lengths. `plan` and the data stage decide it alike."""
+"""Decide what a run takes from its sources, and at which lengths. `plan` and the data stage decide it alike."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,11 +12,12 @@ from drafthead.data.chat.conversation import Conversation
 from drafthead.data.replaced import place_of_data
 from drafthead.data.shards import DataFolder, Settings
 from drafthead.data.skipped import Skipped
-from drafthead.data.splits import first_release
 from drafthead.data.splits.duplicates import Mask
+from drafthead.data.splits.first_release import SPLIT_KEY, WordSplitter, is_from_first_release, with_release_defaults
 from drafthead.data.splits.history import History
 from drafthead.data.splits.lengths import Losses, Ruler, Survey, thinks
 from drafthead.data.splits.pool import Indices, Pool
+from drafthead.data.splits.source_cache import PooledSources, pool_sources
 from drafthead.data.splits.splitter import VERSION, Split, Splitter, evaluation_prompts
 from drafthead.errors import InputError
 from drafthead.files import digest, read_versioned
@@ -31,99 +31,143 @@ from drafthead.run_dir import TRAINING_RECORD, RunFolder
 class Sources:
     """The sources' conversations, or else the seed prompts, beside the prompts that are never trained on."""
 
-    pool: Pool
-    unreadable: Skipped
+    pooled: PooledSources
     evaluation: list[Conversation]
+    usable: Indices  # each conversation once, but none that asks an evaluation prompt
+    skipped: Skipped  # the unreadable rows, and the conversations that are not usable
 
     @staticmethod
-    def read(recipe: Recipe, most: int | None = None) -> "Sources":
-        """Read each source whole, or only its first `most` conversations."""
-        evaluation, unreadable = evaluation_prompts(recipe.eval.prompts), Skipped()
+    def read(recipe: Recipe, limit: int | None = None) -> "Sources":
+        """Read each source whole, or only its first `limit` conversations. All ranks call this together."""
+        evaluation = evaluation_prompts(recipe.eval.prompts)
         sources = recipe.data.sources
-        if most:
-            sources = [source.changed(limit=min(source.limit or most, most)) for source in sources]
-        pool = Pool.of_sources(recipe.data.changed(sources=sources), unreadable)
-        if Splitter(evaluation).asks_evaluation_prompt(pool).all():
+        if limit:
+            sources = [source.changed(limit=min(source.limit or limit, limit)) for source in sources]
+        pooled = pool_sources(recipe.data.changed(sources=sources), RunFolder(recipe.output).data)
+        skipped = pooled.unreadable.copy()
+        usable = Splitter(evaluation).usable(pooled.pool, skipped)
+        if not len(usable):
             raise InputError(
                 "Every training prompt is also an evaluation prompt, and those are never trained on",
                 "Give data.sources and eval.prompts different prompts, or unset eval.prompts.",
             )
-        return Sources(pool, unreadable, evaluation)
+        return Sources(pooled, evaluation, usable, skipped)
 
 
 @dataclass(frozen=True)
 class Selection:
+    """The conversations that a run trains and measures on, and the recipe with the lengths that hold them."""
+
     recipe: Recipe  # with its defaults filled in
     splitter: Splitter
-    pool: Pool
+    pooled: PooledSources
     usable: Indices
-    split: Split  # of the seed prompts, it is never used
+    split: Split  # never used if the pool holds the seed prompts
     skipped: Skipped
     survey: Survey
     ancestors: History  # of drafter.init
     settings: Settings  # all that the prepared tokens depend on
 
     @property
-    def is_of_first_release(self) -> bool:
-        return first_release.made_by_it(self.settings)
+    def pool(self) -> Pool:
+        """The conversations that `usable` and `split` index."""
+        return self.pooled.pool
 
     def refusal(self) -> InputError | None:
-        """Say why the run must not begin, if too much of its data is too long. One that was begun may go on."""
-        if self.is_of_first_release:
+        """Return the error that stops the run before it begins, if too much of its data is too long."""
+        if is_from_first_release(self.settings):  # that release had no such check, and its runs may go on
             return None
-        settings, limit = self.recipe.data, self.survey.ruler.limit
+        settings = self.recipe.data
+        limit = self.survey.ruler.max_positions
         # Where the target's own limit is too short, it would be no use to raise data.max_length.
-        at_limit = self.survey.losses(limit).refusal(settings.changed(max_length=limit), limit)
-        return at_limit or self.survey.losses(settings.max_length).refusal(settings, limit)
+        refusal_at_limit = self.survey.losses(limit).refusal(settings.changed(max_length=limit), limit)
+        return refusal_at_limit or self.survey.losses(settings.max_length).refusal(settings, limit)
 
     def refusal_after(self, losses: Losses) -> InputError | None:
-        """Say why the run must not train, if preparing the data has lost too much."""
-        return None if self.is_of_first_release else losses.refusal(self.recipe.data, self.survey.ruler.limit)
+        """Return the error that stops the run before it trains, if preparing the data has lost too much."""
+        if is_from_first_release(self.settings):
+            return None
+        return losses.refusal(self.recipe.data, self.survey.ruler.max_positions)
+
+
+class _VersionedSplit(NamedTuple):
+    split: Split
+    version: str  # stored among the data's settings, so data of another version is prepared anew
+    repeats: Skipped  # the conversations that repeat a measured prompt
 
 
 def select(
     recipe: Recipe, sources: Sources, files: TargetFiles, ruler: Ruler, ancestors: History, of_target: Settings
 ) -> Selection:
-    """`of_target` holds the settings of prepared data that follow from the target, as far as they are known."""
-    if kept := _of_first_release(recipe, sources, files, ruler, ancestors, of_target):
-        return kept
-    pool, splitter = sources.pool, Splitter(sources.evaluation)
-    skipped = sources.unreadable + Skipped()
-    usable = splitter.usable(pool, skipped)
-    seen = seen_in(pool, ancestors)
-    repeats = Skipped()
-    split = splitter.split(pool, usable, recipe.data, repeats, np.zeros_like(seen))
-    # The ancestors are part of the settings only where they change the split, so that other replies can be kept.
-    version = str(VERSION)
-    if recipe.data.sources:
-        if seen[split.measured].any():
-            repeats = Skipped()
-            split = splitter.split(pool, usable, recipe.data, repeats, seen)
-            version += f" with {digest(pool.rows['rank'][split.measured].tolist())}"
-        skipped += repeats
-    elif not ancestors.is_empty:
-        version += f" after {ancestors.fingerprint}"
-    survey = Survey(ruler, pool, split.train if recipe.data.sources else usable)
-    thinking = thinks(ruler.tokenizer, recipe.generation)
-    sized = with_size_defaults(recipe, files.facts, model_size(files.skeleton).experts > 0, thinking)
-    if not recipe.is_given("data.max_length"):
-        length = survey.fitting_length(sample_length(files.facts.hidden_size, thinking), sized.data.max_new_tokens)
-        sized = sized.with_value("data.max_length", length)
-    recipe = resolved(sized, given=recipe)
-    settings = _settings(recipe, pool, usable) | {first_release.SPLIT_KEY: version} | of_target
-    return Selection(recipe, splitter, pool, usable, split, skipped, survey, ancestors, settings)
+    """Split the sources, and fill in the recipe's defaults that depend on them.
+
+    `of_target` holds the settings of prepared data that follow from the target, as far as they are known.
+    """
+    if selection := _select_as_first_release(recipe, sources, files, ruler, ancestors, of_target):
+        return selection
+    pool = sources.pooled.pool
+    splitter = Splitter(sources.evaluation)
+    split, version, repeats = _split_around_ancestors(recipe, sources, splitter, ancestors)
+    survey = Survey(ruler, pool, split.train if recipe.data.sources else sources.usable)
+    recipe = _with_default_lengths(recipe, files, survey)
+    return Selection(
+        recipe=recipe,
+        splitter=splitter,
+        pooled=sources.pooled,
+        usable=sources.usable,
+        split=split,
+        skipped=sources.skipped + repeats,
+        survey=survey,
+        ancestors=ancestors,
+        settings=_data_settings(recipe, pool, sources.usable) | {SPLIT_KEY: version} | of_target,
+    )
 
 
 def seen_in(pool: Pool, ancestors: History) -> Mask:
-    """Mark the conversations that the drafter may have been trained on before this run."""
-    return np.zeros(len(pool), bool) if ancestors.is_empty else ancestors.search(pool.texts, pool)[1]
+    """Return for each conversation whether the drafter may have been trained on it before this run."""
+    if ancestors.is_empty:
+        return np.zeros(len(pool), bool)
+    return ancestors.search(pool.texts, pool).possible
 
 
 def dotted(section: str, values: dict[str, Any]) -> dict[str, Any]:
+    """Return a recipe section's values under their full keys, such as "data.seed"."""
     return {f"{section}.{key}": value for key, value in values.items()}
 
 
-def _settings(recipe: Recipe, pool: Pool, usable: Indices) -> Settings:
+def _split_around_ancestors(recipe: Recipe, sources: Sources, splitter: Splitter, ancestors: History) -> _VersionedSplit:
+    """Split the pool so that nothing is measured that an ancestor was trained on.
+
+    The ancestors are part of the version only where they change the split, so that other runs keep their replies.
+    """
+    pool = sources.pooled.pool
+    repeats = Skipped()
+    split = splitter.split(pool, sources.usable, recipe.data, repeats, seen=np.zeros(len(pool), bool))
+    if not recipe.data.sources:  # the prompts that the target writes are split later, and depend on the ancestors
+        version = str(VERSION) if ancestors.is_empty else f"{VERSION} after {ancestors.fingerprint}"
+        return _VersionedSplit(split, version, Skipped())
+    seen = seen_in(pool, ancestors)
+    if not seen[split.measured].any():
+        return _VersionedSplit(split, str(VERSION), repeats)
+    repeats = Skipped()
+    split = splitter.split(pool, sources.usable, recipe.data, repeats, seen=seen)
+    measured_hashes = pool.rows["content_hash"][split.measured].tolist()
+    return _VersionedSplit(split, f"{VERSION} with {digest(measured_hashes)}", repeats)
+
+
+def _with_default_lengths(recipe: Recipe, files: TargetFiles, survey: Survey) -> Recipe:
+    """Fill in the defaults that follow the target's size, with a data.max_length that holds the conversations."""
+    is_thinking = thinks(survey.ruler.tokenizer, recipe.generation)
+    has_experts = model_size(files.skeleton).experts > 0
+    sized = with_size_defaults(recipe, files.facts, has_experts, is_thinking)
+    if not recipe.is_given("data.max_length"):
+        usual_length = sample_length(files.facts.hidden_size, is_thinking)
+        sized = sized.with_value("data.max_length", survey.fitting_length(usual_length, sized.data.max_new_tokens))
+    return resolved(sized, given=recipe)
+
+
+def _data_settings(recipe: Recipe, pool: Pool, usable: Indices) -> Settings:
+    """Return the settings of prepared data that follow from the recipe and the sources."""
     return {
         **dotted("data", recipe.data.model_dump(exclude={"features", "columns", "max_unusable", "server"})),
         **dotted("generation", recipe.generation.model_dump()),
@@ -132,36 +176,57 @@ def _settings(recipe: Recipe, pool: Pool, usable: Indices) -> Settings:
     }
 
 
-def _of_first_release(
+def _select_as_first_release(
     recipe: Recipe, sources: Sources, files: TargetFiles, ruler: Ruler, ancestors: History, of_target: Settings
 ) -> Selection | None:
     """Return the selection as the first release made it, if the run folder holds work that was made so."""
     run = RunFolder(recipe.output)
-    stored = list(filter(first_release.made_by_it, _stored_settings(run)))
-    if not stored and not any(run.replaced.glob("data-*")):
+    release_settings = [stored for stored in _stored_settings(run) if is_from_first_release(stored)]
+    if not release_settings and not any(run.replaced.glob("data-*")):
         return None
-    pool, splitter = sources.pool, first_release.WordSplitter(sources.evaluation)
-    skipped = sources.unreadable + Skipped()
+    pool = sources.pooled.pool
+    splitter = WordSplitter(sources.evaluation)
+    skipped = sources.pooled.unreadable.copy()
     usable = splitter.usable(pool, skipped)
-    recipe = resolved(first_release.with_its_defaults(recipe, files.facts), given=recipe)
-    own = _settings(recipe, pool, usable)
-    settings = own | of_target
-    deciding = (own.keys() - {"data.batch_size"}) | (of_target.keys() & {"target.model"})
-    is_here = any(all(found.get(key) == settings[key] for key in deciding) for found in stored if found)
-    if not (is_here or place_of_data(run, settings).exists()):
+    recipe = resolved(with_release_defaults(recipe, files.facts), given=recipe)
+    data_settings = _data_settings(recipe, pool, usable)
+    settings = data_settings | of_target
+
+    deciding_keys = (data_settings.keys() - {"data.batch_size"}) | (of_target.keys() & {"target.model"})
+    is_in_run = any(_agree(stored, settings, deciding_keys) for stored in release_settings)
+    if not is_in_run and not place_of_data(run, settings).exists():
         return None
+
     seen = seen_in(pool, ancestors)
     split = splitter.split(pool, usable, recipe.data, skipped if recipe.data.sources else Skipped(), seen)
-    leaks = seen[split.measured].any() if recipe.data.sources else not ancestors.is_empty
-    if leaks and not (is_saved_recipe(run.recipe) and read_recipe(run.recipe).drafter.init):
-        return None  # the warm start is new to this folder
-    survey = Survey(ruler, pool, split.train if recipe.data.sources else usable)
-    return Selection(recipe, splitter, pool, usable, split, skipped, survey, ancestors, settings)
+    measures_seen_prompts = seen[split.measured].any() if recipe.data.sources else not ancestors.is_empty
+    if measures_seen_prompts and not _was_warm_started(run):
+        return None  # the warm start is new to this folder, and needs today's split
+    return Selection(
+        recipe=recipe,
+        splitter=splitter,
+        pooled=sources.pooled,
+        usable=usable,
+        split=split,
+        skipped=skipped,
+        survey=Survey(ruler, pool, split.train if recipe.data.sources else usable),
+        ancestors=ancestors,
+        settings=settings,
+    )
 
 
-def _stored_settings(run: RunFolder) -> Iterator[Settings | None]:
-    """Yield those of the data, the drafter and the checkpoints. Any of them may have been deleted."""
-    yield DataFolder(run.data).settings()
-    yield finished_settings(run.drafter)
-    if (record := run.checkpoints / TRAINING_RECORD).exists():
-        yield read_versioned(record).get("settings")
+def _stored_settings(run: RunFolder) -> list[Settings]:
+    """Return the settings of the run's data, drafter and checkpoints, as far as those have not been deleted."""
+    stored = [DataFolder(run.data).settings(), finished_settings(run.drafter)]
+    record = run.checkpoints / TRAINING_RECORD
+    if record.exists():
+        stored.append(read_versioned(record).get("settings"))
+    return [settings for settings in stored if settings]
+
+
+def _agree(stored: Settings, wanted: Settings, keys: set[str]) -> bool:
+    return all(stored.get(key) == wanted[key] for key in keys)
+
+
+def _was_warm_started(run: RunFolder) -> bool:
+    return is_saved_recipe(run.recipe) and bool(read_recipe(run.recipe).drafter.init)

@@ -1,4 +1,4 @@
-"""Hashes under which two spellings of one prompt are equal. A text of any length is hashed in little memory."""
+"""Hash texts so that two spellings of one prompt are equal. A text of any length is hashed in little memory."""
 
 import json
 import re
@@ -13,12 +13,13 @@ PIECE = 2**17  # characters
 # A piece ends before an ASCII character if it can, as normalisation never joins one to what precedes it.
 _PIECES = re.compile(rf".{{1,{PIECE}}}[^\x00-\x7f]{{0,{PIECE}}}", re.DOTALL)
 # Normalisation would turn 2³ into 23.
-_RAISED, _LOWERED = re.compile("[\u00b2\u00b3\u00b9\u2070-\u207f]+"), re.compile("[\u2080-\u209c]+")
-_QUOTES = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"")
-_MARK = "[,.;:?'\"\u3001\u3002]"
-_BETWEEN_WORDS = re.compile(rf"(?<=\w){_MARK}+(?=[^\W\d])")
+_SUPERSCRIPTS = re.compile("[\u00b2\u00b3\u00b9\u2070-\u207f]+")
+_SUBSCRIPTS = re.compile("[\u2080-\u209c]+")
+_STRAIGHT_QUOTES = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"")
+_PUNCTUATION = "[,.;:?'\"\u3001\u3002]"
+_PUNCTUATION_BETWEEN_WORDS = re.compile(rf"(?<=\w){_PUNCTUATION}+(?=[^\W\d])")
 _NEEDLESS_SPACE = re.compile(r"(?<!\w) | (?!\w)")
-_ENDINGS = ".?!\u3002"
+_SENTENCE_ENDS = ".?!\u3002"
 _WEEKDAY = r"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]{0,6},? )?"
 _MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}"
 _STAMPS = (
@@ -44,10 +45,10 @@ def _cached_if_short(key_of: Callable[[str], int]) -> Callable[[str], int]:
 @_cached_if_short
 def text_key(text: str) -> int:
     """Hash a text without its case, its spacing and the punctuation of prose. Operators and other symbols count."""
-    hashed = sha256()
+    hasher = sha256()
     for piece in _pieces(text):
-        hashed.update(_normal_form(piece).encode(errors="replace"))
-    return _as_key(hashed.hexdigest())
+        hasher.update(_normal_form(piece).encode(errors="replace"))
+    return _as_key(hasher.hexdigest())
 
 
 @_cached_if_short
@@ -60,27 +61,46 @@ def context_key(text: str) -> int:
 
 
 def word_key(text: str) -> int:
-    """Hash the words of a text alone. Stored data holds these keys and is shuffled by them, so they cannot change."""
-    hashed, has_words, in_word = sha256(b'["'), False, False
+    """Hash the words of a text alone. Stored data holds these keys and is shuffled by them, so they cannot change.
+
+    The key is the `digest` of the list of its words, or of the text if it has none. The list's JSON is hashed piece
+    by piece, without building the list.
+    """
+    hasher = sha256(b'["')
+    has_words = False
+    previous_ended_in_word = False
     for piece in _pieces(text):
         spaced = re.sub(r"\W+", " ", _folded(piece))
         if words := spaced.strip():
-            gap = " " if has_words and (spaced[0] == " " or not in_word) else ""
-            hashed.update(json.dumps(gap + words)[1:-1].replace(" ", '", "').encode())
+            continues_word = previous_ended_in_word and not spaced.startswith(" ")
+            if has_words and not continues_word:
+                words = " " + words
+            escaped = json.dumps(words)[1:-1]
+            hasher.update(escaped.replace(" ", '", "').encode())
             has_words = True
-        in_word = not spaced.endswith(" ")
-    hashed.update(b'"]')
-    # The bytes that were hashed are the JSON of a list of the words.
-    return _as_key(hashed.hexdigest() if has_words else digest(text))
+        previous_ended_in_word = not spaced.endswith(" ")
+    hasher.update(b'"]')
+    return _as_key(hasher.hexdigest() if has_words else digest(text))
 
 
 def _normal_form(text: str) -> str:
-    text = _LOWERED.sub(r"_\g<0>", _RAISED.sub(r"^\g<0>", text))
-    text = " ".join(_folded(text).translate(_QUOTES).split())
-    text = _BETWEEN_WORDS.sub(" ", _NEEDLESS_SPACE.sub("", text))
-    sentence = text.rstrip(_ENDINGS)
-    is_factorial = text[len(sentence) :].startswith("!") and (sentence[-1:].isdigit() or sentence.endswith(")"))
-    return (sentence + "!" if is_factorial else sentence) or text
+    text = _SUPERSCRIPTS.sub(r"^\g<0>", text)
+    text = _SUBSCRIPTS.sub(r"_\g<0>", text)
+    text = _folded(text).translate(_STRAIGHT_QUOTES)
+    text = " ".join(text.split())
+    text = _NEEDLESS_SPACE.sub("", text)
+    text = _PUNCTUATION_BETWEEN_WORDS.sub(" ", text)
+    return _without_final_punctuation(text)
+
+
+def _without_final_punctuation(text: str) -> str:
+    """Strip what ends a sentence, but not the "!" of a factorial, nor a text that is nothing else."""
+    sentence = text.rstrip(_SENTENCE_ENDS)
+    if not sentence:
+        return text
+    ends_in_operand = sentence[-1].isdigit() or sentence[-1] == ")"
+    is_factorial = ends_in_operand and text.startswith("!", len(sentence))
+    return sentence + "!" if is_factorial else sentence
 
 
 def _pieces(text: str) -> Iterator[str]:

@@ -1,0 +1,164 @@
+"""Read the sources once: one rank builds the pool for its whole machine, and the run folder keeps it for later starts.
+
+The kept copy is used only if the sources' bytes and the settings that read them are the same, and its own checksum
+holds. Anything else, such as a copy that a kill cut short, is simply built again.
+"""
+
+import hashlib
+import json
+import tempfile
+from collections import Counter
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from pydantic import BaseModel
+
+from drafthead import __version__
+from drafthead.configs.sections.data import DataSettings
+from drafthead.data.reader.paths import source_files
+from drafthead.data.skipped import Skipped
+from drafthead.data.splits.pool import Pool
+from drafthead.errors import InputError
+from drafthead.files import digest, remove, staged, write_text
+from drafthead.models import ranks
+from drafthead.models.device import process
+
+POOL_NAME = "source_cache.arrow"
+RECORD_NAME = "source_cache.json"
+# Raise this when a change to the reader or to the pool's file makes the same source give another pool.
+CACHE_VERSION = 1
+
+
+class _Record(BaseModel):
+    """What the kept pool was made from."""
+
+    key: str
+    checksum: str  # of the pool's file
+    skipped: dict[str, int]
+    skipped_at: dict[str, list[str]]
+
+
+class _Handover(NamedTuple):
+    """What the rank that has read the sources tells the others on its machine."""
+
+    path: Path
+    unreadable: Skipped
+    key: str | None
+
+
+@dataclass(frozen=True)
+class PooledSources:
+    """The pool of a recipe's sources, and the rows that could not be read."""
+
+    pool: Pool
+    unreadable: Skipped
+    key: str | None  # names all that the pool depends on, or is None if the pool is not to be kept
+
+    def keep_in(self, folder: Path) -> None:
+        """Leave a copy in a run's data folder for later starts, in place of any older one. One rank calls this."""
+        if self.key is not None and _matching_record(folder, self.key):
+            return
+        remove(folder / RECORD_NAME)
+        remove(folder / POOL_NAME)
+        if self.key is None:
+            return
+        with suppress(OSError):  # the copy only saves time, so a disk that is too small for it stops nothing
+            with staged(folder / POOL_NAME) as partial:
+                self.pool.file.copy_to(partial)
+            record = _Record(
+                key=self.key,
+                checksum=_checksum(folder / POOL_NAME),
+                skipped=self.unreadable.counts,
+                skipped_at=self.unreadable.places,
+            )
+            write_text(folder / RECORD_NAME, json.dumps(record.model_dump()))
+
+
+def pool_sources(settings: DataSettings, folder: Path) -> PooledSources:
+    """Return the pool of the sources, from its copy in a run's data folder if that is current.
+
+    All ranks call this together. Nothing is written to the folder.
+    """
+    if ranks.count() == 1:
+        return _open_or_read(settings, folder)
+    local_rank = process().local_process_index
+    if local_rank == 0:
+        return _read_for_this_machine(settings, folder)
+    handover: _Handover | None = ranks.gather([None])[ranks.index() - local_rank]
+    if handover is not None and handover.path.exists():
+        pooled = PooledSources(Pool.open(handover.path), handover.unreadable, handover.key)
+    else:  # the reading failed, and this rank is to meet the same error; or it has another temporary folder
+        pooled = _open_or_read(settings, folder)
+    ranks.wait()
+    return pooled
+
+
+def _read_for_this_machine(settings: DataSettings, folder: Path) -> PooledSources:
+    """Read the sources, and give the pool's file a name until the machine's other ranks have opened it."""
+    from drafthead.data.splits.pool_file import naming_temporary_folder
+
+    handover = None
+    with ExitStack() as stack:
+        try:
+            pooled = _open_or_read(settings, folder)
+            path = pooled.pool.file.path
+            if path is None:
+                with naming_temporary_folder():
+                    path = Path(stack.enter_context(tempfile.TemporaryDirectory()), POOL_NAME)
+                    pooled.pool.file.copy_to(path)
+                pooled = PooledSources(Pool.open(path), pooled.unreadable, pooled.key)  # which frees the first file
+            handover = _Handover(path, pooled.unreadable, pooled.key)
+        finally:
+            ranks.gather([handover])
+        ranks.wait()
+    return pooled
+
+
+def _open_or_read(settings: DataSettings, folder: Path) -> PooledSources:
+    key = _cache_key(settings)
+    record = _matching_record(folder, key) if key else None
+    if record:
+        unreadable = Skipped(Counter(record.skipped), record.skipped_at)
+        return PooledSources(Pool.open(folder / POOL_NAME), unreadable, key)
+    unreadable = Skipped()
+    pool = Pool.of_sources(settings, unreadable)
+    if key and key != _cache_key(settings):  # a source was edited while it was read
+        key = None
+    return PooledSources(pool, unreadable, key)
+
+
+def _cache_key(settings: DataSettings) -> str | None:
+    """Return a hash of all that the pool depends on, or None if the sources must be read at each start.
+
+    That is so for a hub dataset and a pipe, whose content is only known by reading it, and for a source with a
+    `limit`, of which far less may be read than would have to be hashed.
+    """
+    if not settings.sources or any(source.limit for source in settings.sources):
+        return None
+    checksums = []
+    for source in settings.sources:
+        try:
+            files = source_files(source)
+            if not files or not all(file.is_file() for file in files):
+                return None
+            checksums.append([(str(file), _checksum(file)) for file in files])
+        except (InputError, OSError):  # the reader will explain it
+            return None
+    reading = settings.model_dump(include={"sources", "columns", "max_unusable", "regenerate", "seed"})
+    return digest([__version__, CACHE_VERSION, reading, checksums])
+
+
+def _matching_record(folder: Path, key: str) -> _Record | None:
+    """Return the record of the kept pool, if that pool is whole and was made for this key."""
+    with suppress(OSError, ValueError):
+        record = _Record.model_validate(json.loads((folder / RECORD_NAME).read_bytes()))
+        if record.key == key and record.checksum == _checksum(folder / POOL_NAME):
+            return record
+    return None
+
+
+def _checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
