@@ -35,7 +35,7 @@ class Skipped:
     def __str__(self) -> str:
         entries = []
         for reason, count in self.counts.most_common():
-            entry = f"{count} {reason}"
+            entry = f"{reason}: {count:,}"
             if reason in self.places:
                 entry += f" (first at {self.places[reason][0]})"
             entries.append(entry)

@@ -25,20 +25,23 @@ from drafthead.errors import InputError
 
 
 class SourceSettings(Section):
+    """One source of prompts or conversations. A bare path stands for a mapping with only that key."""
+
     path: Place
-    """A file, folder, glob, saved dataset or hub id."""
+    """Where the source is: a file, a folder, a glob, a saved dataset or a hub id."""
     weight: Positive | None = None
-    """Its [share of the mix](data.md#mixing)."""
+    """The source's [share of the mix](data.md#mixing). Default: every conversation has the same chance."""
     limit: Count | None = None
-    """Read only its first conversations. Default: all."""
+    """How many conversations to read from the start of the source. Default: all."""
     columns: dict[str, str] = {}
-    """Where its records [keep their text](sources.md#other-layouts). Default: `data.columns`."""
+    """Where the source's records [keep their text](sources.md#other-layouts). Default: `data.columns`."""
     split: Name | None = None
-    """Of a dataset. In a folder, a word that the files' paths must hold. Default: `train`, or the only one."""
+    """Which split of a dataset to read. For a folder, it is a word that the files' paths must hold. Default: `train`,
+    or the only split."""
     config: Name | None = None
-    """Of a hub dataset. In a folder, as `split`."""
+    """Which configuration of a hub dataset to read. For a folder, it is a word that the files' paths must hold."""
     revision: Name | None = None
-    """Of a hub dataset. Default: latest."""
+    """Which branch, tag or commit of a hub dataset to read. Default: the latest."""
     streaming: bool = False
     """Read a hub dataset without downloading it first."""
 
@@ -49,61 +52,68 @@ class SourceSettings(Section):
 
 
 class ServerSettings(Section):
+    """A server that writes the replies in the target's place. A bare URL stands for a mapping with only that key."""
+
     url: Name
-    """With or without `/v1`."""
+    """The server's address, with or without `/v1`."""
     model: Name | None = None
-    """The name to ask for. Name a model here to use it although it is not the target. Default: [the listed model
-    that is the target](regeneration.md#which-model-is-asked)."""
+    """The model to ask the server for. A model named here is used even if it is not the target. Default: [the listed
+    model that is the target](regeneration.md#which-model-is-asked)."""
     concurrency: Annotated[Count, Field(le=MAX_CONCURRENCY)] = 64
-    """Requests in flight. Each holds a connection, so mind `ulimit -n`."""
+    """How many requests are sent at once. Each holds a connection, so mind `ulimit -n`."""
     timeout: Positive = 600.0
-    """Seconds for one whole reply, its wait in the server's queue included."""
+    """How many seconds one reply may take, its wait in the server's queue included."""
     retries: Natural = 8
-    """Further attempts at one request."""
+    """How many times a failed request is tried again."""
 
     @model_validator(mode="before")
     @classmethod
     def _from_url(cls, value: object) -> object:
-        given = value if isinstance(value, dict | cls) else {"url": value}
-        if isinstance(given, dict):  # these raise InputError, as a ValidationError would be explained with its value
-            if any("key" in str(name).lower() for name in given):
-                raise InputError("data.server takes no key, as recipes are saved", f"Set {key_variable('server')}.")
-            if "url" in given:
-                root_of("server", str(given["url"]))
-        return given
+        if isinstance(value, cls):
+            return value
+        fields = value if isinstance(value, dict) else {"url": value}
+        # These checks raise InputError, as a ValidationError would be explained with its value, which may be a secret.
+        if any("key" in str(name).lower() for name in fields):
+            raise InputError("data.server takes no key, as recipes are saved", f"Set {key_variable('server')}.")
+        if "url" in fields:
+            root_of("server", str(fields["url"]))
+        return fields
 
 
 class DataSettings(Section):
+    """Where the prompts come from, who answers them, and how they are split and stored."""
+
     sources: Annotated[list[SourceSettings], BeforeValidator(as_list)] = []
-    """A list, each entry a path or a mapping of the keys below. With none, the target writes its own prompts."""
+    """The sources of prompts. Each is a path, or a mapping of the keys below. With none, the target writes its own
+    prompts."""
     columns: dict[str, str] = {}
-    """As `data.sources.columns`, for each source that has none of its own."""
+    """Where records keep their text, for each source that has no `columns` of its own."""
     max_unusable: Share = 0.05
     """The share of rows that may be unusable, or too long, before the run stops."""
     regenerate: bool = True
-    """The target rewrites the answers. `false` keeps those of the sources."""
+    """Whether the target rewrites the answers. `false` keeps those of the sources."""
     server: ServerSettings | None = None
-    """An OpenAI-compatible [server that writes them](regeneration.md) in the loaded target's place: its URL, or a
-    mapping of the keys below."""
+    """An OpenAI-compatible [server that writes the answers](regeneration.md) in the loaded target's place: its URL,
+    or a mapping of the keys below."""
     max_samples: Count | None = None
-    """Conversations to train on. Default: all; 2,000 with no source."""
+    """The most conversations to train on. Default: all of the sources', or 2,000 if there is no source."""
     validation_samples: Natural | None = None
-    """Further prompts, which pick the best checkpoint. Default: a tenth, at most 256."""
+    """How many further prompts are set aside to pick the best checkpoint. Default: a tenth, at most 256."""
     held_out_samples: Natural | None = None
-    """Further prompts of the sources, the default for evaluation. Default: a tenth, at most 256."""
+    """How many further prompts of the sources are set aside for evaluation. Default: a tenth, at most 256."""
     max_new_tokens: Annotated[int, Field(ge=2)] = 512
-    """The longest reply that the target writes. Its default is at most half of the target's limit. Default: 512 if
-    small and not thinking, else 2,048."""
+    """The longest reply that the target writes, in tokens. Default: 512 for a small target that does not think, and
+    otherwise 2,048, but at most half of the target's limit."""
     max_length: Annotated[int, Field(ge=3)] = 2048
-    """The longest sample, prompt included. Capped at the target's own limit. Default: 2,048 if small and not
-    thinking, else 8,192; more if [the data needs it](data.md#lengths)."""
+    """The longest sample in tokens, prompt included. It is capped at the target's own limit. Default: 2,048 for a
+    small target that does not think, and otherwise 8,192, or more if [the data needs it](data.md#lengths)."""
     batch_size: Count = 128
-    """Conversations written at once, and stored in one shard."""
+    """How many conversations are written at once, and stored in one shard."""
     features: Literal["auto", "live", "cached"] = "auto"
-    """`cached` [stores](data.md#features) the target's hidden states; `live` recomputes them in every epoch;
-    `auto` takes the faster way."""
+    """Where training gets the target's hidden states. `cached` [stores](data.md#features) them, `live` recomputes
+    them in every epoch, and `auto` takes the faster way."""
     seed: Natural = 0
-    """For the split, the target's own prompts and sampled replies."""
+    """The random seed for the split, the target's own prompts and sampled replies."""
 
     @model_validator(mode="before")
     @classmethod

@@ -132,7 +132,7 @@ class Transcript:
         return self._render(self._full_window.start, index)
 
     def _is_faithful(self, window_text: str, index: int, turn: int) -> bool:
-        """Return whether the window gives the true prompt. Only some turns are compared, which keeps the work linear."""
+        """Return whether the window gives the true prompt. Only some turns are compared, to keep the work linear."""
         if not window_text.startswith(self._window.head):
             return False
         is_power_of_two = turn.bit_count() == 1

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from drafthead.configs.engines import TargetFacts
 from drafthead.configs.schema import SIZED_KEYS, Recipe
 from drafthead.configs.sections.data import DataSettings
+from drafthead.configs.target_facts import TargetFacts
 from drafthead.data.chat.conversation import Conversation
 from drafthead.data.skipped import Skipped
 from drafthead.data.splits.duplicates import PROMPT_CHARACTERS, Mask, is_first_occurrence
@@ -98,7 +98,9 @@ class WordSplitter(Splitter):
         repeats_measured = _asks_prompt_of(pool, pool.read(measured))
         rest = order[~np.isin(order, measured)]
         train = leave_out(pool, rest, repeats_measured[rest], reason=REPEAT, skipped=skipped)
-        return Split(train[: settings.max_samples], validation=measured[num_held_out:], held_out=measured[:num_held_out])
+        return Split(
+            train[: settings.max_samples], validation=measured[num_held_out:], held_out=measured[:num_held_out]
+        )
 
 
 def _asks_prompt_of(pool: Pool, others: Iterable[Conversation]) -> Mask:

@@ -135,7 +135,9 @@ def dotted(section: str, values: dict[str, Any]) -> dict[str, Any]:
     return {f"{section}.{key}": value for key, value in values.items()}
 
 
-def _split_around_ancestors(recipe: Recipe, sources: Sources, splitter: Splitter, ancestors: History) -> _VersionedSplit:
+def _split_around_ancestors(
+    recipe: Recipe, sources: Sources, splitter: Splitter, ancestors: History
+) -> _VersionedSplit:
     """Split the pool so that nothing is measured that an ancestor was trained on.
 
     The ancestors are part of the version only where they change the split, so that other runs keep their replies.

@@ -11,8 +11,7 @@ from drafthead.data.shards import DataFolder, Shard
 from drafthead.data.splits import history
 from drafthead.errors import CheckError, InputError
 from drafthead.export.opening import open_drafter
-from drafthead.train import initialize as setup
-from drafthead.train import job
+from drafthead.train import initialize, job
 from drafthead.train.warm_start import plan_run
 from support import tiny
 from support.runs import contents, training_prompts, unpack_release_runs
@@ -38,7 +37,7 @@ def trained_on(folder, prompts):
 
 def measured_prompts(run):
     files = [*run.glob("data/held_out.jsonl"), run / "data/validation.jsonl"]
-    return {found.messages[0].content for file in files for found in read_conversations(file)}
+    return {prompt.messages[0].content for file in files for prompt in read_conversations(file)}
 
 
 def as_prompts(texts):
@@ -119,7 +118,8 @@ def released(tmp_path):
 
 def test_a_drafter_of_the_first_release_is_known_by_its_sources_or_else_its_shards(released):
     run, source = released
-    prompts, data = read_conversations(source), DataFolder(run / "data")
+    prompts = read_conversations(source)
+    data = DataFolder(run / "data")
     exact = trained_on(run, prompts)
     assert sum(exact) == data.counts("train").samples
     assert not any(trained_on(run, read_conversations(data.held_out)))
@@ -138,7 +138,7 @@ def test_a_child_of_the_first_release_is_measured_on_new_prompts(released, cli, 
     held_out = read_conversations(tmp_path / "child/data/held_out.jsonl")
     trained = {key for shard in DataFolder(run / "data").shards("train") for key in shard.prompt_keys()}
     assert held_out
-    assert not any(found.prompt_keys[-1] in trained for found in held_out if found.task == "words")
+    assert not any(prompt.prompt_keys[-1] in trained for prompt in held_out if prompt.task == "words")
 
 
 @pytest.fixture
@@ -157,7 +157,7 @@ def test_a_vocabulary_that_misses_the_replies_is_refused_before_training(train, 
 
 
 def test_a_loss_of_zero_in_every_step_is_a_failure_each_time(recipe, target, tmp_path, monkeypatch):
-    monkeypatch.setattr(setup, "draft_vocabulary", lambda *_: setup.torch.arange(350, 382))
+    monkeypatch.setattr(initialize, "draft_vocabulary", lambda *_: initialize.torch.arange(350, 382))
     plan = plan_run(recipe("train.max_steps=7"), target)
     prepare_data(plan)
     for _ in range(2):

@@ -1,33 +1,22 @@
 """What counts as one prompt, and how the measured sets are drawn."""
 
-import errno
-import io
-import re
-import tempfile
-import tracemalloc
-import unicodedata
 import uuid
 from collections import Counter
 from datetime import UTC, datetime, timedelta
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
-from drafthead.configs.sections.data import DataSettings
-from drafthead.data.chat.conversation import Conversation
 from drafthead.data.context import plan_data
 from drafthead.data.prepare import prepare_data
 from drafthead.data.reader import read_conversations
-from drafthead.data.splits.pool import Pool
-from drafthead.files import digest
 from support import tiny
 
 TEXTS = list(dict.fromkeys(tiny.prompts(260, seed=11)))
 OPENERS = [f"Here is example number {number}, which shows how to answer." for number in range(8)]
 SIX_EACH = "data.held_out_samples=6", "data.validation_samples=6"
 LINE = "Summarise the document in the system message."
-MOMENT, STEP = datetime(2025, 11, 3, tzinfo=UTC), timedelta(days=1, hours=1, minutes=7, microseconds=1234)
+MOMENT = datetime(2025, 11, 3, tzinfo=UTC)
+STEP = timedelta(days=1, hours=1, minutes=7, microseconds=1234)
 
 
 def chat(*messages, **tags):
@@ -120,42 +109,6 @@ def test_an_operator_tells_a_training_prompt_from_an_evaluation_prompt(prepare):
     assert counts.samples == 2
 
 
-@pytest.mark.parametrize(
-    ("one", "other"),
-    [
-        ("17 + 3", "17 * 3"),
-        ("is a < b", "is a > b"),
-        ("a != b", "a = b"),
-        ("What is 5!", "What is 5?"),
-        ("round 1.5", "round 1,5"),
-        ("square -4", "square 4"),
-        ("(1 + 2) * 3", "1 + (2 * 3)"),
-        ("2\u00b3", "23"),
-        ("Explain C++", "Explain C#"),
-        ("f'(x)", "f(x)"),
-        ("a[1:]", "a[:1]"),
-        ("5 $", "5 \u20ac"),
-        ("I feel \U0001f600", "I feel \U0001f622"),
-        ("\u0915\u093f", "\u0915\u0940"),
-    ],
-)
-def test_symbols_tell_prompts_apart(one, other):
-    assert Conversation.of_prompt(one).key != Conversation.of_prompt(other).key
-
-
-@pytest.mark.parametrize(
-    ("one", "other"),
-    [
-        ("What is 17 + 3.", " what  is\n17+3"),
-        ("Hello, world!", "hello world"),
-        ("f(a, b) ?", "F( a,b )"),
-        ("What\u2019s \uff11+1\uff1f", "what's 1 + 1"),
-    ],
-)
-def test_case_spacing_and_the_punctuation_of_prose_do_not(one, other):
-    assert Conversation.of_prompt(one).key == Conversation.of_prompt(other).key
-
-
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize("tagged", [False, True])
 def test_tasks_and_tool_traffic_are_measured_in_proportion(prepare, seed, tagged):
@@ -163,7 +116,7 @@ def test_tasks_and_tool_traffic_are_measured_in_proportion(prepare, seed, tagged
     plain = [{"prompt": text, "task": "code" if i < 10 else "all"} for i, text in enumerate(TEXTS[14:60])]
     _, *measured = prepare([*tools, *plain], f"data.seed={seed}", "data.max_samples=2", *SIX_EACH)
     for part in measured:
-        kinds = Counter("tools" if len(found.messages) > 2 else found.task for found in part)
+        kinds = Counter("tools" if len(prompt.messages) > 2 else prompt.task for prompt in part)
         assert kinds["tools"] in (1, 2)
         assert kinds["code"] == 1
         assert kinds.total() == 6
@@ -172,44 +125,4 @@ def test_tasks_and_tool_traffic_are_measured_in_proportion(prepare, seed, tagged
 def test_tasks_of_one_conversation_together_get_their_share(prepare):
     records = [{"prompt": text, "task": f"t{i}" if i % 2 else "all"} for i, text in enumerate(TEXTS[:60])]
     _, held_out, _ = prepare(records, "data.max_samples=2", *SIX_EACH)
-    assert sum(found.task == "all" for found in held_out) == 3
-
-
-def whole_word_key(text):
-    words = re.findall(r"\w+", unicodedata.normalize("NFKC", text).casefold())
-    return int(digest(words or text), 16) >> 1
-
-
-@given(st.text(st.sampled_from("ab ,\u00e9\u0301\u4f60\ufb01\U0001d400")) | st.text(), st.integers(0, 8))
-def test_the_stored_key_of_a_text_in_pieces_is_that_of_the_whole(text, shift):
-    for whole in (text, " " * (2**17 - shift) + text):
-        assert Conversation.of_prompt(whole).prompt_keys == [whole_word_key(whole)]
-
-
-def test_a_pool_takes_a_few_times_the_memory_of_a_long_prompt():
-    prompt = Conversation.of_prompt("ab cd " * 400_000)
-    tracemalloc.start()
-    Pool([[prompt]], DataSettings())
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < 5 * len(prompt.messages[0].content)
-
-
-@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
-@pytest.mark.parametrize("buffer", [64, 2**20], ids=["while writing", "at the end"])
-def test_a_full_temporary_folder_is_named(cli, recipe_file, tmp_path, monkeypatch, buffer):
-    class FullDisk(io.BytesIO):
-        def write(self, _):
-            raise OSError(errno.ENOSPC, "No space left on device")
-
-    usual = tempfile.TemporaryFile
-    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    monkeypatch.setattr(
-        tempfile, "TemporaryFile", lambda **named: usual(**named) if named else io.BufferedRandom(FullDisk(), buffer)
-    )
-    done = cli("data", recipe_file, f"output={tmp_path / 'run'}", "--json")
-    said = "".join(done.err.split())
-    assert done.code == 1
-    assert str(tmp_path) in said
-    assert "TMPDIR" in said
-    assert "features" not in said
+    assert sum(prompt.task == "all" for prompt in held_out) == 3

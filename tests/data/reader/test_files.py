@@ -1,3 +1,5 @@
+"""Random conversations read back the same from every format."""
+
 import csv
 import gzip
 import io
@@ -12,7 +14,8 @@ from hypothesis import strategies as st
 
 from drafthead.data.chat.conversation import STYLES, Conversation, Message, ToolCall
 from drafthead.data.reader import json_records, lines, read_conversations
-from drafthead.data.reader.columns import COLUMNS, guess_columns
+from drafthead.data.reader.column_hints import guess_columns
+from drafthead.data.reader.columns import COLUMNS
 from drafthead.data.reader.schemas import LAYOUT_KEYS, to_conversation
 from drafthead.data.reader.unusable import CURES, Unusable
 
@@ -50,7 +53,8 @@ conversations = st.builds(Conversation, chats, texts, st.sampled_from([None, *ST
 
 
 def as_table(records, separator=","):
-    keys, file = sorted({key for record in records for key in record}), io.StringIO()
+    keys = sorted({key for record in records for key in record})
+    file = io.StringIO()
     cells = [[record.get(key, "") for key in keys] for record in records]
     rows = [[json.dumps(cell) if isinstance(cell, list) else cell for cell in row] for row in cells]
     csv.writer(file, delimiter=separator, lineterminator="\n").writerows([keys, *rows])
@@ -91,7 +95,7 @@ def test_prompt_records_read_back_from_any_text_file(folder, name, written, enco
 @given(st.lists(chats, min_size=1, max_size=3))
 def test_messages_read_back_from_parquet(folder, chats):
     written = [Conversation(messages) for messages in chats]
-    pq.write_table(pa.Table.from_pylist([one.as_prompt_record() for one in written]), folder / "a.parquet")
+    pq.write_table(pa.Table.from_pylist([chat.as_prompt_record() for chat in written]), folder / "a.parquet")
     assert read_conversations(folder / "a.parquet") == written
 
 
@@ -101,8 +105,8 @@ def test_records_and_their_lines_do_not_depend_on_where_the_window_ends(folder, 
     wrapped = {"n": 1e-7, "data": [{"prompt": prompt, "ok": False} for prompt in prompts], "total": 123456789.25}
     (folder / "a.json").write_text(json.dumps(wrapped, indent=0))
     with patch.object(json_records, "CHUNK", chunk), patch.object(lines, "HEAD_LINES", 1):
-        found = [(one.messages[0].content, one.origin) for one in read_conversations(folder / "a.json")]
-    assert found == [(prompt, f"{folder / 'a.json'}, line {4 + 4 * at}") for at, prompt in enumerate(prompts)]
+        placed = [(row.messages[0].content, row.origin) for row in read_conversations(folder / "a.json")]
+    assert placed == [(prompt, f"{folder / 'a.json'}, line {4 + 4 * at}") for at, prompt in enumerate(prompts)]
 
 
 others = "role content type function name arguments tool_calls tools history instances output system style task"
@@ -121,10 +125,10 @@ odd_messages = st.builds(
 @given(anything | st.tuples(st.just({"role": "user", "content": "Q"}), odd_messages).map(list))
 def test_any_value_is_a_conversation_or_has_a_reason(record):
     try:
-        found = to_conversation(record)
+        conversation = to_conversation(record)
     except Unusable as error:
-        assert error.args[0] in CURES
+        assert error.reason in CURES
         assert guess_columns(record).keys() <= set(COLUMNS)
     else:
-        assert found.messages[-1].role == "assistant"
-        assert found.answer_indices
+        assert conversation.messages[-1].role == "assistant"
+        assert conversation.answer_indices

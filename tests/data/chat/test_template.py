@@ -45,8 +45,12 @@ NEXT_ROLE_ENDS = (
 )
 TOOLS = json.dumps([{"type": "function", "function": {"name": "f", "description": "adds"}}])
 CALL = Message("assistant", "", tool_calls=(ToolCall("f", '{"x": 1}'),))
-Q1, Q2, A1, A2 = Message("user", "Q1"), Message("user", "Q2"), Message("assistant", "A1"), Message("assistant", "A2")
-TWO_TURNS, TOOL_USE = [Q1, A1, Q2, A2], [Q1, CALL, Message("tool", "42"), A2]
+Q1 = Message("user", "Q1")
+Q2 = Message("user", "Q2")
+A1 = Message("assistant", "A1")
+A2 = Message("assistant", "A2")
+TWO_TURNS = [Q1, A1, Q2, A2]
+TOOL_USE = [Q1, CALL, Message("tool", "42"), A2]
 REASONED = [Q1, A1._replace(reasoning="R1"), Q2, Message("assistant", "<think>R2</think> A2")]
 
 
@@ -55,9 +59,8 @@ def chat_of(template, today=None, stops=("<end>", "<eos>"), **arguments):
     pieces = ["?", "▁", "\n", *(chr(code) for code in range(33, 127) if chr(code) != "?"), "▁A", "::"]
     vocabulary = {piece: i for i, piece in enumerate(pieces)}
     core = Tokenizer(models.BPE(vocabulary, [("▁", "A"), (":", ":")], unk_token="?"))
-    core.pre_tokenizer, core.decoder = (
-        kind.Metaspace(prepend_scheme="first", split=False) for kind in (pre_tokenizers, decoders)
-    )
+    core.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    core.decoder = decoders.Metaspace(prepend_scheme="first", split=False)
     core.add_special_tokens([AddedToken(token, normalized=False) for token in SPECIAL])
     core.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", core.token_to_id("<s>"))])
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>", eos_token="<eos>")
@@ -71,7 +74,8 @@ class Script:
     """A writer that says these texts, in order."""
 
     def __init__(self, chat, *texts):
-        self.replies, self.requests = [chat.encode("<s>" + text)[1:] for text in texts], []
+        self.replies = [chat.encode("<s>" + text)[1:] for text in texts]
+        self.requests = []
 
     def write(self, requests, advance):
         self.requests += requests
@@ -80,9 +84,10 @@ class Script:
 
 
 def dialogue(chat, messages, writer=None, tools="", plain=False, measured=False, **settings):
-    found, done = Conversation(tuple(messages), tools=tools, plain=plain, origin="file:7"), []
-    (result,) = answer([found], chat, writer, DataSettings(**settings), done.append, measured=measured)
-    assert sum(done) == len(found.answer_indices)
+    conversation = Conversation(tuple(messages), tools=tools, plain=plain, origin="file:7")
+    done = []
+    (result,) = answer([conversation], chat, writer, DataSettings(**settings), done.append, measured=measured)
+    assert sum(done) == len(conversation.answer_indices)
     assert len(result.features) == len(result.documents)
     return result
 
@@ -105,12 +110,13 @@ def marked(chat, messages, *more, **options):
     ],
 )
 def test_reasoning_is_supervised_where_it_is_written_and_then_forgotten(think, template, first, second):
-    chat, opening = chat_of(template, think=think), "<user>Q1<end><assistant>"
+    chat = chat_of(template, think=think)
+    opening = "<user>Q1<end><assistant>"
     expected = [opening + first, f"{opening}A1<end><user>Q2<end><assistant>{second}"]
     assert marked(chat, REASONED) == expected
     writer = Script(chat, *(text.partition("«")[2][:-1] for text in (first, second)))
     assert marked(chat, TWO_TURNS, writer) == expected
-    assert writer.requests[1].history[1] == Message("assistant", "A1", "R1" * think)
+    assert writer.requests[1].history[1] == Message("assistant", "A1", "R1" if think else "")
 
 
 def test_reasoning_goes_inline_if_the_template_knows_only_the_tags_and_nowhere_if_it_knows_none():
@@ -138,7 +144,8 @@ def test_channels_and_a_last_turn_that_ends_otherwise():
     ],
 )
 def test_a_reply_goes_back_as_a_client_would_send_it(template, reply, reasoning, content):
-    writer = Script(chat := chat_of(template), reply, "A2")
+    chat = chat_of(template)
+    writer = Script(chat, reply, "A2")
     dialogue(chat, TWO_TURNS, writer)
     assert writer.requests[1].history == (Q1, Message("assistant", content, reasoning), Q2)
 
@@ -262,7 +269,9 @@ def test_reasoning_that_is_printed_only_beside_a_call_is_kept_there():
 
 
 def test_a_turn_that_a_result_answers_is_kept_and_only_measured_anew():
-    chat, opening, call = chat_of(WITH_TOOLS), " [f: adds]<user>Q1<end><assistant>", 'f({"x": 1})<end>'
+    chat = chat_of(WITH_TOOLS)
+    opening = " [f: adds]<user>Q1<end><assistant>"
+    call = 'f({"x": 1})<end>'
     rest = "<tool>42<end><assistant>«new<end>»"
     writer = Script(chat, "new<end>")
     assert marked(chat, TOOL_USE, writer, TOOLS) == [f"{opening}«{call}»{rest}"]
@@ -274,7 +283,8 @@ def test_a_turn_that_a_result_answers_is_kept_and_only_measured_anew():
 
 
 def test_an_answer_that_is_only_context_is_supervised_only_when_regenerated():
-    chat, messages = chat_of(SIMPLE), [Q1, A1._replace(context_only=True), Q2, A2]
+    chat = chat_of(SIMPLE)
+    messages = [Q1, A1._replace(context_only=True), Q2, A2]
     assert marked(chat, messages) == ["<user>Q1<end><assistant>A1<end><user>Q2<end><assistant>«A2<end>»"]
     assert marked(chat, messages, Script(chat, "B<end>", "C<end>"))[0].count("«") == 2
 
@@ -297,7 +307,8 @@ def test_the_date_can_be_fixed():
 
 @pytest.mark.parametrize("template", [None, SIMPLE])
 def test_plain_text_is_supervised_whole_in_as_many_documents_as_it_takes(template):
-    chat, text = chat_of(template), Conversation.of_prompt("bcdefghij").messages
+    chat = chat_of(template)
+    text = Conversation.of_prompt("bcdefghij").messages
     assert marked(chat, text, plain=True) == ["<s>« bcdefghij<eos>»"]
     assert marked(chat, text, plain=True, max_length=5) == ["<s>« bcd»", "<s>«efgh»", "<s>«ij<eos>»"]
     assert marked(chat, text, plain=True, max_length=6) == ["<s>« bcde»", "<s>«fghij»"]
@@ -308,13 +319,15 @@ def test_plain_text_is_supervised_whole_in_as_many_documents_as_it_takes(templat
     [(SIMPLE, 99, "<user>bcdefghij<end><assistant>"), (None, 99, "<s> bcdefghij"), (None, 8, "<s> bcd")],
 )
 def test_plain_text_is_a_chat_models_prompt_and_a_base_models_opening(template, max_length, prompt):
-    chat, text = chat_of(template), Conversation.of_prompt("bcdefghij").messages
-    found = marked(chat, text, Script(chat, "xyz"), plain=True, max_length=max_length, max_new_tokens=3)
-    assert found == [f"{prompt}«xyz»"]
+    chat = chat_of(template)
+    text = Conversation.of_prompt("bcdefghij").messages
+    texts = marked(chat, text, Script(chat, "xyz"), plain=True, max_length=max_length, max_new_tokens=3)
+    assert texts == [f"{prompt}«xyz»"]
 
 
 def test_work_ends_at_max_length_and_a_turn_is_rendered_twice(monkeypatch):
-    chat, sizes = chat_of(SIMPLE), []
+    chat = chat_of(SIMPLE)
+    sizes = []
     render = chat.tokenizer.apply_chat_template
     monkeypatch.setattr(chat.tokenizer, "apply_chat_template", lambda m, **k: sizes.append(len(m)) or render(m, **k))
     (document,) = dialogue(chat, [Q1, A1] * 5000, max_length=26).documents
@@ -343,7 +356,8 @@ LONG_CHATS |= {"forgetful": FORGETFUL, "task": REASONS_IN_THIS_TASK}
 
 def long_chat(turns, calls=(0,)):
     """Return so many answers, of which the numbers in `calls` are calls between one user's message and the next."""
-    messages, tasks = [Message("system", "S")], cycle(calls)
+    messages = [Message("system", "S")]
+    tasks = cycle(calls)
     while len(messages) < 2 * turns:
         messages.append(Message("user", f"Q {len(messages) % 7} x"))
         for number in range(next(tasks)):
@@ -355,26 +369,30 @@ def long_chat(turns, calls=(0,)):
 @pytest.mark.parametrize("template", [*LONG_CHATS.values(), NUMBERED, LAST_TWENTY], ids=[*LONG_CHATS, "numbered", "20"])
 @pytest.mark.parametrize("calls", [(0,), (0, 2, 19, 0, 1)])
 def test_every_prompt_of_a_long_conversation_is_that_of_the_whole_history(template, calls):
-    chat, messages = chat_of(template), long_chat(50, calls)
+    chat = chat_of(template)
+    messages = long_chat(50, calls)
     writer = Script(chat, *["<think>R</think>B<end>"] * len(messages))
     dialogue(chat, messages, writer, TOOLS, measured=True, max_length=10**6)
     assert len(writer.requests) >= 50
     for request in writer.requests:
-        assert request.prompt == chat.encode(chat.template_for(TOOLS).render(request.history, TOOLS, prompt=True))
+        assert request.prompt == chat.encode(chat.template_for(TOOLS).render(request.history, TOOLS, as_prompt=True))
 
 
 @pytest.mark.parametrize("template", LONG_CHATS.values(), ids=LONG_CHATS)
 def test_given_answers_of_a_long_conversation_are_those_of_rendering_it_whole(template, monkeypatch):
-    chat, messages = chat_of(template), long_chat(40, (0, 2, 11))
+    chat = chat_of(template)
+    messages = long_chat(40, (0, 2, 11))
     through_window = marked(chat, messages, tools=TOOLS, max_length=900)
-    monkeypatch.setattr("drafthead.data.chat.transcript.MOST_SHOWN", 10**6)
+    monkeypatch.setattr("drafthead.data.chat.transcript.MAX_WINDOW_ANSWERS", 10**6)
     assert through_window == marked(chat, messages, tools=TOOLS, max_length=900)
 
 
 def counted(chat, monkeypatch):
     """Return the lists that receive the length of each text that is rendered, and of each that is tokenized."""
-    rendered, tokenized = [], []
-    render, encode = chat.tokenizer.apply_chat_template, chat.tokenizer.encode
+    rendered = []
+    tokenized = []
+    render = chat.tokenizer.apply_chat_template
+    encode = chat.tokenizer.encode
 
     def counting_render(*arguments, **options):
         text = render(*arguments, **options)
@@ -397,7 +415,8 @@ def counted(chat, monkeypatch):
 def test_ten_times_the_turns_are_at_most_fifteen_times_the_work(name, calls, regenerate, monkeypatch):
     work = []
     for turns in (39, 390):
-        chat, messages = chat_of(LONG_CHATS[name]), long_chat(turns, [min(calls, turns - 1)])
+        chat = chat_of(LONG_CHATS[name])
+        messages = long_chat(turns, [min(calls, turns - 1)])
         writer = Script(chat, *["B b<end>"] * turns) if regenerate else None
         rendered, tokenized = counted(chat, monkeypatch)
         assert not dialogue(chat, messages, writer, TOOLS, max_length=10**6).stopped
@@ -431,7 +450,8 @@ def test_little_more_of_a_huge_text_is_tokenized_than_fits(template, messages, r
 
 @pytest.mark.parametrize("gap", [" ", "-"])
 def test_a_huge_plain_text_is_tokenized_in_pieces_with_the_same_tokens(gap, monkeypatch):
-    chat, text = chat_of(None), HUGE[:350_000].replace(" ", gap)
+    chat = chat_of(None)
+    text = HUGE[:350_000].replace(" ", gap)
     expected = chat.encode(text) + chat.eos
     _, tokenized = counted(chat, monkeypatch)
     documents = dialogue(chat, Conversation.of_prompt(text).messages, plain=True).documents

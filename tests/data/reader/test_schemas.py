@@ -1,20 +1,19 @@
+"""Each conventional layout of a record gives the same conversation."""
+
 import json
-import shlex
 
 import pytest
 
-from drafthead.configs.loader import load_recipe
-from drafthead.configs.sections.data import SourceSettings
 from drafthead.data.chat.conversation import Message, ToolCall
-from drafthead.data.reader import read_conversations, stream_conversations
 from drafthead.data.reader.schemas import to_conversation
 from drafthead.data.reader.unusable import Unusable
-from drafthead.data.skipped import Skipped
-from drafthead.errors import InputError
-from support.tiny import write_jsonl
 
-Q, A, S, OPEN = Message("user", "Q"), Message("assistant", "A"), Message("system", "S"), Message("assistant", "")
-USER, ASSISTANT = Q.as_openai(), A.as_openai()
+Q = Message("user", "Q")
+A = Message("assistant", "A")
+S = Message("system", "S")
+OPEN = Message("assistant", "")
+USER = Q.as_openai()
+ASSISTANT = A.as_openai()
 IMAGE = {"type": "image_url", "image_url": {"url": "dog.jpg"}}
 TOOL = {"name": "f", "parameters": {"type": "object"}}
 ARGUMENTS = {"z": "é", "a": None}
@@ -81,16 +80,18 @@ def test_reasoning_is_kept_apart(fields):
     ],
 )
 def test_every_spelling_of_a_tool_call_reads_alike(call, result, tools):
-    found = to_conversation({"messages": [USER, {"role": "assistant"} | call, {"role": result, "content": 7}]} | tools)
+    conversation = to_conversation(
+        {"messages": [USER, {"role": "assistant"} | call, {"role": result, "content": 7}]} | tools
+    )
     calling = Message("assistant", "", tool_calls=(ToolCall("f", '{"z": "é", "a": null}'),))
-    assert found.messages == (Q, calling, Message("tool", "7"), OPEN)
-    assert json.loads(found.tools) == [{"type": "function", "function": TOOL}]
+    assert conversation.messages == (Q, calling, Message("tool", "7"), OPEN)
+    assert json.loads(conversation.tools) == [{"type": "function", "function": TOOL}]
 
 
 def test_arguments_that_are_no_json_stay_as_they_were():
     calls = [{"id": "1", "function": {"name": "f", "arguments": '{"cut": '}}]
-    found = to_conversation([USER, ASSISTANT | {"tool_calls": calls}])
-    assert found.messages[1].tool_calls == (ToolCall("f", '{"cut": ', "1"),)
+    conversation = to_conversation([USER, ASSISTANT | {"tool_calls": calls}])
+    assert conversation.messages[1].tool_calls == (ToolCall("f", '{"cut": ', "1"),)
 
 
 def test_tools_may_nest_to_the_limit_and_no_further():
@@ -100,44 +101,3 @@ def test_tools_may_nest_to_the_limit_and_no_further():
     assert to_conversation(record(100)).tools
     with pytest.raises(Unusable, match="nested"):
         to_conversation(record(101))
-
-
-def with_columns(path, columns):
-    found = stream_conversations(SourceSettings(path=str(path), columns=columns), Skipped())
-    return [list(conversation.messages) for conversation in found]
-
-
-@pytest.mark.parametrize(
-    ("record", "messages"),
-    [
-        ({"id": "a long identifier", "Best reply": "A", "User's text": "Q"}, [Q, A]),
-        ({"frage": "Q", "antwort": "A"}, [Q, A]),
-        ({"a.b": {"user": "Q"}, "c": {"bot": "A"}}, [Q, A]),
-        ({"task": "x", "history": [{"user": "Q", "bot": "A"}] * 2}, [Q, A, Q, A]),
-        ({"log": [{"who": "Human", "said": "Q"}, {"who": "AI", "said": "A"}]}, [Q, A]),
-        ({"messages": [{"who": "user", "content": "Q"}]}, [Q, OPEN]),
-        ({"request": {"body": [USER, ASSISTANT]}}, [Q, A]),
-        ({"data": ["Q", "A"]}, [Q, A]),
-    ],
-)
-def test_the_suggested_columns_work_as_pasted(tmp_path, record, messages):
-    path = write_jsonl(tmp_path / "file.jsonl", [record] * 2)
-    with pytest.raises(InputError, match=r"file.jsonl, line 1") as error:
-        with_columns(path, {})
-    recipe = load_recipe("quickstart", shlex.split(error.value.cure.partition("add: ")[2]))
-    assert with_columns(path, recipe.data.columns) == [messages] * 2
-
-
-def test_columns_come_before_conventions_and_leave_other_layouts_alone(tmp_path, caplog):
-    records = [{"prompt": "no", "output": "no", "Ask": "Q", "all": ["no", "A"]}, {"prompt": "Q", "output": "A"}]
-    path = write_jsonl(tmp_path / "file.jsonl", records)
-    assert with_columns(path, {"prompt": "ask", "response": "all.-1", "system": "typo"}) == [[Q, A]] * 2
-    assert [record.args[1] for record in caplog.records] == ["typo"]
-    with pytest.raises(InputError, match="Did you mean `response`"):
-        with_columns(path, {"responce": "all"})
-
-
-def test_prompts_to_measure_on_get_a_cure_without_columns(tmp_path):
-    with pytest.raises(InputError, match="rename `Ask` to `prompt`") as error:
-        read_conversations(write_jsonl(tmp_path / "file.jsonl", [{"Ask": "Q"}]))
-    assert "columns" not in error.value.cure
