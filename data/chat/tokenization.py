@@ -145,10 +145,10 @@ class Chat:
     def _find_turn_boundary(self) -> re.Pattern[str]:
         """Return a pattern that matches before each special token that ends a turn. No token spans such a place."""
         patterns = []
-        for token_id in {*self.stop_tokens, self.end_of_turn} & self._special_tokens.keys():
-            token = self._special_tokens[token_id]
+        for token_id, token in self._special_tokens.items():
+            ends_turn = token_id in self.stop_tokens or token_id == self.end_of_turn
             depends_on_context = token.lstrip or token.normalized or token.single_word
-            if not depends_on_context:
+            if ends_turn and not depends_on_context:
                 patterns.append(re.escape(token.content))
         return re.compile(f"(?={'|'.join(patterns) or _MATCHES_NOWHERE})")
 

@@ -133,8 +133,9 @@ class Texts:
         has_rare_user_text = self.any_by_conversation(is_rarest & self.from_user)
         is_eligible = is_rarest & (self.from_user | ~has_rare_user_text[self.owners])
         longest = self.max_by_conversation(np.where(is_eligible, self.characters, 0))
-        is_long_enough: Mask = self.characters >= np.minimum(longest[self.owners], PROMPT_CHARACTERS)
-        return is_eligible & is_long_enough
+        is_long_enough = self.characters >= np.minimum(longest[self.owners], PROMPT_CHARACTERS)
+        is_prompt: Mask = is_eligible & is_long_enough
+        return is_prompt
 
     def prompt_keys(self, common: CommonTexts) -> Integers:
         """Return the keys of all texts that are prompts, given the texts that are common."""

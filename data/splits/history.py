@@ -213,6 +213,6 @@ def _parent_history(run: RunFolder, recipe: Recipe | None, training: Training) -
     folder = RunFolder.holding(Path(recipe.drafter.init)).drafter
     if folder.resolve() == run.drafter.resolve() or not (folder / CONFIG).exists():
         # A plain language model has drafted for nothing, so its history is empty.
-        return History() if recipe.drafter.method == "draft_model" else UNKNOWN
+        return History() if recipe.drafter.spec.starts_from_language_model else UNKNOWN
     parent = TrainedDrafter.load(folder)
-    return history_of(parent) if parent.fingerprint == training.settings["drafter.init"] else UNKNOWN
+    return history_of(parent) if training.settings["drafter.init"] in parent.fingerprints else UNKNOWN

@@ -133,7 +133,7 @@ class Ruler:
             return min(len(text) // CHARACTERS_PER_TOKEN, limit + 1)
 
         def encode(part: str) -> list[int]:
-            return tokenizer.encode(part, add_special_tokens=False, verbose=False)
+            return list(tokenizer.encode(part, add_special_tokens=False, verbose=False))
 
         return len(first_tokens(encode, text, limit + 1))
 
@@ -231,7 +231,8 @@ class Losses(NamedTuple):
             cure = f"The target reads at most {max_positions:,} tokens: shorten them"
         place = f" (one is at {self.first_place})" if self.first_place else ""
         if loses_everything:
-            return InputError(f"Nothing is left to train on: {self.total} {TOO_LONG}{place}", f"{cure}.")
+            cause = f"Nothing is left to train on: in all {self.total:,} conversations, the {TOO_LONG}{place}"
+            return InputError(cause, f"{cure}.")
         return InputError(
             f"{self.conversations:,} of {self.total:,} conversations are too long{place}. "
             f"That loses {self.amount / self.total:.0%} of the data, which is more than data.max_unusable",
