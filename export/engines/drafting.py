@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from drafthead.configs.engines.base import Drafting, Serving
 from drafthead.export.engines.registry import get_engine
 from drafthead.export.manifest import Measurement
-from drafthead.models.decoding.tree import RANKS, Tree
+from drafthead.models.costs.speedup import served_tree
+from drafthead.models.decoding.tree import RANKS
 
 DEFAULT_TREE_NODES = 15
 
@@ -18,17 +19,19 @@ def choose_drafting(serving: Serving, trained_depth: int, measured: Measurement 
     mode = serving.mode
     assert mode is not None
     serving.require_depth(trained_depth)
-    if serving.runs_all_heads:
-        tree = _tree_through_all_heads(trained_depth, measured) if mode.trees else None
-        return Drafting(depth=trained_depth, tree=tree)
-    if measured is None:
-        return Drafting(depth=serving.settings.depth or trained_depth)
-    if mode.trees and (tree_drafting := _tree_that_beats_chains(serving, measured)):
-        return tree_drafting
-    return Drafting(
-        depth=serving.settings.depth or measured.best_depth or trained_depth,
-        sampled=mode.samples_drafts and measured.drafts == "sampled",
+    searched_paths = measured.tree.paths if measured and measured.tree else None
+    served = served_tree(
+        serving,
+        trained_depth=trained_depth,
+        best_depth=measured.best_depth if measured else None,
+        fastest_paths=searched_paths or default_tree(trained_depth),
     )
+    if mode.trees and serving.runs_all_heads:
+        return Drafting(depth=trained_depth, tree=[list(path) for path in served.paths])
+    if measured is None:
+        return Drafting(depth=served.depth)
+    faster_tree = _tree_that_beats_chains(serving, measured) if mode.trees else None
+    return faster_tree or Drafting(depth=served.depth, sampled=mode.samples_drafts and measured.drafts == "sampled")
 
 
 def default_tree(depth: int) -> Paths:
@@ -59,13 +62,6 @@ def drafting_cautions(serving: Serving, measured: Measurement | None) -> Iterato
         yield from _choice_cautions(serving, measured)
     if measured.drafts == "sampled" and not serving.drafting.sampled:
         yield f"It was measured with sampled drafts, and {serving.engine.title} drafts greedily."
-
-
-def _tree_through_all_heads(num_heads: int, measured: Measurement | None) -> Paths:
-    """Return the searched tree or else a default one, made as deep as there are heads."""
-    searched = measured.tree.paths if measured and measured.tree else None
-    tree = Tree.of([*(searched or default_tree(num_heads)), *Tree.chain(num_heads).paths])
-    return [list(path) for path in tree.paths]
 
 
 def _tree_that_beats_chains(serving: Serving, measured: Measurement) -> Drafting | None:

@@ -14,12 +14,10 @@ from torch.testing import assert_close
 
 from drafthead.configs.sections.export import ExportSettings
 from drafthead.eval.acceptance.replay import replay
-from drafthead.eval.decoding import propose
 from drafthead.export.exporter import export_drafter
 from drafthead.export.opening import open_drafter
 from drafthead.export.provenance.measured import read_measurement
 from drafthead.models.batch import Document
-from drafthead.models.decoding.kv_cache import KVCache
 from drafthead.models.decoding.tree import Tree
 from support import tiny, twins
 from support.runs import ROOT, edit_json
@@ -32,14 +30,22 @@ LLAMA3_ROPE["rope_type"] = "llama3"
 
 
 def run_in_nxdi(folder, tokens, prompt_length):
-    """With the card's own `inference_demo` command, after the steps that come before it."""
+    """Return NxDI's report and logits, from the card's own `inference_demo` command and the steps before it."""
     command = re.search(r"^.*inference_demo --.*$", (folder / "README.md").read_text(), re.MULTILINE)[0]
     target = open_drafter(folder).record.target.model
     setup, arguments = command.replace(f"path/to/{Path(target).name}", target).split("inference_demo ")
     subprocess.run(["sh", "-c", f"{setup} true"], cwd=folder, check=True)
-    job = {"arguments": shlex.split(arguments), "neuron_config": str(folder / "neuron_config.json"), "depth": 3}
-    job |= {"tokens": tokens, "prompt_length": prompt_length, "output": str(output := folder.with_name("result"))}
-    (jobs := folder.with_name("jobs.json")).write_text(json.dumps([job]))
+    output = folder.with_name("result")
+    job = {
+        "arguments": shlex.split(arguments),
+        "neuron_config": str(folder / "neuron_config.json"),
+        "depth": 3,
+        "tokens": tokens,
+        "prompt_length": prompt_length,
+        "output": str(output),
+    }
+    jobs = folder.with_name("jobs.json")
+    jobs.write_text(json.dumps([job]))
     runner = [ROOT / ".venv-nxdi/bin/python", Path(__file__).with_name("nxdi_runner.py")]
     checkouts = [Path(checkout).resolve() for checkout in CHECKOUTS]
     done = subprocess.run([*runner, *checkouts, jobs], cwd=folder, capture_output=True, text=True, check=False)
@@ -47,13 +53,19 @@ def run_in_nxdi(folder, tokens, prompt_length):
     return json.loads(output.with_suffix(".json").read_text()), load_file(output.with_suffix(".safetensors"))["logits"]
 
 
+def assert_loaded_whole(report):
+    for key in ("missing", "dropped", "unknown_settings", "differing_settings"):
+        assert report[key] == [], key
+
+
 def assert_nxdi_agrees(drafter, prompt, folder):
-    target, network = drafter.load_target(), drafter.network
+    target = drafter.load_target()
+    network = drafter.network
     drafter.attach(target)
     reply = twins.greedy(target, prompt, 24)
     export_drafter(drafter, "nxdi", folder, settings=ExportSettings(nxdi={"max_model_len": 256}))
     report, theirs = run_in_nxdi(folder, prompt + reply, len(prompt))
-    assert [report[key] for key in ("missing", "dropped", "unknown_settings", "differing_settings")] == [[]] * 4
+    assert_loaded_whole(report)
     ours = twins.chain_logits(network, target, prompt + reply, len(prompt))
     print(f"{network.config.method}: largest difference {(theirs[..., network.vocabulary] - ours).abs().max():.1e}")
     assert len(ours) > 5
@@ -66,8 +78,8 @@ def assert_nxdi_agrees(drafter, prompt, folder):
         (rounds,) = replay(network, twins.batch_of(target, network, [Document.of_reply(prompt, reply)]))
         assert report["drafts_per_round"] == 3
         assert report["text"][: len(reply)] == reply
-        assert report["accepted"][: len(rounds) - 1] == rounds[:-1]
-        assert any(rounds)  # ours cuts the last round short
+        assert report["accepted"][: len(rounds) - 1] == rounds[:-1]  # ours cuts the last round short
+        assert any(rounds)
 
 
 @pytest.fixture(scope="module")
@@ -83,10 +95,8 @@ def test_a_tiny_llama_with_scaled_rope(whole_run, llama3, method, tmp_path):
 
 
 def test_a_draft_model_for_qwen3(whole_run, tmp_path):
-    big, small = (
-        tiny.save(tiny.learnt_model("qwen3"), tmp_path / "big"),
-        tiny.save(tiny.small_model("qwen3"), tmp_path / "small"),
-    )
+    big = tiny.save(tiny.learnt_model("qwen3"), tmp_path / "big")
+    small = tiny.save(tiny.small_model("qwen3"), tmp_path / "small")
     edit_json(big / "config.json", rope_parameters=..., rope_theta=500.0)
     assert_on_a_long_reply(open_drafter(whole_run(f"target.model={big}", f"drafter.init={small}")), tmp_path)
 
@@ -98,8 +108,10 @@ def test_joint_medusa_with_its_merged_target(whole_run, llama3, tmp_path):
 
 def test_an_eagle_tree(whole_run, llama3, tmp_path):
     run = whole_run(f"target.model={llama3}", "drafter.method=eagle", "train.max_steps=8")
-    drafter, folder = open_drafter(run), tmp_path / "export"
-    target, measured = drafter.load_target(), read_measurement(run / "eval", drafter.fingerprint, "nxdi")
+    folder = tmp_path / "export"
+    drafter = open_drafter(run)
+    target = drafter.load_target()
+    measured = read_measurement(run / "eval", drafter.fingerprint, "nxdi")
     drafter.attach(target)
     searched = list(map(list, Tree.of([[0], [2], [0, 0], [0, 1], [2, 0], [0, 0, 0], [2, 0, 0]]).packed().paths))
     scored = measured.tree.model_copy(update={"paths": searched, "depth": 3})
@@ -109,11 +121,11 @@ def test_an_eagle_tree(whole_run, llama3, tmp_path):
     prompt = max(twins.encoded(target, 8, seed=3), key=lambda ids: len(twins.greedy(target, ids, 24)))
     reply = twins.greedy(target, prompt, 24)
     report, _ = run_in_nxdi(folder, prompt + reply, len(prompt))
-    assert [report[key] for key in ("missing", "dropped", "unknown_settings", "differing_settings")] == [[]] * 4
+    assert_loaded_whole(report)
     assert report["text"][: len(reply)] == reply
     # Only the first round: later ones read a cache that NxDI has filled from other nodes' features.
     text = torch.tensor(prompt + reply[:1])
-    assert report["drafts"][0] == propose(drafter.network, text.tolist(), target.features(text, ()), tree, KVCache())
+    assert report["drafts"][0] == twins.first_drafts(drafter.network, text.tolist(), target.features(text, ()), tree)
     assert any(report["accepted"])
 
 
@@ -125,7 +137,8 @@ def assert_on_a_long_reply(drafter, tmp_path):
 
 @pytest.mark.parametrize("method", ["eagle", "eagle3", "medusa"], indirect=True)
 def test_the_quickstarts_drafters(method, tmp_path, monkeypatch):
-    if not (run := ROOT / "runs/test-vllm" / method).joinpath("drafter").exists():
+    run = ROOT / "runs/test-vllm" / method
+    if not (run / "drafter").exists():
         pytest.skip("`make test-vllm` trains them")
     monkeypatch.setenv("PATH", f"{ROOT / '.venv/bin'}{os.pathsep}{os.environ['PATH']}")  # for `hf download`
     drafter = open_drafter(run)

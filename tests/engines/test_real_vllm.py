@@ -7,6 +7,7 @@ import shlex
 import shutil
 import signal
 import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -51,7 +52,8 @@ def serving(command, log):
             words, env=os.environ | ENVIRONMENT, stdout=output, stderr=output, start_new_session=True
         )
     try:
-        deadline, healthy = time.monotonic() + 900, None
+        deadline = time.monotonic() + 900
+        healthy = None
         while healthy is None:
             assert server.poll() is None, log.read_text()[-6000:]
             assert time.monotonic() < deadline, log.read_text()[-6000:]
@@ -73,8 +75,11 @@ def version():
 
 def compare(result, prompts, max_new_tokens, version, tmp_path):
     """Returns by how much vLLM's acceptance length exceeds ours, once text and rounds have proved equal."""
-    (export,), evaluation, target = result.exports, result.evaluation, result.drafter.load_target()
-    ours = evaluation.by_depth[json.loads(shlex.split(export.serve_command)[-1])["num_speculative_tokens"] - 1]
+    (export,) = result.exports
+    evaluation = result.evaluation
+    target = result.drafter.load_target()
+    depth = json.loads(shlex.split(export.serve_command)[-1])["num_speculative_tokens"]
+    ours = evaluation.by_depth[depth - 1]
     if evaluation.method == "medusa" and tuple(map(int, version.split(".")[:2])) > (0, 32):
         pytest.skip(f"vLLM {version} has no Medusa")
 
@@ -84,7 +89,8 @@ def compare(result, prompts, max_new_tokens, version, tmp_path):
         return json.loads(call(f"{url}/v1/chat/completions", body))["choices"][0]["token_ids"]
 
     with serving(export.serve_command, tmp_path / "vllm.log") as url, ThreadPoolExecutor(len(prompts)) as pool:
-        replies, metrics = list(pool.map(answer, prompts)), call(f"{url}/metrics")
+        replies = list(pool.map(answer, prompts))
+        metrics = call(f"{url}/metrics")
 
     # By the names and the label that the card's alert uses.
     card = (export.folder / "README.md").read_text()
@@ -104,8 +110,10 @@ def compare(result, prompts, max_new_tokens, version, tmp_path):
     )
     chat = Chat(target, GenerationSettings())
     for prompt, reply in zip(prompts, replies, strict=True):
-        if (key := (evaluation.target, result.drafter.record.adapter, prompt.opening)) not in PLAIN_REPLIES:
-            PLAIN_REPLIES[key] = twins.generated(target, chat.prompt(prompt.opening), max_new_tokens)
+        key = (evaluation.target, result.drafter.record.adapter, prompt.opening)
+        if key not in PLAIN_REPLIES:
+            tokens = chat.request(prompt.opening, tools="", max_new_tokens=0, max_length=sys.maxsize).prompt
+            PLAIN_REPLIES[key] = twins.generated(target, tokens, max_new_tokens)
         assert reply == PLAIN_REPLIES[key]
     assert rounds == ours.rounds
     assert ours.acceptance_length > 1.15
@@ -114,10 +122,12 @@ def compare(result, prompts, max_new_tokens, version, tmp_path):
 
 @pytest.mark.parametrize("method", ["eagle", "eagle3", "medusa"], indirect=True)
 def test_the_quickstarts_drafters(method, version, tmp_path):
-    prompts, output = read_conversations(EVALUATION_PROMPTS)[:24], RUNS / method
-    for other in RUNS.glob("*/drafter") if not output.exists() else ():  # the target's answers serve every method
-        shutil.copytree(other.parent / "data", output / "data", dirs_exist_ok=True)
-        shutil.copy(other.parent / "recipe.yaml", output)
+    prompts = read_conversations(EVALUATION_PROMPTS)[:24]
+    output = RUNS / method
+    if not output.exists():
+        for other in RUNS.glob("*/drafter"):  # the target's answers serve every method
+            shutil.copytree(other.parent / "data", output / "data", dirs_exist_ok=True)
+            shutil.copy(other.parent / "recipe.yaml", output)
     overrides = [f"drafter.method={method}", "eval.limit=24", "tracking.wandb=off", f"output={output}"]
     result = run(load_recipe("quickstart", [*overrides, "export.vllm.depth=3"]), force=True)
     assert 0 <= compare(result, prompts, 128, version, tmp_path) < 0.01
@@ -169,5 +179,9 @@ def test_joint_medusa_with_its_merged_target(qwen3, recipe, version, tmp_path_fa
 def test_the_switches_that_imported_drafters_have(qwen3, recipe, version, tmp_path_factory, monkeypatch):
     switches = ("fc_norm", "norm_before_fc", "norm_before_residual", "norm_output", "qk_norm")
     plain = Eagle3.architecture
-    monkeypatch.setattr(Eagle3, "architecture", lambda target: plain(target) | {"switches": switches, "window": 6})
+
+    def with_switches(settings, target):
+        return plain(settings, target) | {"switches": switches, "window": 6}
+
+    monkeypatch.setattr(Eagle3, "architecture", with_switches)
     on_qwen3(qwen3, recipe, "eagle3", version, tmp_path_factory, "drafter.taps=[1, 3]")

@@ -7,14 +7,16 @@ from engines import test_real_vllm as real
 
 from drafthead.cli.pipeline import run
 
-pytestmark, qwen3 = real.pytestmark, real.qwen3
+pytestmark = real.pytestmark
+qwen3 = real.qwen3
 
 
 def test_bench_agrees_with_eval(qwen3, recipe, cli, tmp_path_factory):
     folder = tmp_path_factory.mktemp("benched")
     overrides = [f"target.model={qwen3}", "data.max_samples=80", "train.epochs=4", "train.learning_rate=0.005"]
     result = run(recipe(*overrides, "data.held_out_samples=20", f"output={folder}"))
-    (export,), ours = result.exports, result.evaluation
+    (export,) = result.exports
+    ours = result.evaluation
     (folder / "exact.yaml").write_text("different_replies: 0%\nerror_rate: 0%")
     options = ["--prompts", folder / "data/held_out.jsonl", "--recipe", folder, "--max-new-tokens=20", "--repeats=3"]
     options += ["--concurrency=1,4", "--guardrails", folder / "exact.yaml", "--output", folder / "bench", "--json"]
@@ -31,13 +33,13 @@ def test_bench_agrees_with_eval(qwen3, recipe, cli, tmp_path_factory):
     # Each repeat is one pass over the prompts.
     assert {repeat["engine"]["rounds"] for load in saved["loads"] for repeat in load} == {ours.rounds}
     for load in json.loads(done.out)["loads"]:
-        found = {name: pair["candidate"] for name, pair in load["figures"].items()}
+        figures = {name: pair["candidate"] for name, pair in load["figures"].items()}
         # vLLM also counts the drafts that it accepts past a reply's end, at most `depth` of them.
-        assert -1e-9 < found["acceptance_length"] - ours.acceptance_length <= ours.depth * ours.prompts / ours.rounds
-        assert found["reply_tokens"] == pytest.approx(1 + ours.acceptance_length * ours.rounds / ours.prompts)
-        assert found["error_rate"] == found["different_replies"] == found["preemptions"] == 0
-        assert found["queue_time"] > 0
-        assert found["kv_cache_peak"] > 0
+        assert -1e-9 < figures["acceptance_length"] - ours.acceptance_length <= ours.depth * ours.prompts / ours.rounds
+        assert figures["reply_tokens"] == pytest.approx(1 + ours.acceptance_length * ours.rounds / ours.prompts)
+        assert figures["error_rate"] == figures["different_replies"] == figures["preemptions"] == 0
+        assert figures["queue_time"] > 0
+        assert figures["kv_cache_peak"] > 0
         assert load["figures"]["acceptance_length"]["baseline"] is None
-    theirs = found["acceptance_length"]
+    theirs = figures["acceptance_length"]
     print(f"rounds {ours.rounds} | acceptance length {theirs:.4f} by bench, {ours.acceptance_length:.4f} by eval")

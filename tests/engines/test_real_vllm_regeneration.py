@@ -12,7 +12,7 @@ from drafthead.configs.sections.target import GenerationSettings, TargetSettings
 from drafthead.data.chat.conversation import Conversation, Message
 from drafthead.data.chat.tokenization import Chat
 from drafthead.data.reader import EVALUATION_PROMPTS, read_conversations
-from drafthead.data.regenerate import completions as dialect
+from drafthead.data.regenerate import completions
 from drafthead.data.regenerate.local import LocalGenerator, Request
 from drafthead.data.regenerate.served_model import identify, immediate_stop
 from drafthead.data.regenerate.server import Server
@@ -22,7 +22,8 @@ from drafthead.models.target.model import load_target
 from support import tiny, twins
 from support.runs import edit_json
 
-pytestmark, qwen3 = real.pytestmark, real.qwen3
+pytestmark = real.pytestmark
+qwen3 = real.qwen3
 GREEDY = GenerationSettings()
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -31,7 +32,9 @@ class Recorded:
     """A writer that remembers what it was asked and what it wrote."""
 
     def __init__(self, writer):
-        self.writer, self.requests, self.replies = writer, [], []
+        self.writer = writer
+        self.requests = []
+        self.replies = []
 
     def write(self, requests, advance):
         replies = self.writer.write(requests, advance)
@@ -41,11 +44,13 @@ class Recorded:
 
 
 def compare(url, target, questions, max_new_tokens, journal):
-    chat, settings = Chat(target, GREEDY), DataSettings(max_new_tokens=max_new_tokens, max_length=512)
+    chat = Chat(target, GREEDY)
+    settings = DataSettings(max_new_tokens=max_new_tokens, max_length=512)
     turns = [[(Message("user", text), Message("assistant", "")) for text in texts] for texts in questions]
     conversations = [Conversation(sum(pairs, ())) for pairs in turns]
     with Server(ServerSettings(url=url), GREEDY, 0, chat, partial(immediate_stop, target)) as server:
-        ours, theirs = Recorded(LocalGenerator(target, GREEDY)), Recorded(server.writer(journal))
+        ours = Recorded(LocalGenerator(target, GREEDY))
+        theirs = Recorded(server.writer(journal))
         for writer in (ours, theirs):
             answer(conversations, chat, writer, settings, lambda _: None)
     finished = sum(reply.finished for reply in ours.replies)
@@ -83,13 +88,13 @@ def test_a_tiny_target_over_two_turns(served, tmp_path):
     compare(*served, questions, 12, tmp_path / "journal")
 
 
-@pytest.mark.parametrize("route", [dialect.COMPLETIONS, dialect.CHAT])
+@pytest.mark.parametrize("route", [completions.COMPLETIONS, completions.CHAT])
 @pytest.mark.parametrize("left_out", [(), ("return_token_ids",)])
 def test_the_fallbacks_give_the_same_replies(served, route, left_out, tmp_path, monkeypatch):
-    async def agreed(offer, endpoint):
-        return replace(offer, route=route, left_out=left_out)
+    def negotiate(endpoint, preferred):
+        return replace(preferred, route=route, left_out=left_out)
 
-    monkeypatch.setattr(dialect.Dialect, "agreed_with", agreed)
+    monkeypatch.setattr("drafthead.data.regenerate.server.negotiate", negotiate)
     asked = zip(twins.encoded(served[1], 12, seed=3), tiny.prompts(12, seed=3), strict=True)
     requests = [Request(prompt, 12, (Message("user", text),)) for prompt, text in asked]
     assert written(served, tmp_path / "journal", requests) == LocalGenerator(served[1], GREEDY).write(requests)
@@ -97,7 +102,8 @@ def test_the_fallbacks_give_the_same_replies(served, route, left_out, tmp_path, 
 
 
 def test_a_sampled_reply_follows_the_seed(served, tmp_path):
-    requests, warm = [Request(ids, 12) for ids in twins.encoded(served[1], 12, seed=3)], GREEDY.changed(temperature=1)
+    requests = [Request(ids, 12) for ids in twins.encoded(served[1], 12, seed=3)]
+    warm = GREEDY.changed(temperature=1)
     first, again, other = (written(served, tmp_path / str(i), requests, warm, i // 2) for i in range(3))
     assert first == again != other
 
@@ -105,7 +111,7 @@ def test_a_sampled_reply_follows_the_seed(served, tmp_path):
 def test_a_prompt_beyond_its_context_and_another_tokenizer_are_named(served, tmp_path, monkeypatch):
     with pytest.raises(InputError, match=r"too short a context.*data\.max_length"):
         written(served, tmp_path / "journal", [Request([5] * 600, 12)])
-    other = tiny.tokenizer().train_new_from_iterator([dialect.PROBE] * 9, 300)
+    other = tiny.tokenizer().train_new_from_iterator([completions.PROBE] * 9, 300)
     monkeypatch.setattr(served[1], "tokenizer", other)
     with pytest.raises(InputError, match="another tokenizer"):
         written(served, tmp_path / "journal", [])
@@ -114,7 +120,7 @@ def test_a_prompt_beyond_its_context_and_another_tokenizer_are_named(served, tmp
 @pytest.mark.real_model
 def test_a_real_model_over_three_turns_and_under_an_alias(tmp_path):
     target = load_target(TargetSettings(model=SMOLLM, dtype="float32"))
-    openings = [found.opening[-1].content for found in read_conversations(EVALUATION_PROMPTS)[::2]]
+    openings = [prompt.opening[-1].content for prompt in read_conversations(EVALUATION_PROMPTS)[::2]]
     questions = [(text, "Say that in one short sentence.", "Thank you!") for text in openings]
     with real.serving(f"vllm serve {SMOLLM} --served-model-name alias", tmp_path / "vllm.log") as url:
         assert identified(url, target).is_target

@@ -1,5 +1,6 @@
 import json
 import shutil
+from collections import namedtuple
 
 import pytest
 import torch
@@ -11,19 +12,24 @@ from support import foreign, tiny
 from support.foreign import TAPS
 from support.runs import contents, edit_json
 
-MLP, HEADS = "layers.0.mlp.up_proj.weight", "medusa_heads.pt"
+MLP = "layers.0.mlp.up_proj.weight"
+HEADS = "medusa_heads.pt"
+Checked = namedtuple("Checked", ["errors", "warnings", "probe"])  # the first two are sets of topics
 
 
 def tensor(name, change):
-    """`change` takes the tensor, or None if there is none, and gives the new one, or None to remove it."""
+    """Return a corruption of one tensor. `change` maps the old one to the new one; None stands for no tensor."""
 
     def corrupt(folder):
-        file = folder / (HEADS if (folder / HEADS).exists() else "model.safetensors")
-        tensors = torch.load(file) if file.name == HEADS else load_file(file)
-        tensors = {key: value.clone() for key, value in tensors.items()}
-        if (changed := change(tensors.pop(name, None))) is not None:
+        is_pickle = (folder / HEADS).exists()
+        file = folder / (HEADS if is_pickle else "model.safetensors")
+        load = torch.load if is_pickle else load_file
+        save = torch.save if is_pickle else save_file
+        tensors = {key: value.clone() for key, value in load(file).items()}
+        changed = change(tensors.pop(name, None))
+        if changed is not None:
             tensors[name] = changed.contiguous()
-        (torch.save if file.name == HEADS else save_file)(tensors, file)
+        save(tensors, file)
 
     return corrupt
 
@@ -132,13 +138,13 @@ def check(cli):
     def call(folder, engine, *options):
         result = cli("check", folder, "--engine", engine, *options, "--json")
         report = json.loads(result.out)
-        assert all(found["problem"] and found["cure"] for found in report["findings"])
-        errors, warnings = (
-            {found["topic"] for found in report["findings"] if found["severity"] == kind}
-            for kind in ("error", "warning")
-        )
+        findings = report["findings"]
+        assert all(finding["problem"] for finding in findings)
+        assert all(finding["cure"] for finding in findings)
+        errors = {finding["topic"] for finding in findings if finding["severity"] == "error"}
+        warnings = {finding["topic"] for finding in findings if finding["severity"] == "warning"}
         assert (result.code, report["passed"]) == (int(bool(errors)), not errors)
-        return errors, warnings, report["probe"]
+        return Checked(errors, warnings, report["probe"])
 
     return call
 
@@ -157,44 +163,49 @@ def test_every_export_of_ours_passes(cli, check, deep_run, deep_folder, method, 
 @pytest.mark.parametrize("name", [*CORRUPTIONS, *CHANGES])
 def test_a_corruption_is_named(check, copy, deep_folder, name):
     method, engine, corrupt, topic = (CORRUPTIONS | CHANGES)[name]
-    corrupt(folder := copy(method, engine))
-    assert topic in check(folder, engine)[0]
+    folder = copy(method, engine)
+    corrupt(folder)
+    assert topic in check(folder, engine).errors
     if name in CORRUPTIONS:
         (folder / "drafthead.json").unlink()
-        assert topic in check(folder, engine, "--target", deep_folder)[0]
+        assert topic in check(folder, engine, "--target", deep_folder).errors
 
 
 @pytest.mark.parametrize("engine", ["vllm", "nxdi"])
 def test_a_sound_export_passes_without_its_record_too_and_fails_for_the_other_engine(check, copy, method, engine):
-    (folder := copy(method, engine)).joinpath("drafthead.json").unlink()
-    assert not check(folder, engine)[0]
+    folder = copy(method, engine)
+    (folder / "drafthead.json").unlink()
+    assert not check(folder, engine).errors
     other = {"vllm": "nxdi", "nxdi": "vllm"}[engine]
     # vLLM does read NxDI's EAGLE-3: as one with the full vocabulary and its own embedding.
-    assert bool(check(folder, other)[0]) != ((method, engine) == ("eagle3", "nxdi") or method == "draft_model")
+    suits_both = (method, engine) == ("eagle3", "nxdi") or method == "draft_model"
+    assert bool(check(folder, other).errors) != suits_both
 
 
 def test_a_cast_to_half_precision_is_no_change(check, copy):
-    tensor(MLP, torch.Tensor.half)(folder := copy("eagle", "vllm"))
-    assert not check(folder, "vllm")[0]
+    folder = copy("eagle", "vllm")
+    tensor(MLP, torch.Tensor.half)(folder)
+    assert not check(folder, "vllm").errors
 
 
 def test_an_engine_version_without_the_method(cli, check, copy):
     medusa = copy("medusa", "vllm")
-    assert check(medusa, "vllm", "--engine-version", "0.33.0")[0] == {"version"}
+    assert check(medusa, "vllm", "--engine-version", "0.33.0").errors == {"version"}
     assert check(medusa, "vllm", "--engine-version", "0.32.1")[:2] == (set(), set())
-    assert check(copy("eagle3", "nxdi"), "nxdi", "--engine-version", "1")[0] == {"engine"}
+    assert check(copy("eagle3", "nxdi"), "nxdi", "--engine-version", "1").errors == {"engine"}
     assert cli("check", medusa, "--engine", "vllm", "--engine-version", "latest").code == 2
 
 
 def test_another_target_or_tokenizer(check, copy, deep_folder, target_folder, tmp_path):
     folder = copy("eagle3", "vllm")
-    assert "target" in check(folder, "vllm", "--target", target_folder)[0]
+    assert "target" in check(folder, "vllm", "--target", target_folder).errors
     unrelated = tiny.save(tiny.random_model(seed=5, num_hidden_layers=8), tmp_path / "unrelated")
-    assert check(folder, "vllm", "--target", unrelated)[0] == {"target"}
-    retokenized, tokenizer = shutil.copytree(deep_folder, tmp_path / "retokenized"), tiny.tokenizer()
+    assert check(folder, "vllm", "--target", unrelated).errors == {"target"}
+    retokenized = shutil.copytree(deep_folder, tmp_path / "retokenized")
+    tokenizer = tiny.tokenizer()
     tokenizer.add_tokens(["<|new|>"])
     tokenizer.save_pretrained(retokenized)
-    assert check(folder, "vllm", "--target", retokenized)[0] == {"tokenizer"}
+    assert check(folder, "vllm", "--target", retokenized).errors == {"tokenizer"}
 
 
 def test_the_targets_config_is_enough(check, copy, deep_folder, tmp_path):
@@ -204,11 +215,12 @@ def test_the_targets_config_is_enough(check, copy, deep_folder, tmp_path):
 
 def test_the_probe_tells_broken_from_weak(check, copy, whole_run, deep_run, deep_folder):
     options = ["--target", deep_folder, "--prompts", deep_run("eagle3") / "data/held_out.jsonl"]
-    (folder := copy("eagle3", "vllm")).joinpath("drafthead.json").unlink()
+    folder = copy("eagle3", "vllm")
+    (folder / "drafthead.json").unlink()
     assert check(folder, "vllm", *options)[:2] == (set(), set())
     tensor("lm_head.weight", torch.neg)(folder)
-    assert not check(folder, "vllm", *options, "--no-probe")[0]
-    assert check(folder, "vllm", *options)[0] == {"probe"}
+    assert not check(folder, "vllm", *options, "--no-probe").errors
+    assert check(folder, "vllm", *options).errors == {"probe"}
     weak = whole_run(f"target.model={deep_folder}", "drafter.method=medusa", "train.max_steps=1")
     errors, warnings, _ = check(weak, "vllm", *options)
     assert not errors
@@ -227,7 +239,7 @@ def test_the_probe_tells_broken_from_weak(check, copy, whole_run, deep_run, deep
 )
 def test_what_vllm_makes_of_published_layouts(check, deep_run, deep_target, deep_folder, writer, topics, tmp_path):
     theirs = writer(deep_run(foreign.WRITERS[writer]), deep_target.model, tmp_path / "theirs")
-    assert check(theirs, "vllm", "--target", deep_folder, "--no-probe")[0] == topics
+    assert check(theirs, "vllm", "--target", deep_folder, "--no-probe").errors == topics
 
 
 @pytest.mark.parametrize(
@@ -248,13 +260,14 @@ def test_a_truncated_file_gets_exit_2(cli, copy, method, engine, file):
 def test_a_folder_that_is_no_drafter_gets_exit_2(cli, check, deep_run, deep_folder, tmp_path):
     for path in (tmp_path, tmp_path / "nothing", deep_folder / "config.json"):
         assert cli("check", path, "--engine", "vllm").code == 2
-    assert check(deep_run("eagle") / "drafter", "vllm")[0] == {"format"}
+    assert check(deep_run("eagle") / "drafter", "vllm").errors == {"format"}
 
 
 @pytest.mark.parametrize("last", ["README.md", "out"])
 def test_an_existing_output_is_never_half_overwritten(deep_run, tmp_path, monkeypatch, last):
     export_drafter(open_drafter(deep_run("eagle")), "vllm", tmp_path / "out")
-    before, replace = contents(tmp_path), type(tmp_path).replace
+    before = contents(tmp_path)
+    replace = type(tmp_path).replace
 
     def failing(path, destination):
         if destination.name == last:

@@ -1,5 +1,6 @@
 import json
 import os
+from itertools import product
 
 import pytest
 import torch
@@ -29,7 +30,8 @@ def logits(path, target):
 
 @pytest.mark.parametrize("writer", foreign.WRITERS)
 def test_anyones_drafter_is_scored_and_converted(cli, written, deep_run, deep_target, deep_folder, writer, tmp_path):
-    run, theirs = deep_run(foreign.WRITERS[writer]), written(writer)
+    run = deep_run(foreign.WRITERS[writer])
+    theirs = written(writer)
     prompts = ["--prompts", run / "data/held_out.jsonl", "--max-new-tokens", 20, "--accelerator", "H100"]
     scored = json.loads(cli("eval", theirs, "--target", deep_folder, *prompts, "--json").out)
     assert scored["by_task"] == json.loads((run / "eval/eval.json").read_text())["by_task"]
@@ -45,14 +47,16 @@ def test_anyones_drafter_is_scored_and_converted(cli, written, deep_run, deep_ta
 
 def test_the_target_comes_from_the_checkpoint_or_the_flag(written, deep_folder, tmp_path):
     assert open_drafter(written(foreign.speculators)).record.target.model == str(deep_folder)
+    theirs = written(foreign.specforge)
     with pytest.raises(InputError, match="--target"):
-        open_drafter(theirs := written(foreign.specforge))
+        open_drafter(theirs)
     with pytest.raises(InputError, match="width 48 and 384 tokens"):
         open_drafter(theirs, str(tiny.save(tiny.random_model(vocab_size=400, num_hidden_layers=8), tmp_path / "other")))
 
 
 def test_specforges_taps_count_outputs_and_nxdi_takes_only_its_own(written, deep_folder, tmp_path):
-    edit_json((theirs := written(foreign.specforge)) / "config.json", eagle_config={foreign.TAPS: [0, 2, 5]})
+    theirs = written(foreign.specforge)
+    edit_json(theirs / "config.json", eagle_config={foreign.TAPS: [0, 2, 5]})
     drafter = open_drafter(theirs, str(deep_folder))
     assert drafter.network.config.taps == (1, 3, 6)
     with pytest.raises(InputError, match=r"always reads .*\(2, 4, 5\)"):
@@ -60,7 +64,8 @@ def test_specforges_taps_count_outputs_and_nxdi_takes_only_its_own(written, deep
 
 
 def test_nested_taps_of_unknown_numbering_are_not_guessed(written, deep_folder):
-    edit_json((theirs := written(foreign.original_eagle3)) / "config.json", eagle_config={foreign.TAPS: [0, 2, 5]})
+    theirs = written(foreign.original_eagle3)
+    edit_json(theirs / "config.json", eagle_config={foreign.TAPS: [0, 2, 5]})
     with pytest.raises(InputError, match="top level"):
         open_drafter(theirs, str(deep_folder))
 
@@ -68,7 +73,8 @@ def test_nested_taps_of_unknown_numbering_are_not_guessed(written, deep_folder):
 def test_what_an_engine_would_drop_is_refused_for_it(written, deep_folder, tmp_path):
     with pytest.raises(InputError, match=r"fc_bias.*served with --engine nxdi"):
         export_drafter(open_drafter(written(foreign.original_eagle), str(deep_folder)), "vllm", tmp_path / "out")
-    edit_json((theirs := written(foreign.speculators)) / "config.json", norm_before_residual=...)  # so it is on
+    theirs = written(foreign.speculators)
+    edit_json(theirs / "config.json", norm_before_residual=...)  # so it is on
     with pytest.raises(InputError, match=r"norm_before_residual.*generation=3"):
         export_drafter(open_drafter(theirs), "nxdi", tmp_path / "out")
 
@@ -83,9 +89,9 @@ def test_an_eagle_with_a_head_of_its_own_keeps_it(deep_run, deep_target, deep_fo
 
 def test_medusa_with_two_blocks_and_the_targets_head(deep_target, deep_folder, tmp_path):
     shapes = {"weight": (48, 48), "bias": (48,)}
-    blocks = {
-        f"{i}.{j}.linear.{kind}": torch.randn(shapes[kind]) / 7 for i in range(3) for j in range(2) for kind in shapes
-    }
+    blocks = {}
+    for head, block, kind in product(range(3), range(2), shapes):
+        blocks[f"{head}.{block}.linear.{kind}"] = torch.randn(shapes[kind]) / 7
     theirs = foreign.save(tmp_path / "theirs", {"medusa_num_heads": 3}, blocks, "medusa_lm_head.safetensors")
     drafter = open_drafter(theirs, str(deep_folder))
     drafter.attach(deep_target)
@@ -120,7 +126,8 @@ def test_a_pickle_is_never_run(cli, written, deep_folder, tmp_path):
         def __reduce__(self):
             return os.mkdir, (str(tmp_path / "ran"),)
 
-    torch.save({"fc.weight": Marker()}, (theirs := written(foreign.original_eagle)) / "pytorch_model.bin")
+    theirs = written(foreign.original_eagle)
+    torch.save({"fc.weight": Marker()}, theirs / "pytorch_model.bin")
     result = cli("eval", theirs, "--target", deep_folder)
     assert result.code == 2
     assert "other than tensors" in result.err

@@ -63,7 +63,8 @@ def written_by(text, tmp_path_factory):
 
 @pytest.mark.parametrize(("peer", "variant"), VARIANTS)
 def test_we_propose_what_their_own_forward_pass_does(cli, written_by, smol, text, peer, variant, tmp_path):
-    checkpoint, theirs = written_by(peer) / variant, load_file(written_by(peer) / f"{variant}.safetensors")
+    checkpoint = written_by(peer) / variant
+    theirs = load_file(written_by(peer) / f"{variant}.safetensors")
     assert len(theirs["proposals"].unique()) > 10
     imported = open_drafter(checkpoint, TARGET)
     exports = [export_drafter(imported, engine, tmp_path / engine).folder for engine in VARIANTS[peer, variant]]

@@ -11,7 +11,8 @@ from torch.nn.functional import silu
 
 
 def vllm(folder, model, text, hidden, depth):
-    config, tensors = json.loads((folder / "config.json").read_text()), load_file(folder / "model.safetensors")
+    """Return the tokens that vLLM drafts after the text."""
+    config, tensors = _read(folder)
     if config["model_type"] == "medusa":
         assert config["architectures"] == ["MedusaModel"]
         assert depth <= config["num_heads"]
@@ -31,16 +32,18 @@ def vllm(folder, model, text, hidden, depth):
 
 
 def nxdi(folder, model, text, hidden, depth):
-    """It borrows nothing from the model."""
-    settings, layers = json.loads((folder / "neuron_config.json").read_text()), len(hidden) - 1
+    """Return the tokens that NxDI drafts after the text. It borrows nothing from the model."""
+    settings = json.loads((folder / "neuron_config.json").read_text())
+    layers = len(hidden) - 1
     if settings.get("is_medusa"):
-        heads, state = torch.load(folder / "medusa_heads.pt", weights_only=True), hidden[-1][-1]
+        heads = torch.load(folder / "medusa_heads.pt", weights_only=True)
+        state = hidden[-1][-1]
         drafts = []
         for name in (f"medusa_head_{i}" for i in range(settings["num_medusa_heads"])):
             block = state + silu(heads[f"{name}.0.linear.weight"] @ state + heads[f"{name}.0.linear.bias"])
             drafts.append(int((heads[f"{name}.1.weight"] @ block).argmax()))
         return drafts
-    config, tensors = json.loads((folder / "config.json").read_text()), load_file(folder / "model.safetensors")
+    config, tensors = _read(folder)
     assert config["rope_scaling"] is None
     assert "d2t" not in tensors
     if not settings.get("enable_eagle_speculation"):
@@ -51,8 +54,13 @@ def nxdi(folder, model, text, hidden, depth):
     return _eagle3(config, tensors, text, taps, settings["speculation_length"] - 1)
 
 
+def _read(folder):
+    return json.loads((folder / "config.json").read_text()), load_file(folder / "model.safetensors")
+
+
 def _language_model(config, tensors, text, depth):
-    tensors, drafts = {name.removeprefix("model."): tensor for name, tensor in tensors.items()}, []
+    tensors = {name.removeprefix("model."): tensor for name, tensor in tensors.items()}
+    drafts = []
     head = tensors["embed_tokens.weight" if config["tie_word_embeddings"] else "lm_head.weight"]
     for _ in range(depth):
         states = tensors["embed_tokens.weight"][text + drafts]
@@ -74,7 +82,8 @@ def _eagle(config, tensors, text, states, depth):
 
 
 def _eagle3(config, tensors, text, taps, depth):
-    states, drafts = torch.cat(taps, dim=1) @ tensors["fc.weight"].T, []
+    states = torch.cat(taps, dim=1) @ tensors["fc.weight"].T
+    drafts = []
     for _ in range(depth):
         embedded = tensors["embed_tokens.weight"][text[1:] + drafts]
         parts = {"input_layernorm": embedded, "hidden_norm": states}
@@ -103,7 +112,8 @@ def _layer(config, tensors, x, states, index=0):
     def weight(name):
         return tensors[f"layers.{index}.{name}.weight"]
 
-    size, length = config["head_dim"], len(states)
+    size = config["head_dim"]
+    length = len(states)
     q, k, v = ((x @ weight(f"self_attn.{name}_proj").T).view(length, -1, size) for name in "qkv")
     angles = torch.arange(length)[:, None] / config["rope_theta"] ** (torch.arange(0, size, 2) / size)
     q, k = (torch.complex(*part.chunk(2, -1)) * torch.polar(torch.ones(()), angles)[:, None] for part in (q, k))

@@ -12,6 +12,7 @@ LLAMA_KEYS += ("num_hidden_layers", "vocab_size", "rms_norm_eps", "rope_theta")
 
 
 def parts(run):
+    """Return the config and the tensors of a run's vLLM export."""
     folder = run / "export/vllm"
     return json.loads((folder / "config.json").read_text()), load_file(folder / "model.safetensors")
 
@@ -28,6 +29,7 @@ def renamed(tensors, pattern, replacement):
 
 
 def llama(config, **more):
+    """Return a plain Llama config of these sizes, with a short position limit as trainers write it."""
     return {key: config[key] for key in LLAMA_KEYS} | {"max_position_embeddings": 64} | more
 
 
@@ -59,10 +61,12 @@ def original_eagle3(run, model, folder):
 
 def specforge(run, model, folder, file="model.safetensors"):
     config, tensors = parts(run)
-    own = {"architectures": ["LlamaForCausalLMEagle3"], "draft_vocab_size": config["draft_vocab_size"]}
-    own |= {"eagle_config": {TAPS: [tap - 1 for tap in config[TAPS]]}, "sliding_window": 2}
+    keys = {"architectures": ["LlamaForCausalLMEagle3"], "draft_vocab_size": config["draft_vocab_size"]}
+    keys |= {"eagle_config": {TAPS: [tap - 1 for tap in config[TAPS]]}, "sliding_window": 2}
     tensors = renamed(tensors, r"layers\.0", "midlayer")
-    return save(folder, llama(config, **own), {"draft_state_dict": tensors} if file.endswith(".pt") else tensors, file)
+    if file.endswith(".pt"):
+        tensors = {"draft_state_dict": tensors}
+    return save(folder, llama(config, **keys), tensors, file)
 
 
 def specforge_state(run, model, folder):
@@ -72,14 +76,15 @@ def specforge_state(run, model, folder):
 def speculators(run, model, folder):
     config, tensors = parts(run)
     served = {"proposal_methods": [{"speculative_tokens": 3}], "verifier": {"name_or_path": model.name_or_path}}
-    own = {"speculators_model_type": "eagle3", "speculators_config": served, "norm_before_residual": False}
-    own |= {"transformer_layer_config": llama(config, max_position_embeddings=512)}
+    keys = {"speculators_model_type": "eagle3", "speculators_config": served, "norm_before_residual": False}
+    keys |= {"transformer_layer_config": llama(config, max_position_embeddings=512)}
     order = torch.randperm(config["draft_vocab_size"], generator=torch.Generator().manual_seed(0))
     ids = (tensors["d2t"] + torch.arange(len(order)))[order]  # vLLM takes a map in any order
     tensors |= {"d2t": ids - torch.arange(len(order)), "lm_head.weight": tensors["lm_head.weight"][order]}
-    return save(folder, own | {key: config[key] for key in ("draft_vocab_size", TAPS)}, tensors)
+    return save(folder, keys | {key: config[key] for key in ("draft_vocab_size", TAPS)}, tensors)
 
 
+# The method that each writer's checkpoint has.
 WRITERS = {
     original_medusa: "medusa",
     medusa_inside_its_model: "medusa",

@@ -28,11 +28,12 @@ def exported(cli, tmp_path):
 
 def test_an_export_takes_the_best_depth_unless_one_is_set(cli, finished_run, exported, tmp_path):
     command = ["eval", finished_run, "--depth", 2, "--output", tmp_path / "eval", "--json"]
-    found = json.loads(cli(*command).out)
-    best, evaluation = found["speedup"]["best_depth"], ["--evaluation", tmp_path / "eval"]
+    scores = json.loads(cli(*command).out)
+    best = scores["speedup"]["best_depth"]
+    evaluation = ["--evaluation", tmp_path / "eval"]
     assert exported(finished_run, "vllm", *evaluation)["num_speculative_tokens"] == best < 3
     card = (tmp_path / "vllm/README.md").read_text()
-    assert f"**{found['by_depth'][best - 1]['acceptance_length']:.3f}**" in card
+    assert f"**{scores['by_depth'][best - 1]['acceptance_length']:.3f}**" in card
     assert "H100 (an estimate)" in card
     assert exported(finished_run, "vllm", *evaluation, "export.vllm.depth=3")["num_speculative_tokens"] == 3
     assert "Not measured" in (tmp_path / "vllm/README.md").read_text()
@@ -55,7 +56,8 @@ def predict_for_tree(evaluation, over_chain):
 
 @pytest.mark.parametrize("method", ["medusa", "eagle"], indirect=True)
 def test_nxdi_gets_the_searched_tree_and_vllm_a_chain(cli, deep_run, method, exported, tmp_path):
-    run, folder = deep_run(method), tmp_path / "nxdi"
+    run = deep_run(method)
+    folder = tmp_path / "nxdi"
     # The run's six validation prompts are too few for a branch to pay.
     prompts = tiny.write_jsonl(tmp_path / "search.jsonl", [{"prompt": text} for text in tiny.prompts(60, seed=11)])
     search = ["--tree", 20, "--tree-prompts", prompts, "--output", tmp_path / "eval", "--json"]
@@ -71,9 +73,10 @@ def test_nxdi_gets_the_searched_tree_and_vllm_a_chain(cli, deep_run, method, exp
         paths = json.loads((folder / "medusa_tree.json").read_text())
         assert (settings["medusa_tree"], settings["medusa_speculation_length"]) == (paths, len(paths) + 1)
     else:
-        children, nodes = json.loads((folder / "token_tree.json").read_text()), {"0": []}
-        for parent, found in children.items():
-            nodes |= {child: [*nodes[parent], rank] for rank, child in enumerate(found)}
+        children = json.loads((folder / "token_tree.json").read_text())
+        nodes = {"0": []}
+        for parent in children:
+            nodes |= {child: [*nodes[parent], rank] for rank, child in enumerate(children[parent])}
         paths = list(nodes.values())[1:]
         assert len({len(path) for node, path in nodes.items() if node not in children}) == 1  # no short branch
         assert list(nodes) == list(map(str, range(len(nodes))))
@@ -81,7 +84,8 @@ def test_nxdi_gets_the_searched_tree_and_vllm_a_chain(cli, deep_run, method, exp
         assert settings["speculation_length"] == served["num_speculative_tokens"] == len(nodes)
         (folder / "token_tree.json").write_text('{"0": ["1"]}')
         assert cli("check", folder, "--engine", "nxdi").code == 1
-    assert Tree.of(paths) == Tree.of([*searched["paths"], *Tree.chain(3 * (method == "medusa")).paths])
+    through_all_heads = Tree.chain(3).paths if method == "medusa" else []
+    assert Tree.of(paths) == Tree.of([*searched["paths"], *through_all_heads])
     assert f"**{searched['acceptance_length']:.3f}**" in (folder / "README.md").read_text()
     assert exported(run, "vllm", "--evaluation", tmp_path / "eval")["num_speculative_tokens"] <= 5
 
@@ -89,7 +93,8 @@ def test_nxdi_gets_the_searched_tree_and_vllm_a_chain(cli, deep_run, method, exp
 def test_sampled_drafts_reach_vllms_command_and_are_refused_where_no_engine_has_them(
     cli, deep_run, exported, recipe_file, tmp_path
 ):
-    run, evaluation = deep_run("eagle3"), ["--evaluation", tmp_path / "eval"]
+    run = deep_run("eagle3")
+    evaluation = ["--evaluation", tmp_path / "eval"]
     assert "draft_sample_method" not in exported(run, "vllm")
     cli("eval", run, "--temperature", 1, "--drafts", "sampled", "--output", tmp_path / "eval")
     assert exported(run, "vllm", *evaluation)["draft_sample_method"] == "probabilistic"

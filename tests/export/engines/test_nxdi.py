@@ -2,6 +2,7 @@ import json
 import shlex
 import shutil
 import subprocess
+from itertools import pairwise
 
 import pytest
 import torch
@@ -34,10 +35,12 @@ def test_the_files_run_by_the_engines_contract_give_the_same_proposals(deep_run,
 
 @pytest.mark.parametrize(("source", "engine"), [("vllm", "nxdi"), ("nxdi", "vllm")])
 def test_one_engines_export_converts_to_the_others(cli, deep_run, deep_target, method, source, engine, tmp_path):
-    run, converted = deep_run(method), tmp_path / "converted"
+    run = deep_run(method)
+    converted = tmp_path / "converted"
     copy = shutil.copytree(run / "export" / source, tmp_path / "copy")
     assert cli("export", copy, "--engine", engine, "--output", converted, f"export.{engine}.depth=3").code == 0
-    original, read_back = open_drafter(run), open_drafter(converted)
+    original = open_drafter(run)
+    read_back = open_drafter(converted)
     original.attach(deep_target)
     twins.assert_engine_agrees(getattr(contracts, engine), converted, deep_target, original.network)
     assert torch.equal(read_back.network.vocabulary, original.network.vocabulary)  # scattering is undone
@@ -81,11 +84,12 @@ def test_each_generation_has_its_own_command(deep_run, tmp_path):
 
 
 def test_medusas_command_joins_heads_and_target_and_leaves_the_target_alone(deep_run, deep_folder, tmp_path):
-    command, before = exported(deep_run("medusa"), tmp_path / "it's $(x)").serve_command, set(deep_folder.iterdir())
+    command = exported(deep_run("medusa"), tmp_path / "it's $(x)").serve_command
+    before = set(deep_folder.iterdir())
     for _ in range(2):
         shell = f'inference_demo() {{ printf "%s\\n" "$@"; }}; {command}'
         words = subprocess.run(["sh", "-c", shell], capture_output=True, text=True, check=True).stdout.splitlines()
-    flags = dict(zip(words, words[1:], strict=False))  # noqa: RUF007
+    flags = dict(pairwise(words))
     model = tmp_path / flags["--model-path"]
     assert (model / "medusa_heads.pt").is_file()
     assert (model / "model.safetensors").is_file()

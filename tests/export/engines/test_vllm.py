@@ -20,8 +20,9 @@ from support.runs import contents
 LAYER = ["post_attention_layernorm", *(f"self_attn.{x}_proj" for x in "qkvo")]
 LAYER += [f"mlp.{x}_proj" for x in ("gate", "up", "down")]
 HEAD = ["blocks.{}.layers.0.weight", "blocks.{}.layers.0.bias", "lm_heads.{}.weight"]
+EAGLE = {"fc.weight", *(f"layers.0.{name}.weight" for name in LAYER)}
 TENSORS = {
-    "eagle": (EAGLE := {"fc.weight", *(f"layers.0.{name}.weight" for name in LAYER)}),
+    "eagle": EAGLE,
     "eagle3": {*EAGLE, "norm.weight", "lm_head.weight", "d2t", "t2d"}
     | {"layers.0.input_layernorm.weight", "layers.0.hidden_norm.weight"},
     "medusa": {name.format(i) for name in HEAD for i in range(3)},
@@ -92,8 +93,8 @@ def test_an_export_that_reads_back_differently_is_not_put_in_place(trained, tmp_
 @pytest.mark.parametrize("method", ["medusa"], indirect=True)
 @torch.no_grad()
 def test_the_proof_notices_a_lost_token_that_never_wins(drafter):
-    for level in range(3):
-        drafter.head(level)[0] = drafter.head(level)[1:3].mean(0)
+    for depth_index in range(3):
+        drafter.head(depth_index)[0] = drafter.head(depth_index)[1:3].mean(0)
     weights = {name: rows if name.startswith("blocks") else rows[1:] for name, rows in drafter.state_dict().items()}
     smaller = build(drafter.config.model_copy(update={"draft_vocab_size": len(weights["vocabulary"])}))
     smaller.load_state_dict(weights)

@@ -19,7 +19,7 @@ FC_NORMS = {f"fc_norm.{tap}.weight": torch.full((48,), 0.5 + tap) for tap in ran
 
 @pytest.fixture
 def checkpoint(deep_run, deep_target, tmp_path):
-    """Gives a checkpoint with `midlayer` tensors, and with more tensors and config keys."""
+    """Return a function that writes a checkpoint with `midlayer` tensors, and with more tensors and config keys."""
 
     def write(tensors=None, **keys):
         folder = foreign.specforge(deep_run("eagle3"), deep_target.model, tmp_path / "theirs")
@@ -93,7 +93,8 @@ def test_the_cure_for_nested_taps_that_export_cannot_convert_works(checkpoint, m
 def test_nested_taps_are_doubted_unless_the_trainer_is_known(checkpoint, model):
     nested = {"eagle_config": {TAPS: [0, 2, 5]}}
     assert "[1, 3, 6] for outputs" in findings(checkpoint(**nested), model)["warning", "meaning"]
-    assert ("warning", "meaning") not in findings(theirs := checkpoint(**nested, **TORCHSPEC), model)
+    theirs = checkpoint(**nested, **TORCHSPEC)
+    assert ("warning", "meaning") not in findings(theirs, model)
     assert errors(theirs, model) == {"taps"}  # vLLM would take its default ones
 
 

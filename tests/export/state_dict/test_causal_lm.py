@@ -29,15 +29,15 @@ def test_a_plain_lm_is_scored_as_it_is_and_distillation_improves_it(cli, whole_r
     run = whole_run(DRAFT_MODEL)
     untrained = [small_folder, "--target", target_folder, "--prompts", run / "data/held_out.jsonl"]
     before = scored(cli, *untrained)["acceptance_length"]
-    assert (
-        1 < before == scored(cli, *untrained, "--decode")["acceptance_length"] < scored(cli, run)["acceptance_length"]
-    )
+    assert before > 1
+    assert scored(cli, *untrained, "--decode")["acceptance_length"] == before
+    assert scored(cli, run)["acceptance_length"] > before
 
 
 def test_the_target_drafts_perfectly_for_itself(cli, whole_run, target_folder):
     prompts = whole_run(DRAFT_MODEL) / "data/held_out.jsonl"
-    found = scored(cli, target_folder, "--target", target_folder, "--prompts", prompts, "--depth", 1)
-    assert found["tokens"] >= 2 * found["rounds"] - found["prompts"]  # only a last round is cut short
+    scores = scored(cli, target_folder, "--target", target_folder, "--prompts", prompts, "--depth", 1)
+    assert scores["tokens"] >= 2 * scores["rounds"] - scores["prompts"]  # only a last round is cut short
 
 
 def test_lora_trains_an_adapter_alone_and_leaves_a_plain_model(whole_run, small_folder):
@@ -59,16 +59,18 @@ def test_other_padding_becomes_the_targets(cli, target, target_folder, rows, tie
     assert "pads it" in unpadded.out
     assert cli("export", small, "--target", target_folder, "--engine", "vllm", "--output", tmp_path / "out").code == 0
     tokens = twins.documents(target, 1)[0].tokens[None]
-    found, expected = AutoModelForCausalLM.from_pretrained(tmp_path / "out")(tokens).logits, model(tokens).logits
-    assert found.shape[-1] == 384
-    assert (found.argmax(-1) < rows).all()
-    assert_close(found[..., :rows], expected[..., :384])
+    logits = AutoModelForCausalLM.from_pretrained(tmp_path / "out")(tokens).logits
+    expected = model(tokens).logits
+    assert logits.shape[-1] == 384
+    assert (logits.argmax(-1) < rows).all()
+    assert_close(logits[..., :rows], expected[..., :384])
 
 
 def test_another_tokenizer_is_refused_with_the_first_difference(
     cli, small_folder, target_folder, recipe_file, tmp_path
 ):
-    small, tokenizer = shutil.copytree(small_folder, tmp_path / "small"), tiny.tokenizer()
+    small = shutil.copytree(small_folder, tmp_path / "small")
+    tokenizer = tiny.tokenizer()
     tokenizer.add_tokens(["<think>", "</think>"])
     tokenizer.save_pretrained(small)
     run = ["run", recipe_file, f"drafter.init={small}", f"output={tmp_path / 'run'}"]
@@ -99,13 +101,14 @@ def test_a_model_that_cannot_draft_is_named(cli, target_folder, kind, changes, w
 
 def test_check_finds_what_an_engine_would_misread(cli, deep_run, tmp_path):
     def topics(engine, spoil):
-        folder = shutil.copytree(
-            deep_run("draft_model") / "export" / engine, tmp_path / str(len([*tmp_path.iterdir()]))
-        )
+        folder = tmp_path / f"copy-{len(list(tmp_path.iterdir()))}"
+        shutil.copytree(deep_run("draft_model") / "export" / engine, folder)
         spoil(folder)
-        return {
-            found["topic"] for found in json.loads(cli("check", folder, "--engine", engine, "--json").out)["findings"]
-        }
+        report = json.loads(cli("check", folder, "--engine", engine, "--json").out)
+        return {finding["topic"] for finding in report["findings"]}
+
+    def with_eagle_flag(folder):
+        edit_json(folder / "neuron_config.json", enable_eagle_speculation=True)
 
     def without_norm(folder):
         tensors = load_file(folder / "model.safetensors")
@@ -115,9 +118,7 @@ def test_check_finds_what_an_engine_would_misread(cli, deep_run, tmp_path):
     assert topics("vllm", without_norm) == {"missing", "extra"}
     assert topics("vllm", lambda folder: edit_json(folder / "config.json", intermediate_size=8)) == {"shape"}
     assert topics("nxdi", lambda folder: edit_json(folder / "config.json", rope_theta=...)) == {"rope"}
-    assert topics("nxdi", lambda at: edit_json(at / "neuron_config.json", enable_eagle_speculation=True)) == {
-        "settings"
-    }
+    assert topics("nxdi", with_eagle_flag) == {"settings"}
 
 
 @pytest.mark.parametrize("kind", ["qwen3", "qwen3_moe", "gemma3_text"])
