@@ -21,10 +21,6 @@ class Accelerator(NamedTuple):
         """Whether drafthead can train on this chip, beyond exporting for it."""
         return self.kind == "gpu"
 
-    @property
-    def engine(self) -> str:
-        return "vllm" if self.can_train else "nxdi"
-
 
 ACCELERATORS: dict[AcceleratorName, Accelerator] = {
     "H100": Accelerator(flops=989e12, bandwidth=3.35e12, memory=80e9),  # SXM
@@ -33,7 +29,6 @@ ACCELERATORS: dict[AcceleratorName, Accelerator] = {
     "L40S": Accelerator(flops=362e12, bandwidth=0.864e12, memory=48e9),
     "Trainium2": Accelerator(flops=667e12, bandwidth=2.9e12, memory=96 * 2**30, kind="trainium", cores=4),
 }
-MANIFEST_HARDWARE: dict[str, AcceleratorName] = {"vllm": "H100", "nxdi": "Trainium2"}
 
 
 def as_listed(name: object) -> object:

@@ -28,7 +28,7 @@ from drafthead.models.drafters.config import DrafterConfig
 from drafthead.models.drafters.draft_model import DraftModelConfig
 from drafthead.models.drafters.eagle_config import EagleConfig, layer_like
 from drafthead.models.drafters.medusa import MedusaConfig
-from drafthead.models.drafters.registry import network_class, parse_config
+from drafthead.models.drafters.registry import network_class
 from drafthead.models.target.files import TargetFiles
 from drafthead.models.target.fingerprint import akin, sample
 
@@ -130,7 +130,7 @@ def _reading_findings(
     artifact: Artifact, serving: Serving, version: Version | None, target: TargetFiles | None
 ) -> Iterator[Finding]:
     """Read the files as their author meant them and as the engine would, and yield what differs or cannot be read."""
-    intended_configs = [parse_config(artifact.manifest.drafter.model_dump())] if artifact.manifest else []
+    intended_configs = [artifact.manifest.drafter] if artifact.manifest else []
     try:
         intended = read_as_author(artifact, serving.target)
     except StateDictError as problem:

@@ -10,10 +10,10 @@ from drafthead.configs.engines.vllm import VLLM
 from drafthead.configs.target_facts import TargetFacts
 from drafthead.errors import InputError
 
+# Each has a package of its name in `export/engines`, whose `engine.py` defines `ENGINE`.
 BUILT_IN_ENGINES = (VLLM, NXDI)
 DEFAULT_ENGINE = VLLM
-# The engine whose n-gram lookup every drafter is compared with is the default one.
-NGRAM_RULE: NgramRule = DEFAULT_ENGINE.ngram_rule
+NGRAM_RULE: NgramRule = DEFAULT_ENGINE.ngram_rule  # the lookup that every drafter is compared with
 # `export.engines.registry.register_engine` adds to this table, so look an engine up only when it is needed.
 ENGINE_SPECS: dict[str, EngineSpec] = {spec.name: spec for spec in BUILT_IN_ENGINES}
 

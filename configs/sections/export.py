@@ -1,7 +1,7 @@
 """The recipe's `export` section: the engines to export for, and a sub-section for each engine."""
 
 from functools import cache
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, create_model, model_validator
 
@@ -9,12 +9,6 @@ from drafthead.configs.engines.base import DrafterShape, Drafting, EngineSetting
 from drafthead.configs.engines.registry import BUILT_IN_ENGINES, DEFAULT_ENGINE, ENGINE_SPECS, engine_spec
 from drafthead.configs.sections.base import Section, as_list
 from drafthead.configs.target_facts import TargetFacts
-
-if TYPE_CHECKING:
-    from drafthead.configs.engines.nxdi import NxdiSettings
-
-Engine = str
-Generation = int
 
 
 def _require_registered(name: str) -> str:
@@ -44,9 +38,6 @@ class ExportSettings(Section):
     engines: Annotated[list[EngineName], BeforeValidator(as_list)] = [DEFAULT_ENGINE.name]
     """The engines to export for; `[]` exports nothing. What they [cannot serve](engines.md#what-each-engine-serves) is
     refused before any work."""
-    if TYPE_CHECKING:
-        vllm: EngineSettings = EngineSettings()
-        nxdi: NxdiSettings = NxdiSettings()
 
     @staticmethod
     def engine_sections() -> type[Section]:
@@ -118,9 +109,3 @@ class ExportSettings(Section):
         sizes = [(section.tensor_parallel, section.depth) for section in sections.values()]
         versions = [section.value(spec.version_key) for spec, section in sections.items() if spec.version_key]
         return [self.engines[:1], sizes, *versions]
-
-    def require_heads(self, engine: str, heads: int) -> None:
-        self.serving(engine, "medusa").require_depth(heads)
-
-    def with_setting(self, engine: str, key: str, value: int) -> "ExportSettings":
-        return self.changed(**{engine: self.of(engine).changed(**{key: value})})
