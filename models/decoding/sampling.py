@@ -8,16 +8,16 @@ from drafthead.configs.sections.target import GenerationSettings
 
 
 def draws(prompt: list[int], count: int, seed: int, stream: int = 0) -> Tensor:
-    """A reply's random numbers, one per token. Other streams than 0 are independent of those.
+    """Return a reply's uniform random numbers, one for each token. Each `stream` is independent of the others.
 
-    They follow from the prompt, so the reply is the same in any batch, on any rank, with or without a drafter.
+    They follow from the prompt, so the reply is the same in any batch, on any rank, and with or without a drafter.
     """
     generator = np.random.Generator(np.random.PCG64([seed, *prompt]).jumped(stream))
     return torch.from_numpy(generator.random(count, dtype=np.float32))
 
 
 def choose(logits: Tensor, settings: GenerationSettings, uniform: Tensor) -> Tensor:
-    """One token for each row of `logits` [rows, vocabulary], given a number in [0, 1) for each."""
+    """Return one token for each row of `logits` [rows, vocabulary], given a `uniform` number in [0, 1) for each."""
     if settings.temperature == 0:
         return logits.argmax(-1)
     weights, ids = _candidates(logits, settings)
@@ -26,29 +26,34 @@ def choose(logits: Tensor, settings: GenerationSettings, uniform: Tensor) -> Ten
 
 
 def law(logits: Tensor, settings: GenerationSettings) -> Tensor:
-    """[rows, vocabulary]: the probabilities with which `choose` samples, above temperature 0."""
+    """Return the probabilities [rows, vocabulary] with which `choose` samples above temperature 0."""
     weights, ids = _candidates(logits, settings)
-    weights = weights / weights.sum(-1, keepdim=True)
-    return weights if ids is None else torch.zeros_like(logits).scatter(-1, ids, weights)
+    probs = weights / weights.sum(-1, keepdim=True)
+    return probs if ids is None else torch.zeros_like(logits).scatter(-1, ids, probs)
 
 
 def draft_law(logits: Tensor, settings: GenerationSettings) -> Tensor:
-    """As in vLLM, sampled drafts follow the target's temperature, and not its top-k or top-p."""
+    """Return the probabilities of sampled drafts. As in vLLM, they follow the temperature, but not top-k or top-p."""
     return (logits.float() / settings.temperature).softmax(-1)
 
 
 def pick(weights: Tensor, uniform: Tensor) -> Tensor:
-    """An index for each row, in proportion to its weights."""
+    """Return an index for each row, drawn in proportion to its weights by its `uniform` number."""
     cumulative = weights.cumsum(-1)
     # 1 - u is in (0, 1], so the first entry that reaches it has a weight above zero.
-    index = torch.searchsorted(cumulative, (1 - uniform.to(weights.device))[:, None] * cumulative[:, -1:])
-    return index.clamp(max=weights.shape[-1] - 1).squeeze(-1)  # non-finite logits are reported by the caller
+    thresholds = (1 - uniform.to(weights.device))[:, None] * cumulative[:, -1:]
+    index = torch.searchsorted(cumulative, thresholds)
+    return index.clamp(max=weights.shape[-1] - 1).squeeze(-1)  # The caller reports logits that are not finite.
 
 
 def _candidates(logits: Tensor, settings: GenerationSettings) -> tuple[Tensor, Tensor | None]:
-    """The weights left by top-k and top-p, and their token ids if they have been reordered."""
+    """Return the weights that top-k and top-p leave, and their token ids if they have been reordered."""
     ids = None
     if settings.top_k or settings.top_p < 1:
-        logits, ids = logits.topk(min(settings.top_k or logits.shape[-1], logits.shape[-1]))
+        vocab_size = logits.shape[-1]
+        logits, ids = logits.topk(min(settings.top_k or vocab_size, vocab_size))
     weights = (logits / settings.temperature).softmax(-1)
-    return weights * (weights.cumsum(-1) - weights < settings.top_p) if settings.top_p < 1 else weights, ids
+    if settings.top_p < 1:
+        mass_before = weights.cumsum(-1) - weights
+        weights = weights.masked_fill(mass_before >= settings.top_p, 0)
+    return weights, ids

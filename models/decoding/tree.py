@@ -1,4 +1,8 @@
-"""A static tree of drafts. A node is a path of ranks: (0, 2) is the third guess that follows the best first one."""
+"""A static tree of drafts, and the attention with which a transformers model reads all its nodes in one pass.
+
+A node is a path of ranks: (0, 2) is the third guess that follows the best first guess. A chain is a tree whose paths
+are all zeros. In the pass, each node sees the text and its own ancestors.
+"""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -11,23 +15,29 @@ from transformers import PreTrainedModel
 from drafthead.errors import InputError
 from drafthead.models.causal_lm import decoder_of, probe_tokens, relative_error
 
-RANKS = 10  # the guesses that a node may have as children, as in NxDI
+RANKS = 10  # the most children that a node may have, as in NxDI
+# transformers' names for the types of attention layer.
+FULL = "full_attention"
+SLIDING = "sliding_attention"
 
 Path = tuple[int, ...]
 
 
 @dataclass(frozen=True)
 class Tree:
-    """Node 0 is the root: the token that the target has just written. Node i is `paths[i - 1]`."""
+    """The drafts of one round. Node 0 is the root, the token that the target has just written."""
 
-    paths: tuple[Path, ...] = ()  # level by level, each with its parent
+    paths: tuple[Path, ...] = ()  # Node i is `paths[i - 1]`. Shorter paths come first, and each has its parent.
 
     @staticmethod
     def of(paths: Iterable[Sequence[int]]) -> "Tree":
-        return Tree(tuple(sorted(set(map(tuple, paths)), key=lambda path: (len(path), path))))
+        """Return the tree of these paths, which may be in any order and may repeat."""
+        distinct = {tuple(path) for path in paths}
+        return Tree(tuple(sorted(distinct, key=lambda path: (len(path), path))))
 
     @staticmethod
     def chain(depth: int) -> "Tree":
+        """Return the tree that holds only the best guess at each depth."""
         return Tree(tuple((0,) * length for length in range(1, depth + 1)))
 
     def __len__(self) -> int:
@@ -35,87 +45,121 @@ class Tree:
 
     @property
     def depth(self) -> int:
+        """The length of the longest path."""
         return len(self.paths[-1]) if self.paths else 0
 
     @property
     def branches(self) -> bool:
+        """Whether any depth has several nodes."""
         return len(self) > self.depth
 
     def cut(self, depth: int) -> "Tree":
-        return self if depth >= self.depth else Tree(tuple(path for path in self.paths if len(path) <= depth))
+        """Return the tree without the nodes beyond this depth."""
+        if depth >= self.depth:
+            return self
+        return Tree(tuple(path for path in self.paths if len(path) <= depth))
 
     def packed(self) -> "Tree":
-        """The smallest tree around this one that leaves out no rank, and has every leaf at its full depth."""
-        paths = {(*path[:-1], rank) for path in self.paths for rank in range(path[-1] + 1)}
-        return Tree.of((*path, *[0] * more) for path in paths for more in range(self.depth - len(path) + 1))
+        """Return the smallest tree around this one that skips no rank, and has every leaf at its full depth."""
+        paths = []
+        for *parent, last_rank in self.paths:
+            for rank in range(last_rank + 1):
+                path = [*parent, rank]
+                while len(path) <= self.depth:
+                    paths.append(path)
+                    path = [*path, 0]
+        return Tree.of(paths)
 
     @cached_property
     def nodes(self) -> dict[Path, int]:
+        """The number of each path's node. The root's path is empty."""
         return {path: node for node, path in enumerate([(), *self.paths])}
 
     @cached_property
     def children(self) -> list[list[int]]:
-        found: list[list[int]] = [[] for _ in self.nodes]
+        """The children of each node."""
+        children: list[list[int]] = [[] for _ in self.nodes]
         for path in self.paths:
-            found[self.nodes[path[:-1]]].append(self.nodes[path])
-        return found
+            parent = self.nodes[path[:-1]]
+            children[parent].append(self.nodes[path])
+        return children
 
     @cached_property
     def parents_by_level(self) -> list[list[int]]:
-        """The nodes on which the drafter must run, for each level of drafts."""
-        inner = [(len(path), node) for path, node in self.nodes.items() if self.children[node]]
-        return [[node for length, node in inner if length == level] for level in range(self.depth)]
+        """The nodes that have children, by their depth. The drafter runs on these to propose the next depth."""
+        parents: list[list[int]] = [[] for _ in range(self.depth)]
+        for path, node in self.nodes.items():
+            if self.children[node]:
+                parents[len(path)].append(node)
+        return parents
 
     @cached_property
     def ancestors(self) -> Tensor:
-        """[nodes, nodes]: whether the column is the row's node or lies above it."""
+        """A mask [nodes, nodes] that is true where the column is the row's own node or one of its ancestors."""
         return torch.tensor([[path[: len(other)] == other for other in self.nodes] for path in self.nodes])
 
     def accepts(self, ranks: Sequence[int]) -> int:
-        """How many drafts are accepted, given the rank of the written token at each depth."""
+        """Return how many drafts are accepted, given the rank of the written token at each depth."""
         length = 0
         while length < len(ranks) and tuple(ranks[: length + 1]) in self.nodes:
             length += 1
         return length
 
 
-# Run a transformers model over a tree of tokens, each of which sees the text and its own ancestors.
+def within_window(attention_mask: Tensor, window: int | None) -> Tensor:
+    """Narrow an ancestor mask [n, cached + n] to a sliding window.
 
-FULL, SLIDING = "full_attention", "sliding_attention"
+    A token sees exactly one slot for each position up to its own, so its window is the last slots that it sees.
+    """
+    if not window:
+        return attention_mask
+    num_seen = attention_mask.sum(-1, keepdim=True)
+    return attention_mask & (attention_mask.cumsum(-1) > num_seen - window)
 
 
-def within_window(visible: Tensor, window: int | None) -> Tensor:
-    """A token sees one slot for each position up to its own, so counting those gives their distance."""
-    return visible & (visible.cumsum(-1) > visible.sum(-1, keepdim=True) - window) if window else visible
+def tree_inputs(model: PreTrainedModel, attention_mask: Tensor) -> tuple[Tensor, Tensor | dict[str, Tensor]]:
+    """Turn an ancestor mask [n, cached + n] into the position ids and the additive mask that the model takes.
+
+    A model with both full and sliding layers takes one mask for each type.
+    """
+    config = model.config.get_text_config(decoder=True)
+    window = getattr(config, "sliding_window", None)
+    layer_types = set(getattr(config, "layer_types", None) or ())
+    attention_mask = attention_mask.to(model.device)
+    positions = attention_mask.sum(-1)[None] - 1
+
+    def additive_mask(window: int | None) -> Tensor:
+        is_masked = ~within_window(attention_mask, window)
+        return (is_masked.to(model.dtype) * torch.finfo(model.dtype).min)[None, None]
+
+    if len(layer_types) > 1:
+        return positions, {FULL: additive_mask(None), SLIDING: additive_mask(window)}
+    all_layers_slide = not layer_types or SLIDING in layer_types
+    return positions, additive_mask(window if all_layers_slide else None)
 
 
-def tree_inputs(model: PreTrainedModel, visible: Tensor) -> tuple[Tensor, Tensor | dict[str, Tensor]]:
-    """The position ids and the attention mask of one sequence. `visible` [n, cached + n] is the ancestor mask."""
-    config, visible = model.config.get_text_config(decoder=True), visible.to(model.device)
-    window, kinds = getattr(config, "sliding_window", None), getattr(config, "layer_types", None)
-
-    def mask(sliding: bool) -> Tensor:
-        hidden = ~within_window(visible, window if sliding else None)
-        return (hidden.to(model.dtype) * torch.finfo(model.dtype).min)[None, None]
-
-    mixed = kinds and len(set(kinds)) > 1
-    masks = {kind: mask(kind == SLIDING) for kind in (FULL, SLIDING)} if mixed else mask(not kinds or SLIDING in kinds)
-    return visible.sum(-1)[None] - 1, masks
+def require_tree_attention(name: str, model: PreTrainedModel) -> None:
+    """Refuse a model that would verify a tree wrongly, as one does that takes distances from the cache's slots."""
+    config = model.config.get_text_config(decoder=True)
+    layer_types = {*(getattr(config, "layer_types", None) or ()), *getattr(config, "attention_layers", ())}
+    has_other_attention = bool(layer_types - {FULL, SLIDING, "global"})
+    if has_other_attention or not _follows_tree(model):
+        raise InputError(f"The attention of {name} cannot follow a tree", "Decode with a chain: leave out --tree.")
 
 
 @torch.no_grad()
-def require_tree_attention(name: str, model: PreTrainedModel) -> None:
-    """A model that takes distances from slots and not from positions would verify a tree wrongly."""
-    config, probe = model.config.get_text_config(decoder=True), probe_tokens(model)[:, :8]
-    kinds = {*(getattr(config, "layer_types", None) or ()), *getattr(config, "attention_layers", ())}
-    visible = torch.ones(8, 8, dtype=torch.bool).tril()
-    visible[5:, 2:5] = False  # two branches behind two tokens
-    positions, mask = tree_inputs(model, visible)
-    decoder, branch = decoder_of(model), [0, 1, 5, 6, 7]
+def _follows_tree(model: PreTrainedModel) -> bool:
+    """Return whether a branch of a small tree gets the same hidden states as it does on its own."""
+    probe = probe_tokens(model)[:, :8]
+    # Tokens 0 and 1 are the text. Tokens 2 to 4 are one branch, and 5 to 7 are another.
+    ancestors = torch.ones(8, 8, dtype=torch.bool).tril()
+    ancestors[5:, 2:5] = False
+    second_branch = [0, 1, 5, 6, 7]
+    positions, mask = tree_inputs(model, ancestors)
+    decoder = decoder_of(model)
     try:
-        found = decoder(input_ids=probe, position_ids=positions, attention_mask=mask, use_cache=False).last_hidden_state
-        wrong = relative_error(found[:, branch], decoder(input_ids=probe[:, branch], use_cache=False).last_hidden_state)
+        in_tree = decoder(input_ids=probe, position_ids=positions, attention_mask=mask, use_cache=False)
+        alone = decoder(input_ids=probe[:, second_branch], use_cache=False)
+        return not relative_error(in_tree.last_hidden_state[:, second_branch], alone.last_hidden_state)
     except (AttributeError, KeyError, RuntimeError, TypeError, ValueError):
-        wrong = 1
-    if wrong or kinds - {FULL, SLIDING, "global"}:
-        raise InputError(f"The attention of {name} cannot follow a tree", "Decode with a chain: leave out --tree.")
+        return False

@@ -5,7 +5,6 @@ transformers goes on past a quantisation that it does not know, a tensor that ha
 
 import re
 from collections.abc import Collection
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -34,7 +33,8 @@ _LAYER = re.compile(r"(?:(?:model|language_model)\.)*layers\.(\d+)\.")
 _SCALE = re.compile(r"\.((weight|input)_(global_)?scale\w*|[kv]_scale|scales|qzeros)$")
 # Multi-token prediction is often stored as further layers, which the config counts under one of these keys.
 _PREDICTION_LAYER_KEYS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers")
-_MODELOPT_FILE = "hf_quant_config.json"  # older exports have no other mark. Engines read it, and transformers does not
+# Older ModelOpt checkpoints have no other mark than this file. Engines read it, and transformers does not.
+_MODELOPT_FILE = "hf_quant_config.json"
 _listed = partial(listed, most=4)
 
 
@@ -42,10 +42,10 @@ def require_known_format(repository: Repository) -> None:
     """Refuse a model whose configuration files show that it would not load as it is served. No weights are fetched."""
     require_no_adapter(repository)
     if method := _unreadable_quantization(repository):
-        scales = f": {_listed(names)} would go unused" if (names := _local_scales(repository)) else ""
-        raise InputError(
-            f"{repository.name} is quantised with {method}, which drafthead cannot load{scales}", USE_A_FLOAT_COPY
-        )
+        cause = f"{repository.name} is quantised with {method}, which drafthead cannot load"
+        if scales := _local_scales(repository):
+            cause += f": {_listed(scales)} would go unused"
+        raise InputError(cause, USE_A_FLOAT_COPY)
 
 
 def require_no_adapter(repository: Repository) -> None:
@@ -67,13 +67,14 @@ def require_whole_files(repository: Repository, config: PreTrainedConfig) -> Non
                 f"{repository.name} holds {file} beside {weights.file}, so {_listed(used)} in it would go unused",
                 "Move the files that are no part of the model elsewhere, or list every tensor in one index.",
             )
-    layers = config.get_text_config(decoder=True).num_hidden_layers
-    suspects = [name for name in weights if _layer_of(name) >= layers]
+    num_layers = config.get_text_config(decoder=True).num_hidden_layers
+    suspects = [name for name in weights if _layer_of(name) >= num_layers]
     if not _declared_quantization(repository):
         suspects += filter(_SCALE.search, weights)
     _refuse_unused(repository, unused(repository, config, suspects))
-    if bare := _without_scales(weights):
-        raise InputError(f"{repository.name} has no scales for the 8-bit values of {_listed(bare)}", USE_A_FLOAT_COPY)
+    if unscaled := _without_scales(weights):
+        cause = f"{repository.name} has no scales for the 8-bit values of {_listed(unscaled)}"
+        raise InputError(cause, USE_A_FLOAT_COPY)
 
 
 def require_whole_load(repository: Repository, config: PreTrainedConfig, report: dict[str, Any]) -> None:
@@ -83,32 +84,45 @@ def require_whole_load(repository: Repository, config: PreTrainedConfig, report:
             f"{repository.name} has no weights for {_listed(missing)}", "Give a complete causal language model."
         )
     _refuse_unused(repository, unused(repository, config, report["unexpected_keys"]))
-    sizes = [f"{name} is {list(found)} and not {list(wanted)}" for name, found, wanted in report["mismatched_keys"]]
-    if sizes:
-        raise InputError(f"Against the config of {repository.name}, {_listed(sorted(sizes))}", RESTORE)
+    mismatches = [
+        f"{name} is {list(stored_shape)} and not {list(expected_shape)}"
+        for name, stored_shape, expected_shape in report["mismatched_keys"]
+    ]
+    if mismatches:
+        cause = f"The weights of {repository.name} do not fit its config: {_listed(sorted(mismatches))}"
+        raise InputError(cause, RESTORE)
 
 
 def require_plain_tensor(repository: Repository, weights: Weights, name: str) -> None:
     """Refuse to read a weight on its own if its stored values are not its true ones."""
     require_no_adapter(repository)
-    if (scales := _companions(weights, name)) or weights.is_8_bit(name):
+    scales = _companions(weights, name)
+    if scales or weights.is_8_bit(name):
         problem = f"needs {_listed(scales)}" if scales else "has 8 bits"
         raise InputError(
             f"{name} of {repository.name} is quantised: it {problem}",
-            "Name a copy of the target that is not, with --target.",
+            "Name a copy of the target that is not quantised, with --target.",
         )
 
 
 def unused(repository: Repository, config: PreTrainedConfig, names: Collection[str]) -> list[str]:
-    """Of stored tensors that the model has no place for, return those that are not left out on purpose."""
-    stored = repository.json_object("config.json")
-    parts = [stored, stored.get("text_config") or {}]
-    declared = max(part.get(key) or 0 for part in parts for key in _PREDICTION_LAYER_KEYS)
-    layers = config.get_text_config(decoder=True).num_hidden_layers
-    predicting = set(range(layers, layers + declared))
-    # Only such a layer joins an embedding to a hidden state.
-    predicting |= {_layer_of(name) for name in names if ".eh_proj." in name and _layer_of(name) >= layers}
-    return sorted({name for name in names if not _LEFT_OUT.search(name) and _layer_of(name) not in predicting})
+    """Take the names of stored tensors that the model has no place for, and return those that would be missed."""
+    prediction_layers = _prediction_layers(repository, config, names)
+    return sorted({name for name in names if not _LEFT_OUT.search(name) and _layer_of(name) not in prediction_layers})
+
+
+def _prediction_layers(repository: Repository, config: PreTrainedConfig, names: Collection[str]) -> set[int]:
+    """Return the indices of the layers behind the model's own that serve multi-token prediction."""
+    stored_config = repository.json_object("config.json")
+    num_declared = 0
+    for section in (stored_config, stored_config.get("text_config") or {}):
+        for key in _PREDICTION_LAYER_KEYS:
+            num_declared = max(num_declared, section.get(key) or 0)
+    num_layers = config.get_text_config(decoder=True).num_hidden_layers
+    declared = set(range(num_layers, num_layers + num_declared))
+    # Only such a layer has an `eh_proj`, which joins an embedding to a hidden state.
+    undeclared = {_layer_of(name) for name in names if ".eh_proj." in name and _layer_of(name) >= num_layers}
+    return declared | undeclared
 
 
 def is_in_tower(name: str) -> bool:
@@ -117,11 +131,13 @@ def is_in_tower(name: str) -> bool:
 
 
 def _refuse_unused(repository: Repository, names: list[str]) -> None:
-    if names:
-        raise InputError(
-            f"The config of {repository.name} leaves no place for {_listed(names)}, which would go unused",
-            USE_A_FLOAT_COPY if any(map(_SCALE.search, names)) else f"{RESTORE} Or remove what is never served.",
-        )
+    if not names:
+        return
+    has_scales = any(map(_SCALE.search, names))
+    raise InputError(
+        f"The config of {repository.name} leaves no place for {_listed(names)}, which would go unused",
+        USE_A_FLOAT_COPY if has_scales else f"{RESTORE} Or remove the tensors that are never served.",
+    )
 
 
 def _declared_quantization(repository: Repository) -> Any:
@@ -141,31 +157,43 @@ def _unreadable_quantization(repository: Repository) -> str | None:
         return None if is_readable else str(method)
     if repository.json_object("config.json").get("compression_config"):
         return "compressed-tensors"
-    return f"ModelOpt (by its {_MODELOPT_FILE})" if repository.find(_MODELOPT_FILE) else None
+    if repository.find(_MODELOPT_FILE):
+        return f"ModelOpt (by its {_MODELOPT_FILE})"
+    return None
 
 
 def _local_scales(repository: Repository) -> list[str]:
     """Return the names of the scales, if they can be had without a download."""
-    with suppress(InputError):  # they only add to a message
-        if repository.is_local:
-            return sorted(filter(_SCALE.search, Weights(repository)), key=lambda name: ("input" in name, name))
-    return []
+    if not repository.is_local:
+        return []
+    try:
+        scales = list(filter(_SCALE.search, Weights(repository)))
+    except InputError:  # The names only add to a message.
+        return []
+    return sorted(scales, key=lambda name: ("input" in name, name))  # The weights' own scales come first.
 
 
 def _without_scales(weights: Weights) -> list[str]:
     """Return the 8-bit weights beside which nothing is stored that could give their true values."""
-    owners = {name.rpartition(".weight")[0] for name in weights if re.search(r"\.weight[._]", name)}
-    owners |= {name.rpartition(".")[0] for name in weights if name.endswith((".scale", ".scales", ".SCB"))}
-    bare = (name for name in weights if name.endswith(".weight") and name.removesuffix(".weight") not in owners)
-    return sorted(name for name in bare if weights.is_8_bit(name) and not _LEFT_OUT.search(name))
+    scaled_modules = {name.rpartition(".weight")[0] for name in weights if re.search(r"\.weight[._]", name)}
+    scaled_modules |= {name.rpartition(".")[0] for name in weights if name.endswith((".scale", ".scales", ".SCB"))}
+    unscaled = []
+    for name in weights:
+        module, _, kind = name.rpartition(".")
+        if kind != "weight" or module in scaled_modules or _LEFT_OUT.search(name):
+            continue
+        if weights.is_8_bit(name):
+            unscaled.append(name)
+    return sorted(unscaled)
 
 
 def _companions(weights: Weights, name: str) -> list[str]:
     """Return the tensors that a module stores beside this weight and its bias."""
-    module = name.removesuffix("weight")
-    return sorted(own for own in weights if own.startswith(module) and own not in (name, f"{module}bias"))
+    prefix = name.removesuffix("weight")
+    return sorted(other for other in weights if other.startswith(prefix) and other not in (name, f"{prefix}bias"))
 
 
 def _layer_of(name: str) -> int:
     """Return the index of the decoder layer that holds a tensor, or -1."""
-    return int(found[1]) if (found := _LAYER.match(name)) else -1
+    match = _LAYER.match(name)
+    return int(match[1]) if match else -1

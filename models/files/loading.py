@@ -17,7 +17,7 @@ from drafthead.errors import InputError
 from drafthead.models.files.completeness import is_in_tower
 from drafthead.models.target.positions import freeze_rope
 
-KERNELS_VARIABLE = "USE_HUB_KERNELS"  # transformers' own switch, which it takes to be on unless it is set
+KERNELS_VARIABLE = "USE_HUB_KERNELS"  # This is transformers' own switch, which it takes to be on by default.
 
 
 def from_pretrained(name: str, **options: Any) -> tuple[PreTrainedModel, dict[str, Any]]:
@@ -30,7 +30,7 @@ def from_pretrained(name: str, **options: Any) -> tuple[PreTrainedModel, dict[st
     loaded: Any = AutoModelForCausalLM.from_pretrained(name, **options)
     model, report = loaded
     for path, weight in model.named_parameters():
-        if path in report["missing_keys"] and is_in_tower(path):  # random values would change the fingerprint
+        if path in report["missing_keys"] and is_in_tower(path):  # Random values would change the fingerprint.
             weight.detach().zero_()
     freeze_rope(model)
     return model, report
@@ -53,7 +53,7 @@ def skeleton_of(model: PreTrainedModel) -> PreTrainedModel:
 @cache
 def _guard_hub_kernels() -> None:
     """Wrap the one function through which transformers fetches kernels. Some are fetched only at the first pass."""
-    fetch: Any = getattr(hub_kernels, "get_kernel_hub", None)  # absent without the `kernels` package
+    fetch: Any = getattr(hub_kernels, "get_kernel_hub", None)  # It exists only with the `kernels` package.
 
     def fetch_if_asked(repository: str, **options: Any) -> Any:
         if not parse_flag_from_env(KERNELS_VARIABLE):

@@ -17,49 +17,60 @@ from drafthead.errors import InputError, first_line
 from drafthead.files import damaged, staged
 
 # A cache may hold terabytes, and is checked whenever a run starts. So its checksums cover only so much of a tensor.
-CHECKED_BLOCKS, BLOCK_BYTES = 32, 2**15
+CHECKED_BLOCKS = 32
+BLOCK_BYTES = 2**15
 TYPE_NAMES = {torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
+    """Write a safetensors file that transformers and the engines can load."""
     _write(path, tensors, {"format": "pt"})
 
 
 def write_cache(path: Path, tensors: Mapping[str, Tensor]) -> None:
-    """Write tensors that can be computed again, with a checksum by which `is_intact` tells when they must be."""
+    """Write tensors that can be computed again, with a checksum by which `is_intact` finds damage."""
     on_host = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
     _write(path, on_host, {"checksum": _checksum(path.name, on_host)})
 
 
 def write_cache_in_parts(path: Path, rows: int, parts: Iterable[Mapping[str, Tensor]]) -> None:
-    """Write a cache of matrices with so many rows, of which only one part at a time is in memory.
+    """Write a cache of matrices with so many `rows`, from `parts` that each hold the next rows of every matrix.
 
-    The safetensors library only writes whole tensors, so this lays out its format: a length, a header, the bytes.
+    Only one part at a time is in memory. The safetensors library can write only whole tensors, so this lays out
+    the format itself: a header, and then the bytes of each tensor in turn.
     """
-    first = next(rest := iter(parts))
-    entries: dict[str, Any] = {}
-    positions, size = {}, 0
-    for name, tensor in first.items():
-        positions[name] = size
-        size += rows * tensor[0].nbytes
-        shape = [rows, tensor.shape[1]]
-        entries[name] = {"dtype": TYPE_NAMES[tensor.dtype], "shape": shape, "data_offsets": [positions[name], size]}
-
-    def header(checksum: str) -> bytes:
-        text = json.dumps({"__metadata__": {"checksum": checksum}} | entries).encode()
-        text += b" " * (-len(text) % 8)  # so that the tensors are aligned
-        return len(text).to_bytes(8, "little") + text
-
+    remaining_parts = iter(parts)
+    first_part = next(remaining_parts)
+    entries = _header_entries(first_part, rows)
     with staged(path) as partial:
         with partial.open("wb") as file:
-            start = file.write(header("0" * 8))
-            for part in chain([first], rest):
+            header_bytes = file.write(_header(entries, checksum="0" * 8))  # The real checksum is as long.
+            next_offsets = {name: header_bytes + entry["data_offsets"][0] for name, entry in entries.items()}
+            for part in chain([first_part], remaining_parts):
                 for name, tensor in part.items():
-                    file.seek(start + positions[name])
-                    positions[name] += file.write(tensor.cpu().contiguous().view(torch.uint8).numpy().data)
+                    file.seek(next_offsets[name])
+                    next_offsets[name] += file.write(tensor.cpu().contiguous().view(torch.uint8).numpy().data)
         checksum = _checksum(path.name, read_tensors(partial))
         with partial.open("r+b") as written:
-            written.write(header(checksum))
+            written.write(_header(entries, checksum))
+
+
+def _header_entries(part: Mapping[str, Tensor], rows: int) -> dict[str, Any]:
+    """Return safetensors' description of matrices that are like those of `part`, but have so many rows."""
+    entries = {}
+    start = 0
+    for name, tensor in part.items():
+        end = start + rows * tensor[0].nbytes
+        shape = [rows, tensor.shape[1]]
+        entries[name] = {"dtype": TYPE_NAMES[tensor.dtype], "shape": shape, "data_offsets": [start, end]}
+        start = end
+    return entries
+
+
+def _header(entries: dict[str, Any], checksum: str) -> bytes:
+    text = json.dumps({"__metadata__": {"checksum": checksum}} | entries).encode()
+    text += b" " * (-len(text) % 8)  # This aligns the tensors.
+    return len(text).to_bytes(8, "little") + text
 
 
 def is_intact(path: Path) -> bool:
@@ -87,7 +98,7 @@ def _checksum(file_name: str, tensors: Mapping[str, Tensor]) -> str:
 def _write(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str]) -> None:
     with staged(path) as partial:
         partial.touch()
-        mode = partial.stat().st_mode  # safetensors makes files that only their owner can read
+        mode = partial.stat().st_mode  # safetensors makes files that only their owner can read.
         try:
             save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, partial, metadata)
         except SafetensorError as error:
@@ -97,7 +108,7 @@ def _write(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str]) 
 
 @contextmanager
 def open_tensors(path: Path, refusal: Callable[[Path, str], Exception] = damaged) -> Iterator[Any]:
-    """A memory-mapped file from which slices can be read."""
+    """Open a safetensors file memory-mapped. `refusal` makes the error for one that is missing or damaged."""
     try:
         with safe_open(path, "pt") as file:
             yield file
@@ -106,5 +117,6 @@ def open_tensors(path: Path, refusal: Callable[[Path, str], Exception] = damaged
 
 
 def read_tensors(path: Path) -> dict[str, Tensor]:
+    """Return all the tensors of a safetensors file that drafthead wrote."""
     with open_tensors(path) as file:
         return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)

@@ -1,4 +1,7 @@
-"""The ways in which several texts can share a pass of the target, and the probe that finds the fastest exact one."""
+"""The ways in which several texts can share a pass of the target, and the probe that tells whether one is exact.
+
+From fastest to slowest, the texts are packed into one row, padded to a common length, or run alone.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
@@ -9,65 +12,83 @@ from torch import Tensor, nn
 from drafthead.models.batch import Features, fill
 from drafthead.models.causal_lm import like_lengths, relative_error
 from drafthead.models.device import upload
-from drafthead.models.target.attention import Layout, PackedTexts
+from drafthead.models.target.attention import PackedTexts, TextLayout
 
-# Two kernels round differently in every layer. Mixed texts or wrong positions are off by far more.
+# The rounding errors that a probe allows, as two kernels round differently in every layer. Mixed texts or wrong
+# positions are off by far more.
 PROBE_ROUNDINGS = 16
 # What a model raises when it cannot use a layout.
-UNFIT = (AttributeError, KeyError, IndexError, TypeError, ValueError, RuntimeError)
+LAYOUT_ERRORS = (AttributeError, KeyError, IndexError, TypeError, ValueError, RuntimeError)
+SECOND_PROBE_LENGTH = 6
 
 
-class Run(Protocol):
+class TargetPass(Protocol):
+    """The part of `Target.run` that batching needs."""
+
     def __call__(
-        self, tokens: Tensor, taps: Sequence[int], *, positions: Tensor | None = None, layout: Layout | None = None
-    ) -> Features: ...
+        self, tokens: Tensor, taps: Sequence[int], *, positions: Tensor | None = None, layout: TextLayout | None = None
+    ) -> Features:
+        """Return the features of `tokens` [rows, length]."""
 
 
 class Batching(NamedTuple):
-    """Both functions take the lengths of texts."""
+    """One way for texts to share a pass."""
 
-    group: Callable[[Sequence[int], int], list[list[int]]]  # the texts of each pass of about so many tokens
-    run: Callable[[Run, Tensor, Sequence[int], Sequence[int]], Features]  # one pass; tokens and result are end to end
+    # Takes the texts' lengths and a budget of tokens, and returns the indices of the texts of each pass.
+    group: Callable[[Sequence[int], int], list[list[int]]]
+    # Takes a pass, the tokens, their texts' lengths and the taps. Tokens and features both lie end to end.
+    run: Callable[[TargetPass, Tensor, Sequence[int], Sequence[int]], Features]
 
 
-def _run_packed(run: Run, tokens: Tensor, lengths: Sequence[int], taps: Sequence[int]) -> Features:
+def _group_in_order(lengths: Sequence[int], budget: int) -> list[list[int]]:
+    return list(fill(range(len(lengths)), lengths, budget))
+
+
+def _group_singly(lengths: Sequence[int], budget: int) -> list[list[int]]:
+    return [[index] for index in range(len(lengths))]
+
+
+def _run_packed(run: TargetPass, tokens: Tensor, lengths: Sequence[int], taps: Sequence[int]) -> Features:
     positions = upload(torch.cat([torch.arange(length) for length in lengths]), tokens.device)
     return run(tokens[None], taps, positions=positions[None], layout=PackedTexts(lengths))[0]
 
 
-def _run_padded(run: Run, tokens: Tensor, lengths: Sequence[int], taps: Sequence[int]) -> Features:
-    """Padding on the right needs no mask, as no token sees a later one."""
-    features = run(nn.utils.rnn.pad_sequence(tokens.split(list(lengths)), batch_first=True), taps)
+def _run_padded(run: TargetPass, tokens: Tensor, lengths: Sequence[int], taps: Sequence[int]) -> Features:
+    # Padding on the right needs no mask, as no token sees a later one.
+    padded = nn.utils.rnn.pad_sequence(tokens.split(list(lengths)), batch_first=True)
+    features = run(padded, taps)
     return Features.cat([features[row, :length] for row, length in enumerate(lengths)])
 
 
-PACKED = Batching(lambda lengths, budget: list(fill(range(len(lengths)), lengths, budget)), _run_packed)
+PACKED = Batching(_group_in_order, _run_packed)
 PADDED = Batching(like_lengths, _run_padded)
-ALONE = Batching(lambda lengths, _: [[text] for text in range(len(lengths))], _run_padded)
+ALONE = Batching(_group_singly, _run_padded)
 
 
-def is_exact(batching: Batching, run: Run, probe: Tensor) -> bool:
-    """Return whether parts of the `probe` [tokens] get the same states together as each does alone."""
-    lengths = [len(probe) - 6, 6]
+def is_exact(batching: Batching, run: TargetPass, probe: Tensor) -> bool:
+    """Return whether two parts of the `probe` [tokens] get the same hidden states together as each does alone."""
+    lengths = [len(probe) - SECOND_PROBE_LENGTH, SECOND_PROBE_LENGTH]
     alone = torch.cat([run(text[None], ()).final[0] for text in probe.split(lengths)])
     try:
         together = batching.run(run, probe, lengths, ()).final
-    except UNFIT:
+    except LAYOUT_ERRORS:
         return False
     return not relative_error(together, alone, PROBE_ROUNDINGS)
 
 
 def extract(
-    batching: Batching, run: Run, tokens: Tensor, lengths: Sequence[int], taps: Sequence[int], budget: int
+    batching: Batching, run: TargetPass, tokens: Tensor, lengths: Sequence[int], taps: Sequence[int], budget: int
 ) -> Features:
     """Return the features of texts whose `tokens` lie end to end, in passes of about `budget` tokens."""
     groups = batching.group(lengths, budget)
-    if groups == [list(range(len(lengths)))]:
+    is_one_pass_in_order = groups == [list(range(len(lengths)))]
+    if is_one_pass_in_order:
         return batching.run(run, tokens, lengths, taps)
     texts = tokens.split(list(lengths))
-    by_text: dict[int, Features] = {}
+    features_by_text: dict[int, Features] = {}
     for group in groups:
-        own_lengths = [lengths[text] for text in group]
-        features = batching.run(run, torch.cat([texts[text] for text in group]), own_lengths, taps)
-        by_text |= dict(zip(group, features.split(own_lengths), strict=True))
-    return Features.cat([by_text[text] for text in range(len(lengths))])
+        group_tokens = torch.cat([texts[index] for index in group])
+        group_lengths = [lengths[index] for index in group]
+        features = batching.run(run, group_tokens, group_lengths, taps)
+        features_by_text.update(zip(group, features.split(group_lengths), strict=True))
+    return Features.cat([features_by_text[index] for index in range(len(lengths))])

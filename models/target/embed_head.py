@@ -1,8 +1,12 @@
-"""All of a target but its layers. It is enough to train from cached features."""
+"""A target without its layers: its embedding, its head and its tokenizer.
+
+That is enough to train from cached features. The head rebuilds the target's logits from its final hidden state, so
+logits never need storing.
+"""
 
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import torch
 from pydantic import ValidationError
@@ -16,16 +20,22 @@ from drafthead.models.files.tensors import is_intact, read_tensors, write_cache
 from drafthead.models.target.fingerprint import TargetIdentity
 from drafthead.models.target.lora import Adapter
 
-# The target's logits, rebuilt from its final hidden state so that logits never need storing.
+RECORD = "target.json"
+TENSORS = "target.safetensors"
 
 
 def logit_scale(model: PreTrainedModel) -> float:
+    """Return the factor by which the model multiplies its head's output. Some families store its inverse."""
     config = model.config.get_text_config(decoder=True)
-    return (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
+    multiplier = getattr(config, "logit_scale", None) or 1
+    divisor = getattr(config, "logits_scaling", None) or 1
+    return multiplier / divisor
 
 
 @dataclass(frozen=True)
 class Teacher:
+    """The target's head, which turns its final hidden states into the logits that a drafter learns from."""
+
     weight: Tensor  # [vocabulary, hidden]
     bias: Tensor | None
     scale: float
@@ -33,31 +43,36 @@ class Teacher:
 
     @staticmethod
     def of(model: PreTrainedModel) -> "Teacher":
-        config, head = model.config.get_text_config(decoder=True), model.get_output_embeddings()
+        """Return the head of a loaded model, without copying its weights."""
+        config = model.config.get_text_config(decoder=True)
+        head = model.get_output_embeddings()
+        has_bias = getattr(head, "bias", None) is not None
         return Teacher(
-            resident(head, "weight"),
-            None if getattr(head, "bias", None) is None else resident(head, "bias"),
+            weight=resident(head, "weight"),
+            bias=resident(head, "bias") if has_bias else None,
             scale=logit_scale(model),
             soft_cap=getattr(config, "final_logit_softcapping", None),
         )
 
     def restricted(self, vocabulary: Tensor) -> "Teacher":
-        """The same teacher over these token ids alone."""
+        """Return the same teacher over these token ids alone."""
         bias = None if self.bias is None else self.bias[vocabulary]
         return replace(self, weight=self.weight[vocabulary], bias=bias)
 
     def logits(self, final: Tensor) -> Tensor:
+        """Return the target's logits in float32, given its final hidden states."""
         logits = nn.functional.linear(final.to(self.weight.dtype), self.weight, self.bias).float()
         if self.scale != 1:
             logits = logits * self.scale
-        return logits if self.soft_cap is None else self.soft_cap * torch.tanh(logits / self.soft_cap)
-
-
-RECORD, TENSORS = "target.json", "target.safetensors"
+        if self.soft_cap is not None:
+            logits = self.soft_cap * torch.tanh(logits / self.soft_cap)
+        return logits
 
 
 @dataclass(eq=False, repr=False)
 class TargetEmbedHead:
+    """Everything of a target but its layers. A whole `Target` is one too."""
+
     identity: TargetIdentity
     tokenizer: PreTrainedTokenizerBase
     stop_tokens: frozenset[int]
@@ -67,52 +82,91 @@ class TargetEmbedHead:
 
     @property
     def device(self) -> torch.device:
+        """The device of the embedding and the head, on which the drafter runs too."""
         return self.embedding.device
 
     @property
     def max_positions(self) -> int:
+        """The most tokens that the target can read in one text."""
         return self.identity.max_positions
 
+    @property
+    def is_tied(self) -> bool:
+        """Whether the embedding and the head are one tensor."""
+        return self.teacher.weight is self.embedding
+
     def ends(self, device: torch.device | None = None) -> "TargetEmbedHead":
-        """A copy that keeps nothing else alive."""
+        """Return a copy that holds no reference to the target's layers, so that those can be freed."""
         copy = TargetEmbedHead(**{field.name: getattr(self, field.name) for field in fields(TargetEmbedHead)})
         copy.move(device or self.device)
         return copy
 
     def move(self, device: torch.device) -> None:
-        teacher, tied = self.teacher, self.teacher.weight is self.embedding
-        self.embedding = self.embedding.to(device)
-        bias = None if teacher.bias is None else teacher.bias.to(device)
-        self.teacher = replace(teacher, weight=self.embedding if tied else teacher.weight.to(device), bias=bias)
+        """Move the embedding and the head to a device. If they are tied, they stay so."""
+        embedding = self.embedding.to(device)
+        head = embedding if self.is_tied else self.teacher.weight.to(device)
+        bias = None if self.teacher.bias is None else self.teacher.bias.to(device)
+        self.embedding = embedding
+        self.teacher = replace(self.teacher, weight=head, bias=bias)
 
     def save(self, folder: Path, key: str) -> None:
-        """`key` names the files and settings that the target was loaded from."""
-        teacher = self.teacher
-        head = {"head": None if teacher.weight is self.embedding else teacher.weight, "bias": teacher.bias}
-        tensors = {"embedding": self.embedding} | {name: own for name, own in head.items() if own is not None}
-        record = {"key": key, "identity": self.identity.model_dump(), "stop_tokens": sorted(self.stop_tokens)}
-        (folder / RECORD).unlink(missing_ok=True)
+        """Save this beside a feature cache. The `key` stands for the files and settings that it was loaded from."""
+        tensors = {"embedding": self.embedding}
+        if not self.is_tied:
+            tensors["head"] = self.teacher.weight
+        if self.teacher.bias is not None:
+            tensors["bias"] = self.teacher.bias
+        record = {
+            "key": key,
+            "identity": self.identity.model_dump(),
+            "stop_tokens": sorted(self.stop_tokens),
+            "scale": self.teacher.scale,
+            "soft_cap": self.teacher.soft_cap,
+        }
+        (folder / RECORD).unlink(missing_ok=True)  # After a kill, no old record may vouch for the new tensors.
         write_cache(folder / TENSORS, tensors)
-        write_versioned(folder / RECORD, record | {"scale": teacher.scale, "soft_cap": teacher.soft_cap})
+        write_versioned(folder / RECORD, record)
 
     @staticmethod
     def saved_key(folder: Path) -> str | None:
-        """Return None unless both files are there and sound. The target then gives its ends again."""
-        if not ((folder / RECORD).exists() and (folder / TENSORS).exists()):
+        """Return the key that `save` was given, or None if either of its files is missing or damaged."""
+        record_file = folder / RECORD
+        tensors_file = folder / TENSORS
+        if not (record_file.exists() and tensors_file.exists()):
             return None
         try:
-            record = read_versioned(folder / RECORD)
+            record = read_versioned(record_file)
             TargetIdentity.model_validate(record.get("identity"))
-            whole = {"stop_tokens", "scale", "soft_cap"} <= record.keys() and is_intact(folder / TENSORS)
-            return record.get("key") if whole and "embedding" in read_tensors(folder / TENSORS) else None
+            has_tensors = is_intact(tensors_file) and "embedding" in read_tensors(tensors_file)
         except (InputError, ValidationError):
             return None
+        has_fields = {"stop_tokens", "scale", "soft_cap"} <= record.keys()
+        return record.get("key") if has_fields and has_tensors else None
 
     @classmethod
-    def load(cls, folder: Path, tokenizer: PreTrainedTokenizerBase, adapter: Adapter | None, **place: Any) -> Self:
-        """`place` is the target's present name and revision: it may have moved."""
-        record, tensors = read_versioned(folder / RECORD), read_tensors(folder / TENSORS)
+    def load(
+        cls,
+        folder: Path,
+        tokenizer: PreTrainedTokenizerBase,
+        adapter: Adapter | None,
+        model: str,
+        revision: str | None,
+    ) -> Self:
+        """Load what `save` wrote. `model` and `revision` say where the target is now, as it may have moved."""
+        record = read_versioned(folder / RECORD)
+        tensors = read_tensors(folder / TENSORS)
         embedding = tensors["embedding"]
-        teacher = Teacher(tensors.get("head", embedding), tensors.get("bias"), record["scale"], record["soft_cap"])
-        identity = TargetIdentity.model_validate(record["identity"] | place)
-        return cls(identity, tokenizer, frozenset(record["stop_tokens"]), embedding, teacher, adapter)
+        teacher = Teacher(
+            weight=tensors.get("head", embedding),
+            bias=tensors.get("bias"),
+            scale=record["scale"],
+            soft_cap=record["soft_cap"],
+        )
+        return cls(
+            identity=TargetIdentity.model_validate(record["identity"] | {"model": model, "revision": revision}),
+            tokenizer=tokenizer,
+            stop_tokens=frozenset(record["stop_tokens"]),
+            embedding=embedding,
+            teacher=teacher,
+            adapter=adapter,
+        )

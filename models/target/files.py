@@ -21,33 +21,48 @@ from drafthead.models.target.positions import uses_long_rope
 
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json")
 TEXT_FILES = (*TOKENIZER_FILES, "merges.txt", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja")
+# Keys of config.json that say how it was saved, and do not change what the model computes.
+BOOKKEEPING_KEYS = ("transformers_version", "_name_or_path")
 
 
 class TargetFiles:
+    """The files of a target, in a folder or on the Hub. Opening them fetches only the config."""
+
     def __init__(self, model: str, revision: str | None = None, trust_remote_code: bool = False) -> None:
         self.repository = Repository.at(model, revision)
         if trust_remote_code:
             self.repository.trust()
+        trusted = self.repository.trusted
         with loading(self.repository):
-            if not self.repository.find("config.json") and (lora := self.repository.json_object("adapter_config.json")):
-                cure = f"Put it in target.adapter, with target.model={lora.get('base_model_name_or_path')}."
-                raise InputError(f"{model} is an adapter, not a whole model", cure)
-            trust = {"trust_remote_code": self.repository.trusted}
-            config = AutoConfig.from_pretrained(self.repository.name, revision=revision, **trust)
+            self._refuse_lone_adapter(model)
+            config = AutoConfig.from_pretrained(self.repository.name, revision=revision, trust_remote_code=trusted)
             require_decoder(model, config)
             with torch.device("meta"):
-                self.skeleton = from_config(config, **trust)
+                self.skeleton = from_config(config, trust_remote_code=trusted)  # It has shapes, and no values.
             require_rollback(model, self.skeleton)
-            # The hub's cache names each snapshot's folder after its commit.
-            commit = None if self.repository.is_local else Path(str(self.repository.find("config.json"))).parent.name
-            self.facts = facts_of(self.repository.name, commit, self.skeleton)
+            self.facts = facts_of(self.repository.name, self._commit(), self.skeleton)
         self.config = config.get_text_config(decoder=True)
-        self.is_quantized = any(getattr(own, "quantization_config", None) for own in (config, self.config))
+        self.is_quantized = any(getattr(part, "quantization_config", None) for part in (config, self.config))
+
+    def _refuse_lone_adapter(self, model: str) -> None:
+        if self.repository.find("config.json"):
+            return
+        if adapter_config := self.repository.json_object("adapter_config.json"):
+            raise InputError(
+                f"{model} is an adapter, not a whole model",
+                f"Put it in target.adapter, with target.model={adapter_config.get('base_model_name_or_path')}.",
+            )
+
+    def _commit(self) -> str | None:
+        if self.repository.is_local:
+            return None
+        # The hub's cache names each snapshot's folder after its commit.
+        return Path(str(self.repository.find("config.json"))).parent.name
 
     def require_loadable(self, read_headers: bool = True) -> None:
         """Refuse a target that would not run as it is served, as far as that shows without fetching its weights.
 
-        Opening the files does not, as an export needs no more of them than a true embedding and head.
+        The constructor does not check this, because an export needs only the target's embedding and head.
         """
         with loading(self.repository):
             require_known_format(self.repository)
@@ -56,17 +71,19 @@ class TargetFiles:
 
     @cached_property
     def config_fingerprint(self) -> str:
-        """The same weights compute something else under another rotary base, and stop elsewhere under other ids."""
-        stored, stops = map(self.repository.json_object, ("config.json", "generation_config.json"))
-        notes = ("transformers_version", "_name_or_path")
-        return digest([{key: value for key, value in stored.items() if key not in notes}, stops.get("eos_token_id")])
+        """A hash of the config and the stop tokens, under which the same weights may write something else."""
+        config = self.repository.json_object("config.json")
+        settings = {key: value for key, value in config.items() if key not in BOOKKEEPING_KEYS}
+        stop_tokens = self.repository.json_object("generation_config.json").get("eos_token_id")
+        return digest([settings, stop_tokens])
 
     @cached_property
     def weights(self) -> Weights:
+        """The stored tensors, each of which is read when it is asked for."""
         return Weights(self.repository)
 
     def identity(self, with_embedding: bool = False) -> TargetIdentity:
-        """As much as can be known without loading the model."""
+        """Return as much of the target's identity as can be known without loading the model."""
         vocabulary = load_tokenizer(self.repository).get_vocab() if has_tokenizer(self.repository) else None
         return TargetIdentity(
             **self.facts.model_dump(),
@@ -76,39 +93,58 @@ class TargetFiles:
         )
 
     def embedding(self) -> Tensor:
-        return self._tensor(self.skeleton.get_input_embeddings())
+        """Read the embedding, [vocabulary, hidden], from the files."""
+        return self._read_weight(self.skeleton.get_input_embeddings())
 
     def head(self) -> Tensor:
-        return self._tensor(self.skeleton.get_output_embeddings())
+        """Read the head's weight, [vocabulary, hidden], from the files."""
+        return self._read_weight(self.skeleton.get_output_embeddings())
 
-    def _tensor(self, module: nn.Module) -> Tensor:
-        """Found by its place in the model. A tied weight has several names, and files differ in their prefixes."""
-        weight = module.get_parameter("weight")
-        names = [name for name, found in self.skeleton.named_parameters(remove_duplicate=False) if found is weight]
-        # Where the config ties them but the files hold a head too, engines and transformers use that head.
-        names.sort(key=lambda name: self.skeleton.get_submodule(name.rpartition(".")[0]) is not module)
-        endings = [name.split(".")[-2:] for name in names]
-        stored = []
-        for name, ending in zip(names, endings, strict=True):
-            stored += [name, *(own for own in self.weights if own.split(".")[-2:] == ending)]
-        # transformers renames some heads as it loads them. Only the two ends of a model have this shape.
-        own = {name.split(".")[-2] for name, _ in self.skeleton.named_parameters() if name.count(".")}
-        stored += [name for name in self.weights if name.count(".") == 1 and name.split(".")[0] not in own]
-        for name in stored:
-            if name in self.weights and self.weights.shape(name) == weight.shape:
+    def _read_weight(self, module: nn.Module) -> Tensor:
+        """Read the weight of the skeleton's embedding or head, under whichever name the files have it."""
+        model_names = self._model_names(module)
+        shape = module.get_parameter("weight").shape
+        for name in self._stored_names(model_names):
+            if name in self.weights and self.weights.shape(name) == shape:
                 require_plain_tensor(self.repository, self.weights, name)
                 return self.weights[name]
         raise InputError(
-            f"The files of the target {self.repository.name} hold no {names[0]}",
+            f"The files of the target {self.repository.name} hold no {model_names[0]}",
             "Name a copy of the target that has its weights, with --target.",
         )
 
+    def _model_names(self, module: nn.Module) -> list[str]:
+        """Return the names that a module's weight has in the model. A tied weight has several.
+
+        The module's own name comes first. Where the config ties the head but the files hold one too, engines and
+        transformers use that head.
+        """
+        weight = module.get_parameter("weight")
+        parameters = self.skeleton.named_parameters(remove_duplicate=False)
+        names = [name for name, parameter in parameters if parameter is weight]
+        return sorted(names, key=lambda name: self.skeleton.get_submodule(name.rpartition(".")[0]) is not module)
+
+    def _stored_names(self, model_names: list[str]) -> list[str]:
+        """Return the names under which the files may have that weight, the likeliest first."""
+        candidates = []
+        for model_name in model_names:
+            candidates.append(model_name)
+            ending = model_name.split(".")[-2:]  # Files differ in their prefixes.
+            candidates += [name for name in self.weights if name.split(".")[-2:] == ending]
+        # transformers renames some heads as it loads them. So try each top-level module that the model lacks: only
+        # an embedding or a head has the right shape.
+        module_names = {name.split(".")[-2] for name, _ in self.skeleton.named_parameters() if "." in name}
+        candidates += [name for name in self.weights if name.count(".") == 1 and name.split(".")[0] not in module_names]
+        return candidates
+
 
 def has_tokenizer(repository: Repository) -> bool:
+    """Return whether the repository has the files of a tokenizer."""
     return any(map(repository.find, TOKENIZER_FILES))
 
 
 def load_tokenizer(repository: Repository) -> PreTrainedTokenizerBase:
+    """Load the repository's tokenizer. Its own code runs only if the user trusts it."""
     with loading(repository):
         return AutoTokenizer.from_pretrained(
             repository.name, revision=repository.revision, trust_remote_code=repository.trusted
@@ -117,9 +153,10 @@ def load_tokenizer(repository: Repository) -> PreTrainedTokenizerBase:
 
 @contextmanager
 def loading(repository: Repository) -> Iterator[None]:
+    """Turn a failure to load from this repository into an `InputError` that names the cause and the cure."""
     try:
         yield
-    except Exception as error:  # the hub, tokenizers and safetensors each raise types of their own
+    except Exception as error:  # The hub, tokenizers and safetensors each raise types of their own.
         if isinstance(error, DraftheadError) or is_out_of_memory(error):
             raise
         if "trust_remote_code" in str(error) and not repository.trusted:

@@ -4,80 +4,91 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from drafthead.configs.engines import TargetFacts
+from drafthead.configs.target_facts import TargetFacts
 from drafthead.errors import InputError
 from drafthead.files import digest
 from drafthead.models.causal_lm import resident
 from drafthead.models.target.positions import uses_long_rope
 
-# A fine-tune's embedding stays nearly parallel to the original's; an unrelated model's is near 0.
-KINSHIP = 0.6
+# The cosine similarity from which two embeddings count as related. A fine-tune's stays nearly parallel to the
+# original's, and an unrelated model's is near 0.
+MIN_SIMILARITY = 0.6
+SAMPLE_STRIDE = 2_654_435_761  # This large prime spreads the sampled values over a tensor of any size.
 
 
 class TargetIdentity(TargetFacts, frozen=True):
-    """The fingerprints are unknown when a drafter is someone else's."""
+    """A target's sizes and fingerprints. The fingerprints are unknown when a drafter is someone else's."""
 
-    fingerprint: str | None = None  # of a sample of every weight
-    float16_fingerprint: str | None = None  # the same after a cast to float16, which rounds otherwise
+    fingerprint: str | None = None  # a hash of a sample of every weight
+    float16_fingerprint: str | None = None  # the same after a cast to float16, which rounds differently
     tokenizer_fingerprint: str | None = None
     embedding_sample: list[float] | None = None
-    long_rope: bool = False  # it runs with LongRoPE's long factors, which vLLM uses only if told to serve long texts
+    long_rope: bool = False  # whether it runs with LongRoPE's long factors
 
     @staticmethod
     def of(
         name: str, revision: str | None, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase
     ) -> "TargetIdentity":
-        places = (path.rpartition(".") for path, _ in model.named_parameters())
-        weights = (resident(model.get_submodule(module), own) for module, _, own in places)
-        plain, halved = zip(*((sample(own), sample(own, cast=torch.float16)) for own in weights), strict=True)
+        """Return the identity of a loaded model."""
+        samples = []
+        float16_samples = []
+        for path, _ in model.named_parameters():
+            module_path, _, parameter_name = path.rpartition(".")
+            weight = resident(model.get_submodule(module_path), parameter_name)
+            samples.append(sample(weight))
+            float16_samples.append(sample(weight, cast=torch.float16))
         return TargetIdentity(
             **facts_of(name, revision, model).model_dump(),
-            # Sorted, so that it does not depend on how transformers names or orders its modules.
-            fingerprint=digest(sorted(plain)),
-            float16_fingerprint=digest(sorted(halved)),
+            # Sorted, so that they do not depend on how transformers names or orders its modules.
+            fingerprint=digest(sorted(samples)),
+            float16_fingerprint=digest(sorted(float16_samples)),
             tokenizer_fingerprint=digest(tokenizer.get_vocab()),
             embedding_sample=sample(resident(model.get_input_embeddings(), "weight")),
             long_rope=uses_long_rope(model.config),
         )
 
-    def compare(self, given: "TargetIdentity", reads_states: bool = True) -> str | None:
-        """Refuse another model. Return a warning for a fine-tune of this one, and nothing for itself.
+    def compare(self, other: "TargetIdentity", reads_states: bool = True) -> str | None:
+        """Return None if `other` is this model and a warning if it is a fine-tune, and refuse any other model.
 
-        To a drafter that reads no states, any model with these tokens is as good as a fine-tune.
+        To a drafter that reads no hidden states, any model with the same tokens is as good as a fine-tune.
         """
-        if difference := self._difference(given, reads_states):
+        if difference := self._difference(other, reads_states):
             raise InputError(
-                f"This drafter was trained for {self.model}, and {given.model} is another model ({difference})",
-                f"Use it with its own target, or train one with target.model={given.model}.",
+                f"This drafter was trained for {self.model}, and {other.model} is another model ({difference})",
+                f"Use it with its own target, or train one with target.model={other.model}.",
             )
-        if given.long_rope and not self.long_rope:
+        if other.long_rope and not self.long_rope:
             return (
-                f"This drafter was trained on LongRoPE's short factors, and {given.model} now runs with its long ones, "
-                f"as under vLLM's --max-model-len {given.max_positions}. Train it again for the best acceptance."
+                f"This drafter was trained on LongRoPE's short factors, and {other.model} now runs with its long ones, "
+                f"as under vLLM's --max-model-len {other.max_positions}. Train it again for the best acceptance."
             )
-        if None in (self.fingerprint, given.fingerprint) or self.has_weights_of(given):
+        if self.fingerprint is None or other.fingerprint is None or self.has_weights_of(other):
             return None
         return (
-            f"The weights of {given.model} differ from those that this drafter was trained for ({self.model}, "
+            f"The weights of {other.model} differ from those that this drafter was trained for ({self.model}, "
             f"fingerprint {self.fingerprint}). Output stays correct, but acceptance may be lower."
         )
 
-    def has_weights_of(self, given: "TargetIdentity") -> bool:
-        return self.fingerprint == given.fingerprint or self.float16_fingerprint == given.float16_fingerprint
+    def has_weights_of(self, other: "TargetIdentity") -> bool:
+        """Return whether both targets have the same weights, in whichever dtype each was loaded."""
+        return self.fingerprint == other.fingerprint or self.float16_fingerprint == other.float16_fingerprint
 
-    def _difference(self, given: "TargetIdentity", reads_states: bool) -> str | None:
-        for fact in ("hidden_size", "num_layers", "vocab_size") if reads_states else ("vocab_size",):
-            if getattr(given, fact) != getattr(self, fact):
-                return f"{fact} {getattr(given, fact)}, not {getattr(self, fact)}"
-        if len({self.tokenizer_fingerprint, given.tokenizer_fingerprint} - {None}) == 2:
+    def _difference(self, other: "TargetIdentity", reads_states: bool) -> str | None:
+        """Return in words what makes `other` another model, or None if nothing that is known does."""
+        sizes = ("hidden_size", "num_layers", "vocab_size") if reads_states else ("vocab_size",)
+        for size in sizes:
+            if getattr(other, size) != getattr(self, size):
+                return f"{size} {getattr(other, size)}, not {getattr(self, size)}"
+        tokenizers_known = self.tokenizer_fingerprint and other.tokenizer_fingerprint
+        if tokenizers_known and self.tokenizer_fingerprint != other.tokenizer_fingerprint:
             return "its tokenizer differs"
-        ours, theirs = self.embedding_sample, given.embedding_sample
-        if reads_states and ours and theirs and not akin(ours, theirs):
-            return "same shape, unrelated weights"
-        return None
+        if not (reads_states and self.embedding_sample and other.embedding_sample):
+            return None
+        return None if akin(self.embedding_sample, other.embedding_sample) else "same shape, unrelated weights"
 
 
 def facts_of(name: str, revision: str | None, model: PreTrainedModel) -> TargetFacts:
+    """Return the sizes of a model, which may be one without values."""
     config = model.config.get_text_config(decoder=True)
     vocab_size, hidden_size = model.get_output_embeddings().weight.shape
     return TargetFacts(
@@ -94,11 +105,13 @@ def facts_of(name: str, revision: str | None, model: PreTrainedModel) -> TargetF
     )
 
 
-def akin(one: list[float], other: list[float]) -> bool:
-    return bool(torch.cosine_similarity(torch.tensor(one), torch.tensor(other), dim=0) >= KINSHIP)
+def akin(first: list[float], second: list[float]) -> bool:
+    """Return whether two samples of an embedding come from one model, or from fine-tunes of one."""
+    return bool(torch.cosine_similarity(torch.tensor(first), torch.tensor(second), dim=0) >= MIN_SIMILARITY)
 
 
 def sample(weight: Tensor, size: int = 64, cast: torch.dtype | None = None) -> list[float]:
-    """Values spread over the tensor, rounded so that they do not depend on the dtype it was loaded in."""
-    index = torch.arange(1, size + 1) * 2_654_435_761 % weight.numel()
-    return weight.detach().flatten()[index].to(cast or weight.dtype).to(torch.bfloat16).tolist()
+    """Return values from all over a tensor, rounded so that they do not depend on the dtype it was loaded in."""
+    indices = torch.arange(1, size + 1) * SAMPLE_STRIDE % weight.numel()
+    values = weight.detach().flatten()[indices]
+    return values.to(cast or weight.dtype).to(torch.bfloat16).tolist()

@@ -18,32 +18,43 @@ from drafthead.models.target.model import Target, pass_tokens
 
 
 class ShardedTarget(Target):
-    """It starts on the CPU, where its weights are mapped from their files and so shared by a machine's ranks."""
+    """A target that is sharded over the ranks.
 
-    def _place(self) -> None:
-        device, mesh = process().device, _mesh(sum(weight.nbytes for weight in self._layers.parameters()))
-        for layer in self._layers:  # each is moved and cut up before the next, so no device ever holds them all
+    It is loaded on the CPU, where its weights are mapped from their files, and so shared by a machine's ranks.
+    """
+
+    def _place_weights(self) -> None:
+        mesh = _shard_mesh(sum(weight.nbytes for weight in self._layers.parameters()))
+        for layer in self._layers:  # Each is moved and divided before the next, so no device ever holds them all.
             fully_shard(layer, mesh=mesh, reshard_after_forward=True)
-        self.model.to(device)
-        whole = set(self._decoder.parameters()) - set(self._layers.parameters())
-        fully_shard(self._decoder, mesh=mesh, ignored_params=whole)  # a root lets the next gather overlap the work
+        self.model.to(process().device)
+        # With the decoder as FSDP's root, the next layer's gather overlaps the work of this one.
+        unsharded = set(self._decoder.parameters()) - set(self._layers.parameters())
+        fully_shard(self._decoder, mesh=mesh, ignored_params=unsharded)
 
     def extract(self, tokens: Tensor, lengths: Sequence[int], taps: Sequence[int]) -> Features:
         """Return the features from as many passes as every other rank makes. Packed texts take exactly one."""
         if self.batching is PACKED:
             return PACKED.run(self.run, tokens, lengths, taps)
-        passes = len(self.batching.group(lengths, pass_tokens(self.device)))
-        for _ in range(max(ranks.gather([passes])) - passes):
-            self.run(tokens[None, :1])
+        num_passes = len(self.batching.group(lengths, pass_tokens(self.device)))
+        most_passes = max(ranks.gather([num_passes]))
+        for _ in range(most_passes - num_passes):
+            self.run(tokens[None, :1])  # This pass only takes part in the other ranks' gathers.
         return super().extract(tokens, lengths, taps)
 
     def _is_exact(self, batching: Batching) -> bool:
         return all(ranks.gather([super()._is_exact(batching)]))
 
 
-def _mesh(size: int) -> DeviceMesh:
-    """A machine's own ranks if they have room, as the links between machines are much slower."""
-    device, local = process().device, int(os.environ.get("LOCAL_WORLD_SIZE", ranks.count()))
-    roomy = ranks.count() % local == 0 and size / local < device_memory(device) / 2
-    shards = local if all(ranks.gather([roomy])) else ranks.count()
-    return init_device_mesh(device.type, (ranks.count() // shards, shards), mesh_dim_names=("copy", "shard"))["shard"]
+def _shard_mesh(layers_bytes: int) -> DeviceMesh:
+    """Return the ranks that share one copy of the layers.
+
+    Those are one machine's ranks if they have room, as the links between machines are much slower.
+    """
+    device = process().device
+    local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", ranks.count()))
+    machines_are_equal = ranks.count() % local_ranks == 0
+    fits_machine = machines_are_equal and layers_bytes / local_ranks < device_memory(device) / 2
+    num_shards = local_ranks if all(ranks.gather([fits_machine])) else ranks.count()
+    num_copies = ranks.count() // num_shards
+    return init_device_mesh(device.type, (num_copies, num_shards), mesh_dim_names=("copy", "shard"))["shard"]

@@ -1,4 +1,7 @@
-"""A LoRA adapter of the target: the user's own fine-tune, or what joint training made. peft is slow to import."""
+"""A LoRA adapter of the target: the user's own fine-tune, or what joint training made.
+
+peft is slow to import, so each function imports what it needs of it.
+"""
 
 import json
 import warnings
@@ -24,21 +27,26 @@ from drafthead.models.target.fingerprint import sample
 if TYPE_CHECKING:
     from peft import PeftModel
 
-FOLDER = "adapter"  # inside a drafter's, and an export's
-CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+FOLDER = "adapter"  # its place inside a drafter's folder, and inside an export
+CONFIG = "adapter_config.json"
+WEIGHTS = "adapter_model.safetensors"
 MARK = "drafthead_adapter"  # the key by which a model's config names the adapter that was merged into it
 
 
 @dataclass(frozen=True)
 class Adapter:
+    """The config and the weights of a LoRA adapter, apart from any model."""
+
     config: dict[str, Any]
     weights: dict[str, Tensor]
-    tokenizer: PreTrainedTokenizerBase | None = None  # a fine-tune may bring its own template and stop token
+    tokenizer: PreTrainedTokenizerBase | None = None  # A fine-tune may bring its own template and stop token.
 
     @staticmethod
     def read(place: str | Path) -> "Adapter":
+        """Read an adapter that peft saved, from a folder or a hub id."""
         repository = Repository.at(place)
-        config, weights = repository.json_object(CONFIG), Weights(repository, [WEIGHTS, "adapter_model.bin"])
+        config = repository.json_object(CONFIG)
+        weights = Weights(repository, [WEIGHTS, "adapter_model.bin"])
         if not config or not weights:
             raise InputError(
                 f"{place} holds no adapter ({WEIGHTS if config else CONFIG} is missing)",
@@ -49,94 +57,110 @@ class Adapter:
                 f"{place} is an adapter of type {config.get('peft_type')}, not LORA",
                 "Merge it into its model, and name the result in target.model.",
             )
-        return Adapter(config, dict(weights), load_tokenizer(repository) if has_tokenizer(repository) else None)
+        tokenizer = load_tokenizer(repository) if has_tokenizer(repository) else None
+        return Adapter(config, dict(weights), tokenizer)
 
     @staticmethod
     def of(model: "PeftModel") -> "Adapter":
+        """Return a copy, on the CPU, of the adapter that a model is being trained with."""
         from peft import get_peft_model_state_dict
 
-        weights = get_peft_model_state_dict(model, save_embedding_layers=False)
-        config = json.loads(json.dumps(model.active_peft_config.to_dict(), default=sorted))
-        return Adapter(config | {"inference_mode": True}, {name: own.cpu().clone() for name, own in weights.items()})
+        state = get_peft_model_state_dict(model, save_embedding_layers=False)
+        weights = {name: weight.cpu().clone() for name, weight in state.items()}
+        config = json.loads(json.dumps(model.active_peft_config.to_dict(), default=sorted))  # Sets become lists.
+        return Adapter(config | {"inference_mode": True}, weights)
 
     @cached_property
     def fingerprint(self) -> str:
-        sizes = [self.config.get(key) for key in ("lora_alpha", "alpha_pattern", "use_rslora")]
-        return digest([sizes, {name: sample(weight) for name, weight in self.weights.items()}])
+        """A hash of the adapter's scale, and of a sample of each of its weights."""
+        scale_settings = [self.config.get(key) for key in ("lora_alpha", "alpha_pattern", "use_rslora")]
+        return digest([scale_settings, {name: sample(weight) for name, weight in self.weights.items()}])
 
     def save(self, folder: Path) -> None:
+        """Write the adapter as peft does, with its tokenizer if it has one."""
         write_json(folder / CONFIG, self.config)
         write_tensors(folder / WEIGHTS, {name: weight.clone() for name, weight in self.weights.items()})
         if self.tokenizer:
             self.tokenizer.save_pretrained(folder)
 
-    def retune(self, tokenizer: PreTrainedTokenizerBase) -> None:
-        """Give the model's tokenizer the fine-tune's template and stop token."""
-        if not (own := self.tokenizer):
+    def configure_tokenizer(self, tokenizer: PreTrainedTokenizerBase) -> None:
+        """Give the model's tokenizer the fine-tune's chat template and stop token."""
+        if not self.tokenizer:
             return
-        differing = {token for token, _ in own.get_vocab().items() ^ tokenizer.get_vocab().items()} - {own.pad_token}
-        if differing:
+        differing_entries = self.tokenizer.get_vocab().items() ^ tokenizer.get_vocab().items()
+        differing_tokens = {token for token, _ in differing_entries} - {self.tokenizer.pad_token}
+        if differing_tokens:
             raise InputError(
-                f"The adapter's tokenizer differs from its model's in {min(differing)!r}",
+                f"The adapter's tokenizer differs from its model's in {min(differing_tokens)!r}",
                 "Merge the adapter into its model, and name the result in target.model.",
             )
-        tokenizer.chat_template, tokenizer.eos_token = own.chat_template or tokenizer.chat_template, own.eos_token
+        tokenizer.chat_template = self.tokenizer.chat_template or tokenizer.chat_template
+        tokenizer.eos_token = self.tokenizer.eos_token
 
     @torch.no_grad()
     def merge_into(self, model: PreTrainedModel, name: str) -> None:
-        """In place, and only if the merged model computes what the model with the adapter beside it does."""
+        """Merge the adapter into the model in place, and check that merging did not change the logits."""
         probe = probe_tokens(model)
-        embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+        embedding = model.get_input_embeddings()
+        head = model.get_output_embeddings()
         with warnings.catch_warnings(action="ignore"):
-            adapted = self._attach(model, name)
+            peft_model = self._attach(model, name)
             expected = model(input_ids=probe, use_cache=False).logits
-            wrapped = embedding is not model.get_input_embeddings() or head is not model.get_output_embeddings()
-            if wrapped and head.weight is embedding.weight:  # merging into one would change both
+            # peft puts a wrapper in the place of each module that it adapts.
+            adapts_either = embedding is not model.get_input_embeddings() or head is not model.get_output_embeddings()
+            if adapts_either and head.weight is embedding.weight:  # Merging into one would change both.
                 head.weight = nn.Parameter(head.get_parameter("weight").clone())
-            adapted.merge_and_unload()
-        tied = model.get_output_embeddings().weight is model.get_input_embeddings().weight
-        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = tied
+            peft_model.merge_and_unload()
+        is_tied = model.get_output_embeddings().weight is model.get_input_embeddings().weight
+        model.config.tie_word_embeddings = is_tied
+        model.config.get_text_config().tie_word_embeddings = is_tied
         setattr(model.config, MARK, self.fingerprint)
-        if error := relative_error(model(input_ids=probe, use_cache=False).logits, expected, roundings=16):
+        merged_logits = model(input_ids=probe, use_cache=False).logits
+        if error := relative_error(merged_logits, expected, roundings=16):
             raise CheckError(
                 f"Merged into {name} in {model.dtype}, the adapter gives logits that are {error:.1%} off",
                 "Set target.dtype=float32, or merge it yourself and name the result in target.model.",
             )
 
     def _attach(self, model: PreTrainedModel, name: str) -> Any:
+        """Return the model wrapped by peft, with this adapter beside its weights."""
         from peft import PeftConfig, PeftModel, set_peft_model_state_dict
 
         try:
-            adapted = PeftModel(model, PeftConfig.from_peft_type(**self.config))
-            report: Any = set_peft_model_state_dict(adapted, dict(self.weights))
-            # peft would go on without them, and so with another model.
-            strays = [*report.unexpected_keys, *(key for key in report.missing_keys if ".default" in key)]
-            problem = strays and f"{strays[0]} is in only one of them"
-        except Exception as error:  # peft raises many types for a config or a shape that does not fit
-            problem = " ".join(line.strip() for line in str(error).splitlines()[:2])[:300] or first_line(error)
-        if problem:
-            raise InputError(
-                f"The adapter does not fit {name} ({problem})",
-                f"Set target.model to its own base model ({self.config.get('base_model_name_or_path')}). "
-                "If it adds tokens, merge it and name the result.",
-            )
-        return adapted.eval()
+            peft_model = PeftModel(model, PeftConfig.from_peft_type(**self.config))
+            report: Any = set_peft_model_state_dict(peft_model, dict(self.weights))
+        except Exception as error:  # peft raises many types for a config or a shape that does not fit.
+            first_lines = " ".join(line.strip() for line in str(error).splitlines()[:2])
+            raise self._misfit_error(name, first_lines[:300] or first_line(error)) from None
+        # peft would go on without these tensors, and so compute another model. It names an adapter's "default".
+        missing = [key for key in report.missing_keys if ".default" in key]
+        if unmatched := [*report.unexpected_keys, *missing]:
+            raise self._misfit_error(name, f"{unmatched[0]} is in only one of them")
+        return peft_model.eval()
+
+    def _misfit_error(self, name: str, problem: str) -> InputError:
+        return InputError(
+            f"The adapter does not fit {name} ({problem})",
+            f"Set target.model to its own base model ({self.config.get('base_model_name_or_path')}). "
+            "If it adds tokens, merge it and name the result.",
+        )
 
 
 def fetch_adapter(repository: Repository) -> None:
-    """From the hub, beside the drafter that it belongs to."""
+    """Download the adapter's folder of a drafter that is on the Hub."""
     for name in (CONFIG, WEIGHTS, *TEXT_FILES):
         repository.find(f"{FOLDER}/{name}")
 
 
 def add_lora(model: PreTrainedModel, settings: LoraSettings) -> "PeftModel":
-    """A new adapter on every linear layer but the head, in place. It starts as no change, and alone is trained."""
+    """Add a new adapter to every linear layer but the head, in place, and freeze the rest of the model."""
     from peft import LoraConfig, PeftModel
 
-    read = {*decoder_of(model).modules(), model.get_output_embeddings()}  # text never reaches a vision tower
-    unread = [name for name, module in model.named_modules() if isinstance(module, nn.Linear) and module not in read]
+    text_modules = {*decoder_of(model).modules(), model.get_output_embeddings()}
+    linear_layers = {name: module for name, module in model.named_modules() if isinstance(module, nn.Linear)}
+    tower_layers = [name for name, module in linear_layers.items() if module not in text_modules]
     config = LoraConfig(
-        exclude_modules=unread or None,
+        exclude_modules=tower_layers or None,  # Text never reaches a vision or audio tower.
         task_type="CAUSAL_LM",
         base_model_name_or_path=model.name_or_path,
         target_modules="all-linear",

@@ -22,82 +22,106 @@ Result = TypeVar("Result")
 
 
 class TargetManager:
+    """Loads, shards and frees a run's target as its stages ask for it."""
+
     def __init__(self, settings: TargetSettings, folder: Path, given: Target | None = None) -> None:
-        """`folder` may hold the ends that an earlier stage saved. A `given` target is the caller's, and stays."""
-        self.settings, self.folder, self.given = settings, folder, given
+        """Open the target's files, without loading it.
+
+        `folder` is where the embedding and head are saved beside a feature cache. A `given` target belongs to the
+        caller, and is never freed.
+        """
+        self.settings = settings
+        self.folder = folder
+        self.given = given
         self.files = TargetFiles(settings.model, settings.revision, settings.trust_remote_code)
-        if not given:  # saved ends and cached features must not stand in for a target that would be refused
+        if not given:  # A feature cache must not stand in for a target that would be refused.
             self.files.require_loadable()
         self.spread = not given and is_spread(settings, self.files)
-        self._loaded, self._ends = given, given and given.ends()
+        self._loaded = given
+        self._embed_head = given.ends() if given else None
 
     @property
     def ends(self) -> TargetEmbedHead:
-        """All ranks must ask for it at the same point the first time."""
-        if self._ends is None:
-            if all(ranks.gather([self._is_saved()])):
-                facts, text = self.files.facts, load_text(self.settings, self.files)
-                found = TargetEmbedHead.load(self.folder, *text, model=facts.model, revision=facts.revision)
-            else:
-                there = torch.device("cpu") if self.spread and ranks.count() > 1 else None
-                found = self.on_holders(lambda: self.whole().ends(there))
-            self._ends = found.ends(process().device)
-        return self._ends
+        """The target's embedding and head. The first time, all ranks must ask for them at the same point."""
+        if self._embed_head is None:
+            self._embed_head = self._read_embed_head().ends(process().device)
+        return self._embed_head
+
+    def _read_embed_head(self) -> TargetEmbedHead:
+        if all(ranks.gather([self._is_saved()])):
+            tokenizer, adapter = load_text(self.settings, self.files)
+            facts = self.files.facts
+            return TargetEmbedHead.load(self.folder, tokenizer, adapter, model=facts.model, revision=facts.revision)
+        # Only the first rank holds a spread target, and sends the others a copy through the host.
+        device = torch.device("cpu") if self.spread and ranks.count() > 1 else None
+        return self.on_holders(lambda: self.whole().ends(device))
 
     def on_holders(self, work: Callable[[], Result]) -> Result:
-        """Do what needs the whole target: on every rank, or on the first alone if it takes all the devices."""
+        """Do work that needs the whole target, and return its result on every rank.
+
+        Every rank does the work, unless the target takes all of a machine's devices. Then only the first does.
+        """
         return ranks.by_first(work) if self.spread else work()
 
     @property
     def is_sharded(self) -> bool:
+        """Whether the target is loaded now, with its layers divided among the ranks."""
         return self._loaded is not self.given and type(self._loaded) is not Target
 
     def whole(self) -> Target:
+        """Return the target with all its layers on this rank, and load it if need be."""
         return self._load(Target) if self.is_sharded else self.loaded()
 
     def loaded(self) -> Target:
-        """Sharded, if it has been; else whole."""
+        """Return the target as it is loaded, even if that is sharded. If it is not loaded, load it whole."""
         return self._loaded or self._load(Target)
 
     def shard(self) -> None:
-        from drafthead.models.target.fsdp import ShardedTarget  # FSDP is slow to import
+        """Load the target anew, with its layers divided among the ranks."""
+        from drafthead.models.target.fsdp import ShardedTarget  # FSDP is slow to import.
 
         self.release()
-        ranks.wait()  # until the first rank has let go of the others' devices
+        ranks.wait()  # The first rank may still hold the others' devices.
         identity = self.ends.identity
-        self._ends = replace(self._load(ShardedTarget, on_cpu=True).ends(), identity=identity)  # and no second copy
+        sharded = self._load(ShardedTarget, on_cpu=True)
+        # Use the sharded model's embedding and head, so that the device holds no second copy.
+        self._embed_head = replace(sharded.ends(), identity=identity)
 
     def release(self) -> None:
-        """Free the layers."""
+        """Free the target's layers, and keep its embedding and head."""
         if self._loaded is not self.given:
             self._loaded = self.given
             free_memory()
 
     def save_ends(self) -> None:
+        """Save the embedding and head in the folder, unless this target's are there already."""
         if not self._is_saved():
             self.ends.save(self.folder, self._key)
 
     def distrusts_cache(self) -> bool:
         """Return whether features in the folder may have been computed with LongRoPE's short factors.
 
-        The ends are saved with a complete cache, and their key says which factors were used.
+        The first release used those. The key that is saved with a complete cache says which factors were used.
         """
         return uses_long_rope(self.files.config) and not self._is_saved()
 
     def _is_saved(self) -> bool:
-        return (key := TargetEmbedHead.saved_key(self.folder)) is not None and key == self._key
+        saved_key = TargetEmbedHead.saved_key(self.folder)
+        return saved_key is not None and saved_key == self._key  # Computing the key reads the weights' files.
 
     @cached_property
     def _key(self) -> str:
+        """A hash of all that the target's hidden states depend on."""
         tokenizer, adapter = load_text(self.settings, self.files)
-        form = self.settings.model_dump(include={"dtype", "quantization"})
+        numerics = self.settings.model_dump(include={"dtype", "quantization"})
         if uses_long_rope(self.files.config):
-            form["rope"] = "long"
+            numerics["rope"] = "long"
         weights = self.files.facts.revision or self.files.weights.fingerprint()
-        text = [tokenizer.get_vocab(), tokenizer.eos_token_id]
-        return digest([weights, self.files.config_fingerprint, text, adapter and adapter.fingerprint, form])
+        tokens = [tokenizer.get_vocab(), tokenizer.eos_token_id]
+        adapter_fingerprint = adapter.fingerprint if adapter else None
+        return digest([weights, self.files.config_fingerprint, tokens, adapter_fingerprint, numerics])
 
-    def _load(self, kind: type[Target], on_cpu: bool = False) -> Target:
+    def _load(self, target_class: type[Target], on_cpu: bool = False) -> Target:
         self.release()
-        self._loaded = load_target(self.settings, self.files, kind, on_cpu)
+        self._loaded = load_target(self.settings, self.files, target_class, on_cpu)
         return self._loaded

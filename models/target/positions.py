@@ -18,7 +18,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from drafthead.errors import InputError
 
-_FOLLOW_THE_BATCH = ("longrope", "dynamic")
+_BATCH_DEPENDENT_TYPES = ("longrope", "dynamic")
 
 
 def uses_long_rope(config: PreTrainedConfig) -> bool:
@@ -27,8 +27,9 @@ def uses_long_rope(config: PreTrainedConfig) -> bool:
     vLLM uses the long factors for every token if `--max-model-len` is above that length, and else the short ones.
     drafthead runs such a model as it is served with all of its positions.
     """
-    text = config.get_text_config(decoder=True)
-    return any(rope.get("rope_type") == "longrope" and _stretch(text, rope) > 1 for rope in _ropes(text).values())
+    text_config = config.get_text_config(decoder=True)
+    long_ropes = [rope for rope in _rope_settings(text_config).values() if rope.get("rope_type") == "longrope"]
+    return any(_stretch(text_config, rope) > 1 for rope in long_ropes)
 
 
 def freeze_rope(model: PreTrainedModel) -> None:
@@ -43,23 +44,29 @@ def freeze_rope(model: PreTrainedModel) -> None:
             "Use transformers' own class for it: unset target.trust_remote_code.",
         )
     for rotary in rotaries:
-        by_layer_type = isinstance(rotary.rope_type, dict)
-        kinds = rotary.rope_type if by_layer_type else {None: rotary.rope_type}
-        for layer_type, kind in kinds.items():
-            if kind == "longrope":
-                _choose_factors(rotary, layer_type)
-        fixed = {layer_type: "default" if kind in _FOLLOW_THE_BATCH else kind for layer_type, kind in kinds.items()}
-        rotary.rope_type = fixed if by_layer_type else fixed[None]  # which ends the updates before each pass
+        if isinstance(rotary.rope_type, dict):
+            by_layer_type = rotary.rope_type.items()
+            rotary.rope_type = {name: _freeze(rotary, rope_type, name) for name, rope_type in by_layer_type}
+        else:
+            rotary.rope_type = _freeze(rotary, rotary.rope_type, layer_type=None)
+
+
+def _freeze(rotary: Any, rope_type: str, layer_type: str | None) -> str:
+    """Set the frequencies of one type of layer, and return a RoPE type under which transformers leaves them alone."""
+    if rope_type == "longrope":
+        _choose_factors(rotary, layer_type)
+    return "default" if rope_type in _BATCH_DEPENDENT_TYPES else rope_type
 
 
 def _choose_factors(rotary: Any, layer_type: str | None) -> None:
     """Give the module a config whose short and long settings are both those that are served, and apply it."""
-    rotary.config = config = copy.deepcopy(rotary.config)
-    rope = _ropes(config)[layer_type]
+    config = copy.deepcopy(rotary.config)
+    rotary.config = config
+    rope = _rope_settings(config)[layer_type]
     stretch = _stretch(config, rope)
     chosen = "long" if stretch > 1 else "short"
-    usual_scale = math.sqrt(1 + math.log(max(stretch, 1)) / math.log(rope["original_max_position_embeddings"]))
-    scale = rope.get(f"{chosen}_mscale") or usual_scale
+    default_scale = math.sqrt(1 + math.log(max(stretch, 1)) / math.log(rope["original_max_position_embeddings"]))
+    scale = rope.get(f"{chosen}_mscale") or default_scale
     rope |= dict.fromkeys(["short_factor", "long_factor"], rope[f"{chosen}_factor"])
     rope |= dict.fromkeys(["short_mscale", "long_mscale"], scale)
     prefix = f"{layer_type}_" if layer_type else ""
@@ -69,13 +76,15 @@ def _choose_factors(rotary: Any, layer_type: str | None) -> None:
     setattr(rotary, f"{prefix}attention_scaling", scale)
 
 
-def _ropes(config: PreTrainedConfig) -> dict[str | None, dict[str, Any]]:
+def _rope_settings(config: PreTrainedConfig) -> dict[str | None, dict[str, Any]]:
     """Return the RoPE settings of each type of layer, or under None those that all share."""
     settings = getattr(config, "rope_parameters", None) or {}
-    return {name: own for name, own in settings.items() if isinstance(own, dict)} or {None: settings}
+    by_layer_type = {name: rope for name, rope in settings.items() if isinstance(rope, dict)}
+    return by_layer_type or {None: settings}
 
 
 def _stretch(config: PreTrainedConfig, rope: dict[str, Any]) -> float:
+    """Return how many times its original length the model's positions reach."""
     return float(config.max_position_embeddings / rope["original_max_position_embeddings"])
 
 
@@ -87,17 +96,18 @@ def tempered_attentions(layers: nn.Module) -> list[nn.Module]:
 
 @contextmanager
 def temperature_at(positions: Tensor, attentions: Iterable[Any]) -> Iterator[None]:
-    """While this lasts, these modules take their temperature from `positions` [rows, tokens], and not from slots."""
+    """Make these modules take their temperature from `positions` [rows, tokens], and not from the cache's slots."""
     with ExitStack() as undo:
         for attention in attentions:
             # Nothing else is done to these layers' queries, so the scale may come straight after their projection.
-            undo.enter_context(attention.q_proj.register_forward_hook(partial(_tempered, attention, positions)))
+            hook = attention.q_proj.register_forward_hook(partial(_scale_queries, attention, positions))
+            undo.enter_context(hook)
             undo.callback(setattr, attention, "attn_temperature_tuning", True)
             attention.attn_temperature_tuning = False
         yield
 
 
-def _tempered(attention: Any, positions: Tensor, module: nn.Module, inputs: object, queries: Tensor) -> Tensor:
+def _scale_queries(attention: Any, positions: Tensor, module: nn.Module, inputs: object, queries: Tensor) -> Tensor:
     steps = torch.floor((positions.to(queries.device) + 1) / attention.floor_scale)
     scales: Tensor = 1 + attention.attn_scale * torch.log1p(steps)
     return (queries * scales[..., None]).to(queries.dtype)

@@ -18,22 +18,24 @@ LARGEST_HEAD = 256
 
 def has_flash(device: torch.device, dtype: torch.dtype, head_size: int) -> bool:
     """Return whether the kernel runs on this device for heads of this type and size."""
-    fitting = dtype in (torch.bfloat16, torch.float16) and head_size % 8 == 0 and head_size <= LARGEST_HEAD
-    return fitting and device.type == "cuda" and _is_ampere_or_newer(device)
+    if device.type != "cuda" or dtype not in (torch.bfloat16, torch.float16):
+        return False
+    return head_size % 8 == 0 and head_size <= LARGEST_HEAD and _is_ampere_or_newer(device)
 
 
 @cache
 def _is_ampere_or_newer(device: torch.device) -> bool:
-    built = torch.backends.cuda.is_flash_attention_available() and not torch.version.hip
-    return built and torch.cuda.get_device_capability(device) >= (8, 0)
+    has_kernel = torch.backends.cuda.is_flash_attention_available() and not torch.version.hip
+    return has_kernel and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
 class Sequences:
-    """Where each sequence lies among the rows of a tensor."""
+    """The places of several sequences among the rows of a tensor."""
 
     def __init__(self, lengths: Sequence[int], starts: Sequence[int] | None = None) -> None:
-        """With `starts`, there may be unused rows between the sequences. Such keys get no gradient."""
-        self.lengths, self.starts = list(lengths), starts
+        """Lay the sequences end to end, or at `starts`. Keys with unused rows between them get no gradient."""
+        self.lengths = list(lengths)
+        self.starts = starts
         self.longest = max(lengths)
         self._uploaded: dict[torch.device, tuple[Tensor, Tensor | None]] = {}
 
