@@ -61,7 +61,7 @@ def bench(
     """A/B test two OpenAI-compatible servers. Exits with 0 for go, and 1 for no-go or inconclusive."""
     from drafthead.eval.bench.comparison import compare_sides
     from drafthead.eval.bench.report import save_result, summary_json
-    from drafthead.eval.report.render import require_room
+    from drafthead.eval.report.output_dir import require_replaceable_results
 
     options = {"baseline": baseline, "candidate": candidate}
     side_options = {side: text for side, text in options.items() if text is not None}
@@ -86,7 +86,7 @@ def bench(
         raise InputError(cause, "Raise it, or lower --repeats.")
     if output:
         output = user_path(output)
-        require_room(output, other="eval")
+        require_replaceable_results(output, command="bench")
 
     def compare_and_save(measured_sides: "Sides") -> "BenchResult":
         result = compare_sides(measured_sides, margins, hourly_price=price)

@@ -91,34 +91,38 @@ def load_figures(
 
 def _times(replies: Sequence[TimedReply]) -> dict[str, list[float]]:
     """Return the samples of each kind of time, in seconds."""
-    times: dict[str, list[float]] = {name: [] for name in TIME_LABELS}
+    first_token_times = []
+    token_times = []
+    gaps = []
     for reply in replies:
-        times["latency"].append(reply.finished)
-        if not reply.chunks:
+        chunks = reply.chunks
+        if not chunks:
             continue
-        times["ttft"].append(reply.chunks[0])
-        times["gap"] += [later - earlier for earlier, later in pairwise(reply.chunks)]
+        first_token_times.append(chunks[0])
+        for earlier, later in pairwise(chunks):
+            gaps.append(later - earlier)
         # Tokens are counted by `usage`, as one chunk holds every token that a round accepted.
-        if len(reply.chunks) > 1 and reply.tokens and reply.tokens > 1:
-            times["tpot"].append((reply.finished - reply.chunks[0]) / (reply.tokens - 1))
-    return times
+        if len(chunks) > 1 and reply.tokens and reply.tokens > 1:
+            token_times.append((reply.finished - chunks[0]) / (reply.tokens - 1))
+    latencies = [reply.finished for reply in replies]
+    return {"ttft": first_token_times, "tpot": token_times, "gap": gaps, "latency": latencies}
 
 
 def _engine_figures(repeats: Sequence[Repeat]) -> FigureValues:
     """Return the figures that come from the engine's own counters."""
     counters = [repeat.engine for repeat in repeats]
-
-    def total(name: str) -> float | None:
-        return _total([getattr(rises, name) for rises in counters])
-
-    accepted_per_round = _ratio(total("accepted"), total("rounds"))
-    mean_queue_seconds = _ratio(total("queue_seconds"), total("queued"))
+    accepted = _total([rises.accepted for rises in counters])
+    rounds = _total([rises.rounds for rises in counters])
+    accepted_per_round = _ratio(accepted, rounds)
+    queue_seconds = _total([rises.queue_seconds for rises in counters])
+    num_queued = _total([rises.queued for rises in counters])
+    mean_queue_seconds = _ratio(queue_seconds, num_queued)
     cache_peaks = [rises.kv_cache_peak for rises in counters if rises.kv_cache_peak is not None]
     return {
         "acceptance_length": None if accepted_per_round is None else 1 + accepted_per_round,
         "kv_cache_peak": max(cache_peaks, default=None),
         "queue_time": None if mean_queue_seconds is None else 1000 * mean_queue_seconds,
-        "preemptions": total("preemptions"),
+        "preemptions": _total([rises.preemptions for rises in counters]),
     }
 
 
@@ -134,7 +138,7 @@ def _total(values: Sequence[float | None]) -> float | None:
     """Return the sum, or None if any value is unknown."""
     if None in values:
         return None
-    return sum(value for value in values if value)
+    return sum(filter(None, values))
 
 
 def _ratio(numerator: float | None, denominator: float | None) -> float | None:

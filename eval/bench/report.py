@@ -87,7 +87,7 @@ def _plots(result: BenchResult) -> Iterator[str]:
             values = [load.figures[name].on(side) for load in result.loads]
             series.append(Series(side, concurrencies, [value / divisor for value in values if value is not None]))
         if all(len(line.y) == len(concurrencies) for line in series):
-            yield plot(series, "concurrency", label, ticks=concurrencies, log_x=True, level=0)
+            yield plot(series, "concurrency", label, ticks=concurrencies, log_x=True, reference_line=0)
 
 
 def _differing_replies(result: BenchResult) -> list[_DifferingReply]:

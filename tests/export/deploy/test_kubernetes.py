@@ -1,6 +1,7 @@
 """The Kubernetes manifests of an A/B pair."""
 
 import json
+import re
 from types import SimpleNamespace
 
 import kubernetes_validate
@@ -67,6 +68,7 @@ def test_any_word_stays_text_in_a_manifest(word):
         environment={"NAME": word},
     )
     for text in manifests(record, deployment).values():
+        assert re.search(r"image: ['\"].*['\"]\n +command:", text)  # on one line: not every parser allows more
         workload, _ = yaml.safe_load_all(text)
         (container,) = workload["spec"]["template"]["spec"]["containers"]
         assert container["image"] == word
