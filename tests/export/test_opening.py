@@ -4,6 +4,7 @@ from itertools import product
 
 import pytest
 import torch
+from huggingface_hub.errors import EntryNotFoundError
 from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
@@ -111,10 +112,12 @@ def test_a_hub_id_and_shards(written, deep_run, deep_target, monkeypatch):
     (theirs / "model.safetensors").unlink()
     (theirs / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
 
-    def cached_file(name, file, **_):
-        return str(theirs / file) if name == "org/drafter" and (theirs / file).exists() else None
+    def download(name, file, **_):
+        if name != "org/drafter" or not (theirs / file).exists():
+            raise EntryNotFoundError(file)
+        return str(theirs / file)
 
-    monkeypatch.setattr(hub, "cached_file", cached_file)
+    monkeypatch.setattr(hub, "hf_hub_download", download)
     assert_close(logits("org/drafter", deep_target), logits(deep_run("eagle3"), deep_target), atol=1e-4, rtol=1e-4)
     assert open_drafter("org/drafter").record.imported_from == "org/drafter"
     with pytest.raises(InputError, match="no such folder"):
