@@ -24,6 +24,8 @@ from drafthead.errors import CheckError
 # A batch is written once it has this many rows or bytes, which bounds the memory that writing takes.
 BATCH_ROWS = 4096
 BATCH_BYTES = 4 << 20
+# So much is read from the mapped file before its pages are released.
+READ_ROWS = 32
 COPY_BYTES = 8 << 20
 
 _STRING = Value("string")
@@ -62,6 +64,7 @@ class PoolFile:
         conversations = pa.Table.from_batches(self._batches, _SCHEMA).select(list(_CONVERSATION))
         # Without a fingerprint, `datasets` would make one from a copy of the whole table.
         self._dataset = Dataset(conversations.replace_schema_metadata(), fingerprint="pool")
+        self._dataset.set_format("arrow")
 
     @staticmethod
     def open(path: Path) -> "PoolFile":
@@ -90,8 +93,9 @@ class PoolFile:
     def read(self, indices: list[int]) -> list[Conversation]:
         """Return the conversations at these indices."""
         conversations = []
-        for index in indices:
-            conversations.append(_to_conversation(self._dataset[index]))
+        for start in range(0, len(indices), READ_ROWS):
+            rows = self._dataset[indices[start : start + READ_ROWS]].to_pylist()
+            conversations += [_to_conversation(row) for row in rows]
             self._release_pages()
         return conversations
 

@@ -68,11 +68,13 @@ def test_a_full_temporary_folder_is_named(cli, recipe_file, tmp_path, monkeypatc
         def write(self, _):
             raise OSError(errno.ENOSPC, "No space left on device")
 
-    usual = tempfile.TemporaryFile
+    temporary_file = tempfile.TemporaryFile
+
+    def open_on_full_disk(**options):
+        return temporary_file(**options) if options else io.BufferedRandom(FullDisk(), buffer)
+
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    monkeypatch.setattr(
-        tempfile, "TemporaryFile", lambda **named: usual(**named) if named else io.BufferedRandom(FullDisk(), buffer)
-    )
+    monkeypatch.setattr(tempfile, "TemporaryFile", open_on_full_disk)
     done = cli("data", recipe_file, f"output={tmp_path / 'run'}", "--json")
     said = "".join(done.err.split())
     assert done.code == 1
