@@ -1,3 +1,6 @@
+"""The fixtures that all tests share: tiny models, a recipe for them, drafters, and whole runs."""
+
+import copy
 import gc
 import os
 import sys
@@ -5,7 +8,7 @@ import tempfile
 from functools import cache
 from types import SimpleNamespace
 
-# Before any library reads them. Exactness is tested on the CPU, in float32.
+# Set before any library reads them. Exactness is tested on the CPU, in float32.
 os.environ.update(
     ACCELERATE_USE_CPU="true",
     AWS_EC2_METADATA_DISABLED="true",
@@ -16,7 +19,8 @@ os.environ.update(
     VLLM_NO_USAGE_STATS="1",
     WANDB_ERROR_REPORTING="false",
     WANDB_MODE="offline",
-    XDG_STATE_HOME=(_state := tempfile.TemporaryDirectory(prefix="drafthead-state-")).name,  # not the user's own
+    # Not the user's own. The name keeps the folder until the tests end.
+    XDG_STATE_HOME=(_state_home := tempfile.TemporaryDirectory(prefix="drafthead-state-")).name,
 )
 
 import pytest
@@ -27,11 +31,12 @@ from hypothesis import settings
 from drafthead.cli.main import main
 from drafthead.cli.pipeline import run
 from drafthead.configs.loader import load_recipe
+from drafthead.configs.methods import METHODS
 from drafthead.configs.sections.target import TargetSettings
 from drafthead.export.opening import open_drafter
-from drafthead.models.drafters.registry import METHODS
 from drafthead.models.target.model import load_target
-from support import tiny
+from support import tiny, toy_method, twins
+from support.quick_drafter import quick_drafter
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -43,9 +48,9 @@ def pytest_collection_finish():
 
 @pytest.fixture(scope="session")
 def model_folder(tmp_path_factory):
-    """Gives the folder of the model of this name, which only the first worker to ask for it makes."""
-    own = tmp_path_factory.getbasetemp()
-    shared = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+    """Give the folder of the model of this name, which only the first worker to ask for it makes."""
+    worker_folder = tmp_path_factory.getbasetemp()
+    shared = worker_folder.parent if "PYTEST_XDIST_WORKER" in os.environ else worker_folder
 
     def folder(name, make):
         with FileLock(shared / f"{name}.lock"):
@@ -90,10 +95,14 @@ def small_folder(model_folder):
 
 @pytest.fixture(scope="session")
 def completed(small_folder):
-    """Gives overrides, with a start for a draft model if they name none."""
-    return lambda overrides: (
-        [f"drafter.init={small_folder}"] * ("drafter.method=draft_model" in overrides) + [*overrides]
-    )
+    """Give a function that adds a start to the overrides of a draft model. One of their own comes later, and wins."""
+
+    def complete(overrides):
+        if "drafter.method=draft_model" in overrides:
+            return [f"drafter.init={small_folder}", *overrides]
+        return list(overrides)
+
+    return complete
 
 
 @pytest.fixture
@@ -109,7 +118,7 @@ def method(request):
 
 @pytest.fixture(scope="session")
 def whole_run(recipe_file, completed, tmp_path_factory):
-    """Gives the folder of a whole run with these overrides, made once. Tests must not change it."""
+    """Give the folder of a whole run with these overrides, made once. Tests must not change it."""
 
     @cache
     def folder(*overrides):
@@ -139,7 +148,7 @@ def deep_target(deep_folder):
 
 @pytest.fixture(scope="session")
 def deep_run(whole_run, deep_folder):
-    """Gives a method's run on that target, exported for both engines."""
+    """Give a method's run on that target, exported for both engines."""
     settings = [f"target.model={deep_folder}", "export.engines=[vllm, nxdi]", "export.nxdi.max_model_len=128"]
     return lambda method: whole_run(f"drafter.method={method}", *settings)
 
@@ -153,7 +162,27 @@ def trained(finished_run, target):
 
 @pytest.fixture
 def drafter(trained):
+    """The network of a method's whole run. A test that needs no run takes `any_drafter`."""
     return trained.network
+
+
+@pytest.fixture(scope="session")
+def quick_drafter_of(target, small_folder):
+    """Give a method's briefly trained network, made once. Tests must not change it."""
+    documents = twins.documents(target, 24, seed=3)
+
+    @cache
+    def drafter(method):
+        return quick_drafter(method, target, small_folder, lambda network: twins.batch_of(target, network, documents))
+
+    return drafter
+
+
+@pytest.fixture(params=[*sorted(METHODS), toy_method.NAME])
+def any_drafter(request, quick_drafter_of):
+    """A briefly trained network of each method, the toy one included. It needs no data stage, evaluation or export."""
+    with toy_method.toy_method():
+        yield copy.deepcopy(quick_drafter_of(request.param))
 
 
 @pytest.fixture
@@ -163,9 +192,9 @@ def cli(monkeypatch, capsys):
     def call(*arguments):
         capsys.readouterr()
         monkeypatch.setattr(sys, "argv", ["drafthead", *map(str, arguments)])
-        with pytest.raises(SystemExit) as stop:
+        with pytest.raises(SystemExit) as exit_info:
             main()
         out, err = capsys.readouterr()
-        return SimpleNamespace(code=stop.value.code, out=out, err=err)
+        return SimpleNamespace(code=exit_info.value.code, out=out, err=err)
 
     return call

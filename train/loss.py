@@ -19,8 +19,8 @@ from drafthead.models.drafters.base import Drafter
 from drafthead.models.parts import compiled, recomputed, running
 from drafthead.models.target.embed_head import Teacher
 from drafthead.train.criteria import CRITERIA, TeacherTargets
-from drafthead.train.dataloader import Source
 from drafthead.train.sampler import most_anchors
+from drafthead.train.target import TrainingTarget
 
 CHUNK_LOGITS = {"cpu": 2**22, "cuda": 2**27}
 OTHER_CHUNK_LOGITS = 2**23
@@ -37,12 +37,12 @@ class Objective(torch.nn.Module):
     """The training loss as a module. It owns all trainable weights, so a distributed wrapper takes it as it is."""
 
     def __init__(
-        self, drafter: Drafter, source: Source, teacher: Teacher, vocabulary: Tensor, settings: TrainSettings
+        self, drafter: Drafter, target: TrainingTarget, teacher: Teacher, vocabulary: Tensor, settings: TrainSettings
     ) -> None:
         """`vocabulary` is the loss vocabulary: the target's ids of the tokens that are taught, ascending."""
         super().__init__()
         self.drafter = drafter
-        self.source = source
+        self.target = target
         self.vocabulary = vocabulary
         self.settings = settings
         self.criterion = CRITERIA[settings.loss or "soft"]
@@ -58,7 +58,7 @@ class Objective(torch.nn.Module):
 
     def trained_state(self) -> dict[str, Tensor]:
         """Return what a checkpoint holds. Frozen weights are left out, and made again as they were made at first."""
-        state = self.drafter.state_dict(keep_vars=True) | self.source.state_dict(keep_vars=True)
+        state = self.drafter.state_dict(keep_vars=True) | self.target.state_dict(keep_vars=True)
         frozen = {weight for weight in self.parameters() if not weight.requires_grad}
         return {name: tensor.detach() for name, tensor in state.items() if tensor not in frozen}
 
@@ -69,7 +69,7 @@ class Objective(torch.nn.Module):
             if self.settings.compile:
                 stack.enter_context(running([*self.drafter.fusable(), (self, "losses_and_gradients")], compiled))
             if self.settings.activation_checkpointing:
-                stack.enter_context(running([*self.drafter.recomputable(), *self.source.recomputable()], recomputed))
+                stack.enter_context(running([*self.drafter.recomputable(), *self.target.recomputable()], recomputed))
             yield
 
     def with_sampled_anchors(self, batch: Batch, seeds: Sequence[Sequence[int]]) -> Batch:
@@ -98,15 +98,14 @@ class Objective(torch.nn.Module):
         return batch.pieces(most_anchors(self.settings, self.drafter.config, self.vocabulary.device, longest))
 
     def forward(
-        self, batch: Batch, scales: Tensor, noisy: Batch | None = None, done: float = 1.0
+        self, batch: Batch, scales: Tensor, noisy: Batch | None = None, fraction_done: float = 1.0
     ) -> tuple[Tensor, Tensor]:
-        """Return the loss, which is `scales @ sums`, and those sums: that of each depth, and then the source's own.
+        """Return the loss, which is `scales @ sums`, and those sums: that of each depth, and then the target's own.
 
-        The drafter reads what the source makes of `noisy` or else of `batch`, and is always taught by `batch`.
-        `done` is the share of the steps that are done.
+        The drafter reads what the target makes of `noisy` or else of `batch`, and is always taught by `batch`.
         """
         depth_scales = scales[:-1]
-        inputs, source_loss = self.source(noisy or batch, done)
+        inputs, target_loss = self.target(noisy or batch, fraction_done)
         with self.autocast():
             states = self.drafter.unroll(inputs)
         heads = self._heads(batch.depth)
@@ -117,7 +116,7 @@ class Objective(torch.nn.Module):
             aux_sums = aux_loss.weight * aux_loss.losses.where(batch.valid, 0).sum(0)
             loss = loss + aux_sums @ depth_scales
             sums = sums + aux_sums.detach()
-        return loss + source_loss * scales[-1], torch.cat([sums, source_loss.detach()[None]])
+        return loss + target_loss * scales[-1], torch.cat([sums, target_loss.detach()[None]])
 
     def autocast(self) -> torch.autocast:
         """Return the context in which products are formed in the training precision."""

@@ -16,7 +16,7 @@ import time
 from pathlib import Path
 
 import torch
-from cases import write_target
+from cases import as_peers_store, write_target
 from safetensors.torch import save_file
 from steps import HERE, peer_python
 from tables import print_table
@@ -37,22 +37,31 @@ from drafthead.train.sampler import plan_steps
 OVERRIDES = ["drafter.method=eagle3", "data.features=cached", "train.save_every=1000000", "tracking.wandb=off"]
 
 
-def write_peer_case(plan, corpus, folder):
-    """The cached features, end to end. A document's last token has none, as nothing follows it that could be taught."""
-    recipe, target, documents = plan.recipe, plan.target.whole(), list(corpus)
-    found = [corpus.batch([index], 1).features for index in range(len(corpus))]
-    tensors = {name: torch.cat([getattr(own, name)[:-1] for own in documents]) for name in ("tokens", "supervised")}
-    tensors["final"] = torch.cat([own.final for own in found])
-    tensors["taps"] = torch.cat([torch.cat(list(own.taps.values()), dim=-1) for own in found])
-    tensors["lengths"] = torch.tensor(corpus.lengths) - 1
-    tensors["vocabulary"] = draft_vocabulary(documents, plan.drafter.vocab_size, recipe.drafter.vocab_size)
-    case = {"folder": str(folder), "target": write_target(folder / "target", target), "depth": recipe.drafter.depth}
-    case |= {"device": str(target.device), "precision": training_precision(recipe.train.precision, target.device)}
+def write_peer_case(context, dataset, folder):
+    """Write the cached features end to end. A document's last token has none, as nothing after it could be taught."""
+    recipe = context.recipe
+    target = context.target.whole()
+    documents = list(dataset)
+    tensors = {
+        **as_peers_store([dataset.batch([index], 1).features for index in range(len(dataset))]),
+        "tokens": torch.cat([document.tokens[:-1] for document in documents]),
+        "supervised": torch.cat([document.supervised[:-1] for document in documents]),
+        "lengths": torch.tensor(dataset.lengths) - 1,
+        "vocabulary": draft_vocabulary(documents, context.drafter.vocab_size, recipe.drafter.vocab_size),
+    }
+    case = {
+        "folder": str(folder),
+        "target": write_target(folder / "target", target),
+        "depth": recipe.drafter.depth,
+        "device": str(target.device),
+        "precision": training_precision(recipe.train.precision, target.device),
+    }
     save_file(tensors, folder / "features.safetensors")
-    write_json(folder / "case.json", {"case": case, "steps": plan_steps(corpus.lengths, recipe.train)})
+    write_json(folder / "case.json", {"case": case, "steps": plan_steps(dataset.lengths, recipe.train)})
 
 
 def train_peer(folder, rate):
+    """Train the peer at this learning rate, unless that is done, and return its drafter's folder."""
     output = folder / f"speculators-{rate:g}"
     if not (output / "cost.json").exists():
         command = [peer_python("speculators"), HERE / "train_speculators.py", folder / "case.json", str(rate), output]
@@ -61,26 +70,52 @@ def train_peer(folder, rate):
 
 
 def train_ours(recipe, output):
-    """In a folder of its own, on the run's data. Its time includes its initialisation and one validation."""
+    """Train on the run's data in a folder of its own. The time includes the initialisation and one validation."""
     if not (output / "cost.json").exists():
         shutil.rmtree(output, ignore_errors=True)  # a resumed training would seem cheaper than it is
         output.mkdir()
         RunFolder(output).data.symlink_to(RunFolder(recipe.output).data.resolve())
-        plan, started = plan_data(recipe.changed(output=str(output))), time.process_time()
-        steps = train(plan, progress=TerminalProgress()).training.steps
+        context = plan_data(recipe.changed(output=str(output)))
+        started = time.process_time()
+        steps = train(context, progress=TerminalProgress()).training.steps
         write_json(output / "cost.json", {"steps": steps, "seconds": time.process_time() - started})
     return RunFolder(output).drafter
 
 
 def cost(drafter):
+    """Return the steps and the CPU seconds that the drafter in this folder took."""
     return json.loads((drafter.parent / "cost.json").read_text())
 
 
-def scored(drafters, target, prompts):
+def evaluate(drafters, target, prompts):
+    """Return the JSON of each drafter's evaluation on the same replies."""
     command = [sys.executable, "-m", "drafthead", "eval", *drafters, "--target", target, "--prompts", prompts]
     command += ["--turns", "1", "--accelerator", "H100", "--json"]  # naming one spares the timing of this device
-    found = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
-    return found.get("drafters", [found])
+    output = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+    return output.get("drafters", [output])
+
+
+def best_peer(recipe, folder, rates):
+    """Train the peer at each rate, print how each does on the validation prompts, and return the best."""
+    drafters = [train_peer(folder, rate) for rate in rates]
+    evaluations = evaluate(drafters, recipe.target.model, Path(recipe.output, "data/validation.jsonl"))
+    lengths = [evaluation["acceptance_length"] for evaluation in evaluations]
+    print_table([{"Rate": f"{rate:g}", "Validation": f"{tau:.3f}"} for rate, tau in zip(rates, lengths, strict=True)])
+    return drafters[lengths.index(max(lengths))]
+
+
+def result_row(name, drafter, evaluation, peer_evaluation):
+    """Return one drafter's row of the final table."""
+    length = evaluation["acceptance_length"]
+    low, high = evaluation["ci95"]
+    return {
+        "Drafter": name,
+        "Steps": str(cost(drafter)["steps"]),
+        "CPU seconds": f"{cost(drafter)['seconds']:.0f}",
+        "Acceptance length": f"{length:.3f} ({low:.2f} to {high:.2f})",
+        "Gain (paired)": str(Gain(**evaluation["gain"])) if evaluation.get("gain") else "",
+        "Accepted drafts": f"{(length - 1) / (peer_evaluation['acceptance_length'] - 1):.2f}x",
+    }
 
 
 def main():
@@ -89,37 +124,27 @@ def main():
     parser.add_argument("overrides", nargs="*")
     parser.add_argument("--prompts", required=True)
     parser.add_argument("--rates", nargs="+", type=float, default=[1e-3, 3e-3, 1e-2])
-    given = parser.parse_args()
-    plan = plan_data(load_recipe(given.recipe, [*OVERRIDES, *given.overrides]))
-    data, recipe = prepare_data(plan, progress=TerminalProgress()), plan.recipe
-    key = digest([plan.settings, recipe.model_dump(include={"drafter", "train"})])
-    folder, model = Path(recipe.output, "quality", key).resolve(), recipe.target.model
+    args = parser.parse_args()
+    context = plan_data(load_recipe(args.recipe, [*OVERRIDES, *args.overrides]))
+    recipe = context.recipe
+    data = prepare_data(context, progress=TerminalProgress())
+    key = digest([context.settings, recipe.model_dump(include={"drafter", "train"})])
+    folder = Path(recipe.output, "quality", key).resolve()
     if not (folder / "case.json").exists():
-        write_peer_case(plan, data.train, folder)
+        write_peer_case(context, data.train, folder)
+
     same_tokens = train_ours(recipe, folder / "same-tokens")
-    swept = [train_peer(folder, rate) for rate in given.rates]
-    lengths = [own["acceptance_length"] for own in scored(swept, model, Path(recipe.output, "data/validation.jsonl"))]
-    print_table([{"Rate": f"{a:g}", "Validation": f"{b:.3f}"} for a, b in zip(given.rates, lengths, strict=True)])
-    peer = swept[lengths.index(max(lengths))]
+    peer = best_peer(recipe, folder, args.rates)
     steps = int(cost(same_tokens)["steps"] * cost(peer)["seconds"] / cost(same_tokens)["seconds"])
-    longer = recipe.changed(train=recipe.train.changed(max_steps=steps))
-    same_time = train_ours(longer, folder / f"steps-{steps}")
+    same_time = train_ours(recipe.with_value("train.max_steps", steps), folder / f"steps-{steps}")
+
     drafters = {peer.parent.name: peer, "drafthead, same tokens": same_tokens, "drafthead, same time": same_time}
-    found = scored(list(drafters.values()), model, given.prompts)
+    evaluations = evaluate(list(drafters.values()), recipe.target.model, args.prompts)
     print(f"\n{data.counts.samples} conversations, {data.counts.supervised_tokens:,} reply tokens\n")
-    print_table(
-        [
-            {
-                "Drafter": name,
-                "Steps": str(cost(drafter)["steps"]),
-                "CPU seconds": f"{cost(drafter)['seconds']:.0f}",
-                "Acceptance length": "{:.3f} ({:.2f} to {:.2f})".format(own["acceptance_length"], *own["ci95"]),
-                "Gain (paired)": str(Gain(**own["gain"])) if own.get("gain") else "",
-                "Accepted drafts": f"{(own['acceptance_length'] - 1) / (found[0]['acceptance_length'] - 1):.2f}x",
-            }
-            for (name, drafter), own in zip(drafters.items(), found, strict=True)
-        ]
-    )
+    rows = []
+    for (name, drafter), evaluation in zip(drafters.items(), evaluations, strict=True):
+        rows.append(result_row(name, drafter, evaluation, peer_evaluation=evaluations[0]))
+    print_table(rows)
 
 
 if __name__ == "__main__":

@@ -28,9 +28,11 @@ PARTS = {
 }
 
 
-def arguments():
+def parse_args():
+    """Read the command line, and refuse what cannot run here."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    add, peers = parser.add_argument, list(MODES)[1:]
+    add = parser.add_argument
+    peers = list(MODES)[1:]
     add("--target", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a Llama-like model, or its config.json")
     add("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
     add("--precision", choices=["float32", "bfloat16"], help="by default float32 on a CPU, bfloat16 on a GPU")
@@ -46,28 +48,33 @@ def arguments():
     add("--depths", nargs="*", type=int, default=[3, 5, 7])
     add("--prompts", type=int, choices=range(2, 2 * len(PROMPTS) + 1), metavar="N", default=256)
     add("--new-tokens", type=int, default=512, help="the default of data.max_new_tokens")
-    given = parser.parse_args()
-    if given.device == "cuda" and not torch.cuda.is_available():
+    args = parser.parse_args()
+    if args.device == "cuda" and not torch.cuda.is_available():
         parser.error("there is no CUDA device here: pass --device cpu")
-    if given.target.endswith(".json") and not Path(given.target).is_file():
-        parser.error(f"{given.target} is not a file: give a model, or the path of its config.json")
-    if missing := [name for name in given.peers if not peer_python(name).exists()]:
+    if args.target.endswith(".json") and not Path(args.target).is_file():
+        parser.error(f"{args.target} is not a file: give a model, or the path of its config.json")
+    if missing := [name for name in args.peers if not peer_python(name).exists()]:
         parser.error(f"{missing[0]} is not installed: run `make bench`, or leave it out with --peers")
-    given.precision = given.precision or ("bfloat16" if given.device == "cuda" else "float32")
-    given.device = torch.device(given.device)
-    return given
+    args.precision = args.precision or ("bfloat16" if args.device == "cuda" else "float32")
+    args.device = torch.device(args.device)
+    return args
 
 
 def main():
-    given = arguments()
-    os.environ["OMP_NUM_THREADS"] = str(given.threads)  # for the trainers' processes
-    torch.set_num_threads(given.threads)
-    target = open_target(given.target, given.device, given.precision)
-    print(f"{given.target} on {given.device}, {given.precision}, {given.threads} threads, torch {torch.__version__}")
-    with tempfile.TemporaryDirectory() as folder, Steps(target, Path(folder), given) as steps:
-        parts = {"step": steps.compare, "memory": steps.long_document, "growth": steps.growth}
-        parts |= {"regeneration": lambda: regeneration(target, given), "extraction": lambda: extraction(target, given)}
-        for part in given.parts:
+    args = parse_args()
+    os.environ["OMP_NUM_THREADS"] = str(args.threads)  # for the trainers' processes
+    torch.set_num_threads(args.threads)
+    target = open_target(args.target, args.device, args.precision)
+    print(f"{args.target} on {args.device}, {args.precision}, {args.threads} threads, torch {torch.__version__}")
+    with tempfile.TemporaryDirectory() as folder, Steps(target, Path(folder), args) as steps:
+        parts = {
+            "step": steps.compare,
+            "memory": steps.long_document,
+            "growth": steps.growth,
+            "regeneration": lambda: regeneration(target, args),
+            "extraction": lambda: extraction(target, args),
+        }
+        for part in args.parts:
             print(f"\n## {PARTS[part]}\n", flush=True)
             print_table(parts[part]())
 

@@ -10,37 +10,61 @@ from drafthead.models.batch import Document, Features, pack
 from drafthead.models.drafters.eagle3 import Eagle3
 from drafthead.models.drafters.eagle_config import EagleConfig
 from drafthead.models.target.embed_head import Teacher
-from drafthead.train.dataloader import Source
 from drafthead.train.loss import Objective
 from drafthead.train.sampler import deal, micro_batch_tokens
+from drafthead.train.target import TrainingTarget
 
 
 def new_drafter(target, depth, vocab_size, draft_vocab_size):
-    sizes = {"hidden_size": target.hidden_size, "vocab_size": vocab_size, "draft_vocab_size": draft_vocab_size}
-    return Eagle3(EagleConfig(method="eagle3", depth=depth, **sizes, **Eagle3.architecture(DrafterSettings(), target)))
+    """Return an untrained EAGLE-3 for a target with this config."""
+    config = EagleConfig(
+        method="eagle3",
+        depth=depth,
+        hidden_size=target.hidden_size,
+        vocab_size=vocab_size,
+        draft_vocab_size=draft_vocab_size,
+        **Eagle3.architecture(DrafterSettings(), target),
+    )
+    return Eagle3(config)
+
+
+def micro_batches(case, taps, settings):
+    """Return the case's documents, packed as the trainer would pack them."""
+    tensors = case.tensors
+    documents = list(map(Document, tensors["tokens"].cpu(), tensors["supervised"].cpu()))
+    features = []
+    for final, joined_taps in zip(tensors["final"], tensors["taps"], strict=True):
+        by_layer = dict(zip(taps, joined_taps.chunk(len(taps), -1), strict=True))
+        features.append(Features(final, by_layer)[:-1])
+    lengths = list(map(len, documents))
+    [groups] = deal(range(len(documents)), lengths, 1, micro_batch_tokens(settings, case.device))
+    batches = []
+    for group in groups:
+        batches.append(pack([documents[i] for i in group], [features[i] for i in group], case.depth, case.device))
+    return batches
 
 
 def prepare(case, mode):
-    tensors, head = case.tensors, case.target_weight("lm_head")
-    drafter = new_drafter(AutoConfig.from_pretrained(case.target), case.depth, len(head), len(tensors["vocabulary"]))
-    drafter.tie_to_target(case.target_weight("model.embed_tokens"), head).vocabulary.copy_(tensors["vocabulary"])
-    drafter.lm_head.requires_grad_("trained head" in mode).weight.data.copy_(head[drafter.vocabulary])
+    """Return the trained weights, and a function that runs one step."""
+    head = case.target_weight("lm_head")
+    vocabulary = case.tensors["vocabulary"]
+    drafter = new_drafter(AutoConfig.from_pretrained(case.target), case.depth, len(head), len(vocabulary))
+    drafter.tie_to_target(case.target_weight("model.embed_tokens"), head)
+    drafter.vocabulary.copy_(vocabulary)
+    drafter.lm_head.weight.data.copy_(head[vocabulary])
+    drafter.lm_head.requires_grad_("trained head" in mode)
     settings = TrainSettings(precision=str(case.dtype).removeprefix("torch."), compile="compiled" in mode)
-    objective = Objective(drafter, Source(None), Teacher(head, None, 1, None), drafter.vocabulary, settings)
-    documents = list(map(Document, tensors["tokens"].cpu(), tensors["supervised"].cpu()))
-    features = [
-        Features(final, dict(zip(drafter.config.taps, taps.chunk(len(drafter.config.taps), -1), strict=True)))[:-1]
-        for final, taps in zip(tensors["final"], tensors["taps"], strict=True)
-    ]
-    lengths = list(map(len, documents))
-    [groups] = deal(range(len(documents)), lengths, 1, micro_batch_tokens(settings, case.device))
-    batches = [pack([documents[i] for i in own], [features[i] for i in own], case.depth, case.device) for own in groups]
+    teacher = Teacher(head, bias=None, scale=1, soft_cap=None)
+    objective = Objective(drafter, TrainingTarget(data=None), teacher, drafter.vocabulary, settings)
+    batches = micro_batches(case, drafter.config.taps, settings)
     scales = torch.ones(case.depth + 1, device=case.device) / sum(len(batch.anchors) for batch in batches)
 
     def step():
         with objective.tuned():
-            for piece in (piece for batch in batches for piece in objective.pieces(batch)):
-                objective(piece, scales)[0].backward()
+            for batch in batches:
+                for piece in objective.pieces(batch):
+                    loss, _ = objective(piece, scales)
+                    loss.backward()
 
     return [weight for weight in drafter.parameters() if weight.requires_grad], step
 

@@ -12,15 +12,19 @@ from worker import serve
 
 
 def prepare(case, mode):
-    tensors, on_gpu = case.tensors, case.device.type == "cuda"
+    """Return the trained weights, and a function that runs one step."""
+    tensors = case.tensors
+    on_gpu = case.device.type == "cuda"
     if not on_gpu:  # its loss is a Triton kernel, and this is its own plain twin
         loss.LogSoftmaxLoss.apply = loss._compute_loss
     backend = "flex_attention" if on_gpu else "sdpa"
     config = LlamaConfig.from_pretrained(case.target)
     config.update({"draft_vocab_size": len(tensors["vocabulary"]), "tie_word_embeddings": False})
-    drafter, teacher = LlamaForCausalLMEagle3(config, attention_backend=backend), TargetHead(case.target)
+    drafter = LlamaForCausalLMEagle3(config, attention_backend=backend)
+    teacher = TargetHead(case.target)
     drafter.d2t, drafter.t2d = case.token_maps(config.vocab_size)
-    teacher.fc.weight.data = head = case.target_weight("lm_head")
+    head = case.target_weight("lm_head")
+    teacher.fc.weight.data = head
     drafter.embed_tokens.weight.data = case.target_weight("model.embed_tokens")
     drafter.lm_head.weight.data = head[tensors["vocabulary"]].float()
     for frozen in (teacher, drafter.embed_tokens, drafter.lm_head):  # it trains the head by default, at more cost
@@ -28,13 +32,18 @@ def prepare(case, mode):
     # Its trainer casts the weights, and uses no autocast.
     model = OnlineEagle3Model(drafter.to(case.device, case.dtype), case.depth, backend)
     strategy = Eagle3TrainStrategy(model, target_head=teacher, compact_teacher="compact teacher" in mode)
-    whole = {"input_ids": tensors["tokens"], "hidden_state": tensors["taps"], "target": tensors["final"]}
-    whole |= {"loss_mask": tensors["supervised"].long(), "attention_mask": torch.ones_like(tensors["tokens"])}
+    inputs = {
+        "input_ids": tensors["tokens"],
+        "hidden_state": tensors["taps"],
+        "target": tensors["final"],
+        "loss_mask": tensors["supervised"].long(),
+        "attention_mask": torch.ones_like(tensors["tokens"]),
+    }
     parts = [slice(i, i + 1) for i in range(len(tensors["tokens"]))] if "by document" in mode else [slice(None)]
-    batches = [
-        TrainBatch([""], "eagle3", {name: rows[part] for name, rows in whole.items()}, {"target_repr": "hidden_state"})
-        for part in parts
-    ]
+    batches = []
+    for part in parts:
+        part_inputs = {name: rows[part] for name, rows in inputs.items()}
+        batches.append(TrainBatch([""], "eagle3", part_inputs, {"target_repr": "hidden_state"}))
 
     def step():
         with torch.compiler.set_stance("default" if "compiled" in mode else "force_eager"):

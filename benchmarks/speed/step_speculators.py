@@ -15,9 +15,10 @@ WITHOUT_GPU = "--draft-attn-impl sdpa --loss-implementation eager"  # its defaul
 
 
 def new_drafter(case, flags):
-    """With its resolved flags, and the arguments of its forward pass."""
+    """Return a new drafter, its resolved flags, and the arguments of its forward pass."""
     flags += f" --speculator-type eagle3 --ttt-steps {case.depth} --mask-token-id 0"  # EAGLE-3 reads no mask token
-    flags += f" {WITHOUT_GPU}" * (case.device.type != "cuda")
+    if case.device.type != "cuda":
+        flags += f" {WITHOUT_GPU}"
     args = argparse.Namespace(**TrainConfig.resolve(["--verifier-name-or-path", case.target, *flags.split()]).flatten())
     d2t, t2d = case.token_maps(len(case.target_weight("lm_head")))
     drafter = build_draft_model(args, Eagle3DraftModel, t2d, d2t, len(d2t)).float().to(case.device)
@@ -25,23 +26,35 @@ def new_drafter(case, flags):
 
 
 def row_of(tokens, supervised, taps, before_norm, number=0):
-    length, device = len(tokens), tokens.device
-    row = {"input_ids": tokens, "loss_mask": supervised, "hidden_states": taps, "lengths": torch.tensor([length])}
-    row |= {"verifier_last_hidden_states": before_norm, "position_ids": torch.arange(length, device=device)}
+    """Return the document of this number as its collator takes it."""
+    device = tokens.device
+    row = {
+        "input_ids": tokens,
+        "loss_mask": supervised,
+        "hidden_states": taps,
+        "lengths": torch.tensor([len(tokens)]),
+        "verifier_last_hidden_states": before_norm,
+        "position_ids": torch.arange(len(tokens), device=device),
+    }
     row = shift_batch(row)
     return {"document_ids": torch.full((int(row.pop("lengths")),), number, device=device), **row}
 
 
 def joined(rows):
-    """On a GPU, padded to whole blocks of its FlexAttention, as its collator would."""
-    whole = {name: torch.cat([row[name] for row in rows]) for name in rows[0]}
-    spare = -len(whole["input_ids"]) % 128 * whole["input_ids"].is_cuda
-    fill = {name: own.new_full((spare, *own.shape[1:]), -(name == "document_ids")) for name, own in whole.items()}
-    return {name: torch.cat([own, fill[name]])[None] for name, own in whole.items()}
+    """Pack documents. On a GPU they are padded to whole blocks of its FlexAttention, as its collator would."""
+    batch = {}
+    for name in rows[0]:
+        values = torch.cat([row[name] for row in rows])
+        num_padding = -len(values) % 128 if values.is_cuda else 0
+        padding = values.new_full((num_padding, *values.shape[1:]), -1 if name == "document_ids" else 0)
+        batch[name] = torch.cat([values, padding])[None]
+    return batch
 
 
 def prepare(case, mode):
-    (drafter, _, options), tensors = new_drafter(case, PLAIN_SHAPE), case.tensors
+    """Return the trained weights, and a function that runs one step."""
+    drafter, _, options = new_drafter(case, PLAIN_SHAPE)
+    tensors = case.tensors
     before_norm = tensors["final"] / case.target_weight("model.norm")  # it applies the target's last norm itself
     documents = zip(tensors["tokens"], tensors["supervised"], tensors["taps"], before_norm, strict=True)
     rows = [row_of(*document, number) for number, document in enumerate(documents)]

@@ -2,7 +2,13 @@
 
 
 def print_table(rows):
-    """Each row maps its columns' names to text."""
+    """Print a Markdown table. Each row maps its columns' names to text."""
     columns = list(dict.fromkeys(name for row in rows for name in row))
-    for cells in [columns, ["---"] * len(columns), *([row.get(name, "") for name in columns] for row in rows)]:
-        print(f"| {' | '.join(cells)} |", flush=True)
+    _print_line(columns)
+    _print_line(["---"] * len(columns))
+    for row in rows:
+        _print_line([row.get(name, "") for name in columns])
+
+
+def _print_line(cells):
+    print(f"| {' | '.join(cells)} |", flush=True)

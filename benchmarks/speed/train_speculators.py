@@ -18,14 +18,16 @@ from worker import Case
 
 
 def train(case, steps, rate, output):
+    """Train on each step's documents at this learning rate, and save the drafter and what it cost."""
     torch.manual_seed(0)
-    (drafter, args, options), tensors = new_drafter(case, f"--lr {rate}"), case.tensors
+    drafter, args, options = new_drafter(case, f"--lr {rate}")
+    tensors = case.tensors
     before_norm = tensors["final"] / case.target_weight("model.norm")
     columns = tensors["tokens"], tensors["supervised"], tensors["taps"], before_norm
     documents = zip(*(column.split(tensors["lengths"].tolist()) for column in columns), strict=True)
     rows = [row_of(*document) for document in documents]
     optimizers = build_optimizers(drafter, args)
-    schedules = [get_linear_schedule_with_warmup(own, len(steps) // 100, len(steps)) for own in optimizers]
+    schedules = [get_linear_schedule_with_warmup(optimizer, len(steps) // 100, len(steps)) for optimizer in optimizers]
     started = time.process_time()
     for step in steps:
         # A document at a time is faster on a CPU. Weighted by its supervised tokens, it gives the packed row's loss.
@@ -47,5 +49,5 @@ def train(case, steps, rate, output):
 
 
 if __name__ == "__main__":
-    told = json.loads(Path(sys.argv[1]).read_text())
-    train(Case(**told["case"]), told["steps"], *sys.argv[2:])
+    request = json.loads(Path(sys.argv[1]).read_text())
+    train(Case(**request["case"]), request["steps"], *sys.argv[2:])

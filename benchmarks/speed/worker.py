@@ -21,24 +21,29 @@ class Case:
     """The work of one step. `target` is a folder with the target's config, embedding, last norm and head."""
 
     def __init__(self, folder, target, device, precision, depth):
-        self.folder, self.target, self.depth = Path(folder), target, depth
-        self.device, self.dtype = torch.device(device), getattr(torch, precision)
+        self.folder = Path(folder)
+        self.target = target
+        self.depth = depth
+        self.device = torch.device(device)
+        self.dtype = getattr(torch, precision)
 
     @cached_property
     def tensors(self):
-        """`tokens` and `supervised` [documents, length], their features `taps` and `final`, and `vocabulary`."""
+        """The `tokens` and `supervised` [documents, length], their features `taps` and `final`, and `vocabulary`."""
         stored = load_file(self.folder / "features.safetensors")
         return {name: tensor.to(self.device, copy=True) for name, tensor in stored.items()}
 
     def target_weight(self, name):
+        """Return the weight of one of the target's modules."""
         return _weight(self.target, name, self.device)
 
     def token_maps(self, vocab_size):
-        """Both peers' `d2t` and `t2d`."""
+        """Return the draft vocabulary as both peers store it: `d2t` and `t2d`."""
         ids = self.tensors["vocabulary"].cpu()
         return ids - torch.arange(len(ids)), torch.zeros(vocab_size, dtype=torch.bool).index_fill_(0, ids, True)
 
     def autocast(self):
+        """Return the context of the case's precision."""
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
 
 
@@ -48,6 +53,7 @@ def _weight(target, name, device):
 
 
 def timed(work, device):
+    """Return the seconds that `work()` takes, until the device has finished."""
     wait = torch.cuda.synchronize if device.type == "cuda" else lambda: None
     wait()
     started = time.perf_counter()
@@ -57,7 +63,7 @@ def timed(work, device):
 
 
 def watch_memory(device):
-    """A function that tells how far memory has risen, at its highest, above what is held now."""
+    """Return a function that tells how far memory has risen, at its highest, above what is held now."""
     gc.collect()
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats()
@@ -74,13 +80,14 @@ def _peak_resident():
 
 
 def serve(prepare):
-    """`prepare(case, mode)` returns the trained weights, and a function that runs forward and backward."""
+    """Answer requests. `prepare(case, mode)` returns the trained weights, and a function that runs one step."""
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # the peers print
     steps = {}
     for line in sys.stdin:
         request = json.loads(line)
-        case, mode = Case(**request["case"]), request["mode"]
+        case = Case(**request["case"])
+        mode = request["mode"]
         try:
             steps = {key: step for key, step in steps.items() if key[0] == case.folder}
             if (case.folder, mode) not in steps:
@@ -88,7 +95,8 @@ def serve(prepare):
                 steps[case.folder, mode] = prepare(case, mode)
             answer = _measure(*steps[case.folder, mode], case.device, request["memory"])
         except Exception as error:  # a mode that does not run here is a finding
-            answer = {"error": f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"}
+            first_line = str(error).strip().partition("\n")[0]
+            answer = {"error": f"{type(error).__name__}: {first_line}"}
         torch.cuda.empty_cache()
         print(json.dumps(answer), file=answers)
 
@@ -97,10 +105,10 @@ def _measure(weights, step, device, memory):
     if device.type == "cuda":  # its memory went back to the other workers, and taking it again is slow
         step()
         _drop_gradients(weights)
-    risen = watch_memory(device) if memory else None
+    memory_growth = watch_memory(device) if memory else None
     answer = {"seconds": timed(step, device), "trained": sum(weight.numel() for weight in weights)}
-    if risen:
-        answer["bytes"] = risen() - sum(weight.grad.nbytes for weight in weights)
+    if memory_growth:
+        answer["bytes"] = memory_growth() - sum(weight.grad.nbytes for weight in weights)
     if not all(weight.grad is not None and weight.grad.isfinite().all() and weight.grad.any() for weight in weights):
         raise RuntimeError("A trained weight got no usable gradient")
     _drop_gradients(weights)

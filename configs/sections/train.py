@@ -2,11 +2,7 @@
 
 from typing import Annotated, Literal
 
-from pydantic import (
-    BeforeValidator,
-    Field,
-    field_validator,
-)
+from pydantic import BeforeValidator, Field, field_validator
 
 from drafthead.configs.sections.base import (
     Amount,
@@ -22,27 +18,31 @@ from drafthead.configs.sections.base import (
 
 
 class LoraSettings(Section):
+    """The size of a LoRA adapter."""
+
     rank: Count = 32
-    """Of the LoRA adapter."""
+    """The rank of the LoRA adapter."""
     alpha: Positive = 16.0
-    """Its scale is alpha / rank."""
+    """The LoRA adapter's output is scaled by alpha / rank."""
 
 
 class JointSettings(LoraSettings):
+    """How an adapter of the target is trained together with the drafter."""
+
     recipe: Literal["self_distillation", "two_stage"] | None = None
-    """Where two defaults are given below, they are those of these two. Default: `self_distillation`; `two_stage` if
-    `data.regenerate` is false."""
+    """Whether the target is held to its original predictions, or learns the data's answers after the heads have had
+    a start. Default: `self_distillation`, or `two_stage` if `data.regenerate` is false."""
     head_weight: Positive | None = None
-    """Of the heads' loss beside the target's own, in the adapter's gradient. More gives more acceptance and more drift.
-    Default: 0.02; 0.4."""
+    """The weight of the heads' loss beside the target's own, in the adapter's gradient. A larger one gives more
+    acceptance and more drift. Default: 0.02 for `self_distillation`, 0.4 for `two_stage`."""
     learning_rate: Positive | None = None
-    """The adapter's peak rate. Default: 1e-4; 5e-4."""
+    """The adapter's peak learning rate. Default: 1e-4 for `self_distillation`, 5e-4 for `two_stage`."""
     heads_first: Annotated[Amount, Field(lt=1)] | None = None
-    """The share of steps in which only the heads train. Default: 0; 0.5."""
+    """The share of steps in which only the heads train. Default: 0 for `self_distillation`, 0.5 for `two_stage`."""
     max_kl: Positive = 0.02
-    """The limit of drift, in nats a token."""
+    """The largest KL divergence from the original target that counts as within the limit, in nats per token."""
     min_agreement: Share = 0.95
-    """The least top-1 agreement with the original target."""
+    """The least top-1 agreement with the original target that counts as within the limit."""
 
 
 DRIFT_LIMITS = {"max_kl", "min_agreement"}
@@ -53,38 +53,45 @@ JOINT_DEFAULTS = {
 
 
 class TrainSettings(Section):
+    """How the drafter is trained."""
+
     epochs: Count = 3
-    """Passes over the data."""
+    """The number of passes over the training data."""
     max_steps: Count | None = None
     """Train exactly this many steps, whatever `epochs` says."""
     batch_tokens: Count | None = None
-    """Tokens per optimiser step, over all ranks. Default: 2,048 if small, else 32,768."""
+    """The number of tokens per optimiser step, over all ranks. Default: 2,048 for a small target, else 32,768."""
     micro_batch_tokens: Count | None = None
-    """About this many go through one device at once. Lower it to save memory; the result is the same. A longer document
-    is trained in pieces, except by a draft model or jointly. Default: 1,024 on a CPU, else 4,096."""
+    """About this many tokens go through one device at once. Lower it to save memory; the result is the same. A longer
+    document is trained in pieces, except by a draft model or jointly. Default: 1,024 on a CPU, else 4,096."""
     optimizer: Literal["adamw", "muon"] | None = None
-    """See [Levers](methods.md#levers). Default: `muon` for the EAGLEs, else `adamw`."""
+    """The optimiser of the drafter's hidden matrices. See [Levers](methods.md#levers). Default: `muon` for `eagle3`
+    and `eagle`, else `adamw`."""
     learning_rate: Positive | None = None
-    """The peak rate of AdamW. Its default is halved by `drafter.init`, but ten times as high with `train.lora`.
-    Default: 0.025 / √hidden size, to one digit; 0.075 in place of 0.025 for `medusa`, and 0.001 for `draft_model`."""
+    """The peak learning rate of AdamW. The default is ten times as high with `train.lora`, and otherwise half as high
+    with `drafter.init`. Default: c / √hidden size, rounded to one digit, where c is 0.075 for `medusa`, 0.001 for
+    `draft_model`, and else 0.025."""
     warmup: Annotated[Amount, Field(lt=1)] = 0.05
-    """The share of steps over which the rate rises. A cosine then takes it to 5% of the peak."""
+    """The share of steps over which the learning rate rises. A cosine then takes it down to 5% of its peak."""
     weight_decay: Amount = 0.0
-    """On matrices only."""
+    """The weight decay, which applies to matrices only."""
     clip: Positive = 1.0
-    """The largest gradient norm."""
+    """A gradient with a larger norm than this is scaled down to it."""
     loss: Literal["soft", "hard", "lk"] | None = None
-    """See [Levers](methods.md#levers). Default: `soft`; `hard` in two-stage joint training."""
+    """The loss on the draft's logits. See [Levers](methods.md#levers). Default: `soft`, or `hard` in two-stage
+    joint training."""
     teacher_temperature: Positive | None = None
-    """Sharpens the target's distribution in the loss. Default: 0.5; 1 for `eagle` and `draft_model`."""
+    """The temperature of the target's distribution in the loss. A value below 1 sharpens it. Default: 1 for `eagle`
+    and `draft_model`, else 0.5."""
     unroll_depth: Depth | None = None
-    """The depths that are trained. Above 1, `eagle` is trained as in HASS. Only for the EAGLEs. Default:
-    `drafter.depth`; 1 for `eagle`."""
+    """The number of depths that `eagle3` or `eagle` is trained on. Above 1, `eagle` is trained as in HASS. Default: 1
+    for `eagle`, else `drafter.depth`."""
     regression_weight: Amount | None = None
-    """Of the regression on the target's state, beside the cross-entropy. Only for `eagle`. Default: 10 for `eagle`."""
+    """The weight of the regression of `eagle` on the target's final state, beside the loss on its logits. Default:
+    10."""
     feature_noise: Amount | None = None
-    """The largest uniform noise on the features that the drafter reads, relative to each row's RMS. Default: 0.1 for
-    `eagle`, else 0."""
+    """The largest uniform noise on the hidden states that `eagle3` or `eagle` reads, relative to each row's RMS.
+    Default: 0.1 for `eagle`, else 0."""
     joint: Annotated[JointSettings | None, BeforeValidator(switch_to_section)] = None
     """For `medusa`: [train an adapter of the target](methods.md#joint-medusa) with the heads. `{}` or `true` takes the
     defaults below. Default: off."""
@@ -92,7 +99,7 @@ class TrainSettings(Section):
     """For `draft_model`: train an adapter in the place of the whole model. `{}` or `true` takes the defaults below.
     Default: off."""
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
-    """`auto` is bfloat16 where the GPU or CPU has instructions for it."""
+    """The precision of the drafter's products. `auto` is bfloat16 where the GPU or CPU has instructions for it."""
     compile: bool = False
     """Fuse the drafter's small kernels and the loss with `torch.compile`. It needs a C++ compiler on a CPU, and Triton
     on a GPU."""
@@ -102,18 +109,20 @@ class TrainSettings(Section):
     activation_checkpointing: bool = False
     """Recompute layers in the backward pass: the drafter's, and a jointly trained target's."""
     save_every: Count = 200
-    """Steps between checkpoints, each of which is validated."""
+    """The number of steps between checkpoints, each of which is validated."""
     keep_checkpoints: Count = 1
-    """The latest checkpoints that are kept, beside the best."""
+    """How many of the latest checkpoints are kept, beside the best one."""
     log_every: Count = 10
-    """Steps between logged lines."""
+    """The number of steps between two logged lines of metrics."""
     seed: Natural = 0
-    """For the first weights and the order of the data."""
+    """The seed of the drafter's first weights and of the order of the data."""
 
 
 class TrackingSettings(Section):
+    """What is logged to Weights & Biases."""
+
     wandb: Literal["auto", "online", "offline", "off"] = "auto"
-    """`auto` follows `WANDB_MODE`, then is online with a login and off without."""
+    """Whether to log to W&B. `auto` follows `WANDB_MODE`; without that, it is online with a login and else off."""
     project: Name | None = None
     """The W&B project. Default: `WANDB_PROJECT` or `drafthead`."""
     entity: Name | None = None
@@ -124,5 +133,6 @@ class TrackingSettings(Section):
     @field_validator("wandb", mode="before")
     @classmethod
     def _read_yaml_switch(cls, value: object) -> object:
-        # YAML reads a bare `off` as false.
-        return "off" if value is False else "online" if value is True else value
+        if isinstance(value, bool):  # YAML reads a bare `off` as false
+            return "online" if value else "off"
+        return value

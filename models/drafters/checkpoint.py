@@ -17,7 +17,6 @@ from drafthead.files import (
     read_versioned,
     staged_beside_others,
     unreadable,
-    write_json,
     write_versioned,
 )
 from drafthead.models.device import process
@@ -30,8 +29,8 @@ from drafthead.models.target.lora import FOLDER as ADAPTER
 from drafthead.models.target.lora import Adapter
 from drafthead.models.target.model import Target, load_target
 
-FORMAT_VERSION = 1
-CONFIG, WEIGHTS = "config.json", "model.safetensors"
+CONFIG = "config.json"
+WEIGHTS = "model.safetensors"
 HISTORY = "trained_on.json"  # hashes of users' prompts, which must not leave the run folder
 FIRST_RELEASE_PREFIXES = ("mlp.", "blocks.", "lm.")  # of the only weights that the first release fingerprinted
 Stored = TypeVar("Stored", bound=BaseModel)
@@ -72,7 +71,7 @@ class Training(BaseModel, frozen=True):
     # The supervised tokens of the whole training set: those that a model wrote for it, and those of the sources.
     written_tokens: int | None = None
     logged_tokens: int | None = None
-    longest_sample: int | None = None  # in tokens
+    longest_sample: int  # in tokens
     validation_acceptance_length: float | None
     drift: Drift | None = None
     init: str | None = None  # the drafter that it continues: a hub id, or a folder's name
@@ -157,7 +156,7 @@ class TrainedDrafter:
             history = read_versioned(self.folder / HISTORY)
         config = {"drafter": self.network.config.model_dump(), **self.record.model_dump()}
         with staged_beside_others(folder, {CONFIG, WEIGHTS, HISTORY}) as partial:
-            write_json(partial / CONFIG, {"format_version": FORMAT_VERSION, **config})
+            write_versioned(partial / CONFIG, config)
             write_tensors(partial / WEIGHTS, self.network.state_dict())
             if history is not None:
                 write_versioned(partial / HISTORY, history)
@@ -167,7 +166,7 @@ class TrainedDrafter:
     @staticmethod
     def load(folder: Path) -> "TrainedDrafter":
         """Read a folder that `save` wrote."""
-        stored = read_versioned(folder / CONFIG, FORMAT_VERSION)
+        stored = read_versioned(folder / CONFIG)
         with _validating(folder / CONFIG):
             record = Record.model_validate(stored)
             network = build(parse_config(stored.get("drafter", {})))
@@ -225,7 +224,7 @@ def finished_settings(folder: Path) -> dict[str, Any] | None:
 def read_model(model_class: type[Stored], path: Path) -> Stored:
     """Read a versioned JSON file as this pydantic model, and report a file that does not fit as damaged."""
     with _validating(path):
-        return model_class.model_validate(read_versioned(path, FORMAT_VERSION))
+        return model_class.model_validate(read_versioned(path))
 
 
 @contextmanager

@@ -1,9 +1,11 @@
-"""Attention in the unroll: an anchor sees its document up to itself, and its own entry of each later depth.
+"""Attention in an EAGLE's unroll (its "training-time test").
 
-A fused causal kernel knows only the first part. So each document begins with a sink, one slot that stands for all of an
-anchor's own entries. In spare dimensions, the anchor's query gives the sink the score that those entries have together,
-and the sink's value reports the share of attention that it got; that share is then divided among them. This is exact,
-and needs no kernel of its own.
+An anchor sees its document up to itself, and its own entry of each later depth, which together are its *chain*.
+
+A fused causal kernel knows only the first part. So each document begins with a *sink*, one key that stands for the
+whole chain. In spare dimensions, the anchor's query gives the sink the score that the chain's entries have together,
+and the sink's value reports the share of attention that it got. That share is then divided among the entries. This is
+exact, and needs no kernel of its own.
 """
 
 from collections.abc import Sequence
@@ -18,7 +20,7 @@ from drafthead.models.batch import Batch
 from drafthead.models.device import upload
 from drafthead.models.target.varlen import Sequences, flash_attention, has_flash
 
-SPARE = 8  # two are used, but CUDA's kernels want a multiple of eight
+SPARE = 8  # dimensions that are added to each head; two are used, but CUDA's kernels want a multiple of eight
 UNSEEN = -1e4  # a score that draws no attention
 
 KeysValues = tuple[Tensor, Tensor]  # each [n, key-value heads, head size]
@@ -30,98 +32,134 @@ class Context:
 
     keys: Tensor
     values: Tensor
-    slots: Sequences  # of each document
-    asking: Sequences  # the last of those, which get a query
-    anchors: Tensor  # their places among the queries
+    key_sequences: Sequences  # how many keys each document has
+    query_sequences: Sequences  # how many of its last keys get a query, which is zero unless an anchor lies there
+    anchors: Tensor  # the index of each anchor among the queries
 
     @staticmethod
     def of(rows: KeysValues, batch: Batch) -> "Context":
-        lengths, asking, places = [length + 1 for length in batch.lengths], [], []
-        queries = 0
-        for span, length in zip(batch.spans, lengths, strict=True):
-            anchors = batch.anchor_rows[span.anchors]
-            prompt = anchors[0] - span.rows.start + 1 if anchors else 0
-            idle = prompt if 2 * prompt > length else 0  # leaving them out takes a mask on a CPU, which costs too
-            asking.append(length - idle)
-            queries += length - idle
-            places += [row - span.rows.stop + queries for row in anchors]
-        slots = ((batch.positions == 0) + 1).cumsum(0) - 1
-        keys, values = (_behind_sinks(own.to(rows[1].dtype), slots, sum(lengths)) for own in rows)
-        anchor_places = upload(torch.tensor(places, dtype=torch.long), keys.device)
-        return Context(keys, values, Sequences(lengths), Sequences(asking), anchor_places)
+        """Return the context of a batch, given the keys and values of all its rows."""
+        key_lengths = [length + 1 for length in batch.lengths]
+        query_lengths = []
+        anchor_indices = []
+        num_queries = 0
+        for span, num_keys in zip(batch.spans, key_lengths, strict=True):
+            anchor_rows = batch.anchor_rows[span.anchors]
+            keys_before_anchors = anchor_rows[0] - span.rows.start + 1 if anchor_rows else 0
+            # Leaving their queries out takes a mask on a CPU, which pays only if they are most of the document.
+            num_skipped = keys_before_anchors if 2 * keys_before_anchors > num_keys else 0
+            query_lengths.append(num_keys - num_skipped)
+            num_queries += query_lengths[-1]
+            anchor_indices += [num_queries - (span.rows.stop - row) for row in anchor_rows]
+
+        keys, values = rows
+        key_indices = ((batch.positions == 0) + 1).cumsum(0) - 1  # of each row; a document's first one skips a sink
+        return Context(
+            keys=_with_sinks(keys.to(values.dtype), key_indices, sum(key_lengths)),
+            values=_with_sinks(values, key_indices, sum(key_lengths)),
+            key_sequences=Sequences(key_lengths),
+            query_sequences=Sequences(query_lengths),
+            anchors=upload(torch.tensor(anchor_indices, dtype=torch.long), values.device),
+        )
 
     def attend(self, queries: Tensor, chain: Sequence[KeysValues], window: int | None) -> Tensor:
-        """`queries` [anchors, heads, head size] also see their own entry of each step of the `chain`."""
-        scale, reach = queries.shape[-1] ** -0.5, window and window - len(chain)
-        chain = chain[-window:] if window else chain
+        """Return what `queries` [anchors, heads, head size] draw from the context and from their entries in `chain`."""
+        scale = queries.shape[-1] ** -0.5
+        context_window = None
+        if window:
+            context_window = window - len(chain)
+            chain = chain[-window:]
         queries = queries.to(self.values.dtype)  # a norm may have undone autocast, which a causal bias bypasses
-        widened, shares = _with_sink_score(queries, [keys for keys, _ in chain])
-        placed = widened.new_zeros(sum(self.asking.lengths), *widened.shape[1:]).index_copy_(0, self.anchors, widened)
-        # The kernel's own window would hide the sink.
-        unlimited = reach is None or reach >= self.slots.longest - 1
-        if unlimited and has_flash(placed.device, placed.dtype, placed.shape[-1]):
-            attended, _ = flash_attention(placed, self.keys, self.values, self.asking, self.slots, scale)
-        else:
-            attended = self._attend_by_document(placed, reach, scale)
-        return _share_out(attended.index_select(0, self.anchors), shares, [values for _, values in chain])
+        wide_queries, chain_shares = _with_sink_score(queries, [keys for keys, _ in chain])
+        all_queries = wide_queries.new_zeros(sum(self.query_sequences.lengths), *wide_queries.shape[1:])
+        all_queries.index_copy_(0, self.anchors, wide_queries)
 
-    def _attend_by_document(self, queries: Tensor, reach: int | None, scale: float) -> Tensor:
-        documents = [states.split(self.slots.lengths) for states in (self.keys, self.values)]
+        # The kernel's own window would hide the sink.
+        sees_all = context_window is None or context_window >= self.key_sequences.longest - 1
+        if sees_all and has_flash(all_queries.device, all_queries.dtype, all_queries.shape[-1]):
+            attended, _ = flash_attention(
+                all_queries, self.keys, self.values, self.query_sequences, self.key_sequences, scale
+            )
+        else:
+            attended = self._attend_by_document(all_queries, context_window, scale)
+        return _add_chain(attended.index_select(0, self.anchors), chain_shares, [values for _, values in chain])
+
+    def _attend_by_document(self, all_queries: Tensor, window: int | None, scale: float) -> Tensor:
+        keys_by_document = self.keys.split(self.key_sequences.lengths)
+        values_by_document = self.values.split(self.key_sequences.lengths)
+        queries_by_document = all_queries.split(self.query_sequences.lengths)
         outputs = []
-        for asking, keys, values in zip(queries.split(self.asking.lengths), *documents, strict=True):
-            outputs.append(attend(asking, keys, values, _causal(len(asking), keys, reach), scale))
+        for queries, keys, values in zip(queries_by_document, keys_by_document, values_by_document, strict=True):
+            outputs.append(attend(queries, keys, values, _causal_mask(len(queries), keys, window), scale))
         return torch.cat(outputs)
 
 
-def attend(queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor | None, scale: float | None = None) -> Tensor:
-    """All but the mask are [n, heads, head size], and keys and values may have fewer heads. No mask means causal."""
-    grouped = queries.is_cpu  # CUDA's kernels take grouped heads only in half precision and without a mask
-    if not grouped:
-        keys, values = (states.repeat_interleave(queries.shape[1] // states.shape[1], 1) for states in (keys, values))
+def attend(
+    queries: Tensor, keys: Tensor, values: Tensor, attention_mask: Tensor | None, scale: float | None = None
+) -> Tensor:
+    """Run scaled dot-product attention on tensors [n, heads, head size]. Without a mask it is causal.
+
+    Keys and values may have fewer heads than the queries.
+    """
+    takes_groups = queries.is_cpu  # CUDA's kernels take grouped heads only in half precision and without a mask
+    if not takes_groups:
+        group_size = queries.shape[1] // keys.shape[1]
+        keys = keys.repeat_interleave(group_size, 1)
+        values = values.repeat_interleave(group_size, 1)
     queries, keys, values = (states.transpose(0, 1).unsqueeze(0) for states in (queries, keys, values))
     output = scaled_dot_product_attention(
-        queries, keys, values, visible, is_causal=visible is None, scale=scale, enable_gqa=grouped
+        queries, keys, values, attention_mask, is_causal=attention_mask is None, scale=scale, enable_gqa=takes_groups
     )
     return output.squeeze(0).transpose(0, 1)
 
 
-def _behind_sinks(states: Tensor, slots: Tensor, count: int) -> Tensor:
-    sinks = states.new_zeros(count, states.shape[1], states.shape[2] + SPARE)
+def _with_sinks(states: Tensor, indices: Tensor, num_keys: int) -> Tensor:
+    """Widen keys or values by zeros and put them at these indices. The rest are sinks, whose last two values are 1."""
+    sinks = states.new_zeros(num_keys, states.shape[1], states.shape[2] + SPARE)
     sinks[..., -2:] = 1
-    return sinks.index_copy_(0, slots, pad(states, (0, SPARE)))
+    return sinks.index_copy_(0, indices, pad(states, (0, SPARE)))
 
 
-def _with_sink_score(queries: Tensor, own_keys: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-    """The widened queries, and how an anchor's own entries divide the sink's share: [anchors, heads, entries]."""
-    scale, spare = queries.shape[-1] ** -0.5, queries.new_zeros(*queries.shape[:2], SPARE)
-    if not own_keys:
+def _with_sink_score(queries: Tensor, chain_keys: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    """Return the widened queries, and how each chain divides the sink's share: [anchors, heads, entries]."""
+    scale = queries.shape[-1] ** -0.5
+    spare = queries.new_zeros(*queries.shape[:2], SPARE)
+    if not chain_keys:
         spare[..., -1] = UNSEEN / scale
         return torch.cat([queries, spare], dim=-1), spare[..., :0]
-    grouped = queries.unflatten(1, (own_keys[0].shape[1], -1))
-    products = [(grouped * keys[:, :, None]).sum(-1, dtype=torch.float32).flatten(1) for keys in own_keys]
+    grouped = queries.unflatten(1, (chain_keys[0].shape[1], -1))
+    products = [(grouped * keys[:, :, None]).sum(-1, dtype=torch.float32).flatten(1) for keys in chain_keys]
     scores = torch.stack(products, dim=-1) * scale
-    together = scores.logsumexp(-1) / scale
-    spare[..., -1] = rounded = together.to(queries.dtype)
-    spare[..., -2] = together - rounded  # one bfloat16 is too coarse for a score
+    sink_score = scores.logsumexp(-1) / scale
+    # One bfloat16 is too coarse for a score, so a second holds what the first rounds away.
+    rounded = sink_score.to(queries.dtype)
+    spare[..., -1] = rounded
+    spare[..., -2] = sink_score - rounded
     return torch.cat([queries, spare], dim=-1), scores.softmax(-1)
 
 
-def _causal(asking: int, keys: Tensor, reach: int | None) -> Tensor | None:
-    """What the last slots see. Unless a sliding window cuts into the document, CUDA's kernels need no mask for it."""
-    before, unlimited = len(keys) - asking, reach is None or reach >= len(keys) - 1
-    if unlimited and (keys.is_cuda or not before):
-        return causal_lower_right(asking, len(keys)) if before else None
-    visible = keys.new_ones(asking, len(keys), dtype=torch.bool).tril_(before)
-    if reach is not None:
-        visible.triu_(before + 1 - reach)[:, 0] = True
-    return visible
+def _causal_mask(num_queries: int, keys: Tensor, window: int | None) -> Tensor | None:
+    """Return the mask for queries at a document's last keys. CUDA's kernels need a real one only for a window."""
+    num_skipped = len(keys) - num_queries
+    sees_all = window is None or window >= len(keys) - 1
+    if sees_all and not num_skipped:
+        return None
+    if sees_all and keys.is_cuda:
+        return causal_lower_right(num_queries, len(keys))
+    mask = keys.new_ones(num_queries, len(keys), dtype=torch.bool).tril_(num_skipped)
+    if window is not None:
+        mask.triu_(num_skipped + 1 - window)
+        mask[:, 0] = True  # the sink
+    return mask
 
 
-def _share_out(attended: Tensor, shares: Tensor, own_values: Sequence[Tensor]) -> Tensor:
+def _add_chain(attended: Tensor, chain_shares: Tensor, chain_values: Sequence[Tensor]) -> Tensor:
+    """Drop the spare dimensions, and add the chain's values in the share of attention that the sink got."""
     output, spare = torch.split(attended, [attended.shape[-1] - SPARE, SPARE], dim=-1)
-    weights = (shares * spare[..., -1:].clone()).to(output.dtype)  # a view would keep all of `attended`
-    for weight, values in zip(weights.unbind(-1), own_values, strict=True):
-        groups = values.shape[1], -1
+    sink_share = spare[..., -1:].clone()  # a view would keep all of `attended`
+    weights = (chain_shares * sink_share).to(output.dtype)
+    for weight, values in zip(weights.unbind(-1), chain_values, strict=True):
+        groups = (values.shape[1], -1)
         output = output.unflatten(1, groups).addcmul(weight.unflatten(1, groups)[..., None], values[:, :, None])
         output = output.flatten(1, 2)
     return output

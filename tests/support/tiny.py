@@ -20,35 +20,41 @@ _LAST = _RING[:3]
 
 
 def prompt(rng):
+    """Return a question of a few random words."""
     return "".join(f" {word}" for word in rng.choices(WORDS, k=rng.randint(3, 7))) + " ?"
 
 
 def prompts(count, seed):
+    """Return so many questions."""
     rng = random.Random(seed)
     return [prompt(rng) for _ in range(count)]
 
 
 def reply(question, rng):
+    """Return a walk round the ring from the question's last word, with a random word now and then."""
     words = question.split()[-3:-1]
     while len(words) < 22 and (len(words) < 4 or words[-1] not in _LAST):
-        usual = _NEXT[words[-1], WORDS.index(words[-2]) % 2]
-        words.append(usual if rng.random() < 0.85 else rng.choice(WORDS))
+        next_word = _NEXT[words[-1], WORDS.index(words[-2]) % 2]
+        words.append(next_word if rng.random() < 0.85 else rng.choice(WORDS))
     return "".join(f" {word}" for word in words[1:])
 
 
 def answered_prompts(count, seed):
-    """Give records of a prompt and its answer, for training with `data.regenerate=false`."""
+    """Return records of a prompt and its answer, for training with `data.regenerate=false`."""
     return [{"prompt": text, "completion": reply(text, random.Random(0))} for text in prompts(count, seed)]
 
 
 def write_jsonl(path, records):
+    """Write one record a line, and return the path."""
     path.write_text("".join(json.dumps(record) + "\n" for record in records))
     return path
 
 
 def tokenizer():
+    """Return a byte-level BPE tokenizer with one token for each word, and a chat template."""
     core = Tokenizer(models.BPE())
-    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = decoders.ByteLevel()
     special = ["<|end|>", "<|system|>", "<|user|>", "<|assistant|>"]
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     trainer = trainers.BpeTrainer(special_tokens=special, initial_alphabet=alphabet, show_progress=False)
@@ -57,6 +63,7 @@ def tokenizer():
 
 
 def random_model(kind="llama", seed=0, **overrides):
+    """Return an untrained model of this type. An override of `...` leaves that key out of its config."""
     sizes = {"hidden_size": 48, "intermediate_size": 96, "num_hidden_layers": 4, "head_dim": 12}
     sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 512}
     # More rows than the tokenizer has entries, as in many real models.
@@ -67,21 +74,24 @@ def random_model(kind="llama", seed=0, **overrides):
 
 
 def save(model, folder):
+    """Save the model with the tokenizer, and return the folder."""
     model.save_pretrained(folder)
     tokenizer().save_pretrained(folder)
     return folder
 
 
 def small_model(kind="llama", **overrides):
-    """A half-trained draft model, whose vocabulary is padded less than the target's."""
+    """Return a half-trained draft model, whose vocabulary is padded less than the target's."""
     sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "head_dim": 8, "vocab_size": 352}
     return learnt_model(kind, steps=90, **sizes | overrides)
 
 
 def learnt_model(kind="llama", steps=250, **overrides):
-    rng, encode = random.Random(1), tokenizer().encode
-    usual = {"tie_word_embeddings": True, "rope_parameters": {"rope_type": "default", "rope_theta": 500.0}}
-    model = random_model(kind, **usual | overrides)
+    """Return a model that has been trained on the language."""
+    rng = random.Random(1)
+    encode = tokenizer().encode
+    defaults = {"tie_word_embeddings": True, "rope_parameters": {"rope_type": "default", "rope_theta": 500.0}}
+    model = random_model(kind, **defaults | overrides)
     optimizer = torch.optim.AdamW(model.train().parameters(), lr=5e-3)
     for _ in range(steps):
         questions = [prompt(rng) for _ in range(24)]

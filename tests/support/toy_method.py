@@ -1,7 +1,7 @@
 """A small block drafter that is defined wholly outside the source, with nothing but the public contract.
 
-Each round is one pass over a block of slots. The first slot holds the root token, and the others a learnt mask. They see
-each other, and the target's fused taps up to the anchor. Slot k drafts depth k + 1.
+Each round is one pass over a block of slots. The first slot holds the root token, and the others a learnt mask. They
+see each other, and the target's fused taps up to the anchor. Slot k drafts depth k + 1.
 """
 
 from contextlib import contextmanager

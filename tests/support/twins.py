@@ -80,7 +80,9 @@ def proposed_logits(drafter, tokens, features, anchor, depth):
 def unrolled_logits(drafter, batch):
     """Return all logits [anchors, depth, draft vocabulary] of a batch."""
     states = drafter.unroll(batch)
-    by_depth = [drafter.logits(states[:, index], index, batch.previous_tokens[:, index]) for index in range(batch.depth)]
+    by_depth = [
+        drafter.logits(states[:, index], index, batch.previous_tokens[:, index]) for index in range(batch.depth)
+    ]
     return torch.stack(by_depth, dim=1)
 
 

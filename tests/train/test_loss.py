@@ -1,63 +1,97 @@
+"""The chunked loss beside a plain twin, and faults with which the loss would still fall."""
+
+import weakref
+
 import pytest
 import torch
+from torch.nn.functional import cross_entropy, kl_div
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
+from drafthead.configs.sections.drafter import DrafterSettings
 from drafthead.configs.sections.train import TrainSettings
 from drafthead.models.batch import Document
-from drafthead.train.dataloader import Source, with_noise
+from drafthead.models.drafters.registry import build, configure
+from drafthead.models.target.model import Target
+from drafthead.train.dataloader import with_noise
 from drafthead.train.loss import Objective
-from support.twins import batch_of, documents
+from drafthead.train.target import TrainingTarget
+from support import tiny, toy_method
+from support.twins import batch_of, documents, joined
 
-SCALES = torch.tensor([0.5, 0.3, 0.2, 0])  # of each depth, and of the source's own loss
+SCALES = torch.tensor([0.5, 0.3, 0.2, 0])  # of each depth, and of the target's own loss
+TEMPERATURE = 0.7
+REGRESSION_WEIGHT = 4.0
+EAGLE_ONLY = pytest.mark.parametrize("any_drafter", ["eagle"], indirect=True)
+TOY_ONLY = pytest.mark.parametrize("any_drafter", [toy_method.NAME], indirect=True)
 
 
 def objective_of(drafter, target, **settings):
     # One that proposes from the whole vocabulary is still taught only a part of it.
-    taught = torch.arange(250, 310) if drafter.config.borrows_head else drafter.vocabulary
-    return Objective(
-        drafter, Source(None), target.teacher, taught, TrainSettings(**{"precision": "float32"} | settings)
-    )
+    vocabulary = torch.arange(250, 310) if drafter.config.borrows_head else drafter.vocabulary
+    train = TrainSettings(**{"precision": "float32"} | settings)
+    return Objective(drafter, TrainingTarget(data=None), target.teacher, vocabulary, train)
 
 
-def plain_loss(kind, logits, whole_law, taught, label):
-    law, draft = whole_law[taught] / whole_law[taught].sum(), logits.softmax(0)
-    if kind != "lk":
-        return torch.nn.functional.cross_entropy(logits, law if kind == "soft" else (taught == label).float())
-    acceptance = torch.minimum(whole_law[taught], draft).sum()
-    blend = (-3 * acceptance.detach()).exp()
-    return blend * torch.nn.functional.kl_div(logits.log_softmax(0), law, reduction="sum") + (1 - blend) * (
-        1 - acceptance
-    )
+def plain_token_loss(kind, logits, target_probs, is_label):
+    """Return one prediction's loss. `target_probs` are those of the loss vocabulary, and not renormalised."""
+    probs = target_probs / target_probs.sum()
+    if kind == "soft":
+        return cross_entropy(logits, probs)
+    if kind == "hard":
+        return cross_entropy(logits, is_label.float())
+    acceptance = torch.minimum(target_probs, logits.softmax(0)).sum()
+    kl_weight = (-3 * acceptance.detach()).exp()
+    return kl_weight * kl_div(logits.log_softmax(0), probs, reduction="sum") + (1 - kl_weight) * (1 - acceptance)
 
 
-def plain_sums(target, drafter, samples, taught, kind, temperature, regression_weight):
-    """One document and one row at a time, taught by the model's own logits and states."""
+def plain_aux_loss(drafter, state, target_state, token_loss):
+    if drafter.config.method == "eagle":
+        error = ((state - target_state) / target_state.square().mean().sqrt()).abs()
+        return REGRESSION_WEIGHT * torch.where(error < 1, error**2 / 2, error - 0.5).mean()
+    if drafter.config.method == toy_method.NAME:
+        confidence = drafter.confidence(state)[0].sigmoid()
+        label = (-token_loss.detach()).exp()
+        return -toy_method.CONFIDENCE_WEIGHT * (label * confidence.log() + (1 - label) * (1 - confidence).log())
+    return 0
+
+
+def plain_sums(target, drafter, samples, vocabulary, kind, anchor_indices=None):
+    """Take one document and one prediction at a time, taught by the model's own logits and states."""
     sums = [0, 0, 0, torch.zeros(())]
     for sample in samples:
         batch = batch_of(target, drafter, [sample])
-        own = target.model(sample.tokens[None], output_hidden_states=True)
-        for states, t in zip(drafter.unroll(batch), batch.anchors.tolist(), strict=True):
-            for k in range(1, min(3, len(sample) - t - 2) + 1):
-                logits = drafter.logits(states[k - 1], k - 1)
-                logits = logits[taught] / temperature if drafter.config.borrows_head else logits
-                if sample.tokens[t + k + 1] in taught:
-                    law = (own.logits[0, t + k] / temperature).softmax(0)
-                    sums[k - 1] += plain_loss(kind, logits, law, taught, sample.tokens[t + k + 1])
-                if regression_weight:
-                    wanted = own.hidden_states[-1][0, t + k]
-                    error = ((states[k - 1] - wanted) / wanted.square().mean().sqrt()).abs()
-                    sums[k - 1] += regression_weight * torch.where(error < 1, error**2 / 2, error - 0.5).mean()
+        output = target.model(sample.tokens[None], output_hidden_states=True)
+        states = drafter.unroll(batch)
+        for index in anchor_indices or range(len(states)):
+            anchor = batch.anchor_rows[index]
+            for depth_index in range(min(3, len(sample) - anchor - 2)):
+                row = anchor + depth_index + 1
+                state = states[index, depth_index]
+                (logits,) = drafter.logits(state[None], depth_index, sample.tokens[row, None])
+                if drafter.config.borrows_head:
+                    logits = logits[vocabulary] / TEMPERATURE
+                is_label = vocabulary == sample.tokens[row + 1]
+                token_loss = torch.zeros(())
+                if is_label.any():
+                    target_probs = (output.logits[0, row] / TEMPERATURE).softmax(0)[vocabulary]
+                    token_loss = plain_token_loss(kind, logits, target_probs, is_label)
+                aux_loss = plain_aux_loss(drafter, state, output.hidden_states[-1][0, row], token_loss)
+                sums[depth_index] += token_loss + aux_loss
     return torch.stack(sums)
 
 
-@pytest.mark.parametrize(("kind", "chunk_rows"), [("soft", 1), ("soft", 7), ("soft", 10_000), ("hard", 7), ("lk", 7)])
-def test_chunked_loss_equals_plain_loss_gradients_too(target, drafter, method, kind, chunk_rows):
-    regression_weight = 4.0 if method == "eagle" else 0.0
-    objective = objective_of(drafter, target, loss=kind, teacher_temperature=0.7, regression_weight=regression_weight)
-    objective.chunk_rows, taught = chunk_rows, objective.vocabulary
-    samples = [*documents(target, 3), Document.of_reply([5, 6], [300, 383, *taught[:3].tolist()])]
-    loss, sums = objective(batch_of(target, drafter, samples), SCALES)
-    expected = plain_sums(target, drafter, samples, taught, kind, 0.7, regression_weight)
+def assert_equals_plain_loss(target, drafter, kind, chunk_rows, samples, anchor_indices=None):
+    objective = objective_of(
+        drafter, target, loss=kind, teacher_temperature=TEMPERATURE, regression_weight=REGRESSION_WEIGHT
+    )
+    objective.chunk_rows = chunk_rows
+    batch = batch_of(target, drafter, samples)
+    if anchor_indices:
+        batch = batch.select_anchors(anchor_indices)
+    loss, sums = objective(batch, SCALES)
+    expected = plain_sums(target, drafter, samples, objective.vocabulary, kind, anchor_indices)
     assert_close((loss, sums), (expected @ SCALES, expected), atol=1e-4, rtol=1e-4)
     weights = list(drafter.parameters())
     gradients = torch.autograd.grad(3 * loss, weights)
@@ -65,25 +99,78 @@ def test_chunked_loss_equals_plain_loss_gradients_too(target, drafter, method, k
     assert_close(gradients, torch.autograd.grad(3 * expected @ SCALES, weights), atol=2e-4, rtol=1e-3)
 
 
+@pytest.mark.parametrize(("kind", "chunk_rows"), [("soft", 1), ("soft", 7), ("soft", 10_000), ("hard", 7), ("lk", 7)])
+def test_chunked_loss_equals_plain_loss_gradients_too(target, any_drafter, kind, chunk_rows):
+    vocabulary = objective_of(any_drafter, target).vocabulary
+    with_untaught_tokens = Document.of_reply([5, 6], [300, 383, *vocabulary[:3].tolist()])
+    assert_equals_plain_loss(target, any_drafter, kind, chunk_rows, [*documents(target, 3), with_untaught_tokens])
+
+
+@pytest.mark.parametrize("anchors", [[0, 4, 9], [1, 2, 10]])
+def test_anchors_with_gaps_are_taught_their_own_rows(target, any_drafter, anchors):
+    vocabulary = objective_of(any_drafter, target).vocabulary
+    document = Document.of_reply([5], vocabulary[:12].tolist())  # row 0 is its first anchor, and row 10 its last
+    assert_equals_plain_loss(target, any_drafter, "soft", chunk_rows=4, samples=[document], anchor_indices=anchors)
+
+
+@EAGLE_ONLY
+def test_a_bias_is_sharpened_with_a_borrowed_head(target, any_drafter):
+    any_drafter.bigrams = torch.nn.Embedding(384, 384)
+    any_drafter.logit_bias = any_drafter.bigrams
+    assert_equals_plain_loss(target, any_drafter, "soft", chunk_rows=7, samples=documents(target, 2))
+
+
+@TOY_ONLY
+def test_a_documents_anchors_follow_its_seed_alone_and_its_labels_are_counted_at_them(target, any_drafter):
+    first, second = (Document.of_reply([5, 6], range(start, start + 20)) for start in (30, 60))
+    objective = objective_of(any_drafter, target)
+
+    def sampled(samples, seeds):
+        return objective.with_sampled_anchors(batch_of(target, any_drafter, samples), seeds)
+
+    both = sampled([first, second], [(0, 1), (0, 2)])
+    alone = sampled([second], [(0, 2)])
+    assert len(alone.anchors) == 6
+    assert torch.equal(alone.labels, both.labels[both.spans[1].anchors])
+    assert alone.anchor_rows != sampled([second], [(1, 2)]).anchor_rows
+    for step in range(8):
+        labels = sampled([second], [(step, 2)]).valid.sum(0)
+        assert torch.equal(objective.count_labels(second, 3, (step, 2)), labels)
+
+
+@pytest.mark.parametrize("stride", [1, 2], ids=["all anchors", "every other anchor"])
 @pytest.mark.parametrize("most", [1, 4, 13])
-def test_pieces_add_up_to_the_whole_gradients_too(target, drafter, most):
+def test_pieces_add_up_to_the_whole_gradients_too(target, any_drafter, most, stride):
     first, second, third = documents(target, 3)
-    two_turns = Document(torch.cat([first.tokens, second.tokens]), torch.cat([first.supervised, second.supervised]))
-    batch = batch_of(target, drafter, [third, Document.of_reply([5, 6], [7]), two_turns])
-    objective, pieces = objective_of(drafter, target), batch.pieces(most)
+    batch = batch_of(target, any_drafter, [third, Document.of_reply([5, 6], [7]), joined(first, second), first])
+    batch = batch.select_anchors(range(0, len(batch.anchors), stride))
+    pieces = batch.pieces(most)
     assert len(pieces) > 1
     assert max(len(piece.anchors) for piece in pieces) <= most
     assert len(pieces[0].tokens) < len(batch.tokens)
-    whole, parts = objective(batch, SCALES), [objective(piece, SCALES) for piece in pieces]
-    assert_close(sum(sums for _, sums in parts), whole[1], atol=1e-4, rtol=1e-4)
-    losses = whole[0], sum(loss for loss, _ in parts)
-    assert_close(*(torch.autograd.grad(loss, list(drafter.parameters())) for loss in losses), atol=2e-4, rtol=1e-3)
+
+    objective = objective_of(any_drafter, target)
+    loss, sums = objective(batch, SCALES)
+    piece_losses, piece_sums = zip(*(objective(piece, SCALES) for piece in pieces), strict=True)
+    assert_close(sum(piece_sums), sums, atol=1e-4, rtol=1e-4)
+    weights = list(any_drafter.parameters())
+    gradients = torch.autograd.grad(loss, weights)
+    assert_close(torch.autograd.grad(sum(piece_losses), weights), gradients, atol=2e-4, rtol=1e-3)
 
 
-@pytest.mark.parametrize("method", ["eagle"], indirect=True)
-def test_noise_follows_each_rows_size_and_each_documents_seed(target, drafter):
+def test_a_batch_without_anchors_has_no_loss_and_a_gradient_for_every_weight(target, any_drafter):
+    batch = batch_of(target, any_drafter, [Document.of_reply([5, 6], [7])])
+    loss, sums = objective_of(any_drafter, target)(batch, SCALES)
+    assert not sums.any()
+    gradients = torch.autograd.grad(loss, list(any_drafter.parameters()))  # other ranks wait for each of them
+    assert not any(gradient.any() for gradient in gradients)
+
+
+@EAGLE_ONLY
+def test_noise_follows_each_rows_size_and_each_documents_seed(target, any_drafter):
     first, second = documents(target, 2)
-    both, alone = batch_of(target, drafter, [first, second]), batch_of(target, drafter, [second])
+    both = batch_of(target, any_drafter, [first, second])
+    alone = batch_of(target, any_drafter, [second])
     noisy = with_noise(both, 0.1, [(0, 1), (0, 2)]).features.final
     relative = (noisy - both.features.final) / both.features.final.square().mean(1, keepdim=True).sqrt()
     assert 0.09 < relative.abs().max() < 0.1001
@@ -91,14 +178,69 @@ def test_noise_follows_each_rows_size_and_each_documents_seed(target, drafter):
     assert not torch.equal(with_noise(alone, 0.1, [(1, 2)]).features.final, noisy[both.spans[1].rows])
 
 
-@pytest.mark.parametrize("method", ["eagle"], indirect=True)
-def test_noise_reaches_the_drafter_and_not_its_teacher(target, drafter, monkeypatch):
-    batch, objective = (
-        batch_of(target, drafter, documents(target, 2)),
-        objective_of(drafter, target, regression_weight=1),
-    )
-    noisy, clean_loss = with_noise(batch, 1.0, [(1,), (2,)]), objective(batch, SCALES)[0]
+@EAGLE_ONLY
+def test_noise_reaches_the_drafter_and_not_its_teacher(target, any_drafter, monkeypatch):
+    batch = batch_of(target, any_drafter, documents(target, 2))
+    objective = objective_of(any_drafter, target, regression_weight=1)
+    noisy = with_noise(batch, 1.0, [(1,), (2,)])
+    clean_loss, _ = objective(batch, SCALES)
     assert objective(batch, SCALES, noisy)[0] > clean_loss
-    states = drafter.unroll(batch)
-    monkeypatch.setattr(drafter, "unroll", lambda _: states)
+    states = any_drafter.unroll(batch)
+    monkeypatch.setattr(any_drafter, "unroll", lambda _: states)
     assert objective(batch, SCALES, noisy)[0] == clean_loss
+
+
+class PeakMemory(TorchDispatchMode):
+    """Finds the most bytes that the tensors made within the block held at once."""
+
+    def __init__(self):
+        super().__init__()
+        self.bytes_by_storage = weakref.WeakKeyDictionary()
+        self.peak = 0
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        result = operation(*args, **kwargs or {})
+        for tensor in filter(torch.is_tensor, tree_leaves(result)):
+            storage = tensor.untyped_storage()
+            self.bytes_by_storage[storage] = storage.nbytes()
+        self.peak = max(self.peak, sum(self.bytes_by_storage.values()))
+        return result
+
+
+def peak_bytes(method, num_tokens, vocab_size):
+    """Return the peak memory of a forward and backward pass over one reply of this length."""
+    target = Target(tiny.random_model(vocab_size=vocab_size, num_hidden_layers=3), tiny.tokenizer(), "wide")
+    settings = DrafterSettings(method=method, vocab_size=vocab_size)
+    drafter = build(configure(settings, target.identity, target.layer_config))
+    drafter.tie_to_target(target.embedding, target.teacher.weight)
+    objective = objective_of(drafter, target)
+    with PeakMemory() as memory:
+        batch = batch_of(target, drafter, [Document.of_reply([5, 6], range(7, 7 + num_tokens))])
+        loss, _ = objective(batch, torch.ones(4))
+        loss.backward()
+    return memory.peak
+
+
+@pytest.mark.parametrize("kind", ["eagle3", "medusa"])
+def test_peak_memory_does_not_follow_tokens_times_vocabulary(kind):
+    def cost_of_512_tokens(vocab_size):
+        return peak_bytes(kind, 1024, vocab_size) - peak_bytes(kind, 512, vocab_size)
+
+    narrow = cost_of_512_tokens(8192)
+    wide = cost_of_512_tokens(16384)
+    assert narrow > 0
+    assert wide - narrow < 512 * 8192  # a quarter of what the added logits take at one depth
+
+
+def test_a_loss_scale_scales_every_gradient_alike_over_several_micro_batches(target, any_drafter):
+    objective = objective_of(any_drafter, target)
+    batches = [batch_of(target, any_drafter, documents(target, 2, seed)) for seed in (1, 2, 3)]
+
+    def gradients(scale):
+        any_drafter.zero_grad()
+        for batch in batches:
+            loss, _ = objective(batch, torch.ones(4))
+            (scale * loss).backward()
+        return [weight.grad / scale for weight in any_drafter.parameters()]
+
+    assert_close(gradients(1024), gradients(1), atol=0, rtol=0)

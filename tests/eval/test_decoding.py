@@ -17,7 +17,8 @@ from drafthead.models.decoding.sampling import law
 from drafthead.models.decoding.tree import Tree
 from support import tiny, twins
 
-TEXTS, LENGTH = 3000, 3
+TEXTS = 3000
+LENGTH = 3
 DRAFT_VOCABULARY = torch.tensor([0, 1, 3])
 # The logits of the next token, for each last one.
 TARGET = torch.tensor([[1.0, 0.2, 0.5, -1.0], [0.0, 1.0, -1.5, 0.6], [0.3, -1.0, 0.8, 0.1], [-1.2, 0.4, 0.2, 0.9]])
@@ -27,13 +28,15 @@ DRAFTER = torch.tensor([[0.0, 1.0, 0.5], [1.0, 0.5, 0.0], [0.2, 0.0, 1.0], [0.5,
 def written_by(rule, tree):
     """Speculative decoding of the two Markov chains."""
     text = [0]
-    while (written := len(text) - 1) < LENGTH:
-        fitting, tokens = tree.cut(LENGTH - written - 1), text[-1:]
-        for path in fitting.paths:
-            guesses = rule.choose_drafts(DRAFTER[tokens[fitting.nodes[path[:-1]]]][None], path[-1] + 1)
+    while len(text) <= LENGTH:
+        num_written = len(text) - 1
+        round_tree = tree.cut(LENGTH - num_written - 1)
+        tokens = text[-1:]
+        for path in round_tree.paths:
+            guesses = rule.choose_drafts(DRAFTER[tokens[round_tree.nodes[path[:-1]]]][None], path[-1] + 1)
             tokens.append(int(DRAFT_VOCABULARY[guesses[0, -1]]))
-        nodes, own = rule.verify(fitting, tokens[1:], TARGET[tokens], written)
-        text += [*(tokens[node] for node in nodes[1:]), own]
+        nodes, target_token = rule.verify(round_tree, tokens[1:], TARGET[tokens], num_written)
+        text += [*(tokens[node] for node in nodes[1:]), target_token]
     return tuple(text[1:])
 
 
@@ -43,7 +46,7 @@ def surprise(counts, probabilities):
         return np.inf
     total = sum(counts.values())
     cells = [(counts[outcome], total * p) for outcome, p in probabilities.items() if total * p >= 5]
-    statistic = sum((found - expected) ** 2 / expected for found, expected in cells)
+    statistic = sum((count - expected) ** 2 / expected for count, expected in cells)
     return (statistic - len(cells)) / np.sqrt(2 * len(cells))
 
 
@@ -64,7 +67,8 @@ def test_sampled_drafts_keep_the_targets_distribution(limits):
 
 
 def test_a_tree_of_greedy_drafts_keeps_it_too():
-    settings, tree = GenerationSettings(temperature=0.8, top_k=3), Tree.of([[0], [1], [0, 0], [1, 1]])
+    settings = GenerationSettings(temperature=0.8, top_k=3)
+    tree = Tree.of([[0], [1], [0, 0], [1, 1]])
     assert markov_surprise(lambda request, seed: Matching(request, settings, seed), tree, settings) < 3
 
 
@@ -73,19 +77,21 @@ def test_a_tree_of_greedy_drafts_keeps_it_too():
     [{"residual": lambda rule, p, q: p}, {"accepts": lambda rule, p, q: bool(next(rule.accept_uniforms) * p < q)}],
 )
 def test_a_broken_rule_does_not(fault):
-    settings, broken = GenerationSettings(temperature=0.8), type("Broken", (Rejection,), fault)
+    settings = GenerationSettings(temperature=0.8)
+    broken = type("Broken", (Rejection,), fault)
     assert markov_surprise(rejection(broken, settings), Tree.chain(2), settings, texts=1000) > 6
 
 
 def test_the_law_applies_temperature_then_top_k_then_top_p():
     logits = 2 * torch.tensor([[0.1, 0.4, 0.2, 0.3]]).log()
-    found = law(logits, GenerationSettings(temperature=2, top_k=3, top_p=0.75))
-    assert found.tolist() == [pytest.approx([0, 4 / 7, 0, 3 / 7])]
+    probs = law(logits, GenerationSettings(temperature=2, top_k=3, top_p=0.75))
+    assert probs.tolist() == [pytest.approx([0, 4 / 7, 0, 3 / 7])]
 
 
 @pytest.mark.parametrize("method", ["eagle3"], indirect=True)
 def test_the_whole_decoder_follows_the_targets_distribution(target, drafter):
-    settings, (prompt,) = GenerationSettings(temperature=2.5, top_k=3), twins.encoded(target, 1, seed=4)
+    settings = GenerationSettings(temperature=2.5, top_k=3)
+    (prompt,) = twins.encoded(target, 1, seed=4)
     exact = {(): 1.0}
     for _ in range(3):
         logits = target.model(torch.tensor([[*prompt, *text] for text in exact])).logits[:, -1]
@@ -106,25 +112,26 @@ def test_sampled_replay_agrees_with_sampled_decoding(target, trained):
     options = Options(generation=settings, drafts="sampled", max_new_tokens=16, depth=3, decode=True)
     (decoded,) = compare([trained], target, prompts, options)
     replayed = decoded.by_depth[-1]
-    margin = np.hypot(*(np.ptp(found.ci95) / 2 for found in (replayed, decoded)))
+    margin = np.hypot(*(np.ptp(score.ci95) / 2 for score in (replayed, decoded)))
     assert 0 < abs(replayed.acceptance_length - decoded.acceptance_length) < margin < 0.15
     assert decoded.drafts == "sampled"
     assert decoded.acceptance_length > 1.3
 
 
 @torch.no_grad()
-def test_replay_accepts_a_written_token_with_probability_q_over_p(target, drafter):
+def test_replay_accepts_a_written_token_with_probability_q_over_p(target, any_drafter):
     settings = GenerationSettings(temperature=1.6, top_k=12)
-    batch = twins.batch_of(target, drafter, twins.documents(target, 6), depth=2)
-    states, labels, chances = drafter.unroll(batch), drafter.draft_ids(batch.labels), []
-    for level in range(2):
-        q = (drafter.logits(states[:, level], level) / 1.6).softmax(-1).gather(1, labels[:, level, None].clamp(min=0))
-        logits = target.teacher.logits(batch.features.final[batch.depth_rows[:, level]])
-        chances.append(q / law(logits, settings).gather(1, batch.labels[:, level, None]))
-    chances = torch.cat(chances, dim=1) * (batch.valid & (labels >= 0))
-    for coin in chances[chances > 0].clamp(max=1).quantile(torch.tensor([0.2, 0.5, 0.8])).mul(0.999).tolist():
-        hits = sampled_hits(drafter, batch, states, target.teacher, settings, torch.full_like(chances, coin))
-        assert hits.tolist() == (coin < chances).cummin(dim=1).values.tolist()
+    batch = twins.batch_of(target, any_drafter, twins.documents(target, 6), depth=2)
+    states = any_drafter.unroll(batch)
+    labels = any_drafter.draft_ids(batch.labels)
+    draft_probs = (twins.unrolled_logits(any_drafter, batch) / 1.6).softmax(-1)
+    q = draft_probs.gather(-1, labels[..., None].clamp(min=0)).squeeze(-1)
+    target_probs = law(target.teacher.logits(batch.features.final), settings)
+    p = target_probs[batch.depth_rows, batch.labels]
+    chances = (q / p).where(batch.valid & (labels >= 0), 0)
+    for uniform in chances[chances > 0].clamp(max=1).quantile(torch.tensor([0.2, 0.5, 0.8])).mul(0.999).tolist():
+        hits = sampled_hits(any_drafter, batch, states, target.teacher, settings, torch.full_like(chances, uniform))
+        assert hits.tolist() == (uniform < chances).cummin(dim=1).values.tolist()
         assert hits.any()
         assert not hits.all()
 

@@ -33,14 +33,16 @@ def test_deepseek_v3_caches_one_latent_and_one_rotary_key_in_each_layer():
 
 @pytest.mark.parametrize("family", LAYOUTS)
 def test_the_size_of_the_cache_is_what_a_pass_allocates(family):
-    target, cache = Target(tiny.random_model(family, **LAYOUTS[family]), tiny.tokenizer(), "tiny"), KVCache(10)
+    target = Target(tiny.random_model(family, **LAYOUTS[family]), tiny.tokenizer(), "tiny")
+    cache = KVCache(10)
     target.run(torch.arange(10)[None], cache=cache)
     allocated = sum(buffer.numel() for layer in cache.layers for buffer in layer.buffers) // 10
     assert model_size(target.model).cached == allocated
     unpacked = 0
     if family == "deepseek_v3":  # the decoder also needs room for one layer's keys and values at full size
-        attention, layer = target.model.model.layers[0].self_attn, cache.layers[0]
-        unpacked = sum(own.untyped_storage().nbytes() for own in attention.expand_kv(layer.keys, layer.values)) // 40
+        attention = target.model.model.layers[0].self_attn
+        layer = cache.layers[0]
+        unpacked = sum(kv.untyped_storage().nbytes() for kv in attention.expand_kv(layer.keys, layer.values)) // 40
     assert target.cache_slots() == CPU_CACHE_BYTES // (4 * (allocated + unpacked))
 
 
@@ -58,7 +60,8 @@ def test_a_hybrid_caches_tokens_only_in_its_attention_layers_and_a_state_in_the_
 
 
 def test_an_engine_keeps_no_more_of_a_sliding_layer_than_its_window():
-    size, layer = size_of("gpt_oss", num_hidden_layers=24), 2 * 8 * 64
+    size = size_of("gpt_oss", num_hidden_layers=24)
+    layer = 2 * 8 * 64
     assert size.cached_for(100) == 100 * 24 * layer
     assert size.cached_for(4096) == (12 * 4096 + 12 * 128) * layer
 
