@@ -157,10 +157,13 @@ class Objective(torch.nn.Module):
         return list(dict.fromkeys(self.drafter.head(depth_index) for depth_index in range(depth)))
 
     def _bias_weights(self, batch: Batch) -> list[Tensor]:
-        """Return the weights that the drafter's bias on the logits may depend on."""
-        if self.drafter.logit_bias(batch.tokens[:1]) is None:
+        """Return the trained weights that the drafter's bias on the logits depends on, found by trying one token."""
+        bias = self.logit_bias(batch.tokens[:1])
+        if bias is None or not bias.requires_grad:
             return []
-        return [weight for weight in self.drafter.parameters() if weight.requires_grad]
+        weights = [weight for weight in self.drafter.parameters() if weight.requires_grad]
+        gradients = torch.autograd.grad(bias, weights, torch.zeros_like(bias), allow_unused=True)
+        return [weight for weight, gradient in zip(weights, gradients, strict=True) if gradient is not None]
 
     def _sample_anchors(self, num_anchors: int, seed: Sequence[int]) -> Sequence[int]:
         return self.drafter.sample_anchors(num_anchors, np.random.default_rng([*seed, ANCHOR_STREAM]))
@@ -211,6 +214,7 @@ class _LogitLoss(torch.autograd.Function):
         """
         vocabulary = objective.vocabulary
         grid = _Grid(batch, num_heads)
+        previous_tokens = batch.tokens[grid.rows]
         written_tokens = batch.next_tokens[grid.rows]
         labels = torch.searchsorted(vocabulary, written_tokens).clamp(max=len(vocabulary) - 1)
         # A token outside the loss vocabulary has no logit here, so its row teaches nothing.
@@ -219,11 +223,9 @@ class _LogitLoss(torch.autograd.Function):
 
         chunks = _Chunks(objective, grid.by_slot(states.to(objective.dtype)), weights[:num_heads], weights[num_heads:])
         for slots in chunks.slices():
-            rows = grid.rows[slots]
             with objective.autocast():
-                targets = objective.teacher_targets(batch.features.final[rows], labels[slots])
-            bias = objective.logit_bias(batch.tokens[rows]) if chunks.bias_weights else None
-            chunks.add(slots, targets, bias, scales[slots])
+                targets = objective.teacher_targets(batch.features.final[grid.rows[slots]], labels[slots])
+            chunks.add(slots, targets, objective.logit_bias(previous_tokens[slots]), scales[slots])
 
         losses = chunks.losses * is_taught
         sums = losses.view(-1, batch.depth).sum(0)
@@ -253,7 +255,7 @@ class _Chunks:
         self.head_gradients = [torch.zeros_like(head) if head.requires_grad else None for head in heads]
         self.heads = [head.to(objective.dtype) for head in heads]
         self.bias_weights = bias_weights
-        self.bias_gradients: list[Tensor | None] = [None] * len(bias_weights)
+        self.bias_gradients = [torch.zeros_like(weight) for weight in bias_weights]
         self.columns_per_head = states.shape[1] // len(heads)
         self.chunk_slots = max(1, objective.chunk_rows // self.columns_per_head)
         # All chunks use one buffer, as fresh pages cost a CPU a twentieth of its time.
@@ -278,15 +280,13 @@ class _Chunks:
             self.state_gradients[slots, columns] = (logit_gradients @ head) * head_scales
             if head_gradient is not None:
                 _add_product(head_gradient, logit_gradients.flatten(0, 1).T, (states * head_scales).flatten(0, 1))
-            if bias is not None and bias.requires_grad:
+            if bias is not None and self.bias_weights:
                 self._add_bias_gradients(bias, (logit_gradients * head_scales).sum(1))
 
     def _add_bias_gradients(self, bias: Tensor, gradient_at_bias: Tensor) -> None:
-        gradients = torch.autograd.grad(bias, self.bias_weights, gradient_at_bias, retain_graph=True, allow_unused=True)
-        for index, gradient in enumerate(gradients):
-            total = self.bias_gradients[index]
-            if gradient is not None:
-                self.bias_gradients[index] = gradient if total is None else total + gradient
+        gradients = torch.autograd.grad(bias, self.bias_weights, gradient_at_bias, retain_graph=True)  # for each head
+        for total, gradient in zip(self.bias_gradients, gradients, strict=True):
+            total.add_(gradient)
 
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:

@@ -18,7 +18,7 @@ class DrafterSettings(Section):
     model_config = ConfigDict(extra="allow")
 
     method: MethodName = "eagle3"
-    """One of `eagle3`, `eagle`, `medusa`, `draft_model`. `eagle` is EAGLE-1. [Methods](methods.md) compares them.
+    """The drafting method. `eagle` is EAGLE-1, and [Methods](methods.md) compares them all.
     Default: that of `drafter.init`, else the first that `export.engines` serve."""
     depth: Depth = 3
     """The number of tokens drafted per round, from 1 to 15. Default: that of `drafter.init`; else 3 for a small target

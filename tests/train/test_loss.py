@@ -116,7 +116,7 @@ def test_anchors_with_gaps_are_taught_their_own_rows(target, any_drafter, anchor
 @EAGLE_ONLY
 def test_a_bias_is_sharpened_with_a_borrowed_head(target, any_drafter):
     any_drafter.bigrams = torch.nn.Embedding(384, 384)
-    any_drafter.logit_bias = any_drafter.bigrams
+    any_drafter.logit_bias = any_drafter.bigrams.forward
     assert_equals_plain_loss(target, any_drafter, "soft", chunk_rows=7, samples=documents(target, 2))
 
 
