@@ -16,10 +16,6 @@ from drafthead.errors import InputError
 if TYPE_CHECKING:
     from drafthead.configs.schema import Recipe
 
-    Method = str
-else:
-    Method = Literal["eagle3", "eagle", "medusa", "draft_model"]
-
 Norm = Literal["norm_before_fc", "fc_norm", "norm_before_residual", "norm_output"]  # vLLM's names and meanings
 
 
@@ -145,7 +141,6 @@ _BUILT_IN = (
     ),
 )
 METHODS: dict[str, MethodSpec] = {spec.name: spec for spec in _BUILT_IN}
-METHOD_DEFAULTS = METHODS
 
 
 def register_method(spec: MethodSpec) -> None:

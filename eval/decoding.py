@@ -89,14 +89,6 @@ def likeliest(logits: Tensor, count: int) -> Tensor:
     return torch.cat(ids, dim=-1)
 
 
-@torch.no_grad()
-def propose(drafter: Drafter, text: list[int], features: Features, tree: Tree, cache: KVCache) -> list[int]:
-    """Use `support.twins.first_drafts`."""
-    state = drafter.start()
-    drafter.extend(state, torch.tensor(text, device=features.final.device), features)
-    return drafter.propose(state, tree, likeliest)
-
-
 class Matching:
     """The rule for greedy drafts: the target chooses as it would alone, and a draft stands if it is that token."""
 

@@ -61,11 +61,6 @@ class DrafterSettings(Section):
         values = {name: value for name, value in self._method_values.items() if name in names}
         return self.spec.settings.model_validate(values)
 
-    @property
-    def norms(self) -> list[str]:
-        """Use `method_settings.switches`."""
-        return list(self._method_values.get("norms", []))
-
     def foreign_method_keys(self) -> list[str]:
         """Return the names of other methods' own keys that are set to something else than their default."""
         names = []

@@ -10,9 +10,7 @@ from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from drafthead.models.batch import Batch
 from drafthead.models.decoding.tree import within_window
-from drafthead.models.drafters.eagle_config import STATIC_ROPE as STATIC_ROPE
 from drafthead.models.drafters.eagle_config import EagleConfig
-from drafthead.models.drafters.eagle_config import layer_like as layer_like
 from drafthead.models.drafters.ttt_attention import Context, KeysValues, attend
 
 

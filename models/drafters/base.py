@@ -14,7 +14,7 @@ Depths are counted from 1 in prose. A `depth_index` is a depth minus 1, the inde
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -32,7 +32,6 @@ from drafthead.models.decoding.tree import Tree
 from drafthead.models.drafters.config import DrafterConfig as DrafterConfig
 from drafthead.models.parts import Part
 
-Switch = str
 # A deeper draft counts only when those before it are accepted, so it weighs less in the loss.
 DEPTH_DECAY = 0.8
 
@@ -64,9 +63,6 @@ class Drafter(nn.Module, ABC):
     vocabulary: Tensor  # [draft vocabulary]: the target's id of each draft token, ascending
     embedding: Tensor  # borrowed from the target, like its head: neither trained nor saved
     target_head: Tensor
-    if TYPE_CHECKING:
-        read: Any
-        step: Any
 
     def __init__(self, config: DrafterConfig) -> None:
         super().__init__()
@@ -74,11 +70,6 @@ class Drafter(nn.Module, ABC):
         self.register_buffer("vocabulary", torch.arange(config.draft_vocab_size))
         if "own_embedding" in config.switches:
             self.register_buffer("own_embedding", torch.empty(config.vocab_size, config.hidden_size))
-
-    @property
-    def fixed_depth(self) -> bool:
-        """Use `config.max_depth`."""
-        return self.config.spec.fixed_depth
 
     # Making a drafter.
 

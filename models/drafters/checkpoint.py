@@ -133,7 +133,7 @@ class TrainedDrafter:
     @property
     def fingerprint(self) -> str:
         """A digest of a sample of every trained weight, which a drafter and its exports share."""
-        return self.fingerprints[-1]
+        return self.fingerprints[0]
 
     @property
     def fingerprints(self) -> list[str]:

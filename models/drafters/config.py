@@ -1,10 +1,9 @@
 """The shape of a drafter: all that is needed to build its network. It is stored beside the weights."""
 
-import copy
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 from pydantic import BaseModel, model_validator
-from transformers import LlamaConfig, PreTrainedConfig
+from transformers import PreTrainedConfig
 
 from drafthead.configs.engines.base import DrafterShape
 from drafthead.configs.methods import METHODS, MethodName, MethodSpec
@@ -32,27 +31,10 @@ class DrafterConfig(BaseModel, frozen=True, extra="forbid"):
     taps: tuple[Natural, ...] = ()  # the target layers whose inputs it reads, ascending
     switches: tuple[str, ...] = ()  # its departures from the plain method, each of which an engine must support
 
-    # BEGIN fields that are moving to the subclasses
-    layer: dict[str, Any] = {}
-    window: Count | None = None
-    blocks: Count = 1
-    language_model: dict[str, Any] = {}
-
-    @property
-    def norms(self) -> list[str]:
-        """Use `recipe_settings`."""
-        return sorted(switch for switch in self.switches if "norm" in switch and switch != "qk_norm")
-
-    def llama(self) -> LlamaConfig:
-        """Use `EagleConfig.llama`."""
-        return LlamaConfig(hidden_size=self.hidden_size, **copy.deepcopy(self.layer))
-
-    # END
-
     @model_validator(mode="after")
     def _check_switches(self) -> Self:
         for switch in self.switches:
-            if switch not in self.allowed_switches and type(self) is not DrafterConfig:
+            if switch not in self.allowed_switches:
                 raise ValueError(f"{self.method} has no switch {switch}")
         return self
 
@@ -79,9 +61,6 @@ class DrafterConfig(BaseModel, frozen=True, extra="forbid"):
     @property
     def shape(self) -> DrafterShape:
         """All that an engine must support beyond the plain method."""
-        if type(self) is DrafterConfig:
-            sizes = {"sliding_window": self.window, "several_blocks": self.blocks > 1}
-            return DrafterShape({*self.switches, *filter(sizes.get, sizes)}, self.taps, self.language_model)
         return DrafterShape(set(self.switches), self.taps)
 
     def recipe_settings(self) -> dict[str, object]:

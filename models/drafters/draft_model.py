@@ -58,11 +58,11 @@ class DraftModel(AutoregressiveDrafter):
     config_class = DraftModelConfig
     config: DraftModelConfig
 
-    def __init__(self, config: DrafterConfig, lm: PreTrainedModel | None = None) -> None:
+    def __init__(self, config: DraftModelConfig, lm: PreTrainedModel | None = None) -> None:
         """Wrap `lm`, or else a model whose weights are still to be loaded."""
-        super().__init__(DraftModelConfig.model_validate(config.model_dump()))
+        super().__init__(config)
         if lm is None:
-            lm = _empty_model(self.config)
+            lm = _empty_model(config)
         self.lm: PreTrainedModel = lm.eval()
         self._cache_keyword = cache_keyword(lm)
         lm.requires_grad_(False)  # text never reaches a vision tower

@@ -6,7 +6,7 @@ from typing import Annotated
 from pydantic import BeforeValidator, SerializeAsAny
 from transformers import PreTrainedConfig
 
-from drafthead.configs.methods import METHODS as METHODS
+from drafthead.configs.methods import METHODS
 from drafthead.configs.sections.drafter import DrafterSettings
 from drafthead.configs.target_facts import TargetFacts
 from drafthead.errors import InputError
@@ -27,8 +27,6 @@ def network_class(method: str) -> type[Drafter]:
 
 def build(config: DrafterConfig) -> Drafter:
     """Return a new network of this shape, with untrained weights."""
-    if type(config) is DrafterConfig:
-        config = parse_config(config.model_dump())
     return network_class(config.method)(config)
 
 

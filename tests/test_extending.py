@@ -1,0 +1,113 @@
+"""A method and an engine that are defined wholly in the tests go through every command, with no edit to the source."""
+
+import json
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from drafthead.cli.pipeline import run
+from drafthead.configs.loader import load_recipe
+from drafthead.export.opening import open_drafter
+from support import tiny, twins
+from support.runs import metrics
+from support.toy_engine import toy_engine
+from support.toy_method import NAME, ToyDrafter, toy_method
+
+TOY = [f"drafter.method={NAME}", "drafter.anchors=8", "train.learning_rate=0.01", "train.save_every=20"]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def toys():
+    with toy_method(), toy_engine(NAME):
+        yield
+
+
+@pytest.fixture(scope="module")
+def toy_run(recipe_file, tmp_path_factory):
+    """The folder of a whole run of the toy method, exported for the toy engine."""
+    output = tmp_path_factory.mktemp("toy")
+    export = ["export.engines=[toy]", "export.toy.slots=5", "export.toy.depth=2"]
+    run(load_recipe(recipe_file, [*TOY, *export, "data.max_samples=80", "eval.limit=6", f"output={output}"]))
+    return output
+
+
+def as_json(result):
+    assert result.code == 0, result.err
+    return json.loads(result.out)
+
+
+def test_a_toy_method_trains_and_is_exported_for_a_toy_engine(cli, toy_run):
+    drafter = open_drafter(toy_run)
+    assert isinstance(drafter.network, ToyDrafter)
+    assert drafter.network.config.anchors == drafter.training.settings["drafter.anchors"] == 8
+    assert drafter.training.validation_acceptance_length > 1.3
+
+    export = toy_run / "export/toy"
+    assert open_drafter(export).fingerprint == drafter.fingerprint
+    assert "--slots 5" in (export / "README.md").read_text()
+    checked = cli("check", export, "--engine", "toy")
+    assert checked.code == 0, checked.out + checked.err
+
+
+def test_the_trainer_samples_its_anchors_and_weighs_its_depths(recipe, tmp_path, monkeypatch):
+    anchors_by_document = []
+    unroll = ToyDrafter.unroll
+
+    def counting_unroll(drafter, batch):
+        if torch.is_grad_enabled():
+            anchors_by_document.extend(span.anchors.stop - span.anchors.start for span in batch.spans)
+        return unroll(drafter, batch)
+
+    monkeypatch.setattr(ToyDrafter, "unroll", counting_unroll)
+    short = [*TOY, "drafter.anchors=3", "train.max_steps=3", "eval.limit=2", "export.engines=[]"]
+    run(recipe(*short, f"output={tmp_path / 'whole'}"))
+    run(recipe(*short, "train.micro_batch_tokens=16", f"output={tmp_path / 'cut'}"))
+    assert max(anchors_by_document) == 3
+
+    whole = metrics(tmp_path / "whole")[:3]
+    cut = metrics(tmp_path / "cut")[:3]
+    assert_close([step["loss"] for step in cut], [step["loss"] for step in whole], atol=1e-4, rtol=1e-4)
+    weights = torch.exp(-torch.arange(3) / 2)
+    losses = torch.tensor([whole[0][f"loss/depth_{depth}"] for depth in (1, 2, 3)])
+    assert whole[0]["loss"] == pytest.approx(float(losses @ weights / weights.sum()), rel=1e-4)
+
+
+def test_a_toy_method_is_planned_with_its_sampled_anchors(cli, recipe_file, toy_run, tmp_path):
+    def plan(anchors):
+        overrides = [*TOY, f"drafter.anchors={anchors}", "export.engines=[toy]", f"output={tmp_path}"]
+        return as_json(cli("plan", recipe_file, *overrides, "--json"))
+
+    few = plan(anchors=2)
+    many = plan(anchors=99)
+    assert few["parameters"]["drafter"] == sum(map(torch.numel, open_drafter(toy_run).network.parameters()))
+    assert {name: engine["serves"] for name, engine in few["engines"].items()} == {
+        "vllm": False,
+        "nxdi": False,
+        "toy": True,
+    }
+    assert few["stages"]["training"]["flops"] < many["stages"]["training"]["flops"]
+
+
+def test_a_toy_methods_replay_equals_its_decoding(cli, toy_run):
+    options = ["--limit", 6, "--max-new-tokens", 12, "--accelerator", "H100", "--json"]
+    replayed = as_json(cli("eval", toy_run, *options))
+    decoded = as_json(cli("eval", toy_run, *options, "--decode"))
+    assert replayed["acceptance_length"] > 1
+    assert decoded["per_depth"] == replayed["per_depth"]
+
+
+def test_a_toy_method_generates_the_targets_own_text(cli, toy_run, target):
+    (prompt,) = tiny.prompts(1, seed=5)
+    (tokens,) = twins.encoded(target, 1, seed=5)
+    expected = target.tokenizer.decode(twins.greedy(target, tokens, 12), skip_special_tokens=True)
+    assert cli("generate", toy_run, prompt, "--max-new-tokens", 12).out.strip() == expected.strip()
+
+
+@pytest.mark.parametrize("hardware", ["H100", "Trainium2", "local"])
+def test_a_method_is_evaluated_for_hardware_whose_engine_does_not_serve_it(cli, toy_run, hardware):
+    options = ["--limit", 2, "--max-new-tokens", 8, "--temperature", 1, "--drafts", "sampled"]
+    evaluation = as_json(cli("eval", toy_run, *options, "--accelerator", hardware, "--json"))
+    assert evaluation["method"] == NAME
+    assert len(evaluation["by_depth"]) == 3  # a block cannot draft beyond its size
+    assert evaluation["speedup"]["per_token"] > 0
