@@ -20,8 +20,6 @@ from drafthead.data.dataset import PreparedDataset
 from drafthead.models.batch import Batch
 from drafthead.train.target import TrainingTarget
 
-Source = TrainingTarget
-
 Key = TypeVar("Key")
 Item = TypeVar("Item")
 
