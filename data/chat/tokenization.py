@@ -1,7 +1,6 @@
 """Turn messages into token ids, and back, with the tokenizer's own chat template."""
 
 import re
-import sys
 from collections.abc import Sequence
 from datetime import datetime
 from functools import lru_cache
@@ -83,10 +82,6 @@ class Chat:
     def ending(self, template: Template, is_call: bool) -> Ending:
         """Return how an ordinary answer, or a tool call, ends under one of this chat's templates."""
         return self._call_endings[template] if is_call else self._answer_endings[template]
-
-    def prompt(self, history: Sequence[Message], tools: str = "") -> list[int]:
-        """Return the tokens that the target sees when it begins the next answer."""
-        return self.request(history, tools, 0, sys.maxsize).prompt
 
     def request(self, history: Sequence[Message], tools: str, max_new_tokens: int, max_length: int) -> Request:
         """Return the request for the next answer, with as many new tokens as there is room for.
