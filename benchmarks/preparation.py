@@ -6,7 +6,7 @@
     python benchmarks/preparation.py --endless
 
 SOURCE is any source with answers. It is repeated, with a number put before each prompt so that none is a duplicate.
---turns times the masking of one conversation, with given answers and with a writer that costs nothing.
+--turns times the masking of one conversation, with given answers and with a generator that costs nothing.
 --huge runs the whole command with one text of 15 MB in each place, and first with none. The target's weights count too.
 --endless times the refusal of gzip files that hold a gigabyte of useless rows.
 The overrides apply to the quickstart recipe.
@@ -22,6 +22,7 @@ import tempfile
 import time
 from itertools import cycle
 from pathlib import Path
+from typing import NamedTuple
 
 from drafthead.data.reader import read_conversations
 from drafthead.errors import InputError
@@ -29,7 +30,8 @@ from drafthead.errors import InputError
 # No features and a token validation set: the target's own time would hide the growth.
 SETTINGS = ["data.regenerate=false", "data.max_samples=null", "data.features=live", "data.validation_samples=1"]
 HUGE_CHARACTERS = 15_000_000
-ENDLESS = {
+# Each file's first bytes, and the row that it then repeats.
+ENDLESS_FILES = {
     "empty.jsonl": (b"", b"{}\n"),
     "empty.json": (b"[", b"{},"),
     "empty.csv": (b"prompt,a,b\n", b",,\n"),
@@ -38,7 +40,16 @@ ENDLESS = {
 }
 
 
+class Cost(NamedTuple):
+    """What one run of the data command took, and the counts that it printed."""
+
+    seconds: float
+    peak_bytes: int  # resident
+    counts: dict
+
+
 def write_source(path, conversations, size):
+    """Write so many distinct conversations, by repeating these with a number before each."""
     with path.open("w", encoding="utf-8") as file:
         for number, conversation in zip(range(size), cycle(conversations)):
             messages = [message.as_openai() for message in conversation.messages]
@@ -47,27 +58,35 @@ def write_source(path, conversations, size):
 
 
 def measure(source, overrides):
-    """Return the seconds, the peak resident bytes and the counts of the data command."""
+    """Run the data command on a source in a process of its own, and return its cost."""
     command = [sys.executable, "-m", "drafthead", "data", "quickstart", *SETTINGS, *overrides, "--json"]
     command += [f"data.sources={source}", f"output={source.with_suffix('')}"]
     started = time.perf_counter()
     with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
         counts = json.load(process.stdout)
-        usage = os.wait4(process.pid, 0)[2]
-    return time.perf_counter() - started, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024), counts
+        _, _, usage = os.wait4(process.pid, 0)
+    bytes_per_unit = 1 if sys.platform == "darwin" else 1024
+    return Cost(seconds=time.perf_counter() - started, peak_bytes=usage.ru_maxrss * bytes_per_unit, counts=counts)
 
 
 def many_conversations(folder, source, sizes, overrides):
-    conversations, first = read_conversations(source), None
+    """Print the cost of each number of conversations, and its ratio to that of the first."""
+    conversations = read_conversations(source)
+    first = None
     for size in sizes:
-        write_source(path := folder / f"{size}.jsonl", conversations, size)
-        seconds, peak, counts = measure(path, overrides)
-        first = first or (seconds, peak)
-        print(f"{counts['samples']:,} samples, {counts['tokens']:,} tokens:", end=" ")
-        print(f"{seconds:.0f} s ({seconds / first[0]:.2f}x), {peak / 1e6:,.0f} MB ({peak / first[1]:.2f}x)")
+        path = folder / f"{size}.jsonl"
+        write_source(path, conversations, size)
+        cost = measure(path, overrides)
+        first = first or cost
+        print(
+            f"{cost.counts['samples']:,} samples, {cost.counts['tokens']:,} tokens: "
+            f"{cost.seconds:.0f} s ({cost.seconds / first.seconds:.2f}x), "
+            f"{cost.peak_bytes / 1e6:,.0f} MB ({cost.peak_bytes / first.peak_bytes:.2f}x)"
+        )
 
 
 def many_turns(sizes, overrides):
+    """Print the CPU time that masking one conversation takes, for each number of turns."""
     # Imported here, as a command's peak memory starts from that of the process that starts it.
     from drafthead.configs.loader import load_recipe
     from drafthead.data.chat.conversation import Conversation, Message
@@ -81,45 +100,58 @@ def many_turns(sizes, overrides):
     settings = recipe.data.changed(max_length=10**9, max_new_tokens=16)
     reply = Reply([*chat.encode("Yes."), chat.end_of_turn], finished=True, features=None)
 
-    class FreeWriter:
+    class FreeGenerator:
         def write(self, requests, advance):
             return [reply] * len(requests)
 
-    for name, writer in [("given", None), ("regenerated", FreeWriter())]:
-        before = None
+    for name, generator in [("given", None), ("regenerated", FreeGenerator())]:
+        previous_seconds = None
         for size in sizes:
-            turns = [(Message("user", f"Is it {number}?"), Message("assistant", "Yes.")) for number in range(size)]
-            conversation = Conversation(tuple(message for turn in turns for message in turn))
+            messages = []
+            for number in range(size):
+                messages += [Message("user", f"Is it {number}?"), Message("assistant", "Yes.")]
+            conversation = Conversation(tuple(messages))
             started = time.process_time()
-            (dialogue,) = answer([conversation], chat, writer, settings, lambda _: None)
+            (dialogue,) = answer([conversation], chat, generator, settings, lambda _: None)
             seconds = time.process_time() - started
-            growth = f" ({seconds / before:.1f}x the size before)" if before else ""
-            print(f"{name}, {size:,} turns, {sum(map(len, dialogue.documents)):,} tokens: {seconds:.2f} CPU-s{growth}")
-            before = seconds
+            growth = f" ({seconds / previous_seconds:.1f}x the size before)" if previous_seconds else ""
+            print(f"{name}, {size:,} turns, {dialogue.num_tokens:,} tokens: {seconds:.2f} CPU-s{growth}")
+            previous_seconds = seconds
 
 
 def huge_texts(folder, overrides):
+    """Print the cost of a source that has one huge text, for each place where that can stand."""
     text = " ".join(f"word{number % 9973}" for number in range(HUGE_CHARACTERS // 8))[:HUGE_CHARACTERS]
-    result = [{"role": "assistant", "content": "I will look."}, {"role": "tool", "content": text}]
+    tool_turns = [{"role": "assistant", "content": "I will look."}, {"role": "tool", "content": text}]
     records = {
         "none": {"prompt": "Say little.", "completion": "I will."},
         "answer": {"prompt": "Say much.", "completion": text},
         "prompt": {"prompt": text, "completion": "That is much."},
-        "result": {"messages": [{"role": "user", "content": "Look it up."}, *result], "completion": "That is much."},
+        "result": {
+            "messages": [{"role": "user", "content": "Look it up."}, *tool_turns],
+            "completion": "That is much.",
+        },
         "text": {"text": text},
     }
-    usual = [{"prompt": f"What is {number} and one?", "completion": f"It is {number + 1}."} for number in range(40)]
+    short_rows = [
+        {"prompt": f"What is {number} and one?", "completion": f"It is {number + 1}."} for number in range(40)
+    ]
     for name, record in records.items():
         source = folder / f"{name}.jsonl"
-        source.write_text("".join(json.dumps(one) + "\n" for one in [record, *usual]))
-        seconds, peak, counts = measure(source, ["data.validation_samples=0", "data.held_out_samples=0", *overrides])
-        print(f"{name}: {counts['tokens']:,} tokens, {seconds:.0f} s, {peak / 1e6:,.0f} MB", flush=True)
+        source.write_text("".join(json.dumps(row) + "\n" for row in [record, *short_rows]))
+        cost = measure(source, ["data.validation_samples=0", "data.held_out_samples=0", *overrides])
+        print(
+            f"{name}: {cost.counts['tokens']:,} tokens, {cost.seconds:.0f} s, {cost.peak_bytes / 1e6:,.0f} MB",
+            flush=True,
+        )
 
 
 def endless_rows(folder):
-    for name, (start, row) in ENDLESS.items():
+    """Print how soon each file with a gigabyte of useless rows is refused."""
+    for name, (start, row) in ENDLESS_FILES.items():
         path = folder / f"{name}.gz"
-        path.write_bytes(gzip.compress(start) + gzip.compress(row * (10**6 // len(row))) * 1000)
+        megabyte_of_rows = gzip.compress(row * (10**6 // len(row)))
+        path.write_bytes(gzip.compress(start) + megabyte_of_rows * 1000)
         started = time.process_time()
         try:
             read_conversations(path)
@@ -128,22 +160,23 @@ def endless_rows(folder):
 
 
 def main():
+    """Run the measurement that the command line names."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("arguments", nargs="*", metavar="SOURCE or key=value")
     parser.add_argument("--sizes", nargs="+", type=int, default=[20_000, 200_000])
     parser.add_argument("--turns", nargs="+", type=int)
     parser.add_argument("--huge", action="store_true")
     parser.add_argument("--endless", action="store_true")
-    given = parser.parse_intermixed_args()
+    options = parser.parse_intermixed_args()
     with tempfile.TemporaryDirectory() as folder:
-        if given.turns:
-            many_turns(given.turns, given.arguments)
-        elif given.huge:
-            huge_texts(Path(folder), given.arguments)
-        elif given.endless:
+        if options.turns:
+            many_turns(options.turns, options.arguments)
+        elif options.huge:
+            huge_texts(Path(folder), options.arguments)
+        elif options.endless:
             endless_rows(Path(folder))
-        elif given.arguments:
-            many_conversations(Path(folder), given.arguments[0], given.sizes, given.arguments[1:])
+        elif options.arguments:
+            many_conversations(Path(folder), options.arguments[0], options.sizes, options.arguments[1:])
         else:
             parser.error("name a SOURCE, or one of the other measurements")
 

@@ -57,10 +57,6 @@ class PreparedDataset:
         documents = [stored.document for stored in stored_documents]
         return pack(documents, features, depth, torch.device("cpu"))
 
-    def with_features(self, batch: Batch) -> Batch:
-        """Return the batch with its hidden states."""
-        return self.hidden_states.complete(batch)
-
     def _stored_document(self, index: int) -> StoredDocument:
         shard_index = int(self._documents_before_shard.searchsorted(index, "right")) - 1
         first_in_shard = int(self._documents_before_shard[shard_index])
