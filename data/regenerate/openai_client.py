@@ -7,6 +7,7 @@ torch, as `drafthead bench` uses it too.
 import json
 import re
 import ssl
+import threading
 from collections.abc import Callable
 from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
@@ -73,13 +74,13 @@ class ListedModel(NamedTuple):
 
 
 class Endpoint:
-    """A connection to the recipe's server, as a context manager. Any number of threads may use it at once."""
+    """The recipe's server, as a context manager. Any number of threads may use it at once."""
 
     def __init__(self, settings: ServerSettings) -> None:
         self.settings = settings
         self.address = address_of("server", settings.url)
         self._closed = False
-        self._client = _new_sync_client(self.address, settings, before_attempt=self._refuse_if_closed)
+        self._thread_local = threading.local()
 
     def __enter__(self) -> Self:
         return self
@@ -131,6 +132,14 @@ class Endpoint:
         return self.error(
             f"refuses even a plain request ({error})", f"Check data.server's url and model. {REPLIES_ARE_KEPT}"
         )
+
+    @property
+    def _client(self) -> "OpenAI":
+        """The calling thread's client. A shared one takes more time for each request the more are in flight."""
+        if not hasattr(self._thread_local, "client"):
+            self._thread_local.client = _new_sync_client(self.address, self.settings, self._refuse_if_closed)
+        client: OpenAI = self._thread_local.client
+        return client
 
     def _get_models(self) -> list[ListedModel]:
         impatient_client = self._client.with_options(
@@ -205,8 +214,8 @@ def _new_sync_client(address: Address, settings: ServerSettings, before_attempt:
     class Client(_OwnHeadersOnly, openai.OpenAI):
         pass
 
-    # Each request gets a connection of its own. The default pool is capped, and slows down as it keeps more of them.
-    limits = type(openai.DEFAULT_CONNECTION_LIMITS)(max_connections=None, max_keepalive_connections=0)
+    # A connection ends with its request, so none has to be closed under a thread that still waits on it.
+    limits = type(openai.DEFAULT_CONNECTION_LIMITS)(max_keepalive_connections=0)
     http_client = openai.DefaultHttpxClient(
         **_direct_connection(), limits=limits, event_hooks={"request": [before_attempt]}
     )
