@@ -18,8 +18,8 @@ from drafthead.data.splits.lengths import Ruler
 from drafthead.data.splits.selection import Selection, Sources, dotted, select
 from drafthead.errors import InputError
 from drafthead.files import digest
-from drafthead.models.drafters.base import DrafterConfig
 from drafthead.models.drafters.checkpoint import TrainedDrafter
+from drafthead.models.drafters.config import DrafterConfig
 from drafthead.models.drafters.registry import configure
 from drafthead.models.target.manager import TargetManager
 from drafthead.models.target.model import Target

@@ -56,6 +56,8 @@ def prepare_data(context: RunContext, force: bool = False, progress: Progress = 
     with locked(context.recipe.output), if_out_of_memory("preparing the data", LESS_MEMORY):
         folder = prepare_output_dir(context, force, progress)
         _require_shared_disk(folder, contents=folder.settings())
+        if ranks.is_first():
+            context.selection.pooled.keep_in(folder.root)
         if context.note:
             progress.note(context.note)
         written = context.target.on_holders(lambda: _write_data(context, folder, progress))
@@ -156,7 +158,7 @@ def _self_written_conversations(context: RunContext, folder: DataFolder, progres
             f"{num_shared} prompts of eval.prompts are already training data in {folder.written_prompts}",
             "Pass output=ANOTHER_FOLDER, where they will be left out, or evaluate on other prompts.",
         )
-    skipped = selection.skipped + Skipped()  # a copy, as splitting adds to it and the context may be used again
+    skipped = selection.skipped.copy()  # splitting adds to it, and the context may be used again
     usable = selection.splitter.usable(pool, skipped)
     split = selection.splitter.split(pool, usable, settings, skipped, seen_in(pool, selection.ancestors))
     return _SplitPool(pool, usable, split, skipped)
@@ -202,7 +204,7 @@ def _note_trained_evaluation_prompts(context: RunContext, progress: Progress) ->
     if not context.recipe.eval.prompts or ancestors.is_empty:
         return
     prompts = context.selection.splitter.evaluation
-    is_trained_on, _ = ancestors.search(Texts.of(prompts), prompts)
+    is_trained_on = ancestors.search(Texts.of(prompts), prompts).certain
     if count := is_trained_on.sum():
         init = context.recipe.drafter.init
         progress.note(f"{init} was trained on {count} prompts of eval.prompts. The evaluation will count them.")

@@ -10,7 +10,6 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from drafthead.data.context import RunContext
-from drafthead.data.hidden_states.cache_cost import TYPICAL_ROW as TYPICAL_ROW
 from drafthead.data.hidden_states.speeds import Speeds
 from drafthead.data.shards import DataFolder, Shard
 from drafthead.errors import InputError, listed

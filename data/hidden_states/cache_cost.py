@@ -7,7 +7,7 @@ states of one token.
 from dataclasses import dataclass
 
 from drafthead.data.hidden_states.speeds import Speeds
-from drafthead.models.costs.flops import Text
+from drafthead.models.costs.text import Text
 
 MAX_DISK_SHARE = 0.5  # of the free disk, that a cache may take unasked
 PAGE_CACHE_SHARE = 0.5  # of the host's memory. The system keeps files of up to this size there

@@ -24,7 +24,7 @@ class HiddenStateSource(ABC):
     """A supplier of the target's final hidden states, and of those at the layers that the drafter taps."""
 
     description: ClassVar[str]
-    """How the terminal describes the hidden states, after the word "features"."""
+    """The words that end the terminal's sentence "The target's hidden states are"."""
     runs_target: ClassVar[bool]
     """Whether this process runs the target's layers. If not, training needs only the embedding and the head."""
 

@@ -23,7 +23,6 @@ from drafthead.models.batch import Document
 from drafthead.models.target.manager import TargetManager
 from drafthead.run_dir import RunFolder
 
-AUTHOR = AUTHOR_NAME_KEY
 # The target reads this many of the first release's replies. They are its own if it would have written this share of
 # them. The share is small, as most may be logged tool calls.
 UNCHECKED_REPLIES_READ = 32

@@ -8,6 +8,7 @@ from drafthead.data.context import plan_data
 from drafthead.data.prepare import prepare_data
 from drafthead.data.reader import SEED_PROMPTS, read_conversations
 from drafthead.data.shards import Shard
+from drafthead.data.splits.pool import Pool
 from drafthead.errors import InputError
 from support import tiny
 
@@ -86,7 +87,7 @@ def test_too_many_conversations_without_answers_stop_the_run(prepare, tmp_path):
     records = [{"prompt": text, "completion": " ban den" * (i % 2)} for i, text in enumerate(tiny.prompts(30, 5))]
     overrides = [f"data.sources=[{tiny.write_jsonl(tmp_path / 's.jsonl', records)}]", "data.regenerate=false"]
     overrides += ["data.batch_size=8"]
-    with pytest.raises(InputError, match=r"cannot be used: \d+ no answer.*s\.jsonl, line") as stop:
+    with pytest.raises(InputError, match=r"cannot be used: no answer.*: \d+ .*s\.jsonl, line") as stop:
         prepare(*overrides)
     assert len(list(tmp_path.glob("run/data/train-*.json"))) == 1  # it did not wait for the rest
     assert prepare(*overrides, stop.value.cure.split()[-1].rstrip(".")).counts.samples
@@ -107,6 +108,12 @@ def test_a_second_run_writes_only_the_missing_shard(prepare, tmp_path, monkeypat
     assert written == ["train-00001"]
 
 
+def test_a_second_run_does_not_parse_the_sources_again(prepare, monkeypatch):
+    first = prepare("data.max_samples=4")
+    monkeypatch.setattr(Pool, "of_sources", lambda *_: pytest.fail("It parsed the sources again."))
+    assert prepare("data.max_samples=4").counts == first.counts
+
+
 def test_a_source_that_changed_under_the_same_name_is_read_again(prepare, tmp_path):
     for seed in (5, 6):
         source = tiny.write_jsonl(tmp_path / "source.jsonl", tiny.prompts(12, seed))
@@ -114,7 +121,9 @@ def test_a_source_that_changed_under_the_same_name_is_read_again(prepare, tmp_pa
 
 
 def test_when_every_prompt_is_too_long_it_says_so(prepare):
-    with pytest.raises(InputError, match=r"Nothing is left .*24 prompt fills data\.max_length"):
+    with pytest.raises(
+        InputError, match=r"Nothing is left .*in all 24 conversations, the prompt fills data\.max_length"
+    ):
         prepare("data.max_length=5")
 
 

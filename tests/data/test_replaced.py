@@ -93,7 +93,7 @@ def test_eval_refuses_a_folder_with_someone_elses_file_before_any_work(cli, whol
     drafter = whole_run("drafter.method=eagle3")
     run.mkdir()
     (run / name).write_text(text)
-    monkeypatch.setattr(EvalJob, "hold", lambda *_: pytest.fail("It began to evaluate."))
+    monkeypatch.setattr(EvalJob, "run", lambda *_: pytest.fail("It began to evaluate."))
     result = cli("eval", drafter, "--output", run)
     assert result.code == 2
     assert f"{name} was not written by drafthead" in result.err
