@@ -3,9 +3,15 @@
 import pytest
 import torch
 
+from drafthead.configs.sections.drafter import DrafterSettings
+from drafthead.configs.sections.target import TargetSettings
 from drafthead.errors import InputError
+from drafthead.export.exporter import export_drafter
+from drafthead.export.opening import open_drafter
 from drafthead.models.drafters.checkpoint import Record, TrainedDrafter
-from support import toy_method
+from drafthead.models.drafters.registry import build, configure
+from drafthead.models.target.model import load_target
+from support import tiny, toy_method, twins
 
 
 def trained(network, target):
@@ -28,6 +34,24 @@ def test_the_fingerprint_follows_every_weight(target, any_drafter):
         weight.add_(1)
         fingerprints.append(drafter.fingerprint)
     assert len(set(fingerprints)) == len(fingerprints)
+
+
+@pytest.mark.parametrize("engine", ["vllm", "nxdi"])
+@pytest.mark.parametrize(
+    "settings", [{"method": "eagle3", "taps": [2, 5]}, {"method": "eagle"}, {"method": "medusa"}], ids=str
+)
+def test_an_export_has_its_drafters_fingerprint(settings, engine, tmp_path):
+    """An export may fold scales into a weight, add a tap, spread a head over the vocabulary, or copy the target's."""
+    folder = tiny.save(tiny.random_model(num_hidden_layers=8), tmp_path / "target")
+    target = load_target(TargetSettings(model=str(folder)))
+    network = build(configure(DrafterSettings(vocab_size=32, **settings), target.identity, target.layer_config))
+    network.tie_to_target(target.embedding, target.teacher.weight)
+    if not network.config.borrows_head:
+        network.vocabulary.add_(250)
+    network.condition(twins.batch_of(target, network, twins.documents(target, 1)))  # which sets the scales
+    drafter = trained(network, target)
+    export_drafter(drafter, engine, tmp_path / "export")
+    assert open_drafter(tmp_path / "export").fingerprint == drafter.fingerprint
 
 
 @pytest.mark.parametrize("any_drafter", [toy_method.NAME], indirect=True)
