@@ -19,7 +19,7 @@ TOY = [f"drafter.method={NAME}", "drafter.anchors=8", "train.learning_rate=0.01"
 
 @pytest.fixture(scope="module", autouse=True)
 def toys():
-    with toy_method(), toy_engine(NAME, traits=["tap_count"]):  # the method reads two taps
+    with toy_method(), toy_engine(NAME):  # the method reads two taps
         yield
 
 

@@ -22,7 +22,6 @@ Version = tuple[int, ...]
 BYTES_PER_WEIGHT = 2  # engines hold weights in half precision
 USUAL_WEIGHT_SHARE = 0.5  # of a device's memory; the rest is for the KV cache
 LARGEST_WEIGHT_SHARE = 0.8  # when the machine has no more devices
-USUAL_NUM_TAPS = 3
 MIN_LAYERS_FOR_PUBLISHED_TAPS = 7
 
 
@@ -46,6 +45,7 @@ class Mode:
     only_families: Collection[str] = ()  # the targets' model types that it serves, if not all
     excluded_families: Collection[str] = ()
     needs_target_family: bool = False  # it builds the drafter with the target's class
+    num_taps: int | None = None  # how many taps a drafter must have, if not any number
     fixed_taps: bool = False  # it reads the published taps, whatever the drafter's config says
     sharded_sizes: Collection[str] = ("num_heads",)  # the `TargetFacts` that the tensor-parallel degree must divide
 
@@ -256,7 +256,7 @@ class Serving:
 
     def _drafter_obstacles(self, mode: Mode) -> Iterator[Obstacle]:
         traits = set(self.shape.traits)
-        if len(self.shape.taps) not in (0, USUAL_NUM_TAPS) and not mode.fixed_taps:
+        if mode.num_taps and self.shape.taps and len(self.shape.taps) != mode.num_taps:
             traits.add("tap_count")
         if unsupported := sorted(traits - set(mode.traits)):
             yield Obstacle(

@@ -45,6 +45,7 @@ _EAGLE3 = Mode(
 _EAGLE3_WITHOUT_NXDI = Mode(
     traits=("norm_before_fc", "norm_before_residual", "own_embedding"),
     only_families=("llama", "gpt_oss"),
+    num_taps=3,
     reduced_head=True,
     copies_embed_head=True,
 )

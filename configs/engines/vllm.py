@@ -17,7 +17,7 @@ NO_TAPS = (
 MODES = {
     "eagle3": Mode(
         traits=(
-            *("attention_bias", "own_embedding", "qk_norm", "sliding_window", "tap_count"),
+            *("attention_bias", "own_embedding", "qk_norm", "sliding_window"),
             *("norm_before_fc", "fc_norm", "norm_before_residual", "norm_output"),
         ),
         excluded_families=NO_TAPS + NO_EMBEDDING,

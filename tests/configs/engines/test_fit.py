@@ -32,6 +32,7 @@ def fitted(*overrides, **facts):
         (["drafter.method=medusa", "train.joint.rnak=4"], ["train.joint.rank"]),
         (["drafter.rebuild_vocabulary=true"], ["drafter.init"]),
         ([NXDI, "drafter.norms=[norm_output]"], ["cannot express", "norm_output", "drafter.norms"]),
+        ([NXDI, "export.nxdi.generation=3", "drafter.taps=[1, 2]"], ["cannot express", "tap_count", "drafter.taps"]),
         (["export.nxdi.generation=4"], ["export.nxdi.generation", "1, 2 or 3"]),
         (["export.nxdi.tp_degree=4"], ["unknown key", "export.nxdi."]),
     ],

@@ -114,4 +114,4 @@ def test_every_version_of_an_engine_has_a_format_for_each_of_its_modes(name):
     spec = engine.spec
     all_settings = [spec.settings_class(**{spec.version_key: version}) for version in spec.versions]
     for settings in [spec.settings_class(), *all_settings]:
-        assert engine.formats(settings).keys() == spec.modes(settings).keys()
+        assert spec.modes(settings).keys() <= engine.formats(settings).keys()
