@@ -14,7 +14,7 @@ from drafthead.configs.sections.target import GenerationSettings
 from drafthead.data.chat.conversation import OPEN_ENDED, STRUCTURED, Conversation, Message
 from drafthead.data.chat.tokenization import Chat
 from drafthead.data.regenerate.local import LocalGenerator, Reply, Request
-from drafthead.data.regenerate.turns import Dialogue, is_fault, unusable, written_turns
+from drafthead.data.regenerate.turns import Dialogue, WrittenTurn, is_fault, unusable, written_turns
 from drafthead.errors import InputError
 from drafthead.eval.result import TextPiece
 from drafthead.files import FORMAT_VERSION, digest, read_versioned, write_text
@@ -94,20 +94,11 @@ class Answers:
         any_answered = False
         for start in range(0, len(dialogues), batch_size):  # batches bound the hidden states that are held at once
             batch = dialogues[start : start + batch_size]
-            for offset, number, request, reply in written_turns(batch, self.chat, self, limits, advance):
+            for written in written_turns(batch, self.chat, self, limits, advance):
                 any_answered = True
-                prompt_index, conversation = prompts[start + offset]
-                question = conversation.messages[conversation.answer_indices[number - 1] - 1]
-                turn = Turn(
-                    prompt_index=prompt_index,
-                    number=number,
-                    task=conversation.task,
-                    style=conversation.style or guess_style(self.chat.message(request, reply.tokens).content),
-                    question=question.content,
-                    request=request,
-                    reply=reply.tokens,
-                )
-                yield turn, reply.features or self._compute_features(turn)
+                prompt_index, conversation = prompts[start + written.dialogue_index]
+                turn = self._make_turn(prompt_index, conversation, written)
+                yield turn, written.reply.features or self._compute_features(turn)
         if not any_answered:
             _refuse_faulty_prompts(dialogues)
 
@@ -119,6 +110,19 @@ class Answers:
         self.store.replies |= {key: reply.tokens for key, reply in new_replies.items()}
         advance(len(keys) - len(new_replies))
         return [new_replies.get(key) or self._stored_reply(key) for key in keys]
+
+    def _make_turn(self, prompt_index: int, conversation: Conversation, written: WrittenTurn) -> Turn:
+        answer_index = conversation.answer_indices[written.number - 1]
+        tokens = written.reply.tokens
+        return Turn(
+            prompt_index=prompt_index,
+            number=written.number,
+            task=conversation.task,
+            style=conversation.style or guess_style(self.chat.message(written.request, tokens).content),
+            question=conversation.messages[answer_index - 1].content,
+            request=written.request,
+            reply=tokens,
+        )
 
     def _is_stored(self, key: str) -> bool:
         """Return whether the store has a reply under this key that the target could have written."""

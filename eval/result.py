@@ -11,8 +11,7 @@ from drafthead.configs.sections.target import GenerationSettings
 from drafthead.errors import InputError
 from drafthead.eval.acceptance.statistics import Acceptance, Gain
 from drafthead.files import FORMAT_VERSION, read_versioned
-from drafthead.models.costs.speedup import Speedup as Speedup
-from drafthead.models.costs.speedup import fastest_tree_index
+from drafthead.models.costs.speedup import Speedup, fastest_tree_index
 from drafthead.models.drafters.checkpoint import Drift
 
 FILE_NAME = "eval.json"

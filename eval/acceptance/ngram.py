@@ -10,9 +10,6 @@ from typing import NamedTuple
 from drafthead.configs.engines.registry import NGRAM_RULE
 from drafthead.eval.acceptance.replay import Rounds
 
-SHORTEST = NGRAM_RULE.shortest
-LONGEST = NGRAM_RULE.longest
-
 Tokens = tuple[int, ...]
 
 

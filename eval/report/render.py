@@ -4,7 +4,6 @@ import io
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import cycle
-from pathlib import Path
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -42,12 +41,6 @@ class Series:
     bars: bool = False
 
 
-def require_room(folder: Path, other: Literal["eval", "bench"]) -> None:
-    from drafthead.eval.report.output_dir import require_replaceable_results
-
-    require_replaceable_results(folder, "eval" if other == "bench" else "bench")
-
-
 def render(template: str, **values: object) -> str:
     """Return the page made from `template`, which is a file in `templates/` that extends `base.html`."""
     environment = Environment(
@@ -68,13 +61,11 @@ def plot(
     ticks: Sequence[float] | None = None,
     log_x: bool = False,
     reference_line: float | None = None,
-    level: float | None = None,
 ) -> Markup:
     """Return a plot as inline SVG. `reference_line` is the height of a horizontal line to compare with."""
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 
-    reference_line = level if reference_line is None else reference_line
     buffer = io.StringIO()
     with rc_context(PLOT_STYLE):  # type: ignore[arg-type]
         figure = Figure(figsize=(4.8, 3))

@@ -98,10 +98,6 @@ class ServedSpeedup(SpeedupFigures, frozen=True):
         """What is drafted, in words: "a tree of 15" or "depth 3"."""
         return f"a tree of {self.nodes}" if self.nodes else f"depth {self.depth}"
 
-    @property
-    def shape(self) -> str:
-        return self.drafts_label
-
 
 class Speedup(BaseModel, frozen=True):
     """The predicted speed-up of one drafter on one kind of hardware. Its own figures are the best chain's."""
