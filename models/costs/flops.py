@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from drafthead.models.costs.sizes import Size
-from drafthead.models.costs.text import Text as Text
-from drafthead.models.costs.text import attention_flops
+from drafthead.models.costs.text import Text, attention_flops
 from drafthead.models.drafters.base import Drafter
 
 LONG_ENOUGH = 0.005  # the seconds of one product, beside which starting it costs nothing

@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,22 +14,28 @@ from drafthead.models.decoding.tree import Tree
 from drafthead.models.drafters.base import ChooseDrafts, Drafter, DraftPass
 
 
+class LastRow(NamedTuple):
+    """What a round starts from. Each tensor has one row: the last that the target has verified."""
+
+    root: Tensor  # the token that the target has just written
+    states: Tensor  # from which the first depth is drafted
+    hidden: Tensor  # which the second depth reads
+
+
 @dataclass
 class DecodingState:
-    """What an autoregressive drafter knows of one sequence. The tensors have one row, the last verified one."""
+    """What an autoregressive drafter knows of one sequence."""
 
     cache: KVCache
     num_rows: int = 0  # that the target has verified
-    root: Tensor | None = None  # the token that the target has just written
-    states: Tensor | None = None  # from which the first depth is drafted
-    hidden: Tensor | None = None  # which the second depth reads
+    last_row: LastRow | None = None
 
 
 class AutoregressiveDrafter(Drafter):
     """A drafter whose round is one cached `step` for each depth."""
 
     @abstractmethod
-    def read(self, features: Features, tokens: Tensor) -> Tensor:
+    def encode_rows(self, features: Features, tokens: Tensor) -> Tensor:
         """Turn the target's features and the tokens of n rows into the `hidden` that `step` takes at depth 1."""
 
     @abstractmethod
@@ -53,17 +60,15 @@ class AutoregressiveDrafter(Drafter):
         num_rows = state.num_rows + len(tokens) - 1
         positions = torch.arange(state.num_rows, num_rows, device=tokens.device)
         causal_mask = torch.arange(num_rows, device=tokens.device) <= positions[:, None]
-        hidden = self.read(features, tokens[:-1])
+        hidden = self.encode_rows(features, tokens[:-1])
         states, hidden = self.step(0, tokens[1:], hidden, positions, causal_mask, state.cache)
         state.num_rows = num_rows
-        state.root = tokens[-1:]
-        state.states = states[-1:]
-        state.hidden = hidden[-1:]
+        state.last_row = LastRow(root=tokens[-1:], states=states[-1:], hidden=hidden[-1:])
 
     def propose(self, state: DecodingState, tree: Tree, choose: ChooseDrafts) -> list[int]:
-        assert state.root is not None and state.states is not None and state.hidden is not None
-        drafts = self.draft_children(tree, 0, state.states, state.root, choose)
-        hidden = state.hidden
+        assert state.last_row is not None, "A round needs `extend` first."
+        root, states, hidden = state.last_row
+        drafts = self.draft_children(tree, 0, states, root, choose)
         cached_nodes: list[int] = []
         for depth_index in range(1, tree.depth):
             # The nodes of the depth before that have children. Each gets a slot, and reads its own parent's `hidden`.
@@ -97,10 +102,10 @@ class AutoregressiveDrafter(Drafter):
         tokens = tokens.flatten()
         features = features[torch.zeros_like(tokens)]
         causal_mask = tokens.new_ones(len(tokens), context + len(tokens), dtype=torch.bool).tril(context)
-        earlier_hidden = self.read(features, tokens)
+        earlier_hidden = self.encode_rows(features, tokens)
 
         def run() -> object:
-            hidden = earlier_hidden if depth_index else self.read(features, tokens)
+            hidden = earlier_hidden if depth_index else self.encode_rows(features, tokens)
             states, _ = self.step(depth_index, tokens, hidden, positions, causal_mask, cache)
             return self.logits(states[-num_scored:], depth_index, tokens[-num_scored:]).argmax(-1).tolist()
 

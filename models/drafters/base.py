@@ -29,7 +29,7 @@ from drafthead.models.costs.sizes import multiplied_weights
 from drafthead.models.costs.text import Text, attention_flops
 from drafthead.models.decoding.kv_cache import KVCache
 from drafthead.models.decoding.tree import Tree
-from drafthead.models.drafters.config import DrafterConfig as DrafterConfig
+from drafthead.models.drafters.config import DrafterConfig
 from drafthead.models.parts import Part
 
 # A deeper draft counts only when those before it are accepted, so it weighs less in the loss.

@@ -88,7 +88,7 @@ class DraftModel(AutoregressiveDrafter):
     def lora_model(self) -> PreTrainedModel:
         return self.lm
 
-    def read(self, features: Features, tokens: Tensor) -> Tensor:
+    def encode_rows(self, features: Features, tokens: Tensor) -> Tensor:
         return tokens
 
     def step(

@@ -50,7 +50,7 @@ class Eagle(EagleBase):
         errors = torch.nn.functional.smooth_l1_loss(states / rms, target_states / rms, reduction="none")
         return [AuxLoss(settings.regression_weight, errors.mean(-1))]
 
-    def read(self, features: Features, tokens: Tensor) -> Tensor:
+    def encode_rows(self, features: Features, tokens: Tensor) -> Tensor:
         return features.final.float()
 
     def _fc_inputs(self, sample: Batch) -> list[Tensor]:

@@ -59,7 +59,7 @@ class Eagle3(EagleBase):
     def head(self, depth_index: int) -> Tensor:
         return self.target_head if self.lm_head is None else self.lm_head.weight
 
-    def read(self, features: Features, tokens: Tensor) -> Tensor:
+    def encode_rows(self, features: Features, tokens: Tensor) -> Tensor:
         return self._fuse(self._normed_taps(features))
 
     def training_flops(self, text: Text, depth: int) -> float:

@@ -57,7 +57,7 @@ class EagleBase(AutoregressiveDrafter):
     def unroll(self, batch: Batch) -> Tensor:
         # Rows meet only through the first depth's keys and values, so all else runs on the anchors alone.
         attention = self.self_attn
-        inputs, residual = self._layer_input(batch.next_tokens, self.read(batch.features, batch.tokens))
+        inputs, residual = self._layer_input(batch.next_tokens, self.encode_rows(batch.features, batch.tokens))
         of_rows, of_depths = attention.project_tokens(self._token_input(batch.next_tokens), batch)
         context = Context.of(attention.keys_values(inputs, batch.positions, of_rows), batch)
         inputs = inputs.index_select(0, batch.anchors)

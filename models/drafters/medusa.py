@@ -60,7 +60,7 @@ class Medusa(AutoregressiveDrafter):
         final = batch.features.final[batch.anchors].float()
         return torch.stack([self._apply_blocks(depth_index, final) for depth_index in range(batch.depth)], dim=1)
 
-    def read(self, features: Features, tokens: Tensor) -> Tensor:
+    def encode_rows(self, features: Features, tokens: Tensor) -> Tensor:
         return features.final.float()
 
     def step(

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 import torch
 from torch import nn
-from torch.nn.functional import binary_cross_entropy_with_logits, scaled_dot_product_attention
+from torch.nn.functional import binary_cross_entropy_with_logits
 from transformers import LlamaConfig
 
 from drafthead.configs.methods import MethodSettings, MethodSpec, register_method, unregister_method
@@ -48,9 +48,13 @@ class ToyLayer(nn.Module):
     def forward(self, blocks, context, attention_mask):
         """`blocks` are [anchors, slots, hidden], and `attention_mask` is [anchors, 1, context rows + slots]."""
         normed = self.norm(blocks)
-        of_context = self.key_value(context).expand(len(blocks), -1, -1)
-        keys, values = torch.cat([of_context, self.key_value(normed)], dim=1).chunk(2, dim=-1)
-        blocks = blocks + scaled_dot_product_attention(self.query(normed), keys, values, attention_mask)
+        queries = self.query(normed) / normed.shape[-1] ** 0.5
+        context_keys, context_values = self.key_value(context).chunk(2, dim=-1)
+        block_keys, block_values = self.key_value(normed).chunk(2, dim=-1)
+        scores = torch.cat([torch.einsum("ash,rh->asr", queries, context_keys), queries @ block_keys.mT], dim=-1)
+        weights = scores.masked_fill(~attention_mask, -torch.inf).softmax(-1)
+        on_context, on_block = weights.split([len(context), blocks.shape[1]], dim=-1)
+        blocks = blocks + torch.einsum("asr,rh->ash", on_context, context_values) + on_block @ block_values
         return blocks + self.feed_forward(self.norm(blocks))
 
 
