@@ -48,11 +48,14 @@ def test_a_missing_compiler_is_explained(monkeypatch):
 
 @pytest.mark.gpu
 @NEEDS_GPU
-def test_a_compiled_run_on_a_gpu_learns_as_on_the_cpu(recipe, recipe_file, target, tmp_path):
-    job.train(plan_run(recipe(), target))
+def test_a_compiled_run_on_a_gpu_learns_as_on_the_cpu(cli, recipe_file, tmp_path):
+    """The recipe's own two held-out prompts give too few rounds to tell a drafter that has learnt."""
+    run = ["run", recipe_file, "data.held_out_samples=40", "eval.trees=[]", "--json"]
+    on_cpu = json.loads(cli(*run, f"output={tmp_path / 'cpu'}").out)["acceptance_length"]
     overrides = f"output={tmp_path / 'gpu'}", "train.precision=auto", "target.dtype=float32", "train.compile=true"
-    done = on_gpu("drafthead", "run", recipe_file, *overrides, "--json")
+    done = on_gpu("drafthead", *run, *overrides)
     assert done.returncode == 0, done.stderr
-    assert json.loads(done.stdout)["acceptance_length"] > 1
-    losses = [[line["loss"] for line in metrics(tmp_path / name)] for name in ("gpu", "run")]
+    assert on_cpu > 1.1
+    assert json.loads(done.stdout)["acceptance_length"] == pytest.approx(on_cpu, rel=0.05)
+    losses = [[line["loss"] for line in metrics(tmp_path / name)] for name in ("gpu", "cpu")]
     assert losses[0] == pytest.approx(losses[1], rel=0.1)
