@@ -8,13 +8,15 @@ from support.cuda import NEEDS_SIMULATION, simulated
 from support.runs import ROOT, python
 
 SCRIPT = ROOT / "benchmarks/gpu/run.py"
+GPU_MARK = re.compile(r"marks?\s*=\s*ON_GPU|mark\.gpu")
 
 
 @NEEDS_SIMULATION
 def test_the_gpu_tests_pass():
     """Whole runs are left out: they have simulated twins, and compiling needs a real device."""
     options = ["-m", "gpu", "-k", "not test_runs and not compiled_run", "-q", "-p", "no:cacheprovider"]
-    done = simulated("pytest", *options, "cuda", "train/test_fast_paths.py")
+    files = [path for path in sorted(ROOT.glob("tests/**/test_*.py")) if GPU_MARK.search(path.read_text())]
+    done = simulated("pytest", *options, *files)
     assert done.returncode == 0, done.stdout
     assert re.search(r"^\d+ passed, \d+ deselected", done.stdout, re.MULTILINE), done.stdout
 
