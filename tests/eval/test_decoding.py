@@ -140,4 +140,4 @@ def test_replay_accepts_a_written_token_with_probability_q_over_p(target, any_dr
 def test_drafts_stay_greedy_where_no_engine_samples_them(cli, finished_run):
     result = cli("eval", finished_run, "--temperature", 1, "--top-k", 5, "--top-p", 0.9, "--drafts", "sampled")
     assert "No engine samples the drafts of medusa" in result.err
-    assert "temperature 1, top-k 5, top-p 0.9, greedy drafts" in result.out
+    assert "temperature 1, top-k 5 and top-p 0.9, with greedy drafts" in result.out
