@@ -5,13 +5,19 @@ BIN := $(VENV)/bin
 SOURCES := $(shell find cli configs core data eval export models train -type d -not -name __pycache__)
 INSTALL := $(BIN)/python -m pip install --quiet --config-settings editable_mode=strict --editable
 
-.PHONY: quickstart test test-gpu test-vllm test-nxdi test-peers bench lint docs install
+.PHONY: quickstart test test-all test-gpu test-vllm test-nxdi test-peers bench lint docs install
 
 quickstart: install  # takes overrides: make quickstart ARGS="drafter.method=medusa output=runs/medusa"
 	@$(BIN)/drafthead run quickstart $(ARGS)
 
-test: $(VENV)/dev-tools  # tiny models gain nothing from threads, so each core gets a process
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n logical --maxprocesses 4 --dist worksteal $(ARGS)
+# Tiny models gain nothing from threads, so each core gets a process.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n logical --maxprocesses 4 --dist worksteal
+
+test: $(VENV)/dev-tools
+	$(PYTEST) -m 'not slow' $(ARGS)
+
+test-all: $(VENV)/dev-tools
+	$(PYTEST) $(ARGS)
 
 test-gpu: $(VENV)/dev-tools  # make test-gpu ARGS="--output gpu.json"
 	$(BIN)/python benchmarks/gpu/run.py $(ARGS)

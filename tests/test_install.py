@@ -74,7 +74,7 @@ def test_installed_from_git_or_a_wheel_it_is_whole_and_runs_the_quickstart(targe
     for arguments in (["init"], ["add", "."], ["commit", "-m", "The working tree"]):
         git(clone, *arguments)
 
-    for line in re.findall(r"^pip (?:install|wheel) .*", (ROOT / "docs/install.md").read_text(), re.MULTILINE):
+    for line in re.findall(r"^pip (?:install|wheel) .*", (ROOT / "docs/walkthrough.md").read_text(), re.MULTILINE):
         words = [word.replace("URL", clone.as_uri()) for word in line.split()]
         words = [found for word in words for found in (clone.glob(word) if "*" in word else [word])]
         if words[1] == "install":

@@ -1,98 +1,12 @@
-"""Follow each page as a reader would, in a folder where tiny models and made-up prompts have the names that it uses."""
+"""The manual's examples run, and the commands and keys in its prose are real."""
 
-import json
 import re
-import shlex
-import shutil
-from contextlib import ExitStack, chdir
-from itertools import dropwhile
-from pathlib import Path
 
 import pytest
-import typer
-import yaml
-from accelerate.commands.launch import launch_command_parser
 
-from drafthead.cli.main import app
-from drafthead.configs.loader import load_recipe, override_export, recipe_keys, shipped
-from drafthead.configs.schema import Recipe
-from drafthead.configs.sections.export import ExportSettings
-from drafthead.eval.bench.guardrails import read_guardrails
-from support import foreign, tiny
-from support.mock_server import MockServer
-from support.mock_writer import MockWriter
+from drafthead.configs.loader import recipe_keys
+from support.manual import COMMANDS, Reader, commands_in, flags_in, flags_in_synopsis, flags_of, parse
 from support.runs import ROOT
-
-COMMANDS = typer.main.get_command(app).commands
-MEASURED = {"results", "benchmarks"}  # their commands are those behind figures, and need the real models
-FROM_NOTHING = {"install", "walkthrough", "python"}  # the other pages take a finished run for granted
-RECORDS = {"walkthrough": "prompts.jsonl", "sources": "histories.jsonl"}  # the file that a JSON block is a line of
-TARGETS = ["MODEL", "TARGET", "HuggingFaceTB/SmolLM2-135M-Instruct", "Qwen/Qwen3-8B", "Qwen/Qwen3-32B"]
-SMALL_MODELS = ["Qwen/Qwen3-0.6B", "Qwen/Qwen3-1.7B"]
-LESS = {
-    "data": {
-        "max_samples": 16,
-        "validation_samples": 4,
-        "held_out_samples": 4,
-        "max_new_tokens": 12,
-        "max_unusable": 0,
-    },
-    "train": {"max_steps": 2, "batch_tokens": 128, "precision": "float32"},
-    "eval": {"max_new_tokens": 12, "limit": 4, "accelerator": "H100"},
-    "tracking": {"wandb": "off"},
-}
-LESS_BY_FLAGS = {
-    "bench": {"--limit": "4", "--concurrency": "2", "--repeats": "3", "--max-repeats": "3"},
-    "eval": {"--limit": "4", "--max-new-tokens": "12", "--accelerator": "H100"},
-}
-
-
-def commands_in(script):
-    """The words of each command, without the variables that are set before it, or a `...` that stands for more."""
-    lines = [shlex.split(line, comments=True) for line in script.replace("\\\n", " ").splitlines()]
-    lines = [[word for word in words if word != "..."] for words in lines if words]
-    return [list(dropwhile(re.compile(r"[A-Z_]+=").match, words)) for words in lines]
-
-
-def flags_of(name):
-    return {flag for option in COMMANDS[name].params for flag in (*option.opts, *option.secondary_opts) if "--" in flag}
-
-
-def flags_in(text):
-    return set(re.findall(r"(?<![\w-])--[a-z][\w-]*", text))
-
-
-def parse(words):
-    """Hold a command to the options, recipe keys and files that it names, without running it."""
-    match words:
-        case ["drafthead", "--version" | "--help"] | [".", ".venv/bin/activate"]:
-            pass
-        case ["drafthead", name, *arguments]:
-            given = COMMANDS[name].make_context(name, arguments).params
-            if name == "export":
-                override_export(ExportSettings(), given["overrides"] or ())
-            elif "overrides" in given:
-                load_recipe(given["name"] if given["name"] in shipped() else "quickstart", given["overrides"] or ())
-        case ["accelerate", "launch", *arguments]:
-            given = launch_command_parser().parse_args(arguments)
-            assert given.module
-            assert (ROOT / (given.config_file or ".")).exists()
-            parse([*given.training_script.split("."), *given.training_script_args])
-        case ["make", target, *settings]:
-            makefile = (ROOT / "Makefile").read_text()
-            assert re.search(rf"^{target}:", makefile, re.MULTILINE), f"no make target {target}"
-            for name, _, value in (setting.partition("=") for setting in settings):
-                assert f"$({name})" in makefile
-                if target == "quickstart":
-                    parse(*commands_in(f"drafthead run quickstart {value}"))
-        case ["python" | ".venv/bin/python", script, *arguments]:
-            source = (ROOT / script).read_text()
-            assert [flag for flag in flags_in(" ".join(arguments)) if f'"{flag}"' not in source] == []
-            load_recipe("quickstart", [word for word in arguments if re.match(r"\w+\.[\w.]+=", word)])
-        case ["sbatch", script, *_]:
-            assert (ROOT / script).exists()
-        case _:
-            pytest.fail(f"no rule for `{shlex.join(words)}`")
 
 
 def test_commands_and_keys_in_the_prose_are_real(page):
@@ -107,118 +21,11 @@ def test_commands_and_keys_in_the_prose_are_real(page):
             assert set(named) <= keys, span
 
 
-class Reader:
-    def __init__(self, page, request, servers):
-        self.page, self.name, self.fixture, self.servers = page, page.path.stem, request.getfixturevalue, servers
-        self.urls = {}
-
-    def read(self):
-        for _, text in self.page.blocks:  # a page may show a file after the command that takes it
-            if name := file_name(text):
-                Path(name).write_text(text)
-        for language, text in self.page.blocks:
-            assert language in ("sh", "python", "yaml", "json", "text"), f"no rule for this block:\n{text}"
-            getattr(self, language)(text)
-
-    def sh(self, text):
-        for words in commands_in(text):
-            if words[0] == "pip":
-                assert self.name == "install"
-                assert words[1] in ("install", "wheel")  # tests/test_install.py runs those
-            elif words[:2] == ["vllm", "serve"]:
-                self.vllm(*words[2:])
-            else:
-                parse(words)
-                if words[0] == "drafthead" and self.name not in MEASURED:
-                    self.drafthead(*words[1:])
-
-    def python(self, text):
-        self.provide(text)
-        exec(text, {})
-
-    def yaml(self, text):
-        if file_name(text) == "guardrails.yaml":
-            read_guardrails(Path("guardrails.yaml"))
-        else:
-            Recipe.model_validate({"target": {"model": "MODEL"}} | yaml.safe_load(text))
-
-    def json(self, text):
-        self.provide(RECORDS[self.name])
-        with Path(RECORDS[self.name]).open("a") as source:
-            source.write(text)
-
-    def text(self, text):
-        """The synopsis has every command, and each with exactly its options."""
-        assert self.name == "commands", f"no rule for this block:\n{text}"
-        synopsis, drafting = text.split("\nDRAFTING:")
-        usages = re.split(r"^drafthead ", synopsis.replace("[DRAFTING]", drafting), flags=re.MULTILINE)[1:]
-        real = {name: flags_of(name) - {"--probe"} for name in COMMANDS}
-        assert {usage.split()[0]: flags_in(usage) for usage in usages} == real
-
-    def vllm(self, model, *options):
-        """No engine runs here, so the page's command is held to the one that the export itself gives."""
-        given = dict(zip(options[::2], options[1::2], strict=True))
-        assert model in TARGETS
-        assert set(given) <= {"--port", "--speculative-config"}
-        if config := json.loads(given.get("--speculative-config", "null")):
-            self.provide(config["model"])
-            card = (Path(config["model"]) / "README.md").read_text()
-            real = json.loads(re.search(r"--speculative-config '(.*?)'", card)[1])
-            assert (set(config), config["method"]) == (set(real), real["method"])
-
-    def drafthead(self, name, *arguments):
-        self.provide(" ".join(arguments))
-        arguments = [re.sub(r"\w+://\S+", lambda url: self.server(url[0], name), word) for word in arguments]
-        if name in ("run", "data", "train", "plan"):
-            arguments += [f"{section}={json.dumps(values)}" for section, values in LESS.items()]
-        arguments += [word for pair in LESS_BY_FLAGS.get(name, {}).items() if pair[0] not in arguments for word in pair]
-        done = self.fixture("cli")(name, *arguments)
-        # Timing decides the one gate, and the tiny drafter's skill the other.
-        judged = re.search(r"^No-go|^Inconclusive|below --min-acceptance", done.out + done.err, re.MULTILINE)
-        assert done.code == int(bool(judged)), (name, *arguments, done.out, done.err)
-
-    def server(self, url, command):
-        """A mock's address: the page's own is never called."""
-        if url not in self.urls:
-            mock = MockServer() if command == "bench" else MockWriter(tiny.tokenizer(), models={"Qwen/Qwen3-8B": None})
-            self.urls[url] = self.servers.enter_context(mock).url
-        return self.urls[url]
-
-    def provide(self, text):
-        """Make what a reader would have under each name in this text."""
-        for name in re.findall(r"[\w./-]+", text):
-            if not (path := Path(name)).exists():
-                self.make(name, path)
-
-    def make(self, name, path):
-        if name in ("RECIPE", "mine.yaml"):
-            path.write_text(yaml.safe_dump(LESS | {"target": {"model": "MODEL"}, "output": "runs/made"}))
-            self.provide("prompts.jsonl")
-        elif name in ("prompts.jsonl", "traffic.jsonl", "questions.jsonl"):
-            count = 4 if name == "questions.jsonl" else 40
-            tiny.write_jsonl(path, [{"prompt": text} for text in tiny.prompts(count, seed=name)])
-        elif name == "histories.jsonl":
-            tiny.write_jsonl(path, [{"history": [{"user": text, "bot": " ban"}]} for text in tiny.prompts(40, seed=5)])
-        elif self.name not in FROM_NOTHING and name in ("runs/mine", "runs/old", "runs/new"):
-            shutil.copytree(self.finished_run(), path)
-        elif name in ("ARTIFACT", "DIR"):
-            shutil.copytree(self.finished_run() / "export/vllm", path)
-        elif name == "THEIRS":
-            foreign.specforge(self.finished_run(), None, path)
-
-    def finished_run(self):
-        return self.fixture("deep_run")("eagle3")
+def test_the_synopsis_has_every_command_with_exactly_its_options(pages):
+    ((_, synopsis),) = pages[ROOT / "docs/commands.md"].blocks
+    assert flags_in_synopsis(synopsis) == {name: flags_of(name) - {"--probe"} for name in COMMANDS}
 
 
-def file_name(text):
-    return (found := re.match(r"# (\S+\.yaml)\n", text)) and found[1]
-
-
-def test_the_blocks_run_in_order(page, request, deep_folder, small_folder, tmp_path, monkeypatch):
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    for names, folder in [(TARGETS, deep_folder), (SMALL_MODELS, small_folder)]:
-        for name in names:
-            (tmp_path / name).parent.mkdir(exist_ok=True)
-            (tmp_path / name).symlink_to(folder)
-    with chdir(tmp_path), ExitStack() as servers:
-        Reader(page, request, servers).read()
+@pytest.mark.slow
+def test_the_blocks_run_in_order(page, request):
+    Reader(page, request).read()
