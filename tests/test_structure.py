@@ -1,5 +1,6 @@
 import ast
 import re
+import tomllib
 
 import pytest
 
@@ -33,6 +34,23 @@ def test_imports_follow_the_layers(folder):
     assert files
     for file in files:
         assert set(imported_folders(file.read_text())) <= MAY_IMPORT[folder] | {folder}, file
+
+
+@pytest.mark.parametrize("folder", ["data", "eval", "train"])
+def test_the_stages_name_no_method_and_no_engine(folder):
+    names = re.compile(r"medusa|eagle|draft_?model|vllm|nxdi|neuron|sglang", re.IGNORECASE)
+    files = [*(ROOT / folder).rglob("*.py"), *(ROOT / folder).rglob("*.html")]
+    assert files
+    assert {file: words for file in files if (words := names.findall(file.read_text()))} == {}
+
+
+def test_every_sub_package_is_installed():
+    packages = {"drafthead"}
+    for folder in MAY_IMPORT.keys() - {"core"}:
+        for file in (ROOT / folder).rglob("*.py"):
+            packages.add(".".join(["drafthead", *file.parent.relative_to(ROOT).parts]))
+    settings = tomllib.loads((ROOT / "pyproject.toml").read_text())
+    assert set(settings["tool"]["setuptools"]["packages"]) == packages
 
 
 def test_every_form_of_import_is_seen():
