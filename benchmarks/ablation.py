@@ -16,9 +16,9 @@ from pathlib import Path
 
 from drafthead.cli.terminal import TerminalProgress
 from drafthead.configs.loader import load_recipe
-from drafthead.data.context import plan_data
+from drafthead.data.context import build_context
 from drafthead.data.prepare import prepare_data
-from drafthead.eval.acceptance.statistics import length_of, paired_gain
+from drafthead.eval.acceptance.statistics import paired_gain, pooled_acceptance_length
 from drafthead.files import digest, write_json
 from drafthead.train.checkpoints import Checkpoints
 from drafthead.train.job import build_accelerator
@@ -60,7 +60,7 @@ def arm_contexts(arguments):
     target = None
     for name, overrides in arms.items():
         recipe = load_recipe(arguments.recipe, [*common, *shlex.split(overrides)])
-        contexts[name] = plan_data(recipe, target)
+        contexts[name] = build_context(recipe, target)
         target = contexts[name].target.whole()
     return contexts
 
@@ -115,7 +115,7 @@ def main():
     for name, context in contexts.items():
         result = arm_result(name, context)
         baseline = baseline or result
-        acceptance_length = length_of(result["rounds"])
+        acceptance_length = pooled_acceptance_length(result["rounds"])
         gain = paired_gain(baseline["rounds"], result["rounds"])
         time_ratio = result["seconds"] / baseline["seconds"]
         print(f"| {name} | {result['tokens']:,} | {acceptance_length:.3f} | {gain} | {time_ratio:.2f}x |", flush=True)

@@ -19,7 +19,7 @@ from drafthead.data.chat.tokenization import Chat
 from drafthead.data.reader import EVALUATION_PROMPTS, read_conversations
 from drafthead.eval.acceptance.breakdown import group_by_prompt
 from drafthead.eval.acceptance.rank_tables import walk_chain, walk_tree
-from drafthead.eval.acceptance.statistics import length_of, paired_gain
+from drafthead.eval.acceptance.statistics import paired_gain, pooled_acceptance_length
 from drafthead.eval.decoding import decode
 from drafthead.eval.evaluation import Options, compare
 from drafthead.eval.references import ReplyStore, request_for
@@ -121,12 +121,12 @@ def compare_trees(drafter, target, prompts, options, published_paths, store):
     (searched_trees,) = scorer.search_trees(prompts)
     (tables,) = scorer.tabulate(prompts, task_name="Evaluating")
     chain = group_by_prompt(walk_chain(tables, depth))
-    print(f"Chain of {depth}: {length_of(chain):.3f}")
+    print(f"Chain of {depth}: {pooled_acceptance_length(chain):.3f}")
     print_header("Nodes", "Published", "Searched", "Over the published (paired 95%)", "Over the chain")
     for size in published_trees:
         published = group_by_prompt(walk_tree(tables, published_trees[size]))
         searched = group_by_prompt(walk_tree(tables, searched_trees[size]))
-        lengths = [f"{length_of(rounds):.3f}" for rounds in (published, searched)]
+        lengths = [f"{pooled_acceptance_length(rounds):.3f}" for rounds in (published, searched)]
         print_row(size, *lengths, paired_gain(published, searched), paired_gain(chain, searched))
 
 

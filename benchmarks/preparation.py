@@ -92,7 +92,7 @@ def many_turns(sizes, overrides):
     from drafthead.data.chat.conversation import Conversation, Message
     from drafthead.data.chat.tokenization import Chat
     from drafthead.data.regenerate.local import Reply
-    from drafthead.data.regenerate.turns import answer
+    from drafthead.data.regenerate.turns import answer_conversations
     from drafthead.models.target.model import load_target
 
     recipe = load_recipe("quickstart", overrides)
@@ -112,7 +112,7 @@ def many_turns(sizes, overrides):
                 messages += [Message("user", f"Is it {number}?"), Message("assistant", "Yes.")]
             conversation = Conversation(tuple(messages))
             started = time.process_time()
-            (dialogue,) = answer([conversation], chat, generator, settings, lambda _: None)
+            (dialogue,) = answer_conversations([conversation], chat, generator, settings, lambda _: None)
             seconds = time.process_time() - started
             growth = f" ({seconds / previous_seconds:.1f}x the size before)" if previous_seconds else ""
             print(f"{name}, {size:,} turns, {dialogue.num_tokens:,} tokens: {seconds:.2f} CPU-s{growth}")

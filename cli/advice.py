@@ -11,7 +11,7 @@ from drafthead.models.costs.speedup import Speedup
 from drafthead.models.drafters.checkpoint import TrainedDrafter
 
 
-def instead(evaluation: Evaluation, speedup: Speedup, baseline_command: str | None) -> list[str]:
+def better_alternative(evaluation: Evaluation, speedup: Speedup, baseline_command: str | None) -> list[str]:
     """Return the lines that recommend something else on the hardware of `speedup`, or none if the drafter is best.
 
     `baseline_command` serves the target alone. Without one, the lines speak of the user's own command.
@@ -51,7 +51,7 @@ def after_evaluation(
 ) -> list[str]:
     """Return the advice for the fastest of these drafters."""
     name, speedup = fastest_of(evaluations)
-    return instead(evaluations[name], speedup, _baseline_command(drafters[name], speedup.engine, settings))
+    return better_alternative(evaluations[name], speedup, _baseline_command(drafters[name], speedup.engine, settings))
 
 
 def _baseline_command(drafter: TrainedDrafter, engine: str | None, settings: ExportSettings) -> str | None:

@@ -13,10 +13,10 @@ import typer
 from rich.table import Table
 
 from drafthead.cli import flags
-from drafthead.cli.terminal import TerminalProgress, console, plain, print_json
-from drafthead.configs.loader import read_recipe, shipped
+from drafthead.cli.terminal import TerminalProgress, console, print_json, safe_text
+from drafthead.configs.loader import read_recipe, shipped_recipes
 from drafthead.configs.sections.target import GenerationSettings
-from drafthead.configs.server_url import address_of
+from drafthead.configs.server_url import server_address
 from drafthead.errors import InputError
 from drafthead.files import user_path
 from drafthead.run_dir import RunFolder
@@ -24,7 +24,7 @@ from drafthead.run_dir import RunFolder
 if TYPE_CHECKING:
     from drafthead.eval.bench.comparison import BenchResult
     from drafthead.eval.bench.guardrails import Margins
-    from drafthead.eval.bench.measurement import SideMeasurement, Sides, Workload
+    from drafthead.eval.bench.measurement import BenchWorkload, SideMeasurement, Sides
 
 MAX_CONNECTIONS = 999  # the client's pool has one more, for /metrics
 SHOWN_FIGURES = ("ttft_p50", "ttft_p95", "tpot_p50", "latency_p95", "tokens_per_second", "cost_per_million_tokens")
@@ -69,10 +69,10 @@ def bench(
         raise InputError("Two sides are needed", "Give --baseline and --candidate, or one and --output to save it.")
     _require_positive("--timeout", timeout)
     _require_positive("--price", price)
-    addresses = {side: address_of(side, text) for side, text in side_options.items() if "://" in text}
+    addresses = {side: server_address(side, text) for side, text in side_options.items() if "://" in text}
     sides = {side: _load_saved_side(side, text) for side, text in side_options.items() if side not in addresses}
 
-    workload_options = flags.given(
+    workload_options = flags.passed(
         generation=None if recipe is None else _read_generation(recipe),
         max_new_tokens=max_new_tokens,
         concurrency=None if concurrency is None else _parse_concurrency(concurrency),
@@ -95,7 +95,7 @@ def bench(
         return result
 
     if addresses:
-        from drafthead.eval.bench.runner import MAX_REPEATS, StoppingRule, measure
+        from drafthead.eval.bench.runner import MAX_REPEATS, StoppingRule, measure_sides
 
         rule = StoppingRule(
             margins=margins,
@@ -103,7 +103,7 @@ def bench(
             saved_sides=sides,
             before_more_repeats=compare_and_save,  # so that an interruption loses little
         )
-        sides = measure(addresses, workload, model=model, timeout=timeout, rule=rule, progress=TerminalProgress())
+        sides = measure_sides(addresses, workload, model=model, timeout=timeout, rule=rule, progress=TerminalProgress())
     result = compare_and_save(sides)
     if as_json:
         print_json(summary_json(result))
@@ -134,9 +134,9 @@ def _read_generation(recipe: str) -> GenerationSettings:
     """Return the sampling settings of a recipe file, a run folder or a shipped recipe."""
     path = user_path(recipe)
     if path.is_dir():
-        path = RunFolder.holding(path).recipe
+        path = RunFolder.containing(path).recipe
     if not path.exists():
-        path = shipped().get(recipe, path)
+        path = shipped_recipes().get(recipe, path)
     return read_recipe(path).generation
 
 
@@ -154,26 +154,29 @@ def _parse_concurrency(text: str) -> list[int]:
 
 def _choose_workload(
     saved_side: "SideMeasurement | None", options: Mapping[str, object], prompts_file: Path | None, limit: int | None
-) -> "Workload":
+) -> "BenchWorkload":
     """Return the workload that the options ask for.
 
     A saved side gives the defaults, and an option that disagrees with it is refused before anything is sent.
     """
     from drafthead.data.reader import EVALUATION_PROMPTS, read_conversations
-    from drafthead.eval.bench.measurement import Prompt, Workload, require_same_workload
+    from drafthead.eval.bench.measurement import BenchWorkload, ChatPrompt, require_same_workload
 
     if saved_side and not prompts_file:
         prompts = saved_side.workload.prompts
     else:
-        prompts = [Prompt.of(conversation) for conversation in read_conversations(prompts_file or EVALUATION_PROMPTS)]
+        prompts = [
+            ChatPrompt.from_conversation(conversation)
+            for conversation in read_conversations(prompts_file or EVALUATION_PROMPTS)
+        ]
     defaults = dict(saved_side.workload) if saved_side else {}
-    workload = Workload.model_validate({**defaults, **options, "prompts": prompts[:limit]})
+    workload = BenchWorkload.model_validate({**defaults, **options, "prompts": prompts[:limit]})
     if saved_side:
         require_same_workload(workload, saved_side.workload, subject="The options and the saved result")
     return workload
 
 
-def _choose_margins(guardrails: Path | None, workload: "Workload") -> "Margins":
+def _choose_margins(guardrails: Path | None, workload: "BenchWorkload") -> "Margins":
     from drafthead.eval.bench.guardrails import DEFAULT_MARGINS, read_guardrails
 
     if guardrails is None:
@@ -211,5 +214,5 @@ def _print_verdict(result: "BenchResult", output: Path | None) -> None:
     verdict = verdict_of(result)
     lines = [f"- {finding}" for finding in verdict.findings]
     lines.append(f"Report: {output / REPORT}" if output else "With --output, a report holds every figure.")
-    console().print(plain(verdict.headline, "bold"))
-    console().print(plain("\n".join(lines)))
+    console().print(safe_text(verdict.headline, "bold"))
+    console().print(safe_text("\n".join(lines)))

@@ -34,7 +34,7 @@ MISMATCH_TOPICS = {"target", "tokenizer", "shape"}
 RUNNABLE_TOPICS = {CHANGED, "positions"}
 
 
-class Report(BaseModel, frozen=True):
+class CheckReport(BaseModel, frozen=True):
     """The result of checking one artifact for one engine."""
 
     artifact: str
@@ -59,7 +59,7 @@ def check(
     prompts: str | None = None,
     probe: bool = True,
     progress: Progress = SILENT,
-) -> Report:
+) -> CheckReport:
     """Return what an engine would refuse or misread in an artifact, or in the export of a run folder.
 
     If `target` has weights, the drafter is also run on a few `prompts`, unless `probe` is off.
@@ -72,7 +72,7 @@ def check(
     if trained_folder(path):
         problem = f"It is in drafthead's own format, which {spec.title} does not read"
         findings = [error("format", problem, f"Write its export with `drafthead export --engine {engine}`.")]
-        return Report(artifact=str(path), engine=engine, passed=False, findings=findings, target=None, probe=None)
+        return CheckReport(artifact=str(path), engine=engine, passed=False, findings=findings, target=None, probe=None)
 
     artifact = Artifact(path)
     target_files = TargetFiles(target) if target else None
@@ -85,7 +85,7 @@ def check(
             result = _probe(artifact, target_files.facts.model, prompts, is_unchanged=is_unchanged, progress=progress)
             acceptance = result.acceptance
             findings += result.findings
-    return Report(
+    return CheckReport(
         artifact=str(path),
         engine=engine,
         passed=not _error_topics(findings),
@@ -127,7 +127,7 @@ def _probe(artifact: Artifact, target: str, prompts: str | None, *, is_unchanged
 
 def _probe_prompts(artifact: Artifact, prompts: str | None) -> list[Conversation]:
     """Return a few prompts, spread evenly over the named ones, or else over the run's or the shipped ones."""
-    run = RunFolder.holding(Path(artifact.place))
+    run = RunFolder.containing(Path(artifact.place))
     _, conversations = evaluation_prompts(EvalSettings(prompts=prompts or settings_of(run).prompts), run)
     stride = max(1, len(conversations) // PROBE_PROMPTS)
     return conversations[::stride][:PROBE_PROMPTS]

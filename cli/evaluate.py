@@ -20,7 +20,7 @@ from drafthead.eval.result import FILE_NAME, Evaluation
 from drafthead.eval.scorer import common_depth
 from drafthead.eval.speedup import with_predictions
 from drafthead.eval.wording import count_of
-from drafthead.export.opening import doubts, open_drafter
+from drafthead.export.opening import import_cautions, open_drafter
 from drafthead.export.provenance.stored import stored_settings
 from drafthead.files import FORMAT_VERSION, write_json
 from drafthead.models import ranks
@@ -115,7 +115,7 @@ def open_drafters(paths: Sequence[str], target: str | None, progress: Progress) 
     for path in other_paths:
         drafters[path] = open_drafter(path, target or first.record.target.model)
     for drafter in drafters.values():
-        for doubt in doubts(drafter):
+        for doubt in import_cautions(drafter):
             progress.note(doubt)
     return drafters
 
@@ -212,7 +212,7 @@ def _describe_acceptance(name: str, evaluation: Evaluation) -> str:
 
 
 def _run_of(path: str) -> RunFolder:
-    return RunFolder.holding(Path(path))
+    return RunFolder.containing(Path(path))
 
 
 def _first_run(drafters: Mapping[str, TrainedDrafter]) -> RunFolder:

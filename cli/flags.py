@@ -7,7 +7,7 @@ import typer
 from typer.core import TyperCommand, TyperOption
 
 from drafthead.configs.engines.registry import ENGINE_SPECS, engine_spec
-from drafthead.configs.loader import shipped, with_flags
+from drafthead.configs.loader import shipped_recipes, with_flags
 from drafthead.configs.sections.base import MAX_DEPTH, MAX_NODES
 from drafthead.configs.sections.eval import Drafts
 from drafthead.configs.sections.target import GenerationSettings
@@ -30,7 +30,9 @@ class CommandWithEngine(TyperCommand):
 
 
 # Recipes.
-RecipeName = Annotated[str, typer.Argument(metavar="RECIPE", help=f"A YAML file, or one of: {', '.join(shipped())}.")]
+RecipeName = Annotated[
+    str, typer.Argument(metavar="RECIPE", help=f"A YAML file, or one of: {', '.join(shipped_recipes())}.")
+]
 Overrides = Annotated[
     list[str] | None, typer.Argument(metavar="[key=value]...", help="Changes to the recipe, such as train.epochs=2.")
 ]
@@ -63,7 +65,7 @@ TreePrompts = Annotated[
 ]
 
 
-def given(**flags: object) -> dict[str, object]:
+def passed(**flags: object) -> dict[str, object]:
     """Return those of these flags that the user passed. The others are None."""
     return {name: value for name, value in flags.items() if value is not None}
 
@@ -86,9 +88,9 @@ class DraftingFlags:
     @property
     def generation_changes(self) -> dict[str, object]:
         """The flags that override keys of the recipe's `generation` section."""
-        return given(temperature=self.temperature, top_k=self.top_k, top_p=self.top_p)
+        return passed(temperature=self.temperature, top_k=self.top_k, top_p=self.top_p)
 
     @property
     def eval_changes(self) -> dict[str, object]:
         """The flags that override keys of the recipe's `eval` section."""
-        return given(drafts=self.drafts)
+        return passed(drafts=self.drafts)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from drafthead.cli.evaluate import open_drafters, options_for, settings_of
 from drafthead.cli.flags import DraftingFlags
-from drafthead.cli.terminal import HIGHLIGHT, console, plain
+from drafthead.cli.terminal import HIGHLIGHT, console, safe_text
 from drafthead.configs.loader import with_flags
 from drafthead.data.chat.conversation import Conversation
 from drafthead.errors import InputError
@@ -30,7 +30,7 @@ def generate_reply(
     """Answer a prompt by speculative decoding with the drafter at `path`, and print the reply as it grows."""
     drafters = open_drafters([path], target, progress)
     drafter = drafters[path]
-    run = RunFolder.holding(Path(path))
+    run = RunFolder.containing(Path(path))
     # `max_new_tokens` stays out of these settings. With the run's own, the search finds the evaluation's tree.
     settings = with_flags(settings_of(run), drafting.eval_changes)
     options = options_for(drafters, settings, drafting)
@@ -60,7 +60,7 @@ def _stream_reply(scorer: Scorer, prompt: str, max_new_tokens: int) -> None:
 
     stdout = console()
     for piece in text_pieces(chat, decode_and_count()):
-        stdout.print(plain(piece.text, HIGHLIGHT if piece.drafted else ""), end="")
+        stdout.print(safe_text(piece.text, HIGHLIGHT if piece.drafted else ""), end="")
     stdout.print()
 
     score = summarize([accepted_by_round[1:]], tree.depth)  # the first token comes from the prefill, and not a round

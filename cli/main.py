@@ -13,7 +13,7 @@ from drafthead.cli import flags
 from drafthead.cli.bench import bench
 from drafthead.cli.errors import explain
 from drafthead.cli.plan import plan
-from drafthead.cli.terminal import TerminalProgress, console, plain, print_json
+from drafthead.cli.terminal import TerminalProgress, console, print_json, safe_text
 from drafthead.configs.accelerators import ACCELERATORS
 from drafthead.configs.loader import load_recipe, override_export, with_flags
 from drafthead.configs.sections.base import MAX_DEPTH
@@ -163,7 +163,7 @@ def evaluate(
         top_p=top_p,
         drafts=drafts,
     )
-    changes = drafting.eval_changes | flags.given(
+    changes = drafting.eval_changes | flags.passed(
         prompts=prompts,
         max_new_tokens=max_new_tokens,
         limit=limit,
@@ -326,13 +326,13 @@ def main() -> None:
             _leave_process_group()
         raise
     except Stopped as stop:
-        console(stderr=True).print(plain(str(stop)))
+        console(stderr=True).print(safe_text(str(stop)))
         sys.exit(stop.exit_code)
     except Exception as error:
         explained = explain(error)
         if explained is None:
             raise
-        console(stderr=True, every_rank=True).print(plain("error:", "bold red"), plain(str(explained)))
+        console(stderr=True, every_rank=True).print(safe_text("error:", "bold red"), safe_text(str(explained)))
         sys.exit(explained.exit_code)
 
 

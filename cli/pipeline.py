@@ -12,11 +12,11 @@ from drafthead.data.context import RunContext
 from drafthead.eval.report.output_dir import require_replaceable_results
 from drafthead.eval.report.render import REPORT
 from drafthead.eval.result import Evaluation
-from drafthead.export.exporter import Export, export_drafter, kept_export
-from drafthead.export.provenance.measured import measurement
+from drafthead.export.exporter import Export, export_drafter, refresh_export
+from drafthead.export.provenance.measured import summarize_evaluation
 from drafthead.files import digest
 from drafthead.models import ranks
-from drafthead.models.device import free_memory, if_out_of_memory
+from drafthead.models.device import explaining_out_of_memory, free_memory
 from drafthead.models.drafters.checkpoint import TrainedDrafter
 from drafthead.models.target.model import Target
 from drafthead.progress import SILENT, Progress
@@ -48,10 +48,12 @@ def run(recipe: Recipe, force: bool = False, progress: Progress = SILENT) -> Run
             drafter = train(context, force, progress, tracking)
             free_memory()
             ranks.wait()  # a target that is spread over devices takes every rank's
-            with if_out_of_memory("evaluating", "Lower eval.max_new_tokens, or set target.device_map=auto."):
-                evaluation = context.target.on_holders(partial(_evaluate, context, drafter, tracking, progress))
+            with explaining_out_of_memory("evaluating", "Lower eval.max_new_tokens, or set target.device_map=auto."):
+                evaluation = context.target.run_with_whole_target(
+                    partial(_evaluate, context, drafter, tracking, progress)
+                )
         context.target.release()  # the export of a merged target loads it anew
-        exports = ranks.by_first(partial(_export, context.recipe, drafter, evaluation))
+        exports = ranks.run_on_first_rank(partial(_export, context.recipe, drafter, evaluation))
     return RunResult(drafter, evaluation, exports)
 
 
@@ -86,7 +88,7 @@ def _evaluation_key(job: EvalJob, drafter: TrainedDrafter) -> str:
 
 def _evaluation_target(context: RunContext, drafter: TrainedDrafter) -> Target:
     """Return the target to evaluate on, with the drafter's adapter. On a CPU it is in float32, for an exact replay."""
-    embed_head = context.target.ends
+    embed_head = context.target.embed_head
     if embed_head.device.type == "cpu" and embed_head.embedding.dtype != torch.float32:
         target = drafter.load_target(embed_head.identity.model)
     else:
@@ -103,8 +105,8 @@ def _export(recipe: Recipe, drafter: TrainedDrafter, evaluation: Evaluation) -> 
     exports = []
     for engine in dict.fromkeys(recipe.export.engines):
         folder = RunFolder(recipe.output).export / engine
-        measured = measurement(evaluation.model_dump(), engine)
-        export = kept_export(drafter, engine, folder, recipe.export, measured)
+        measured = summarize_evaluation(evaluation.model_dump(), engine)
+        export = refresh_export(drafter, engine, folder, recipe.export, measured)
         if export is None:
             export = export_drafter(drafter, engine, folder, settings=recipe.export, measured=measured)
         exports.append(export)

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from drafthead.cli import flags
-from drafthead.cli.terminal import console, plain, print_json
+from drafthead.cli.terminal import console, print_json, safe_text
 from drafthead.configs.accelerators import ACCELERATORS
 from drafthead.configs.engines.registry import engine_spec
 from drafthead.configs.loader import load_recipe, with_flags
@@ -60,7 +60,7 @@ def plan(
         _compute_lines(report),
         _closing_lines(report),
     ]
-    console().print(plain("\n\n".join("\n".join(lines) for lines in sections)))
+    console().print(safe_text("\n\n".join("\n".join(lines) for lines in sections)))
 
 
 def _run_lines(report: Report) -> Iterator[str]:

@@ -11,9 +11,9 @@ from typing import NamedTuple
 from rich.table import Column, Table
 
 from drafthead.cli import advice
-from drafthead.cli.checking import Report
+from drafthead.cli.checking import CheckReport
 from drafthead.cli.pipeline import RunResult
-from drafthead.cli.terminal import HIGHLIGHT, console, plain
+from drafthead.cli.terminal import HIGHLIGHT, console, safe_text
 from drafthead.configs.engines.registry import engine_spec
 from drafthead.configs.stored_keys import AUTHOR_NAME_KEY
 from drafthead.data.prepare import PreparedData
@@ -60,7 +60,7 @@ def show_samples(data: PreparedData, count: int, stderr: bool) -> None:
     """Print this many training samples, with the tokens that the drafter learns from in colour or in brackets."""
     output = console(stderr)
     dataset = data.train
-    tokenizer = dataset.target.ends.tokenizer
+    tokenizer = dataset.target.embed_head.tokenizer
     count = min(count, len(dataset))
     for index in range(count):
         document = dataset[index * len(dataset) // count]  # spread out, because shards go from short to long
@@ -70,7 +70,7 @@ def show_samples(data: PreparedData, count: int, stderr: bool) -> None:
             text = str(tokenizer.decode(tokens.tolist()))
             if is_supervised and not output.color_system:
                 text = f"⟦{text}⟧"
-            output.print(plain(text, HIGHLIGHT if is_supervised else "dim"), end="")
+            output.print(safe_text(text, HIGHLIGHT if is_supervised else "dim"), end="")
         output.print("\n")
 
 
@@ -115,12 +115,12 @@ def show_export(export: Export) -> None:
     _print_lines(f"The export is in {export.folder}. To serve it, run:", f"  {export.serve_command}", *export.cautions)
 
 
-def show_check(report: Report) -> None:
+def show_check(report: CheckReport) -> None:
     """Print the findings of `drafthead check`, and then whether the drafter passes."""
     for finding in report.findings:
         colour = "bold red" if finding.severity == "error" else "yellow"
-        label = plain(f"{finding.severity} ({finding.topic}):", colour)
-        console().print(label, plain(f"{finding.problem}\n  {finding.cure}"))
+        label = safe_text(f"{finding.severity} ({finding.topic}):", colour)
+        console().print(label, safe_text(f"{finding.problem}\n  {finding.cure}"))
     if probe := report.probe:
         _print_lines(
             f"In a short greedy run on {count_of(probe.prompts, 'prompt')}, "
@@ -132,7 +132,7 @@ def show_check(report: Report) -> None:
             line += " Pass --target MODEL to compare it with that model, and to run it if the weights are there."
         _print_lines(line)
     outcome = "passes" if report.passed else "fails"
-    console().print(plain(f"{report.artifact} {outcome} the check for {engine_spec(report.engine).title}.", "bold"))
+    console().print(safe_text(f"{report.artifact} {outcome} the check for {engine_spec(report.engine).title}.", "bold"))
 
 
 def show_run(result: RunResult, run: RunFolder) -> None:
@@ -154,9 +154,9 @@ def show_run(result: RunResult, run: RunFolder) -> None:
     baseline_commands = {export.folder.name: export.baseline_command for export in result.exports}
     for engine, speedup in evaluation.speedup_by_engine.items():
         if engine in baseline_commands:
-            show_advice(advice.instead(evaluation, speedup, baseline_commands[engine]))
+            show_advice(advice.better_alternative(evaluation, speedup, baseline_commands[engine]))
     if not result.exports and evaluation.speedup:
-        show_advice(advice.instead(evaluation, evaluation.speedup, None))
+        show_advice(advice.better_alternative(evaluation, evaluation.speedup, None))
 
 
 def _print_comparison(evaluations: Mapping[str, Evaluation]) -> None:
@@ -214,7 +214,7 @@ def _print_scores(rows: Sequence[_ScoreRow], *, first_heading: str, last_heading
     first_column = Column(first_heading, overflow="fold")
     table = Table(first_column, "acceptance length", "95% interval", last_heading, box=None, pad_edge=False)
     for row in rows:
-        table.add_row(plain(row.name), f"{row.score.acceptance_length:.2f}", _interval(row.score), row.last_cell)
+        table.add_row(safe_text(row.name), f"{row.score.acceptance_length:.2f}", _interval(row.score), row.last_cell)
     console().print(table, "")
 
 
@@ -240,7 +240,7 @@ def _print_conditions(evaluation: Evaluation) -> None:
 
 
 def _print_verdict(conclusion: Verdict) -> None:
-    console().print(plain(f"\n{conclusion.headline}", f"bold {TONE_COLOURS[conclusion.tone]}"))
+    console().print(safe_text(f"\n{conclusion.headline}", f"bold {TONE_COLOURS[conclusion.tone]}"))
     _print_lines(*(f"- {finding}" for finding in conclusion.findings), "")
 
 
@@ -289,4 +289,4 @@ def _interval(score: Acceptance) -> str:
 
 
 def _print_lines(*lines: str) -> None:
-    console().print(plain("\n".join(lines)))
+    console().print(safe_text("\n".join(lines)))

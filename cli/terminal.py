@@ -26,7 +26,7 @@ def console(stderr: bool = False, every_rank: bool = False) -> Console:
     return Console(stderr=stderr, quiet=quiet, soft_wrap=True, markup=False, highlight=False, emoji=False)
 
 
-def plain(text: str, style: str = "") -> Text:
+def safe_text(text: str, style: str = "") -> Text:
     """Return a user's or a model's text in this style, without the control characters that would drive the terminal."""
     return Text(_CONTROL_CHARACTER.sub("\ufffd", text), style)
 
@@ -43,7 +43,7 @@ class TerminalProgress(Progress):
         self.console = console(stderr=True)
 
     def note(self, message: str) -> None:
-        self.console.print(plain(message))
+        self.console.print(safe_text(message))
 
     @contextmanager
     def task(self, name: str, total: float, done: float = 0) -> Iterator[Advance]:

@@ -68,7 +68,7 @@ def with_size_defaults(recipe: Recipe, target: TargetFacts, is_mixture: bool, th
     return recipe.sized_for(hidden_size, target.vocab_size)
 
 
-def resolved(recipe: Recipe, given: Recipe) -> Recipe:
+def with_resolved_defaults(recipe: Recipe, given: Recipe) -> Recipe:
     """Return the recipe with the method's defaults too, and each value that `given` left open marked as one."""
     complete = recipe.with_method_defaults()
     for key in recipe.foreign_keys():  # a key that the method does not take stays as it was

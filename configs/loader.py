@@ -122,7 +122,7 @@ def recipe_keys(model: type[BaseModel] = Recipe, prefix: str = "") -> Iterator[s
         yield from recipe_keys(ExportSettings.engine_sections(), prefix)
 
 
-def shipped() -> dict[str, Path]:
+def shipped_recipes() -> dict[str, Path]:
     """Return the file of each recipe that comes with drafthead, by the recipe's name."""
     return {path.stem: path for path in sorted(SHIPPED.glob("*.yaml"))}
 
@@ -131,7 +131,7 @@ def _recipe_path(recipe: str | Path) -> Path:
     path = user_path(recipe)
     if path.exists() and not path.is_dir():
         return path
-    shipped_paths = shipped()
+    shipped_paths = shipped_recipes()
     if str(recipe) in shipped_paths:
         return shipped_paths[str(recipe)]
     cure = f"Name a YAML file or a shipped recipe: {', '.join(shipped_paths)}."

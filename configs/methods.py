@@ -83,7 +83,7 @@ class Eagle3Settings(MethodSettings):
     """The recipe keys that only EAGLE-3 takes."""
 
     norms: Annotated[list[Norm], BeforeValidator(as_list), AfterValidator(ascending)] = []
-    """The optional norms of an `eagle3` drafter. See [Levers](methods.md#levers)."""
+    """The optional norms of an `eagle3` drafter. See [Methods](methods.md#settings-that-change-what-is-learnt)."""
 
     @property
     def switches(self) -> tuple[str, ...]:

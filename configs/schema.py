@@ -93,7 +93,7 @@ class Recipe(Section):
         is_small = hidden_size <= SMALL_WIDTH
         draft_vocab_size = recipe.drafter.vocab_size or (8192 if is_small else 32000)
         drafter = recipe.drafter.changed(vocab_size=min(draft_vocab_size, vocab_size))
-        train = recipe.train.by_default(
+        train = recipe.train.with_nones_filled(
             batch_tokens=2048 if is_small else 32768, learning_rate=self._default_learning_rate(hidden_size)
         )
         return recipe.changed(drafter=drafter, train=train)
@@ -104,9 +104,9 @@ class Recipe(Section):
         spec = self.drafter.spec
         joint = recipe.train.joint
         if joint:
-            joint = joint.by_default(recipe="self_distillation" if self.data.regenerate else "two_stage")
-            joint = joint.by_default(**JOINT_DEFAULTS[str(joint.recipe)])
-        train = recipe.train.changed(joint=joint).by_default(
+            joint = joint.with_nones_filled(recipe="self_distillation" if self.data.regenerate else "two_stage")
+            joint = joint.with_nones_filled(**JOINT_DEFAULTS[str(joint.recipe)])
+        train = recipe.train.changed(joint=joint).with_nones_filled(
             optimizer=spec.optimizer,
             # In two stages the target is on its way to the data's answers, and the original is no teacher for those.
             loss="hard" if joint and joint.recipe == "two_stage" else "soft",

@@ -17,33 +17,33 @@ _API_ROUTE = re.compile(r"(/v1((/chat)?/completions)?)?/*$")
 
 
 @dataclass(frozen=True)
-class Address:
+class ServerAddress:
     """Where a server is, and the key that it is sent."""
 
     root: str  # the URL without /v1
     key: str = field(default="", repr=False)
 
-    def hidden(self, text: str) -> str:
+    def redact(self, text: str) -> str:
         """Return the text with `[key]` in the place of the API key."""
         if len(self.key) < _SHORTEST_REAL_KEY:
             return text
         return text.replace(self.key, "[key]")
 
 
-def address_of(side: str, url: str) -> Address:
+def server_address(side: str, url: str) -> ServerAddress:
     """Return a server's address, with the key from that side's environment variable.
 
     No other variable is read: a key that was set for another service must not reach this URL.
     """
-    root = root_of(side, url)
+    root = server_root(side, url)
     variable = key_variable(side)
     key = os.environ.get(variable, "").strip()
     if not _VISIBLE_ASCII.fullmatch(key):
         raise InputError(f"{variable} contains whitespace or non-ASCII characters", "Set it to the key alone.")
-    return Address(root, key)
+    return ServerAddress(root, key)
 
 
-def root_of(side: str, url: str) -> str:
+def server_root(side: str, url: str) -> str:
     """Return a server's URL without its `/v1` route, or refuse it. No message quotes the URL, which may be secret."""
     setting = "data.server" if side == "server" else f"--{side}"
     if re.search("[@?#]", url):

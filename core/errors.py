@@ -32,7 +32,7 @@ def first_line(error: BaseException) -> str:
     return lines[0] if lines else type(error).__name__
 
 
-def listed(names: Sequence[str], most: int = 6) -> str:
+def join_names(names: Sequence[str], most: int = 6) -> str:
     """Join the first `most` names for a message, and count the others."""
     shown = ", ".join(names[:most])
     if len(names) > most:

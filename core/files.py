@@ -141,29 +141,29 @@ def write_versioned(path: Path, value: Mapping[str, Any]) -> None:
     write_json(path, {"format_version": FORMAT_VERSION, **value})
 
 
-def read_versioned(path: Path, version: int = FORMAT_VERSION) -> dict[str, Any]:
+def read_versioned(path: Path) -> dict[str, Any]:
     """Read a JSON file that drafthead wrote, and refuse one that is damaged or of another format version."""
     try:
         with open_bytes(path) as file:
             stored = json.load(file)
     except UnicodeDecodeError:
-        raise damaged(path, "it is not text") from None
+        raise damaged_file_error(path, "it is not text") from None
     except json.JSONDecodeError as error:
-        raise damaged(path, f"line {error.lineno}: {error.msg}") from None
+        raise damaged_file_error(path, f"line {error.lineno}: {error.msg}") from None
     if not isinstance(stored, dict) or "format_version" not in stored:
         raise InputError(f"{path} was not written by drafthead", "Name a folder that drafthead wrote.")
     stored_version = stored.pop("format_version")
-    if stored_version != version:
-        cause = f"{path} has format version {stored_version}, and this drafthead reads {version}"
+    if stored_version != FORMAT_VERSION:
+        cause = f"{path} has format version {stored_version}, and this drafthead reads {FORMAT_VERSION}"
         raise InputError(cause, "Upgrade drafthead.")
     return stored
 
 
-def unreadable(path: Path, reason: str) -> InputError:
+def unreadable_file_error(path: Path, reason: str) -> InputError:
     """Return the error for a damaged file that drafthead may not have written, and so cannot rebuild."""
     return InputError(f"{path} is damaged ({reason})", GET_IT_AGAIN)
 
 
-def damaged(path: Path, reason: str) -> InputError:
+def damaged_file_error(path: Path, reason: str) -> InputError:
     """Return the error for a damaged file that drafthead wrote, with the cheapest way to get the file back."""
     return InputError(f"{path} is damaged ({reason})", cure_for(path))

@@ -33,7 +33,7 @@ class RunFolder:
         return [path for name, path in vars(self).items() if name != "root"]
 
     @staticmethod
-    def holding(drafter: Path) -> "RunFolder":
+    def containing(drafter: Path) -> "RunFolder":
         """Return the run that a drafter folder or an export lies in. Any other folder is taken for the run itself."""
         folder = user_path(drafter).resolve()
         run_of_drafter = RunFolder(folder.parent)

@@ -6,16 +6,16 @@ Nothing is written here, so a run that is refused leaves its output folder as it
 from dataclasses import dataclass
 from pathlib import Path
 
-from drafthead.configs.defaults import resolved
+from drafthead.configs.defaults import with_resolved_defaults
 from drafthead.configs.engines.fit import fit_engines
 from drafthead.configs.schema import Recipe
 from drafthead.data.chat.tokenization import Chat
 from drafthead.data.regenerate.author import author_settings, probe_server
 from drafthead.data.shards import DataFolder, Settings
-from drafthead.data.splits.first_release import without_its_defaults
+from drafthead.data.splits.first_release import without_release_defaults
 from drafthead.data.splits.history import History, history_of
-from drafthead.data.splits.lengths import Ruler
-from drafthead.data.splits.selection import Selection, Sources, dotted, select
+from drafthead.data.splits.lengths import TokenCounter
+from drafthead.data.splits.selection import Selection, Sources, select_data, with_dotted_keys
 from drafthead.errors import InputError
 from drafthead.files import digest
 from drafthead.models.drafters.checkpoint import TrainedDrafter
@@ -40,28 +40,30 @@ class RunContext:
     settings: Settings  # all that the prepared tokens depend on
     note: str | None  # tells the user of a default that gave way to an engine
     drafter: DrafterConfig  # the shape of what will be trained, or of what it continues
-    start: TrainedDrafter | None  # the drafter that drafter.init names
+    init_drafter: TrainedDrafter | None  # the drafter that drafter.init names
 
 
-def as_given(recipe: Recipe) -> Recipe:
+def without_saved_defaults(recipe: Recipe) -> Recipe:
     """Return the recipe without the defaults that an earlier run saved in it."""
-    return without_its_defaults(recipe.as_given()).marked({})
+    return without_release_defaults(recipe.as_given()).marked({})
 
 
-def plan_data(recipe: Recipe, target: Target | None = None, start: TrainedDrafter | None = None) -> RunContext:
+def build_context(
+    recipe: Recipe, target: Target | None = None, init_drafter: TrainedDrafter | None = None
+) -> RunContext:
     """Read and check a run's inputs, and return its context. All ranks must call this.
 
     `target` is one that the caller has already loaded, and `start` is the opened drafter of `drafter.init`. What is
     quick to check comes first: the target's config, then the server and the sources, then the target's weights.
     """
-    if recipe.drafter.init and start is None:
+    if recipe.drafter.init and init_drafter is None:
         raise InputError("drafter.init has not been opened", "Plan the run with drafthead.train.warm_start.plan_run.")
     if not recipe.data.sources and not recipe.data.regenerate:
         raise InputError("data.regenerate=false needs answers to keep", "Name files in data.sources.")
-    users_recipe = as_given(recipe)
+    users_recipe = without_saved_defaults(recipe)
     manager = TargetManager(users_recipe.target, RunFolder(users_recipe.output).data, target)
     target_facts = target.identity if target else manager.files.facts
-    start_shape = start.network.config.shape if start else None
+    start_shape = init_drafter.network.config.shape if init_drafter else None
     recipe, note = fit_engines(users_recipe, target_facts, start_shape)
     recipe.check_method()
 
@@ -69,22 +71,24 @@ def plan_data(recipe: Recipe, target: Target | None = None, start: TrainedDrafte
     probe_server(recipe, folder)
     sources = Sources.read(recipe)
 
-    embed_head = manager.ends  # this loads the weights, unless an earlier run has cached what is needed of them
-    if start:
-        start.compare(embed_head.identity)
+    embed_head = manager.embed_head  # this loads the weights, unless an earlier run has cached what is needed of them
+    if init_drafter:
+        init_drafter.compare(embed_head.identity)
     chat = Chat(embed_head, recipe.generation, folder.day())
     chat.check()
     target_settings = _target_settings(recipe, manager) | author_settings(recipe, chat, manager)
 
-    ruler = Ruler(recipe, embed_head.tokenizer, embed_head.max_positions)
-    selection = select(recipe, sources, manager.files, ruler, _inherited_history(start, folder), target_settings)
+    token_counter = TokenCounter(recipe, embed_head.tokenizer, embed_head.max_positions)
+    selection = select_data(
+        recipe, sources, manager.files, token_counter, _inherited_history(init_drafter, folder), target_settings
+    )
     selection.recipe.check_method()  # again, with the depth that was chosen
     if refusal := selection.refusal():
         raise refusal
-    recipe = resolved(selection.recipe, users_recipe)
+    recipe = with_resolved_defaults(selection.recipe, users_recipe)
 
-    if start:
-        drafter = start.network.config
+    if init_drafter:
+        drafter = init_drafter.network.config
     else:
         drafter = configure(recipe.drafter, embed_head.identity, manager.files.config.per_layer_config[0])
     return RunContext(
@@ -95,33 +99,33 @@ def plan_data(recipe: Recipe, target: Target | None = None, start: TrainedDrafte
         settings=_with_stored_shard_size(selection.settings, folder),
         note=note,
         drafter=drafter,
-        start=start,
+        init_drafter=init_drafter,
     )
 
 
-def inherited_history_file(start: TrainedDrafter, folder: DataFolder) -> Path:
+def inherited_history_file(init_drafter: TrainedDrafter, folder: DataFolder) -> Path:
     """Return where a warm start keeps what its start was trained on, so that its split holds when that run is gone."""
-    training = start.record.training
+    training = init_drafter.record.training
     training_id = training.id if training else None
     return folder.root / f"inherited-{digest(training_id)}.json"
 
 
-def _inherited_history(start: TrainedDrafter | None, folder: DataFolder) -> History:
+def _inherited_history(init_drafter: TrainedDrafter | None, folder: DataFolder) -> History:
     """Return the prompts that the drafter has been trained on before this run."""
-    if start is None or start.is_plain_language_model:
+    if init_drafter is None or init_drafter.is_plain_language_model:
         return History()
-    path = inherited_history_file(start, folder)
-    return History.read(path) if path.exists() else history_of(start)
+    path = inherited_history_file(init_drafter, folder)
+    return History.read(path) if path.exists() else history_of(init_drafter)
 
 
 def _target_settings(recipe: Recipe, manager: TargetManager) -> Settings:
     """Return the settings of prepared data that identify the target: by its contents, and not by its name."""
-    embed_head = manager.ends
+    embed_head = manager.embed_head
     tokenizer = [embed_head.identity.tokenizer_fingerprint, embed_head.tokenizer.encode(TOKENIZER_PROBE)]
     return {
         "target.model": digest([embed_head.identity.fingerprint, manager.files.config_fingerprint, tokenizer]),
         "target.adapter": embed_head.adapter.fingerprint if embed_head.adapter else None,
-        **dotted("target", recipe.target.model_dump(include={"dtype", "quantization"})),
+        **with_dotted_keys("target", recipe.target.model_dump(include={"dtype", "quantization"})),
     }
 
 

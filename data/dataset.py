@@ -25,11 +25,6 @@ class PreparedDataset:
         self._documents_before_shard = np.array(documents_before_shard)
         self._tokens_before_document = np.cumsum([0, *self.lengths])
 
-    @property
-    def cached(self) -> bool:
-        """Whether the hidden states are read from the disk."""
-        return not self.hidden_states.runs_target
-
     def __len__(self) -> int:
         return len(self.lengths)
 
@@ -42,7 +37,7 @@ class PreparedDataset:
 
     def batch(self, indices: Sequence[int], depth: int) -> Batch:
         """Return these documents as a batch on the device, with hidden states that are known to be finite."""
-        batch = self.read(indices, depth).to(self.target.ends.device)
+        batch = self.read(indices, depth).to(self.target.embed_head.device)
         batch = self.hidden_states.complete(batch)
         self.hidden_states.require_finite(batch)
         return batch

@@ -30,7 +30,7 @@ def prepare_output_dir(context: RunContext, force: bool, progress: Progress) -> 
     run = RunFolder(context.recipe.output)
     folder = DataFolder(run.data)
     stored = folder.settings()
-    trained = trained_with(run)
+    trained = trained_settings(run)
     if stored is None:
         _refuse_foreign_files(run, folder)
     # The training's own record counts, as its data may have been deleted. Its other keys are not this stage's.
@@ -55,7 +55,7 @@ def prepare_output_dir(context: RunContext, force: bool, progress: Progress) -> 
     return folder
 
 
-def trained_with(run: RunFolder) -> Settings | None:
+def trained_settings(run: RunFolder) -> Settings | None:
     """Return the settings of the run's drafter, or else of its checkpoints.
 
     The result is None if the run has neither, and empty if the checkpoints have lost their record.

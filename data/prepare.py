@@ -20,16 +20,16 @@ from drafthead.data.regenerate.jobs import ShardJob, write_shards
 from drafthead.data.regenerate.magpie import write_prompts
 from drafthead.data.shards import Counts, DataFolder, write_prompts_file
 from drafthead.data.skipped import Skipped
-from drafthead.data.splits.duplicates import Texts
+from drafthead.data.splits.duplicates import TextTable
 from drafthead.data.splits.history import History
-from drafthead.data.splits.lengths import Losses
+from drafthead.data.splits.lengths import LengthLosses
 from drafthead.data.splits.pool import Indices, Pool
-from drafthead.data.splits.selection import seen_in
+from drafthead.data.splits.selection import seen_by_ancestors
 from drafthead.data.splits.splitter import Split, measured_count
 from drafthead.errors import InputError
 from drafthead.files import digest, write_versioned
 from drafthead.models import ranks
-from drafthead.models.device import if_out_of_memory
+from drafthead.models.device import explaining_out_of_memory
 from drafthead.progress import SILENT, Progress
 from drafthead.run_dir import locked
 
@@ -53,14 +53,14 @@ def prepare_data(context: RunContext, force: bool = False, progress: Progress = 
 
     `force` allows setting aside a training that was made from other data.
     """
-    with locked(context.recipe.output), if_out_of_memory("preparing the data", LESS_MEMORY):
+    with locked(context.recipe.output), explaining_out_of_memory("preparing the data", LESS_MEMORY):
         folder = prepare_output_dir(context, force, progress)
         _require_shared_disk(folder, contents=folder.settings())
         if ranks.is_first():
             context.selection.pooled.keep_in(folder.root)
         if context.note:
             progress.note(context.note)
-        written = context.target.on_holders(lambda: _write_data(context, folder, progress))
+        written = context.target.run_with_whole_target(lambda: _write_data(context, folder, progress))
     hidden_states = written.source_class(context)
     train = PreparedDataset(folder.shards("train"), hidden_states)
     validation = PreparedDataset(folder.shards("validation"), hidden_states)
@@ -91,8 +91,8 @@ def _write_data(context: RunContext, folder: DataFolder, progress: Progress) -> 
     settings = context.recipe.data
     selection = context.selection
     ancestors = selection.ancestors
-    if context.start and not ancestors.is_empty and ranks.is_first():
-        write_versioned(inherited_history_file(context.start, folder), ancestors.as_json())
+    if context.init_drafter and not ancestors.is_empty and ranks.is_first():
+        write_versioned(inherited_history_file(context.init_drafter, folder), ancestors.as_json())
 
     if settings.sources:
         conversations = _SplitPool(selection.pool, selection.usable, selection.split, selection.skipped)
@@ -136,7 +136,7 @@ def _checked_counts(context: RunContext, folder: DataFolder, conversations: _Spl
     counts = Counts.of(conversations.skipped) + folder.counts("train")
     if not counts.samples:
         raise InputError(f"Nothing is left to train on ({counts.left_out})", "Change that setting, or give other data.")
-    losses = Losses.counted(counts, len(conversations.split.train))
+    losses = LengthLosses.counted(counts, len(conversations.split.train))
     if refusal := context.selection.refusal_after(losses):
         raise refusal
     validation_counts = folder.counts("validation")
@@ -160,7 +160,7 @@ def _self_written_conversations(context: RunContext, folder: DataFolder, progres
         )
     skipped = selection.skipped.copy()  # splitting adds to it, and the context may be used again
     usable = selection.splitter.usable(pool, skipped)
-    split = selection.splitter.split(pool, usable, settings, skipped, seen_in(pool, selection.ancestors))
+    split = selection.splitter.split(pool, usable, settings, skipped, seen_by_ancestors(pool, selection.ancestors))
     return _SplitPool(pool, usable, split, skipped)
 
 
@@ -204,7 +204,7 @@ def _note_trained_evaluation_prompts(context: RunContext, progress: Progress) ->
     if not context.recipe.eval.prompts or ancestors.is_empty:
         return
     prompts = context.selection.splitter.evaluation
-    is_trained_on = ancestors.search(Texts.of(prompts), prompts).certain
+    is_trained_on = ancestors.search(TextTable.of(prompts), prompts).certain
     if count := is_trained_on.sum():
         init = context.recipe.drafter.init
         progress.note(f"{init} was trained on {count} prompts of eval.prompts. The evaluation will count them.")

@@ -36,7 +36,7 @@ def keep_users_recipe(run: RunFolder) -> None:
 
 def set_data_aside(run: RunFolder, settings: Settings) -> None:
     """Move the data that was made with these settings, as its replies may have taken days. Its cache is deleted."""
-    folder = place_of_data(run, settings)
+    folder = replaced_data_dir(run, settings)
     for path in DataFolder(run.data).files():
         if is_cache(path):
             path.unlink()
@@ -50,7 +50,7 @@ def set_data_aside(run: RunFolder, settings: Settings) -> None:
 
 def bring_data_back(run: RunFolder, settings: Settings) -> None:
     """Bring back the data that was once made with these settings, if there is any."""
-    folder = place_of_data(run, settings)
+    folder = replaced_data_dir(run, settings)
     for path in DataFolder(folder).files():
         destination = run.data / path.name
         if not _is_taken(destination):
@@ -59,7 +59,7 @@ def bring_data_back(run: RunFolder, settings: Settings) -> None:
         folder.rmdir()
 
 
-def place_of_data(run: RunFolder, settings: Settings) -> Path:
+def replaced_data_dir(run: RunFolder, settings: Settings) -> Path:
     """Return the folder to which data with these settings is set aside."""
     return run.replaced / f"data-{digest(settings)}"
 

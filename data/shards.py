@@ -23,13 +23,13 @@ from pydantic import BaseModel, ValidationError
 from torch import Tensor
 
 from drafthead.data.chat.conversation import Conversation
-from drafthead.data.regenerate.turns import SERVER_REFUSED, Dialogue, unusable
+from drafthead.data.regenerate.turns import SERVER_REFUSED, Dialogue, count_unusable
 from drafthead.data.skipped import Skipped
 from drafthead.errors import first_line
-from drafthead.files import damaged, read_versioned, write_text, write_versioned
+from drafthead.files import damaged_file_error, read_versioned, write_text, write_versioned
 from drafthead.models.batch import Document, Features
 from drafthead.models.files.tensors import is_intact, open_tensors, read_tensors, write_cache_in_parts, write_tensors
-from drafthead.models.target.embed_head import RECORD, TENSORS
+from drafthead.models.target.embed_head import RECORD_FILE, TENSORS_FILE
 
 Settings = dict[str, Any]  # all that a stage's result depends on, by dotted key
 SPEEDS_FILE = "speeds.json"
@@ -150,7 +150,7 @@ class Shard:
         try:
             return Counts.model_validate(absent_in_first_release | read_versioned(self.counts_file))
         except ValidationError as error:
-            raise damaged(self.counts_file, first_line(error)) from None
+            raise damaged_file_error(self.counts_file, first_line(error)) from None
 
     def documents(self) -> list[Document]:
         """Read all documents of the shard."""
@@ -224,7 +224,7 @@ class StoredDocument:
 class DataFolder:
     """The `data` folder of a run, or one that was set aside."""
 
-    PARTS = ("train", "validation")
+    SPLITS = ("train", "validation")
 
     def __init__(self, root: Path) -> None:
         self.root = root
@@ -240,7 +240,7 @@ class DataFolder:
             return None
         settings = read_versioned(self.manifest).get("settings")
         if not isinstance(settings, dict):
-            raise damaged(self.manifest, "it has no settings")
+            raise damaged_file_error(self.manifest, "it has no settings")
         return settings
 
     def day(self) -> datetime:
@@ -250,7 +250,7 @@ class DataFolder:
         try:
             return datetime.fromisoformat(read_versioned(self.manifest)["day"])
         except (KeyError, TypeError, ValueError):
-            raise damaged(self.manifest, "it has no valid day") from None
+            raise damaged_file_error(self.manifest, "it has no valid day") from None
 
     def begin(self, settings: Settings) -> None:
         """Write the manifest for data with these settings. The day stays what it was."""
@@ -284,7 +284,7 @@ class DataFolder:
 
     def all_shards(self) -> list[Shard]:
         """Return the shards of both splits that are done."""
-        return list(chain.from_iterable(map(self.shards, self.PARTS)))
+        return list(chain.from_iterable(map(self.shards, self.SPLITS)))
 
     def counts(self, split: str) -> Counts:
         """Return the sum of the counts of a split's shards."""
@@ -292,12 +292,12 @@ class DataFolder:
 
     def _is_stage_file(self, name: str) -> bool:
         prompt_files = (self.held_out.name, self.validation.name, self.written_prompts.name)
-        return bool(_SHARD_FILE.fullmatch(name)) or name in (*prompt_files, RECORD, TENSORS, SPEEDS_FILE)
+        return bool(_SHARD_FILE.fullmatch(name)) or name in (*prompt_files, RECORD_FILE, TENSORS_FILE, SPEEDS_FILE)
 
 
 def is_cache(path: Path) -> bool:
     """Return whether this file of a data folder can be computed again, with no reply lost."""
-    return path.name.endswith(("features.safetensors", TENSORS, RECORD, SPEEDS_FILE))
+    return path.name.endswith(("features.safetensors", TENSORS_FILE, RECORD_FILE, SPEEDS_FILE))
 
 
 def write_prompts_file(path: Path, conversations: Sequence[Conversation]) -> None:
@@ -311,7 +311,7 @@ def _count(dialogues: Sequence[Dialogue], supervised: Tensor) -> Counts:
     supervised_tokens = int(supervised.sum())
     logged_tokens = sum(dialogue.logged_tokens for dialogue in dialogues)
     return Counts.of(
-        unusable(dialogues),
+        count_unusable(dialogues),
         samples=sum(bool(dialogue.documents) for dialogue in dialogues),
         tokens=len(supervised),
         supervised_tokens=supervised_tokens,

@@ -13,7 +13,7 @@ from drafthead.configs.sections.target import GenerationSettings
 from drafthead.data.regenerate.local import Request
 from drafthead.models.batch import Features
 from drafthead.models.decoding.kv_cache import KVCache
-from drafthead.models.decoding.sampling import choose, draft_law, draws, law, pick
+from drafthead.models.decoding.sampling import choose_tokens, draft_probs, sample_index, target_probs, uniform_draws
 from drafthead.models.decoding.tree import Tree, require_tree_attention, tree_inputs
 from drafthead.models.drafters.base import Drafter
 from drafthead.models.target.model import Target
@@ -94,7 +94,9 @@ class Matching:
 
     def __init__(self, request: Request, settings: GenerationSettings, seed: int) -> None:
         self.settings = settings
-        self.target_uniforms = draws(request.prompt, request.max_new_tokens, seed)  # one for each token of the reply
+        self.target_uniforms = uniform_draws(
+            request.prompt, request.max_new_tokens, seed
+        )  # one for each token of the reply
 
     def choose_drafts(self, logits: Tensor, count: int) -> Tensor:
         """Return `count` draft ids for each row of the drafter's logits."""
@@ -106,7 +108,7 @@ class Matching:
         `logits` are the target's, with a row for each node. `num_written` is the length of the reply so far.
         """
         uniforms = self.target_uniforms[[num_written + len(path) for path in tree.nodes]]
-        target_tokens = choose(logits, self.settings, uniforms).tolist()
+        target_tokens = choose_tokens(logits, self.settings, uniforms).tolist()
         nodes = [0]
         while True:
             target_token = target_tokens[nodes[-1]]
@@ -125,18 +127,18 @@ class Rejection(Matching):
     def __init__(self, request: Request, settings: GenerationSettings, seed: int, depth: int, vocabulary: Tensor):
         super().__init__(request, settings, seed)
         max_drafts = request.max_new_tokens * depth
-        self.draft_uniforms = iter(draws(request.prompt, max_drafts, seed, DRAFT_STREAM))
-        self.accept_uniforms = iter(draws(request.prompt, max_drafts, seed, ACCEPT_STREAM))
+        self.draft_uniforms = iter(uniform_draws(request.prompt, max_drafts, seed, DRAFT_STREAM))
+        self.accept_uniforms = iter(uniform_draws(request.prompt, max_drafts, seed, ACCEPT_STREAM))
         self.vocabulary = vocabulary
         self.round_probs: list[Tensor] = []  # from which this round's drafts were sampled
 
     def choose_drafts(self, logits: Tensor, count: int) -> Tensor:
-        probs = draft_law(logits, self.settings)
+        probs = draft_probs(logits, self.settings)
         self.round_probs.append(probs)
-        return pick(probs, next(self.draft_uniforms)[None])[:, None]
+        return sample_index(probs, next(self.draft_uniforms)[None])[:, None]
 
     def verify(self, tree: Tree, drafts: list[int], logits: Tensor, num_written: int) -> tuple[list[int], int]:
-        p = law(logits, self.settings)
+        p = target_probs(logits, self.settings)
         q = torch.zeros_like(p)  # the last row stays empty: after all drafts, the target draws from p itself
         if drafts:
             q[:-1, self.vocabulary] = torch.cat(self.round_probs)
@@ -147,7 +149,7 @@ class Rejection(Matching):
                 break
             num_accepted += 1
         residual = self.residual(p[num_accepted], q[num_accepted])
-        target_token = pick(residual[None], self.target_uniforms[num_written + num_accepted][None])
+        target_token = sample_index(residual[None], self.target_uniforms[num_written + num_accepted][None])
         return list(range(num_accepted + 1)), int(target_token)
 
     def accepts(self, p: Tensor, q: Tensor) -> bool:

@@ -9,10 +9,10 @@ from drafthead.configs.sections.target import GenerationSettings
 from drafthead.data.chat.conversation import Conversation
 from drafthead.data.splits.history import trained_on
 from drafthead.errors import InputError
-from drafthead.eval.acceptance.breakdown import Walked, breakdown, group_by_prompt, pick_sample_replies
+from drafthead.eval.acceptance.breakdown import ReplyRounds, breakdown, group_by_prompt, pick_sample_replies
 from drafthead.eval.acceptance.loops import is_looping, is_numbered_loop
 from drafthead.eval.acceptance.ngram import NgramRounds, lookup_rounds
-from drafthead.eval.acceptance.rank_tables import Table, walk_chain, walk_tree
+from drafthead.eval.acceptance.rank_tables import RankTable, walk_chain, walk_tree
 from drafthead.eval.acceptance.replay import Rounds
 from drafthead.eval.acceptance.statistics import paired_gain, summarize
 from drafthead.eval.references import ReplyStore, Turn
@@ -30,8 +30,8 @@ __all__ = ["Options", "compare", "evaluate"]
 class _ScoredReply(NamedTuple):
     """What one drafter did on one of the target's replies."""
 
-    table: Table
-    headline: Walked  # with the chain or tree of the headline score
+    table: RankTable
+    headline: ReplyRounds  # with the chain or tree of the headline score
     ngram: NgramRounds
     is_looping: bool
 
@@ -45,11 +45,11 @@ class _DrafterReplies:
     replies: list[_ScoredReply]
 
     @property
-    def tables(self) -> list[Table]:
+    def tables(self) -> list[RankTable]:
         return [reply.table for reply in self.replies]
 
     @property
-    def headline_replies(self) -> list[Walked]:
+    def headline_replies(self) -> list[ReplyRounds]:
         return [reply.headline for reply in self.replies]
 
     @property
@@ -106,7 +106,9 @@ def compare(
 
     # These two depend on the replies alone, so the drafters share them.
     ngram = [lookup_rounds(turn.request.prompt, turn.reply, scorer.depth) for turn in turns]
-    looping = [is_looping(turn.reply) or is_numbered_loop(scorer.references.chat.text(turn.reply)) for turn in turns]
+    looping = [
+        is_looping(turn.reply) or is_numbered_loop(scorer.references.chat.display_text(turn.reply)) for turn in turns
+    ]
 
     results = []
     for drafter, tables, trees in zip(drafters, tables_by_drafter, trees_by_drafter, strict=True):
@@ -138,15 +140,17 @@ def _answered_prompts(scorer: Scorer, prompts: list[Conversation], turns: list[T
     return answered
 
 
-def _without_repeated_turns(tables: list[Table]) -> list[Table]:
+def _without_repeated_turns(tables: list[RankTable]) -> list[RankTable]:
     """Keep the first of the turns that ask the same. A few-shot example would otherwise be scored with every prompt."""
-    first_by_prompt: dict[tuple[int, ...], Table] = {}
+    first_by_prompt: dict[tuple[int, ...], RankTable] = {}
     for table in tables:
         first_by_prompt.setdefault(tuple(table.turn.request.prompt), table)
     return list(first_by_prompt.values())
 
 
-def _run_headline(scorer: Scorer, drafter: TrainedDrafter, tables: list[Table], trees: TreesByBudget) -> list[Walked]:
+def _run_headline(
+    scorer: Scorer, drafter: TrainedDrafter, tables: list[RankTable], trees: TreesByBudget
+) -> list[ReplyRounds]:
     """Return the rounds of each reply with the chain or tree of the headline score, replayed or really decoded."""
     tree = scorer.headline_tree(trees)
     if scorer.options.decode:
@@ -232,7 +236,7 @@ def _chain_score(rounds: list[Rounds], depth: int, trained_depth: int) -> ChainS
     return ChainScore(**summarize(rounds, depth).model_dump(), depth=depth, beyond_trained=depth > trained_depth)
 
 
-def _tree_score(tables: list[Table], tree: Tree, chain_rounds: list[Rounds]) -> TreeScore:
+def _tree_score(tables: list[RankTable], tree: Tree, chain_rounds: list[Rounds]) -> TreeScore:
     rounds = group_by_prompt(walk_tree(tables, tree))
     return TreeScore(
         **summarize(rounds, tree.depth).model_dump(),
@@ -244,7 +248,7 @@ def _tree_score(tables: list[Table], tree: Tree, chain_rounds: list[Rounds]) -> 
 
 
 def _ngram_score(result: _DrafterReplies, depth: int) -> NgramScore:
-    rounds = group_by_prompt([Walked(reply.table.turn, reply.ngram.rounds) for reply in result.replies])
+    rounds = group_by_prompt([ReplyRounds(reply.table.turn, reply.ngram.rounds) for reply in result.replies])
     acceptance = summarize(rounds, depth)
     num_drafted = sum(reply.ngram.num_drafted for reply in result.replies)
     return NgramScore(

@@ -14,7 +14,7 @@ from drafthead.configs.sections.target import GenerationSettings
 from drafthead.data.chat.conversation import OPEN_ENDED, STRUCTURED, Conversation, Message
 from drafthead.data.chat.tokenization import Chat
 from drafthead.data.regenerate.local import LocalGenerator, Reply, Request
-from drafthead.data.regenerate.turns import Dialogue, WrittenTurn, is_fault, unusable, written_turns
+from drafthead.data.regenerate.turns import Dialogue, WrittenTurn, count_unusable, is_fault, written_turns
 from drafthead.errors import InputError
 from drafthead.eval.result import TextPiece
 from drafthead.files import FORMAT_VERSION, digest, read_versioned, write_text
@@ -65,7 +65,7 @@ class ReplyStore(BaseModel):
         write_text(folder / FILE_NAME, self.model_dump_json() + "\n")
 
 
-class Answers:
+class ReferenceWriter:
     """Has the target answer conversations. A reply that is in the store is reused, and a new one is added to it."""
 
     def __init__(
@@ -118,7 +118,7 @@ class Answers:
             prompt_index=prompt_index,
             number=written.number,
             task=conversation.task,
-            style=conversation.style or guess_style(self.chat.message(written.request, tokens).content),
+            style=conversation.style or guess_style(self.chat.reply_as_message(written.request, tokens).content),
             question=conversation.messages[answer_index - 1].content,
             request=written.request,
             reply=tokens,
@@ -145,7 +145,7 @@ def _first_turns(conversation: Conversation, max_turns: int | None) -> Conversat
 
 def _refuse_faulty_prompts(dialogues: Sequence[Dialogue]) -> None:
     """Raise if these conversations, none of which was answered, have a fault other than their length."""
-    skipped = unusable(dialogues)
+    skipped = count_unusable(dialogues)
     if any(is_fault(reason) for reason in skipped.counts):
         raise InputError(
             f"No prompt can be asked ({skipped})", "Correct the prompts' roles, the chat template or template_args."
@@ -173,7 +173,7 @@ def text_pieces(chat: Chat, tokens_by_round: Iterable[list[int]]) -> Iterator[Te
     for emitted in tokens_by_round:
         for tokens, drafted in [(emitted[:-1], True), (emitted[-1:], False)]:
             reply += tokens
-            text = chat.text(reply).rstrip("\ufffd")  # a character may span several tokens
+            text = chat.display_text(reply).rstrip("\ufffd")  # a character may span several tokens
             if len(text) > num_yielded:
                 yield TextPiece(text[num_yielded:], drafted)
                 num_yielded = len(text)

@@ -8,14 +8,14 @@ from drafthead.configs.engines.registry import any_engine_samples_drafts, needs_
 from drafthead.configs.sections.eval import Drafts
 from drafthead.configs.sections.target import GenerationSettings
 from drafthead.data.chat.conversation import Conversation
-from drafthead.data.splits.duplicates import repeats
-from drafthead.data.splits.lengths import thinks
+from drafthead.data.splits.duplicates import find_repeats
+from drafthead.data.splits.lengths import begins_with_thinking
 from drafthead.errors import InputError
-from drafthead.eval.acceptance.breakdown import Walked
-from drafthead.eval.acceptance.rank_tables import Table, tabulate
+from drafthead.eval.acceptance.breakdown import ReplyRounds
+from drafthead.eval.acceptance.rank_tables import RankTable, tabulate
 from drafthead.eval.acceptance.tree_search import best_packed_tree, best_tree, count_paths
 from drafthead.eval.decoding import decode, require_decodable
-from drafthead.eval.references import Answers, ReplyStore, Turn
+from drafthead.eval.references import ReferenceWriter, ReplyStore, Turn
 from drafthead.models import ranks
 from drafthead.models.batch import Features
 from drafthead.models.decoding.tree import Tree
@@ -63,10 +63,12 @@ class Scorer:
         self.networks = [drafter.network for drafter in drafters]
         self.depth = common_depth(drafters, options.depth)
         self.generation = options.generation or drafters[0].record.generation
-        default_length = evaluation_length(target.identity.hidden_size, thinks(target.tokenizer, self.generation))
+        default_length = evaluation_length(
+            target.identity.hidden_size, begins_with_thinking(target.tokenizer, self.generation)
+        )
         self.max_new_tokens = options.max_new_tokens or default_length
         taps = sorted({tap for network in self.networks for tap in network.config.taps})
-        self.references = Answers(target, self.generation, self.max_new_tokens, taps, store)
+        self.references = ReferenceWriter(target, self.generation, self.max_new_tokens, taps, store)
         self._note_options_not_followed()
         for drafter in drafters:
             if warning := drafter.attach(target):
@@ -87,7 +89,9 @@ class Scorer:
         """Return what the headline score drafts: the tree that the options ask for, or else a chain."""
         return trees[self.options.tree] if self.options.tree else Tree.chain(self.depth)
 
-    def tabulate(self, prompts: Sequence[Conversation], *, task_name: str, greedy: bool = False) -> list[list[Table]]:
+    def tabulate(
+        self, prompts: Sequence[Conversation], *, task_name: str, greedy: bool = False
+    ) -> list[list[RankTable]]:
         """Return, for each drafter, the rank table of every reply. The ranks share the work, and each gets all tables.
 
         With `greedy`, no drafts are sampled whatever the options say.
@@ -126,7 +130,7 @@ class Scorer:
             self.progress.note("No tree is searched, because the prompts for that are also evaluated on, or too long.")
         return [{} for _ in self.networks]
 
-    def decode(self, drafter: Drafter, turns: Sequence[Turn], tree: Tree) -> list[Walked]:
+    def decode(self, drafter: Drafter, turns: Sequence[Turn], tree: Tree) -> list[ReplyRounds]:
         """Answer each turn again by real speculative decoding, and return its rounds. The ranks share the work."""
         require_decodable(self.target, drafter, tree)
         local_turns = ranks.share(list(enumerate(turns)))
@@ -154,17 +158,17 @@ class Scorer:
                 subject = "a tree" if self.options.tree else drafter.config.method
                 self.progress.note(f"No engine samples the drafts of {subject}, so they are greedy.")
 
-    def _tabulate(self, drafter: Drafter, turn: Turn, features: Features, greedy: bool) -> Table:
+    def _tabulate(self, drafter: Drafter, turn: Turn, features: Features, greedy: bool) -> RankTable:
         sampling = self.generation if self.samples_drafts(drafter) and not greedy else None
         return tabulate(self.target, drafter, turn, features, self.max_scored_depth(drafter), sampling)
 
-    def _decode_turn(self, drafter: Drafter, turn: Turn, tree: Tree) -> Walked:
+    def _decode_turn(self, drafter: Drafter, turn: Turn, tree: Tree) -> ReplyRounds:
         prefill_tokens, *tokens_by_round = decode(
             self.target, drafter, turn.request, tree, self.generation, sampled_drafts=self.samples_drafts(drafter)
         )
         reply = prefill_tokens + [token for tokens in tokens_by_round for token in tokens]
         accepted_by_round = [len(tokens) - 1 for tokens in tokens_by_round]
-        return Walked(replace(turn, reply=reply), accepted_by_round)
+        return ReplyRounds(replace(turn, reply=reply), accepted_by_round)
 
 
 def common_depth(drafters: Sequence[TrainedDrafter], depth: int | None) -> int:
@@ -182,11 +186,11 @@ def common_depth(drafters: Sequence[TrainedDrafter], depth: int | None) -> int:
 
 
 def _without_repeats_of(excluded: Sequence[Conversation], prompts: Sequence[Conversation]) -> list[Conversation]:
-    is_repeat = repeats(prompts, excluded)
+    is_repeat = find_repeats(prompts, excluded)
     return [prompt for prompt, repeated in zip(prompts, is_repeat, strict=True) if not repeated]
 
 
-def _best_trees(drafter: Drafter, tables: Sequence[Table], budgets: Sequence[int]) -> TreesByBudget:
+def _best_trees(drafter: Drafter, tables: Sequence[RankTable], budgets: Sequence[int]) -> TreesByBudget:
     """Return the best tree for each number of nodes, in a shape that the engines can serve for this method."""
     counts = count_paths(anchor_ranks for table in tables for anchor_ranks in table.ranks)
     search = best_packed_tree if needs_packed_trees(drafter.config.method) else best_tree

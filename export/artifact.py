@@ -32,7 +32,7 @@ class Artifact:
         self.place = str(place)
         self.repository = Repository.at(place)
         self.config: dict[str, Any] = self.repository.json_object(CONFIG)
-        self.manifest = Manifest.of(self.repository)
+        self.manifest = Manifest.read(self.repository)
         self.method: str = self.manifest.drafter.method if self.manifest else method or self._guess_method()
         # The weights of a whole model on the Hub are fetched only once its config and tokenizer have passed.
         is_remote_model = self.method == "draft_model" and not self.repository.is_local

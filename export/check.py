@@ -14,10 +14,10 @@ from drafthead.configs.engines.base import Serving, Version
 from drafthead.configs.engines.registry import refusal
 from drafthead.configs.sections.export import ExportSettings
 from drafthead.configs.target_facts import TargetFacts
-from drafthead.errors import InputError, listed
+from drafthead.errors import InputError, join_names
 from drafthead.export import merge_lora
 from drafthead.export.artifact import Artifact
-from drafthead.export.deploy.launch import MERGED
+from drafthead.export.deploy.launch import MERGED_TARGET_FOLDER
 from drafthead.export.engines.registry import checkpoint_format, get_engine, read_as_author, read_as_engine
 from drafthead.export.findings import Finding, error, warning
 from drafthead.export.state_dict.adapter import RESTORE, StateDictError, reading_config
@@ -30,7 +30,7 @@ from drafthead.models.drafters.eagle_config import EagleConfig, layer_like
 from drafthead.models.drafters.medusa import MedusaConfig
 from drafthead.models.drafters.registry import network_class
 from drafthead.models.target.files import TargetFiles
-from drafthead.models.target.fingerprint import akin, sample
+from drafthead.models.target.fingerprint import are_related, sample_values
 
 CHANGED = "changed"  # the topic of tensors that no longer have their exported values
 EMBEDDING = "embed_tokens.weight"
@@ -60,9 +60,9 @@ def check_target_weights(artifact: Artifact, target: TargetFiles) -> Iterator[Fi
     """
     if not network_class(artifact.method).config_class.reads_hidden_states:  # it needs only the target's text
         return
-    embedding = sample(target.embedding())
+    embedding = sample_values(target.embedding())
     recorded = artifact.manifest.record.target.embedding_sample if artifact.manifest else None
-    if recorded and not akin(embedding, recorded):
+    if recorded and not are_related(embedding, recorded):
         problem = f"It was made for a model of the same shape as {target.facts.model}, with unrelated weights"
         yield error("target", problem, USE_OWN_TARGET)
     else:
@@ -76,7 +76,7 @@ def embedding_findings(artifact: Artifact, target: TargetFiles) -> Iterator[Find
     """
     for name in artifact.weights:
         is_embedding = name.removeprefix("model.") == EMBEDDING
-        if is_embedding and not akin(sample(target.embedding()), sample(artifact.weights[name])):
+        if is_embedding and not are_related(sample_values(target.embedding()), sample_values(artifact.weights[name])):
             yield error(
                 "embedding",
                 f"Its {name} is unrelated to the embedding of {target.facts.model}: it is random, or another model's",
@@ -101,17 +101,17 @@ def value_findings(artifact: Artifact, names: Iterable[str]) -> Iterator[Finding
         elif _has_changed(tensor, exported_samples.get(name)):
             changed.append(name)
     if non_finite:
-        yield error("non-finite", f"There is NaN or infinity in {listed(non_finite)}", RESTORE)
+        yield error("non-finite", f"There is NaN or infinity in {join_names(non_finite)}", RESTORE)
     if changed:
         cure = f"{RESTORE} If you trained it further, delete drafthead.json."
-        yield error(CHANGED, f"The values of {listed(changed)} are not those that were exported", cure)
+        yield error(CHANGED, f"The values of {join_names(changed)} are not those that were exported", cure)
 
 
 def _has_changed(tensor: Tensor, exported_sample: list[float] | None) -> bool:
     if not exported_sample or not tensor.numel():
         return False
     exported = torch.tensor(exported_sample)
-    present = torch.tensor(sample(tensor, len(exported_sample)))
+    present = torch.tensor(sample_values(tensor, len(exported_sample)))
     return bool((present - exported).abs().max() > HALF_PRECISION_ERROR * exported.abs().max())
 
 
@@ -179,8 +179,10 @@ def _merged_target_findings(artifact: Artifact) -> Iterator[Finding]:
         return
     try:
         manifest.record.read_adapter(Path(artifact.repository.name))
-        if merge_lora.fingerprint(artifact.repository) != manifest.merged_target:
-            yield error("target", f"Its folder {MERGED} lacks the merged model that it was trained for", RESTORE)
+        if merge_lora.merged_target_fingerprint(artifact.repository) != manifest.merged_target:
+            yield error(
+                "target", f"Its folder {MERGED_TARGET_FOLDER} lacks the merged model that it was trained for", RESTORE
+            )
     except InputError as problem:
         yield error("target", problem.cause, problem.cure)
     training = manifest.record.training

@@ -8,30 +8,31 @@ from pathlib import Path
 from drafthead.configs.engines.base import Serving
 from drafthead.configs.engines.registry import engine_spec, refusal
 from drafthead.configs.sections.export import ExportSettings
-from drafthead.errors import CheckError, InputError, listed
+from drafthead.errors import CheckError, InputError, join_names
 from drafthead.export import merge_lora
 from drafthead.export.artifact import Artifact
 from drafthead.export.check import check_files
 from drafthead.export.deploy import kubernetes
-from drafthead.export.deploy.launch import CHAT_TEMPLATE, MERGED, Launch, Places
-from drafthead.export.deploy.model_card import card
+from drafthead.export.deploy.launch import CHAT_TEMPLATE, MERGED_TARGET_FOLDER, Launch, Places
+from drafthead.export.deploy.model_card import render_model_card
 from drafthead.export.engines.drafting import choose_drafting, drafting_cautions
 from drafthead.export.engines.registry import checkpoint_format, get_engine, read_as_engine
 from drafthead.export.findings import Finding
-from drafthead.export.manifest import MANIFEST, Manifest, Measurement
-from drafthead.export.opening import doubts, load_export
+from drafthead.export.manifest import MANIFEST, EvaluationSummary, Manifest
+from drafthead.export.opening import import_cautions, load_export
 from drafthead.export.provenance import ownership, served_target
 from drafthead.export.provenance.local_paths import public_place, remove_paths_from_configs, without_paths
-from drafthead.export.provenance.stored import given_measurement, stored_measurement, stored_settings
+from drafthead.export.provenance.stored import require_evaluation_summary, stored_evaluation_summary, stored_settings
 from drafthead.export.roundtrip import require_same_proposals
 from drafthead.files import staged, user_path, write_text
 from drafthead.models.drafters.checkpoint import TrainedDrafter
 from drafthead.models.target import lora
 from drafthead.models.target.files import TargetFiles
-from drafthead.models.target.fingerprint import sample
+from drafthead.models.target.fingerprint import sample_values
 
 SERVE_MERGED = (
-    f"It drafts for the target with an adapter merged in, which is in `{MERGED}`. `{lora.FOLDER}` holds that alone."
+    f"It drafts for the target with an adapter merged in, which is in `{MERGED_TARGET_FOLDER}`. "
+    f"`{lora.FOLDER}` holds the adapter alone."
 )
 KEPT_WITH_PATHS = (
     "This older export was left as it is, as you have changed it. Its card has the old figures, and its files name "
@@ -56,7 +57,7 @@ class _ExportPlan:
 
     drafter: TrainedDrafter
     serving: Serving
-    measured: Measurement | None
+    measured: EvaluationSummary | None
     cautions: list[str]  # beyond those of the engine's command
 
     def launch(self, places: Places) -> Launch:
@@ -86,7 +87,7 @@ def export_drafter(
     settings: ExportSettings | None = None,
     target: str | None = None,
     evaluation: str | Path | None = None,
-    measured: Measurement | None = None,
+    measured: EvaluationSummary | None = None,
 ) -> Export:
     """Write the folder that `engine` serves. An earlier export there is replaced, and no change of the user's is lost.
 
@@ -98,11 +99,11 @@ def export_drafter(
     folder = user_path(output)
     ownership.require_replaceable(folder)
     if evaluation is not None:
-        measured = given_measurement(drafter, engine, user_path(evaluation))
-    measured = measured or stored_measurement(drafter, engine)
-    drafter, measured, target_cautions = served_target.confirm(drafter, target, measured)
+        measured = require_evaluation_summary(drafter, engine, user_path(evaluation))
+    measured = measured or stored_evaluation_summary(drafter, engine)
+    drafter, measured, target_cautions = served_target.check_served_target(drafter, target, measured)
     settings = settings or stored_settings(drafter, engine)
-    plan = _plan(drafter, engine, settings, measured, cautions=[*target_cautions, *doubts(drafter)])
+    plan = _plan(drafter, engine, settings, measured, cautions=[*target_cautions, *import_cautions(drafter)])
 
     with staged(folder) as partial:
         _write(plan, partial)
@@ -114,8 +115,8 @@ def export_drafter(
     return plan.result(folder)
 
 
-def kept_export(
-    drafter: TrainedDrafter, engine: str, folder: Path, settings: ExportSettings, measured: Measurement | None
+def refresh_export(
+    drafter: TrainedDrafter, engine: str, folder: Path, settings: ExportSettings, measured: EvaluationSummary | None
 ) -> Export | None:
     """Return the export in this folder if it is sound and of this drafter, or None if it must be written anew.
 
@@ -147,7 +148,9 @@ def kept_export(
             checksums[name] = ownership.checksum(folder / name)
     manifest.model_copy(update={"files": checksums}).write(folder / MANIFEST)
     if edited:
-        note = f"Your edits to {listed(edited)} were kept. Delete a file to have it written with the present figures."
+        note = (
+            f"Your edits to {join_names(edited)} were kept. Delete a file to have it written with the present figures."
+        )
         return plan.result(folder, [note])
     return plan.result(folder)
 
@@ -156,7 +159,7 @@ def _plan(
     drafter: TrainedDrafter,
     engine: str,
     settings: ExportSettings,
-    measured: Measurement | None,
+    measured: EvaluationSummary | None,
     cautions: Sequence[str] = (),
 ) -> _ExportPlan:
     config = drafter.network.config
@@ -196,7 +199,7 @@ def _write(plan: _ExportPlan, folder: Path) -> None:
     drafter = plan.drafter
     folder.mkdir()
     if drafter.adapter:
-        merge_lora.write(drafter, folder)
+        merge_lora.write_merged_target(drafter, folder)
     checkpoint_format(plan.serving).write(
         drafter.network.config,
         {name: tensor.cpu() for name, tensor in drafter.network.state_dict().items()},
@@ -225,7 +228,7 @@ def _first_error(artifact: Artifact, engine: str) -> Finding | None:
 
 def _verified_target(drafter: TrainedDrafter, export: Path) -> TargetFiles:
     """Return the target to copy tensors from. It is compared first, as the proof cannot tell another model's apart."""
-    merged_target = str(export / MERGED) if drafter.adapter else None
+    merged_target = str(export / MERGED_TARGET_FOLDER) if drafter.adapter else None
     files = drafter.record.target_files(merged_target)
     drafter.compare(files.identity(with_embedding=True))
     return files
@@ -245,15 +248,15 @@ def _manifest(plan: _ExportPlan, written: Artifact) -> Manifest:
         measured=measured,
         drafter=config_as_read.model_copy(update={"depth": drafter.network.config.depth}),
         drafting=plan.serving.drafting,
-        samples={name: sample(tensor) for name, tensor in written.weights.items()},
-        merged_target=merge_lora.fingerprint(written.repository),
-        target_key=served_target.key_for(drafter.record),
+        samples={name: sample_values(tensor) for name, tensor in written.weights.items()},
+        merged_target=merge_lora.merged_target_fingerprint(written.repository),
+        target_key=served_target.note_key_for(drafter.record),
     )
     return _without_local_paths(manifest)
 
 
 def _without_local_paths(manifest: Manifest) -> Manifest:
-    record = served_target.renamed(manifest.record, public_place(manifest.record.target.model))
+    record = served_target.with_target_name(manifest.record, public_place(manifest.record.target.model))
     renamed = manifest.model_copy(update={"record": record})
     return Manifest.model_validate(without_paths(renamed.model_dump()))
 
@@ -267,9 +270,9 @@ def _documents(plan: _ExportPlan, manifest: Manifest) -> dict[str, str]:
     """Return the text of the card, the Kubernetes manifests and the chat template, by their file names."""
     record = plan.drafter.record
     launch = plan.launch(Places.on_the_card(plan.drafter))
-    documents = {ownership.CARD: card(plan.drafter, manifest, launch)}
+    documents = {ownership.CARD: render_model_card(plan.drafter, manifest, launch)}
     if launch.deployment:
-        documents |= kubernetes.manifests(record, launch.deployment)
+        documents |= kubernetes.render_manifests(record, launch.deployment)
     if record.chat_template:
         documents[CHAT_TEMPLATE] = record.chat_template
     return documents

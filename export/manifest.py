@@ -35,7 +35,7 @@ class Prediction(BaseModel, frozen=True):
     pays: bool  # even at the low end, per token and end to end
 
 
-class Measurement(BaseModel, frozen=True):
+class EvaluationSummary(BaseModel, frozen=True):
     """The part of an evaluation that decides what is served, and goes on the model card."""
 
     chains: list[AcceptanceScore]  # for each depth, from 1
@@ -89,7 +89,7 @@ class Manifest(BaseModel, frozen=True):
     engine: EngineName
     settings: ExportSettings
     record: Record
-    measured: Measurement | None
+    measured: EvaluationSummary | None
     drafter: AnyDrafterConfig  # as the engine should read it
     drafting: Drafting
     samples: dict[str, list[float]]  # a few values of each tensor
@@ -107,7 +107,7 @@ class Manifest(BaseModel, frozen=True):
         write_versioned(path, self.model_dump())
 
     @staticmethod
-    def of(repository: Repository) -> "Manifest | None":
+    def read(repository: Repository) -> "Manifest | None":
         """Return the manifest of an export, or None if the folder or Hub repository has none."""
         path = repository.find(MANIFEST)
         return read_model(Manifest, path) if path else None

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from drafthead.configs.sections.target import TargetSettings
 from drafthead.errors import CheckError, InputError
-from drafthead.export.deploy.launch import MERGED
+from drafthead.export.deploy.launch import MERGED_TARGET_FOLDER
 from drafthead.export.state_dict import causal_lm
 from drafthead.files import digest
 from drafthead.models.causal_lm import probe_tokens, relative_error
@@ -20,20 +20,22 @@ from drafthead.models.files.hub import Repository
 from drafthead.models.files.weights import Weights
 from drafthead.models.target import lora
 from drafthead.models.target.files import TEXT_FILES
-from drafthead.models.target.fingerprint import sample
+from drafthead.models.target.fingerprint import sample_values
 from drafthead.models.target.model import Target, load_target
 
 
-def write(drafter: TrainedDrafter, folder: Path) -> None:
+def write_merged_target(drafter: TrainedDrafter, folder: Path) -> None:
     """Write the adapter and the merged target into an export's folder, and check that the target reads back the same.
 
     The target is saved as `eval` runs it. Only one copy of it is in memory at a time.
     """
     assert drafter.adapter
     drafter.adapter.save(folder / lora.FOLDER)
-    expected_logits = _save_merged_model(drafter, folder / MERGED)
+    expected_logits = _save_merged_model(drafter, folder / MERGED_TARGET_FOLDER)
     dtype = str(expected_logits.dtype).removeprefix("torch.")
-    read_back = load_target(TargetSettings.model_validate({"model": str(folder / MERGED), "dtype": dtype}))
+    read_back = load_target(
+        TargetSettings.model_validate({"model": str(folder / MERGED_TARGET_FOLDER), "dtype": dtype})
+    )
     if error := relative_error(_probe_logits(read_back), expected_logits):
         raise CheckError(
             f"Read back, the merged target gives logits that are {error:.2%} off, so the export was not written",
@@ -41,12 +43,12 @@ def write(drafter: TrainedDrafter, folder: Path) -> None:
         )
 
 
-def fingerprint(export: Repository) -> str | None:
+def merged_target_fingerprint(export: Repository) -> str | None:
     """Return the fingerprint of the merged target in a local export, if any. A cast to bfloat16 does not change it."""
-    weights = Weights(Repository(str(Path(export.name, MERGED))))
+    weights = Weights(Repository(str(Path(export.name, MERGED_TARGET_FOLDER))))
     if not weights:
         return None
-    return digest(sorted(sample(tensor) for tensor in weights.values()))
+    return digest(sorted(sample_values(tensor) for tensor in weights.values()))
 
 
 def _save_merged_model(drafter: TrainedDrafter, folder: Path) -> Tensor:
@@ -58,7 +60,7 @@ def _save_merged_model(drafter: TrainedDrafter, folder: Path) -> Tensor:
             f"The weights of {original.name} are not those that this drafter's adapter was made for",
             "Name the model that it was trained with, in --target.",
         )
-    causal_lm.save(target.model, folder)
+    causal_lm.save_language_model(target.model, folder)
     # Copied, because an engine's older transformers may not read what ours writes.
     for name in (*TEXT_FILES, "preprocessor_config.json", "processor_config.json"):
         if path := original.find(name):

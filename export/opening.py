@@ -37,11 +37,11 @@ def open_drafter(
     else:
         drafter = open_artifact(Artifact(path), target, revision, target_embedding=target_embedding)
     if target and served_target.is_missing(drafter.record) and user_path(target).is_dir():
-        return served_target.moved_to(drafter, target)
+        return served_target.with_moved_target(drafter, target)
     return drafter
 
 
-def doubts(drafter: TrainedDrafter) -> list[str]:
+def import_cautions(drafter: TrainedDrafter) -> list[str]:
     """Return notes on where someone else's checkpoint could mean something other than it was taken to."""
     is_imported = drafter.record.training is None
     if drafter.folder is None or not is_imported or drafter.network.config.method != "eagle3":
@@ -86,7 +86,7 @@ def load_export(artifact: Artifact, *, target_embedding: bool = False) -> Traine
         adapter = _without_embedding(adapter)
     fetch_adapter(artifact.repository)
     folder = _local_folder(artifact, MANIFEST)
-    record = served_target.located(manifest, folder)
+    record = served_target.with_located_target(manifest, folder)
     _require_fit(adapter.config, record.target, artifact.place)
     network = adapter.load(artifact.weights, artifact.place)
     return TrainedDrafter(network, record, record.read_adapter(folder), folder)

@@ -233,7 +233,7 @@ def pack(documents: Sequence[Document], features: Sequence[Features] | None, dep
     return batch.to(device)
 
 
-def fill(order: Iterable[int], lengths: Sequence[int], budget: int) -> Iterator[list[int]]:
+def group_by_budget(order: Iterable[int], lengths: Sequence[int], budget: int) -> Iterator[list[int]]:
     """Group documents, in this order, up to a budget of tokens. None is ever split: a longer one goes alone."""
     group: list[int] = []
     num_tokens = 0

@@ -107,7 +107,7 @@ def layers_of(name: str, model: PreTrainedModel) -> nn.ModuleList:
     raise InputError(f"{name} has no list of decoder layers to read hidden states from", CHOOSE_A_DECODER)
 
 
-def resident(module: nn.Module, name: str) -> Tensor:
+def materialized_parameter(module: nn.Module, name: str) -> Tensor:
     """Return a module's own parameter with its values, even if a device map keeps those on the CPU or on disk."""
     if not module.get_parameter(name).is_meta:
         return module.get_parameter(name)
@@ -115,7 +115,7 @@ def resident(module: nn.Module, name: str) -> Tensor:
         return module.get_parameter(name).detach().clone()
 
 
-def like_lengths(lengths: Sequence[int], budget: float = math.inf) -> list[list[int]]:
+def group_by_length(lengths: Sequence[int], budget: float = math.inf) -> list[list[int]]:
     """Group the indices of texts so that little is padding, and no group of several exceeds a budget of tokens."""
 
     def fits(index: int, group: list[int]) -> bool:
@@ -138,7 +138,7 @@ def final_states(model: PreTrainedModel, batch: Batch) -> Tensor:
     """
     texts = batch.tokens.to(input_device(model)).split(batch.lengths)
     states: dict[int, Tensor] = {}
-    for group in like_lengths(batch.lengths):
+    for group in group_by_length(batch.lengths):
         padded = nn.utils.rnn.pad_sequence([texts[index] for index in group], batch_first=True)
         padded_states = decoder_of(model)(input_ids=padded, use_cache=False).last_hidden_state
         for index, rows in zip(group, padded_states, strict=True):

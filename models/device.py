@@ -24,7 +24,7 @@ TARGET_FSDP_FLAG = "DRAFTHEAD_FSDP"
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
-def process() -> PartialState:
+def process_state() -> PartialState:
     """Return this process's rank and device, and set the process up. Without a launcher, it is the only rank."""
     _refuse_unsupported_launchers()
     _hide_launcher_fsdp_flag()
@@ -78,7 +78,7 @@ def device_memory(device: torch.device) -> int:
 
 
 @contextmanager
-def if_out_of_memory(doing: str, cure: str) -> Iterator[None]:
+def explaining_out_of_memory(doing: str, cure: str) -> Iterator[None]:
     """Turn a failed allocation inside the block into an error that says what was being done, and what helps."""
     try:
         yield

@@ -21,7 +21,7 @@ Function = Callable[..., Any]
 
 
 @contextmanager
-def running(parts: Iterable[Part], wrap: Callable[[Function], Function]) -> Iterator[None]:
+def wrapping(parts: Iterable[Part], wrap: Callable[[Function], Function]) -> Iterator[None]:
     """Replace each part by `wrap(part)` while this context lasts."""
     with ExitStack() as undo:
         for module, name in parts:

@@ -12,23 +12,23 @@ from typing import Any, TypeVar
 
 from torch import distributed
 
-from drafthead.models.device import process
+from drafthead.models.device import process_state
 
 TIMEOUT = timedelta(days=20)
 Item = TypeVar("Item")
 
-# Set only in the context in which `by_first` runs its work. Nothing outside that call ever sees it change.
+# Set only in the context in which `run_on_first_rank` runs its work. Nothing outside that call ever sees it change.
 _working_ranks: ContextVar[int] = ContextVar("working_ranks")
 
 
 def count() -> int:
-    """Return how many ranks share the work at hand: all that were launched, or one inside `by_first`."""
-    return _working_ranks.get(int(process().num_processes))
+    """Return how many ranks share the work at hand: all that were launched, or one inside `run_on_first_rank`."""
+    return _working_ranks.get(int(process_state().num_processes))
 
 
 def index() -> int:
     """Return this rank's number, from 0."""
-    return int(process().process_index)
+    return int(process_state().process_index)
 
 
 def is_first() -> bool:
@@ -56,7 +56,7 @@ def gather(items: Iterable[Item]) -> list[Item]:
     return [item for rank_items in items_by_rank for item in rank_items]
 
 
-def by_first(work: Callable[[], Item]) -> Item:
+def run_on_first_rank(work: Callable[[], Item]) -> Item:
     """Run `work` on the first rank as if it were the only one, and return the result on every rank.
 
     Inside `work`, `share` gives everything, and `wait` and `gather` return at once. That holds for the calling thread

@@ -72,8 +72,8 @@ def table_row(key: str, field: FieldInfo, docstring: str) -> str:
     default = default.removesuffix(".") or default_value(field)
     choices = [f"`{choice}`" for choice in TABLE_CHOICES.get(key) or literal_values(field.annotation)]
     if len(choices) > 1:
-        how_many = "Any" if get_origin(field.annotation) is list else "One"
-        meaning = f"{how_many} of {', '.join(choices)}. {meaning}"
+        how_many = "any" if get_origin(field.annotation) is list else "one"
+        meaning = f"{meaning} It takes {how_many} of {', '.join(choices)}."
     return f"| `{key}` | {default} | {meaning} |\n"
 
 

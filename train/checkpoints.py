@@ -11,7 +11,7 @@ import torch
 from pydantic import BaseModel
 from torch import Tensor
 
-from drafthead.files import damaged, read_versioned, remove, staged, write_versioned
+from drafthead.files import damaged_file_error, read_versioned, remove, staged, write_versioned
 from drafthead.models import ranks
 from drafthead.models.device import snapshot
 from drafthead.models.drafters.checkpoint import Drift, read_model
@@ -114,7 +114,7 @@ class Checkpoints:
         stored = read_tensors(path)
         for name, weight in weights.items():
             if name not in stored or stored[name].shape != weight.shape:
-                raise damaged(path, f"it has no {name} of this drafter's shape")
+                raise damaged_file_error(path, f"it has no {name} of this drafter's shape")
             weight.copy_(stored[name])
 
     def _path(self, step: int) -> Path:

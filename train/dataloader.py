@@ -32,7 +32,7 @@ def training_batches(
     Hidden states that are computed live are not checked for being finite, as that would wait for the device.
     """
     read = partial(dataset.read, depth=depth)
-    with closing(prefetched(read, micro_batches, dataset.target.ends.device)) as batches:
+    with closing(prefetched(read, micro_batches, dataset.target.embed_head.device)) as batches:
         for batch in batches:
             with target.original():
                 completed = dataset.hidden_states.complete(batch)

@@ -9,7 +9,7 @@ from drafthead.configs.schema import Recipe
 from drafthead.data.context import RunContext
 from drafthead.data.dataset import PreparedDataset
 from drafthead.errors import InputError
-from drafthead.models.batch import Batch, Document, fill
+from drafthead.models.batch import Batch, Document, group_by_budget
 from drafthead.models.drafters.base import Drafter
 from drafthead.models.drafters.registry import build
 from drafthead.progress import Progress
@@ -27,10 +27,10 @@ def initial_drafter(recipe: Recipe, context: RunContext, dataset: PreparedDatase
     The drafter proposes only those tokens, unless it uses the target's head. This seeds torch's global generator.
     """
     torch.manual_seed(recipe.train.seed)
-    target = context.target.ends
+    target = context.target.embed_head
     config = context.drafter
     settings = recipe.drafter
-    start = context.start.network if context.start else None
+    start = context.init_drafter.network if context.init_drafter else None
     loss_vocab = draft_vocabulary(
         dataset,
         vocab_size=config.vocab_size,
@@ -49,7 +49,7 @@ def initial_drafter(recipe: Recipe, context: RunContext, dataset: PreparedDatase
 
     sample = _random_batch(dataset, settings.depth)
     if start:
-        drafter.condition(sample)
+        drafter.prepare_warm_start(sample)
     else:
         drafter.initialize(target.teacher.weight[loss_vocab].float() * target.teacher.scale, sample)
     return drafter, loss_vocab
@@ -71,9 +71,9 @@ def draft_vocabulary(
 
 def check_coverage(context: RunContext, documents: Iterable[Document], progress: Progress) -> None:
     """Refuse a warm start whose vocabulary misses many reply tokens, as it could neither learn nor propose them."""
-    if context.start is None or context.drafter.borrows_head or context.recipe.drafter.rebuild_vocabulary:
+    if context.init_drafter is None or context.drafter.borrows_head or context.recipe.drafter.rebuild_vocabulary:
         return
-    vocabulary = context.start.network.vocabulary.cpu()
+    vocabulary = context.init_drafter.network.vocabulary.cpu()
     counts = _reply_token_counts(documents, context.drafter.vocab_size)
     num_tokens = int(counts.sum())
     coverage = int(counts[vocabulary].sum()) / num_tokens
@@ -90,7 +90,7 @@ def check_coverage(context: RunContext, documents: Iterable[Document], progress:
 
 def _random_batch(dataset: PreparedDataset, depth: int) -> Batch:
     order = torch.randperm(len(dataset)).tolist()
-    indices = next(fill(order, dataset.lengths, SAMPLE_TOKENS))
+    indices = next(group_by_budget(order, dataset.lengths, SAMPLE_TOKENS))
     return dataset.batch(indices, depth)
 
 

@@ -10,14 +10,14 @@ from accelerate.utils import GradientAccumulationPlugin
 from drafthead.configs.loader import save_recipe
 from drafthead.configs.sections.train import DRIFT_LIMITS
 from drafthead.data.context import RunContext
-from drafthead.data.output_dir import must_replace, trained_with
+from drafthead.data.output_dir import must_replace, trained_settings
 from drafthead.data.prepare import PreparedData, prepare_data
 from drafthead.data.reader.paths import source_name
 from drafthead.data.replaced import set_training_aside
 from drafthead.data.shards import Settings
-from drafthead.data.splits.selection import dotted
+from drafthead.data.splits.selection import with_dotted_keys
 from drafthead.models import ranks
-from drafthead.models.device import if_out_of_memory, process
+from drafthead.models.device import explaining_out_of_memory, process_state
 from drafthead.models.drafters.checkpoint import Record, TrainedDrafter, Training, finished_settings
 from drafthead.models.files.hub import Repository
 from drafthead.progress import SILENT, Progress
@@ -63,7 +63,7 @@ def train(
 def build_accelerator() -> Accelerator:
     """Return the `Accelerator` for a training. It only distributes the work, whatever the launcher's config says."""
     return Accelerator(
-        cpu=process().device.type == "cpu",
+        cpu=process_state().device.type == "cpu",
         # The objective casts and compiles, as the recipe says.
         mixed_precision="no",
         dynamo_backend="no",
@@ -75,7 +75,7 @@ def build_accelerator() -> Accelerator:
 def _train_in_folder(context: RunContext, force: bool, progress: Progress, tracking: Tracking) -> None:
     run = RunFolder(context.recipe.output)
     checkpoints = Checkpoints(run.checkpoints)
-    stored_settings = trained_with(run)
+    stored_settings = trained_settings(run)
     settings = _training_settings(context, stored_settings or {})
     is_outdated = must_replace(run, stored_settings, settings, force)
     is_finished = not is_outdated and finished_settings(run.drafter) is not None
@@ -118,9 +118,9 @@ def _training_settings(context: RunContext, stored_settings: Settings) -> Settin
     recipe = context.recipe.with_method_defaults()
     return {
         **context.settings,
-        **dotted("drafter", recipe.drafter.model_dump()),
-        **dotted("train", recipe.train.model_dump(exclude=ADJUSTABLE_KEYS)),
-        "drafter.init": _start_fingerprint(context.start, stored_settings),  # its weights count, not its path
+        **with_dotted_keys("drafter", recipe.drafter.model_dump()),
+        **with_dotted_keys("train", recipe.train.model_dump(exclude=ADJUSTABLE_KEYS)),
+        "drafter.init": _start_fingerprint(context.init_drafter, stored_settings),  # its weights count, not its path
     }
 
 
@@ -136,10 +136,10 @@ def _fit(
     context: RunContext, data: PreparedData, checkpoints: Checkpoints, tracking: Tracking, progress: Progress
 ) -> TrainedDrafter:
     """Train to the last step, and return the best checkpoint's drafter with the record of how it was made."""
-    with if_out_of_memory("placing the target", "Use more ranks, or set data.features=cached."):
+    with explaining_out_of_memory("placing the target", "Use more ranks, or set data.features=cached."):
         place_target(context, data.hidden_states.runs_target, progress)
     with (
-        if_out_of_memory("training", OUT_OF_MEMORY_CURE),
+        explaining_out_of_memory("training", OUT_OF_MEMORY_CURE),
         Trainer(context, data, build_accelerator(), checkpoints, tracking) as trainer,
     ):
         trainer.run(progress)
@@ -148,7 +148,7 @@ def _fit(
         context.target.release()
     recipe = context.recipe
     record = Record(
-        target=context.target.ends.identity,
+        target=context.target.embed_head.identity,
         target_dtype=recipe.target.dtype,
         target_quantization=recipe.target.quantization,
         adapter=adapter.fingerprint if adapter else None,
@@ -181,7 +181,7 @@ def _training_record(context: RunContext, trainer: Trainer) -> Training:
 
 def _updated_record(record: Record, context: RunContext) -> Record:
     """Return the record with what may change after training: where the target lies, and the limits of its drift."""
-    record = record.model_copy(update={"target": context.target.ends.identity})
+    record = record.model_copy(update={"target": context.target.embed_head.identity})
     training = record.training
     joint = context.recipe.train.joint
     if not (training and training.drift and joint):

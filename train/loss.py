@@ -16,10 +16,10 @@ from drafthead.configs.sections.train import TrainSettings
 from drafthead.models.batch import Batch, Document
 from drafthead.models.device import training_precision
 from drafthead.models.drafters.base import Drafter
-from drafthead.models.parts import compiled, recomputed, running
+from drafthead.models.parts import compiled, recomputed, wrapping
 from drafthead.models.target.embed_head import Teacher
 from drafthead.train.criteria import CRITERIA, TeacherTargets
-from drafthead.train.sampler import most_anchors
+from drafthead.train.sampler import max_anchors_per_pass
 from drafthead.train.target import TrainingTarget
 
 CHUNK_LOGITS = {"cpu": 2**22, "cuda": 2**27}
@@ -63,13 +63,13 @@ class Objective(torch.nn.Module):
         return {name: tensor.detach() for name, tensor in state.items() if tensor not in frozen}
 
     @contextmanager
-    def tuned(self) -> Iterator[None]:
+    def compiled_or_recomputed(self) -> Iterator[None]:
         """Compile or recompute parts of the step while this context lasts, as the settings ask. No result changes."""
         with ExitStack() as stack:
             if self.settings.compile:
-                stack.enter_context(running([*self.drafter.fusable(), (self, "losses_and_gradients")], compiled))
+                stack.enter_context(wrapping([*self.drafter.fusable(), (self, "losses_and_gradients")], compiled))
             if self.settings.activation_checkpointing:
-                stack.enter_context(running([*self.drafter.recomputable(), *self.target.recomputable()], recomputed))
+                stack.enter_context(wrapping([*self.drafter.recomputable(), *self.target.recomputable()], recomputed))
             yield
 
     def with_sampled_anchors(self, batch: Batch, seeds: Sequence[Sequence[int]]) -> Batch:
@@ -95,7 +95,7 @@ class Objective(torch.nn.Module):
     def pieces(self, batch: Batch) -> list[Batch]:
         """Cut a micro-batch into the pieces that are run at once."""
         longest = max(batch.lengths)
-        return batch.pieces(most_anchors(self.settings, self.drafter.config, self.vocabulary.device, longest))
+        return batch.pieces(max_anchors_per_pass(self.settings, self.drafter.config, self.vocabulary.device, longest))
 
     def forward(
         self, batch: Batch, scales: Tensor, noisy: Batch | None = None, fraction_done: float = 1.0

@@ -22,7 +22,7 @@ def place_target(context: RunContext, runs_target: bool, progress: Progress) -> 
     elif ranks.count() > 1 and may_shard(context.recipe) and _should_shard(context):
         progress.note(f"Sharding the target's layers over {ranks.count()} ranks.")
         target.shard()
-    if runs_target and target.ends.device.type == "cuda" and target.loaded().batching is not PACKED:
+    if runs_target and target.embed_head.device.type == "cuda" and target.loaded().batching is not PACKED:
         progress.note("This target cannot take documents packed, so live features need several passes, and are slower.")
 
 

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from drafthead.configs.sections.train import TrainSettings
-from drafthead.models.batch import fill
+from drafthead.models.batch import group_by_budget
 from drafthead.models.drafters.config import DrafterConfig
 
 # A CPU is no faster with larger micro-batches, and a GPU is.
@@ -31,7 +31,7 @@ def _shuffled_steps(lengths: Sequence[int], settings: TrainSettings) -> Iterator
     epochs = count() if settings.max_steps else range(settings.epochs)
     for epoch in epochs:
         order = np.random.default_rng([settings.seed, epoch]).permutation(len(lengths))
-        yield from fill(order.tolist(), lengths, settings.batch_tokens)
+        yield from group_by_budget(order.tolist(), lengths, settings.batch_tokens)
 
 
 def micro_batch_tokens(settings: TrainSettings, device: torch.device) -> int:
@@ -41,7 +41,7 @@ def micro_batch_tokens(settings: TrainSettings, device: torch.device) -> int:
     return CPU_MICRO_BATCH_TOKENS if device.type == "cpu" else GPU_MICRO_BATCH_TOKENS
 
 
-def most_anchors(settings: TrainSettings, drafter: DrafterConfig, device: torch.device, longest: int) -> float:
+def max_anchors_per_pass(settings: TrainSettings, drafter: DrafterConfig, device: torch.device, longest: int) -> float:
     """Return the most anchors in one forward pass. There is no limit unless a document outgrows a micro-batch."""
     limit = micro_batch_tokens(settings, device)
     # A jointly trained target reads the whole document in every piece, so pieces would save nothing.
@@ -51,7 +51,7 @@ def most_anchors(settings: TrainSettings, drafter: DrafterConfig, device: torch.
     return math.ceil(PIECE_SHARE * limit)
 
 
-def deal(
+def split_into_micro_batches(
     documents: Sequence[int], lengths: Sequence[int], num_ranks: int, micro_batch_tokens: int
 ) -> list[list[list[int]]]:
     """Return a step's documents in micro-batches of even size, indexed as [rank][micro-batch].

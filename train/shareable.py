@@ -9,7 +9,7 @@ from typing import Any
 from drafthead.configs.schema import Recipe
 from drafthead.configs.stored_keys import AUTHOR_NAME_KEY
 from drafthead.data.reader.paths import source_name
-from drafthead.export.deploy.launch import is_switch
+from drafthead.export.deploy.launch import is_shareable_argument
 from drafthead.export.provenance.local_paths import public_name, without_paths
 from drafthead.files import user_path
 
@@ -60,7 +60,9 @@ def shareable_config(config: dict[str, Any]) -> dict[str, Any]:
     """Return a drafter's `config.json` without paths, text or chat template. The drafter still opens with it."""
     shared: dict[str, Any] = without_paths(config) | {"chat_template": None}
     template_args = shared["generation"]["template_args"]
-    shared["generation"]["template_args"] = {name: value for name, value in template_args.items() if is_switch(value)}
+    shared["generation"]["template_args"] = {
+        name: value for name, value in template_args.items() if is_shareable_argument(value)
+    }
     shared["training"]["settings"] = _shareable(config["training"]["settings"])
     return shared
 
@@ -99,5 +101,5 @@ def _shareable_template_args(template_args: dict[str, Any]) -> dict[str, Any]:
     shared = {}
     for name, value in template_args.items():
         if SINGLE_WORD.fullmatch(name):
-            shared[name] = value if is_switch(value) else WITHHELD
+            shared[name] = value if is_shareable_argument(value) else WITHHELD
     return shared

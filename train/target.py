@@ -11,7 +11,7 @@ from drafthead.models.batch import Batch
 from drafthead.models.drafters.checkpoint import Drift
 from drafthead.models.parts import Part
 from drafthead.models.target.lora import Adapter
-from drafthead.train.sampler import deal
+from drafthead.train.sampler import split_into_micro_batches
 
 
 class TrainingTarget(nn.Module):
@@ -53,7 +53,9 @@ class TrainingTarget(nn.Module):
     def validation_batches(self, depth: int, batch_tokens: int) -> Iterator[Batch]:
         """Yield this rank's validation documents, with replies that the target in its present state would write."""
         dataset = self.data.validation
-        micro_batches = deal(range(len(dataset)), dataset.lengths, ranks.count(), batch_tokens)[ranks.index()]
+        micro_batches = split_into_micro_batches(range(len(dataset)), dataset.lengths, ranks.count(), batch_tokens)[
+            ranks.index()
+        ]
         for indices in micro_batches:
             batch = dataset.batch(indices or [0], depth)  # a sharded target needs every rank in every pass
             if indices:
@@ -65,7 +67,7 @@ class TrainingTarget(nn.Module):
 
     def adapter(self) -> Adapter | None:
         """Return the adapter that the target must be served with, if there is one."""
-        return self.data.train.target.ends.adapter
+        return self.data.train.target.embed_head.adapter
 
     def restore(self) -> None:
         """Undo whatever training has done to the loaded target."""

@@ -28,7 +28,7 @@ from drafthead.train.initialize import initial_drafter
 from drafthead.train.joint import JointTarget
 from drafthead.train.loss import Objective
 from drafthead.train.optimizer import Optimizer, learning_rate, set_learning_rate
-from drafthead.train.sampler import deal, micro_batch_tokens, plan_steps
+from drafthead.train.sampler import micro_batch_tokens, plan_steps, split_into_micro_batches
 from drafthead.train.target import TrainingTarget
 from drafthead.train.throughput import ThroughputMeter
 from drafthead.train.tracking import Tracking
@@ -73,7 +73,9 @@ class Trainer:
         self.drafter, loss_vocab = initial_drafter(recipe, context, data.train)
         self._drafter_lora = add_lora(self.drafter.lora_model(), self.settings.lora) if self.settings.lora else None
         self.target = JointTarget(data, recipe) if self.settings.joint else TrainingTarget(data)
-        self.objective = Objective(self.drafter, self.target, context.target.ends.teacher, loss_vocab, self.settings)
+        self.objective = Objective(
+            self.drafter, self.target, context.target.embed_head.teacher, loss_vocab, self.settings
+        )
         optimizer = Optimizer(self.drafter, self.target.parameters(), self.settings)
         # Each weight stays where it is: under a device map, those of an adapter lie beside their layers.
         self.distributed_objective, self.optimizer = accelerator.prepare(
@@ -87,7 +89,7 @@ class Trainer:
         self._cleanup.callback(self.accelerator.free_memory)  # it would keep the optimizer, and through it the target
         self._cleanup.callback(self.target.restore)
         self._cleanup.callback(self.checkpoints.close)
-        self._cleanup.enter_context(self.objective.tuned())
+        self._cleanup.enter_context(self.objective.compiled_or_recomputed())
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -181,7 +183,7 @@ class Trainer:
 
     def _micro_batches(self, documents: Sequence[int]) -> list[MicroBatch]:
         """Return this rank's micro-batches of a step. In place of an empty one, it runs the shortest document."""
-        by_rank = deal(documents, self.lengths, ranks.count(), self.micro_batch_tokens)
+        by_rank = split_into_micro_batches(documents, self.lengths, ranks.count(), self.micro_batch_tokens)
         filler = MicroBatch([min(documents, key=lambda index: self.lengths[index])], is_filler=True)
         return [MicroBatch(indices, is_filler=False) if indices else filler for indices in by_rank[ranks.index()]]
 

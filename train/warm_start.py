@@ -6,20 +6,20 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from drafthead.configs.defaults import resolved
+from drafthead.configs.defaults import with_resolved_defaults
 from drafthead.configs.schema import Recipe
-from drafthead.data.context import RunContext, as_given, plan_data
+from drafthead.data.context import RunContext, build_context, without_saved_defaults
 from drafthead.errors import InputError
 from drafthead.export.opening import open_drafter
 from drafthead.files import user_path
 from drafthead.models.drafters.base import Drafter
 from drafthead.models.drafters.checkpoint import TrainedDrafter
-from drafthead.models.drafters.induction_init import fit
+from drafthead.models.drafters.induction_init import ridge_regression
 from drafthead.models.drafters.registry import build
 from drafthead.models.files.hub import Repository
 from drafthead.models.target import lora
 from drafthead.models.target.embed_head import TargetEmbedHead
-from drafthead.models.target.fingerprint import akin, sample
+from drafthead.models.target.fingerprint import are_related, sample_values
 from drafthead.models.target.model import Target
 
 HEAD_FIT_RIDGE = 0.01
@@ -28,12 +28,12 @@ HEAD_FIT_RIDGE = 0.01
 def plan_run(recipe: Recipe, target: Target | None = None) -> RunContext:
     """Read and check all that a run starts from: the drafter to continue, the sources and the target."""
     if not recipe.drafter.init:
-        return plan_data(recipe, target)
+        return build_context(recipe, target)
     start = _open_start(recipe, recipe.drafter.init)
-    user_recipe = as_given(recipe)
-    context = plan_data(recipe_for_start(user_recipe, start.network, start.is_plain_language_model), target, start)
+    user_recipe = without_saved_defaults(recipe)
+    context = build_context(recipe_for_start(user_recipe, start.network, start.is_plain_language_model), target, start)
     note = " ".join(_notes(user_recipe, context, start))
-    return replace(context, recipe=resolved(context.recipe, user_recipe), note=note or None)
+    return replace(context, recipe=with_resolved_defaults(context.recipe, user_recipe), note=note or None)
 
 
 def _open_start(recipe: Recipe, place: str) -> TrainedDrafter:
@@ -59,7 +59,7 @@ def _notes(user_recipe: Recipe, context: RunContext, start: TrainedDrafter) -> I
             yield f"{place} keeps its {vocab_size} tokens: drafter.vocab_size needs drafter.rebuild_vocabulary."
         else:
             yield f"{place} keeps its {vocab_size} tokens."
-    merged_adapter = getattr(context.target.files.config, lora.MARK, None)
+    merged_adapter = getattr(context.target.files.config, lora.MERGED_ADAPTER_KEY, None)
     if start.record.adapter not in (None, merged_adapter, context.settings["target.adapter"]):
         yield f"{place} was trained with an adapter. To keep that, name its `{lora.FOLDER}` in target.adapter."
 
@@ -111,7 +111,7 @@ def continued_drafter(start: Drafter, depth: int, vocabulary: Tensor | None, tar
 def _has_copy_of_embedding(drafter: Drafter, target: TargetEmbedHead) -> bool:
     if "own_embedding" not in drafter.config.switches:
         return False
-    return akin(sample(drafter.get_buffer("own_embedding")), sample(target.embedding))
+    return are_related(sample_values(drafter.get_buffer("own_embedding")), sample_values(target.embedding))
 
 
 def _heads_for_vocabulary(start: Drafter, vocabulary: Tensor, target: TargetEmbedHead) -> dict[str, Tensor]:
@@ -127,7 +127,7 @@ def _heads_for_vocabulary(start: Drafter, vocabulary: Tensor, target: TargetEmbe
     heads = {}
     for name in start.draft_head_names():
         head = start.get_parameter(name).detach().cpu()
-        change = fit(old_target_rows, head - old_target_rows, ridge=HEAD_FIT_RIDGE)
+        change = ridge_regression(old_target_rows, head - old_target_rows, ridge=HEAD_FIT_RIDGE)
         guessed_rows = new_target_rows + new_target_rows @ change.T
         heads[name] = torch.where(is_kept, head[old_ids], guessed_rows)
     return heads

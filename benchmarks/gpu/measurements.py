@@ -16,7 +16,7 @@ from drafthead.data.regenerate.local import LocalGenerator, Request
 from drafthead.eval.speedup.cost_model import TARGET, Pass
 from drafthead.eval.speedup.roofline import Roofline
 from drafthead.eval.speedup.timing import Timing
-from drafthead.models.costs.sizes import drafter_size, model_size
+from drafthead.models.costs.sizes import model_size, served_drafter_size
 from drafthead.models.decoding.batch import DecodingBatch
 from drafthead.models.drafters.registry import build, configure
 from drafthead.models.target.batching import PACKED
@@ -40,7 +40,7 @@ def training(folder, features, given):
     recipe = load_recipe(folder / "recipe.yaml", [])
     try:
         plan = plan_run(recipe)
-        cached = prepare_data(plan).train.cached
+        cached = not prepare_data(plan).hidden_states.runs_target
         if cached:
             plan.target.release()
         torch.cuda.reset_peak_memory_stats()
@@ -96,9 +96,11 @@ def verification(target, given):
     drafter = build(configure(DrafterSettings(), target.identity, target.layer_config))
     drafter.tie_to_target(target.embedding, target.teacher.weight)
     timing, sizes = Timing(target, drafter, GenerationSettings(), given.length), model_size(target.model)
-    model = given.data_sheet and Roofline(given.data_sheet, sizes, drafter_size(drafter, "vllm"), given.length)
+    model = given.data_sheet and Roofline(
+        given.data_sheet, sizes, served_drafter_size(drafter, reduced_head=True), given.length
+    )
     rows = []
-    for batch in (batch for batch in given.batches if batch <= timing.most):
+    for batch in (batch for batch in given.batches if batch <= timing.max_concurrency):
         passes = {depth: Pass(TARGET, batch, given.length, depth + 1, depth + 1) for depth in (0, *given.depths)}
         measured, modelled = timing.seconds(passes.values()), model.seconds(passes.values()) if model else {}
         rows += [

@@ -23,7 +23,7 @@ from tables import print_table
 
 from drafthead.cli.terminal import TerminalProgress
 from drafthead.configs.loader import load_recipe
-from drafthead.data.context import plan_data
+from drafthead.data.context import build_context
 from drafthead.data.prepare import prepare_data
 from drafthead.eval.acceptance.statistics import Gain
 from drafthead.files import digest, write_json
@@ -75,7 +75,7 @@ def train_ours(recipe, output):
         shutil.rmtree(output, ignore_errors=True)  # a resumed training would seem cheaper than it is
         output.mkdir()
         RunFolder(output).data.symlink_to(RunFolder(recipe.output).data.resolve())
-        context = plan_data(recipe.changed(output=str(output)))
+        context = build_context(recipe.changed(output=str(output)))
         started = time.process_time()
         steps = train(context, progress=TerminalProgress()).training.steps
         write_json(output / "cost.json", {"steps": steps, "seconds": time.process_time() - started})
@@ -125,7 +125,7 @@ def main():
     parser.add_argument("--prompts", required=True)
     parser.add_argument("--rates", nargs="+", type=float, default=[1e-3, 3e-3, 1e-2])
     args = parser.parse_args()
-    context = plan_data(load_recipe(args.recipe, [*OVERRIDES, *args.overrides]))
+    context = build_context(load_recipe(args.recipe, [*OVERRIDES, *args.overrides]))
     recipe = context.recipe
     data = prepare_data(context, progress=TerminalProgress())
     key = digest([context.settings, recipe.model_dump(include={"drafter", "train"})])

@@ -11,7 +11,7 @@ from drafthead.models.drafters.eagle3 import Eagle3
 from drafthead.models.drafters.eagle_config import EagleConfig
 from drafthead.models.target.embed_head import Teacher
 from drafthead.train.loss import Objective
-from drafthead.train.sampler import deal, micro_batch_tokens
+from drafthead.train.sampler import micro_batch_tokens, split_into_micro_batches
 from drafthead.train.target import TrainingTarget
 
 
@@ -37,7 +37,7 @@ def micro_batches(case, taps, settings):
         by_layer = dict(zip(taps, joined_taps.chunk(len(taps), -1), strict=True))
         features.append(Features(final, by_layer)[:-1])
     lengths = list(map(len, documents))
-    [groups] = deal(range(len(documents)), lengths, 1, micro_batch_tokens(settings, case.device))
+    [groups] = split_into_micro_batches(range(len(documents)), lengths, 1, micro_batch_tokens(settings, case.device))
     batches = []
     for group in groups:
         batches.append(pack([documents[i] for i in group], [features[i] for i in group], case.depth, case.device))
@@ -60,7 +60,7 @@ def prepare(case, mode):
     scales = torch.ones(case.depth + 1, device=case.device) / sum(len(batch.anchors) for batch in batches)
 
     def step():
-        with objective.tuned():
+        with objective.compiled_or_recomputed():
             for batch in batches:
                 for piece in objective.pieces(batch):
                     loss, _ = objective(piece, scales)

@@ -74,7 +74,7 @@ class NxdiSettings(EngineSettings):
     """The number of tokens that the server drafts in each round. If it is set, EAGLE-1 gets a chain and no tree.
     Medusa always runs all its heads. Default: the predicted best."""
     generation: Annotated[Generation, BeforeValidator(not_boolean)] = 2
-    """The [generation of Neuron's vLLM](nxdi.md#generations) that will serve the drafter."""
+    """The [generation of Neuron's vLLM](serving.md#generations) that will serve the drafter."""
     max_model_len: Annotated[Count, Field(ge=SHORTEST_BUCKET)] | None = None
     """The sequence length that the server is compiled for. Default: 4096, or the target's limit."""
     batch_size: Count = 4

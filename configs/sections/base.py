@@ -76,7 +76,7 @@ Amount = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(not_
 Positive = Annotated[Amount, Field(gt=0)]
 Share = Annotated[Amount, Field(le=1)]  # from 0 to 1
 Name = Annotated[str, Field(min_length=1)]
-Place = Annotated[Name, AfterValidator(without_secret)]  # a path or a Hub id
+PathOrHubId = Annotated[Name, AfterValidator(without_secret)]  # a path or a Hub id
 Depth = Annotated[Count, Field(le=MAX_DEPTH)]  # of a chain or a tree of drafts
 Nodes = Annotated[Count, Field(le=MAX_NODES)]  # of a tree of drafts
 Degree = Annotated[Count, Field(le=64)]  # of tensor parallelism
@@ -95,7 +95,7 @@ class Section(BaseModel):
         """Return a copy with these values."""
         return self.model_copy(update=values)
 
-    def by_default(self, **defaults: object) -> Self:
+    def with_nones_filled(self, **defaults: object) -> Self:
         """Return a copy with these values in the place of those that are None."""
         missing = {key: value for key, value in defaults.items() if getattr(self, key) is None}
         return self.changed(**missing)

@@ -13,28 +13,28 @@ from drafthead.configs.sections.base import (
     Count,
     Name,
     Natural,
-    Place,
+    PathOrHubId,
     Positive,
     Section,
     Share,
     as_list,
     without_nulls,
 )
-from drafthead.configs.server_url import key_variable, root_of
+from drafthead.configs.server_url import key_variable, server_root
 from drafthead.errors import InputError
 
 
 class SourceSettings(Section):
     """One source of prompts or conversations. A bare path stands for a mapping with only that key."""
 
-    path: Place
+    path: PathOrHubId
     """Where the source is: a file, a folder, a glob, a saved dataset or a hub id."""
     weight: Positive | None = None
-    """The source's [share of the mix](data.md#mixing). Default: every conversation has the same chance."""
+    """The source's [share of the mix](data.md#mixing-sources). Default: every conversation has the same chance."""
     limit: Count | None = None
     """How many conversations to read from the start of the source. Default: all."""
     columns: dict[str, str] = {}
-    """Where the source's records [keep their text](sources.md#other-layouts). Default: `data.columns`."""
+    """Where the source's records [keep their text](data.md#what-if-my-layout-is-another). Default: `data.columns`."""
     split: Name | None = None
     """Which split of a dataset to read. For a folder, it is a word that the files' paths must hold. Default: `train`,
     or the only split."""
@@ -58,13 +58,13 @@ class ServerSettings(Section):
     """The server's address, with or without `/v1`."""
     model: Name | None = None
     """The model to ask the server for. A model named here is used even if it is not the target. Default: [the listed
-    model that is the target](regeneration.md#which-model-is-asked)."""
+    model that is the target](replies.md#which-model-is-asked)."""
     concurrency: Annotated[Count, Field(le=MAX_CONCURRENCY)] = 64
     """How many requests are sent at once. Each holds a connection, so mind `ulimit -n`."""
     timeout: Positive = 600.0
-    """How many seconds one reply may take, its wait in the server's queue included."""
-    retries: Natural = 8
-    """How many times a failed request is tried again."""
+    """How many seconds the server may take to answer a request, the wait in its queue included."""
+    retries: Natural = 20
+    """How many times a failed request is tried again. Twenty retries outlast about two minutes of failures."""
 
     @model_validator(mode="before")
     @classmethod
@@ -76,7 +76,7 @@ class ServerSettings(Section):
         if any("key" in str(name).lower() for name in fields):
             raise InputError("data.server takes no key, as recipes are saved", f"Set {key_variable('server')}.")
         if "url" in fields:
-            root_of("server", str(fields["url"]))
+            server_root("server", str(fields["url"]))
         return fields
 
 
@@ -93,8 +93,8 @@ class DataSettings(Section):
     regenerate: bool = True
     """Whether the target rewrites the answers. `false` keeps those of the sources."""
     server: ServerSettings | None = None
-    """An OpenAI-compatible [server that writes the answers](regeneration.md) in the loaded target's place: its URL,
-    or a mapping of the keys below."""
+    """An OpenAI-compatible [server that writes the answers](replies.md#letting-a-server-write-the-replies) in the
+    loaded target's place: its URL, or a mapping of the keys below."""
     max_samples: Count | None = None
     """The most conversations to train on. Default: all of the sources', or 2,000 if there is no source."""
     validation_samples: Natural | None = None
@@ -105,13 +105,14 @@ class DataSettings(Section):
     """The longest reply that the target writes, in tokens. Default: 512 for a small target that does not think, and
     otherwise 2,048, but at most half of the target's limit."""
     max_length: Annotated[int, Field(ge=3)] = 2048
-    """The longest sample in tokens, prompt included. It is capped at the target's own limit. Default: 2,048 for a
-    small target that does not think, and otherwise 8,192, or more if [the data needs it](data.md#lengths)."""
+    """The longest sample in tokens, prompt included. It is capped at the target's own limit. Default: 2,048 for a small
+    target that does not think, and otherwise 8,192, or more if [the data needs
+    it](data.md#how-long-can-a-sample-be)."""
     batch_size: Count = 128
     """How many conversations are written at once, and stored in one shard."""
     features: Literal["auto", "live", "cached"] = "auto"
-    """Where training gets the target's hidden states. `cached` [stores](data.md#features) them, `live` recomputes
-    them in every epoch, and `auto` takes the faster way."""
+    """Where training gets the target's hidden states. `cached` [stores](training.md#live-or-cached-hidden-states) them,
+    `live` recomputes them in every epoch, and `auto` takes the faster way."""
     seed: Natural = 0
     """The random seed for the split, the target's own prompts and sampled replies."""
 

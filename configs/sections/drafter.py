@@ -5,7 +5,7 @@ from typing import Annotated, Any, Self
 from pydantic import AfterValidator, ConfigDict, Field, model_validator
 
 from drafthead.configs.methods import METHODS, Eagle3Settings, MethodName, MethodSettings, MethodSpec
-from drafthead.configs.sections.base import Depth, Natural, Place, Section, ascending, without_nulls
+from drafthead.configs.sections.base import Depth, Natural, PathOrHubId, Section, ascending, without_nulls
 
 
 class DrafterSettings(Section):
@@ -28,8 +28,8 @@ class DrafterSettings(Section):
     target's head, and so proposes any token. Default: 8,192 for a small target, else 32,000."""
     taps: Annotated[list[Natural], Field(min_length=1), AfterValidator(ascending)] | None = None
     """The target layers whose inputs an `eagle3` drafter reads. Default: 2, L/2 and L-3, for a target of L layers."""
-    init: Place | None = None
-    """A drafter to [continue](methods.md#warm-start), or the small LM that a draft model starts from."""
+    init: PathOrHubId | None = None
+    """A drafter to [continue](methods.md#continuing-a-drafter), or the small LM that a draft model starts from."""
     rebuild_vocabulary: bool = False
     """Choose the draft vocabulary of `drafter.init` anew from this run's data."""
 

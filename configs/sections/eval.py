@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from drafthead.configs.accelerators import Hardware, as_listed
-from drafthead.configs.sections.base import MAX_CONCURRENCY, Count, Nodes, Place, Section, as_list, ascending
+from drafthead.configs.sections.base import MAX_CONCURRENCY, Count, Nodes, PathOrHubId, Section, as_list, ascending
 
 Drafts = Literal["greedy", "sampled"]
 
@@ -13,8 +13,8 @@ Drafts = Literal["greedy", "sampled"]
 class EvalSettings(Section):
     """What a run's drafter is evaluated on, and the hardware and load that its speed-up is predicted for."""
 
-    prompts: Place | None = None
-    """The path of a [source](sources.md) with the prompts to evaluate on. They are removed from the training data.
+    prompts: PathOrHubId | None = None
+    """The path of a [source](data.md) with the prompts to evaluate on. They are removed from the training data.
     Default: prompts held out of the sources, or else shipped ones."""
     max_new_tokens: Annotated[int, Field(ge=2)] | None = None
     """The most tokens in a reply. Default: 128 for a small target that does not think, and otherwise 2,048."""
@@ -28,7 +28,7 @@ class EvalSettings(Section):
     trees: Annotated[list[Nodes], BeforeValidator(as_list), AfterValidator(ascending)] = [7, 15, 31]
     """The sizes of the draft [trees](evaluation.md#trees) to search for, each up to 255 nodes. `[]` searches none."""
     accelerator: Annotated[Hardware | None, BeforeValidator(as_listed)] = None
-    """The hardware that the [speed-up](speedup.md) is estimated for. `local` times drafthead's own decoder on this
-    machine. Default: the hardware that the first export's manifests ask for."""
+    """The hardware that the [speed-up](evaluation.md#the-speed-up) is estimated for. `local` times drafthead's own
+    decoder on this machine. Default: the hardware that the first export's manifests ask for."""
     concurrency: Annotated[Count, Field(le=MAX_CONCURRENCY)] = 1
     """The number of simultaneous requests for which the depth and the tree are chosen."""

@@ -36,7 +36,7 @@ class ExportSettings(Section):
     model_config = ConfigDict(extra="allow")
 
     engines: Annotated[list[EngineName], BeforeValidator(as_list)] = [DEFAULT_ENGINE.name]
-    """The engines to export for; `[]` exports nothing. What they [cannot serve](engines.md#what-each-engine-serves) is
+    """The engines to export for; `[]` exports nothing. What they [cannot serve](serving.md#what-each-engine-serves) is
     refused before any work."""
 
     @staticmethod

@@ -4,26 +4,26 @@ from typing import Annotated, Literal
 
 from pydantic import Field, JsonValue
 
-from drafthead.configs.sections.base import Amount, Name, Natural, Place, Positive, Section
+from drafthead.configs.sections.base import Amount, Name, Natural, PathOrHubId, Positive, Section
 
 
 class TargetSettings(Section):
     """The model that the drafter drafts for, and how it is loaded."""
 
-    model: Place
+    model: PathOrHubId
     """The target's Hugging Face id or folder. It must be a causal LM whose layers all use attention."""
     revision: Name | None = None
     """The branch, tag or commit of a target on the Hub. The drafter records the commit. Default: latest."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     """The precision in which the target runs. `auto` is bfloat16 on a GPU that supports it, and else float32."""
-    chat_template: Place | None = None
+    chat_template: PathOrHubId | None = None
     """A Jinja file to use in the place of the target's chat template. Default: the tokenizer's."""
-    adapter: Place | None = None
-    """The folder or Hub id of a [LoRA fine-tune](methods.md#a-lora-fine-tune-as-the-target) of the model."""
+    adapter: PathOrHubId | None = None
+    """The folder or Hub id of a [LoRA fine-tune](targets.md#a-lora-fine-tune-as-the-target) of the model."""
     trust_remote_code: bool = False
     """Whether to run the model's [own Python files](commands.md#remote-code-and-secrets)."""
     device_map: Literal["auto"] | dict[str, int | Literal["cpu", "disk"]] | None = None
-    """Where the target's layers are placed. `auto` [spreads the target](clusters.md#a-target-that-does-not-fit) over
+    """Where the target's layers are placed. `auto` [spreads the target](hardware.md#a-target-that-does-not-fit) over
     a machine's devices. A map gives each module a GPU number, `cpu` or `disk`. Default: `auto` if the weights fill
     over 70% of a GPU, unless several ranks each have room to write replies."""
     quantization: Literal["4bit", "8bit"] | None = None

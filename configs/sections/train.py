@@ -65,8 +65,8 @@ class TrainSettings(Section):
     """About this many tokens go through one device at once. Lower it to save memory; the result is the same. A longer
     document is trained in pieces, except by a draft model or jointly. Default: 1,024 on a CPU, else 4,096."""
     optimizer: Literal["adamw", "muon"] | None = None
-    """The optimiser of the drafter's hidden matrices. See [Levers](methods.md#levers). Default: `muon` for `eagle3`
-    and `eagle`, else `adamw`."""
+    """The optimiser of the drafter's hidden matrices. See [Methods](methods.md#settings-that-change-what-is-learnt).
+    Default: `muon` for `eagle3` and `eagle`, else `adamw`."""
     learning_rate: Positive | None = None
     """The peak learning rate of AdamW. The default is ten times as high with `train.lora`, and otherwise half as high
     with `drafter.init`. Default: c / √hidden size, rounded to one digit, where c is 0.075 for `medusa`, 0.001 for
@@ -78,8 +78,8 @@ class TrainSettings(Section):
     clip: Positive = 1.0
     """A gradient with a larger norm than this is scaled down to it."""
     loss: Literal["soft", "hard", "lk"] | None = None
-    """The loss on the draft's logits. See [Levers](methods.md#levers). Default: `soft`, or `hard` in two-stage
-    joint training."""
+    """The loss on the draft's logits. See [Methods](methods.md#settings-that-change-what-is-learnt). Default: `soft`,
+    or `hard` in two-stage joint training."""
     teacher_temperature: Positive | None = None
     """The temperature of the target's distribution in the loss. A value below 1 sharpens it. Default: 1 for `eagle`
     and `draft_model`, else 0.5."""
@@ -104,7 +104,7 @@ class TrainSettings(Section):
     """Fuse the drafter's small kernels and the loss with `torch.compile`. It needs a C++ compiler on a CPU, and Triton
     on a GPU."""
     fsdp: bool | None = None
-    """[Shard the target's layers](clusters.md#a-target-that-does-not-fit) over the ranks. Default: on if it is needed,
+    """[Shard the target's layers](hardware.md#a-target-that-does-not-fit) over the ranks. Default: on if it is needed,
     or the launcher's config has it."""
     activation_checkpointing: bool = False
     """Recompute layers in the backward pass: the drafter's, and a jointly trained target's."""

@@ -39,17 +39,17 @@ class Chat:
         self.tokenizer = tokenizer
         self.stop_tokens = target.stop_tokens
         self.max_positions = target.max_positions
-        self.arguments = settings.template_args
+        self.template_args = settings.template_args
         self.is_base = not tokenizer.chat_template
 
         sources = _template_sources(tokenizer)
         self.template = sources["default"]
         self.tool_template = sources.get("tool_use")
-        self._default = Template(tokenizer, with_fixed_date(self.template, today), self.arguments)
+        self._default = Template(tokenizer, with_fixed_date(self.template, today), self.template_args)
         self._for_tools = self._default
         if self.tool_template:
             source = with_fixed_date(self.tool_template, today)
-            self._for_tools = Template(tokenizer, source, self.arguments, probe_tools=PROBE_TOOLS)
+            self._for_tools = Template(tokenizer, source, self.template_args, probe_tools=PROBE_TOOLS)
 
         # The tokens around a plain text: one each, or none.
         adds_bos = tokenizer.encode(MARKER)[:1] == [tokenizer.bos_token_id]
@@ -93,7 +93,7 @@ class Chat:
         prompt = first_tokens(self.encode_turns, template.render(messages, tools, as_prompt=True), max_length)
         return Request(prompt, min(max_new_tokens, max_length - len(prompt)), tuple(messages), tools)
 
-    def message(self, request: Request, reply: Sequence[int]) -> Message:
+    def reply_as_message(self, request: Request, reply: Sequence[int]) -> Message:
         """Return a written reply as a client would send it back: its reasoning apart, and with no special token."""
         tokens = self._without_stop_tokens(reply)
         prompt_end = self._decode(request.prompt[-PROMPT_END_TOKENS:])
@@ -109,7 +109,7 @@ class Chat:
         before_content = self._default.render([Message("user", MARKER)]).rpartition(MARKER)[0]
         return self.encode(before_content + words)
 
-    def text(self, tokens: Sequence[int]) -> str:
+    def display_text(self, tokens: Sequence[int]) -> str:
         """Return the text of a reply as it is shown to a person."""
         return str(self.tokenizer.decode(self._without_stop_tokens(tokens), skip_special_tokens=True))
 

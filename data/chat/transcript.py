@@ -66,7 +66,7 @@ class Transcript:
         room = min(max_new_tokens, self._max_length - len(prompt))
         return Request(prompt.tolist(), room, tuple(self._messages[:index]), self._tools)
 
-    def given(self, index: int) -> tuple[Tensor, list[int]]:
+    def tokenize_logged_turn(self, index: int) -> tuple[Tensor, list[int]]:
         """Return the tokens of the prompt and of the source's own answer at `index`.
 
         Of an answer that is too long, one token more than fits is returned.

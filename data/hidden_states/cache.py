@@ -12,17 +12,17 @@ from pydantic import ValidationError
 from drafthead.data.context import RunContext
 from drafthead.data.hidden_states.speeds import Speeds
 from drafthead.data.shards import DataFolder, Shard
-from drafthead.errors import InputError, listed
+from drafthead.errors import InputError, join_names
 from drafthead.files import read_versioned
 from drafthead.models import ranks
-from drafthead.models.batch import Document, Features, fill
+from drafthead.models.batch import Document, Features, group_by_budget
 from drafthead.models.target.model import Target, pass_tokens
 from drafthead.progress import Progress
 
 
 def row_bytes(context: RunContext) -> int:
     """Return the size of one token's hidden states: the final one, and one for each tap."""
-    return (len(context.drafter.taps) + 1) * context.target.ends.embedding[0].nbytes
+    return (len(context.drafter.taps) + 1) * context.target.embed_head.embedding[0].nbytes
 
 
 def has_room(context: RunContext, folder: DataFolder, num_rows: float, disk_share: float = 1) -> bool:
@@ -53,7 +53,7 @@ def fill_cache(context: RunContext, missing: Sequence[Shard], progress: Progress
                 shard.write_features(_compute_in_passes(target, shard.documents(), context.drafter.taps))
                 advance(1, "")
     if ranks.is_first():
-        context.target.save_ends()
+        context.target.save_embed_head()
     ranks.wait()
 
 
@@ -66,20 +66,20 @@ def drop_damaged_cache(folder: DataFolder, progress: Progress) -> None:
     for path in damaged:
         path.unlink()
     if damaged:
-        names = listed([str(path) for path in damaged], most=1)
+        names = join_names([str(path) for path in damaged], most=1)
         progress.note(f"Dropped damaged files of the cache, which are rebuilt as needed: {names}.")
 
 
 def _compute_in_passes(target: Target, documents: Sequence[Document], taps: Sequence[int]) -> Iterator[Features]:
     """Yield the documents' hidden states on the host, so that memory holds those of one pass at a time."""
     num_rows = [len(document) - 1 for document in documents]
-    for indices in fill(range(len(documents)), num_rows, pass_tokens(target.device)):
+    for indices in group_by_budget(range(len(documents)), num_rows, pass_tokens(target.device)):
         texts = [documents[index].tokens for index in indices]
         yield Features.cat(target.features_of(texts, taps)).to("cpu")
 
 
 def _cache_bytes(context: RunContext, num_rows: float) -> float:
-    embedding_and_head = 2 * context.target.ends.embedding.nbytes
+    embedding_and_head = 2 * context.target.embed_head.embedding.nbytes
     return num_rows * row_bytes(context) + embedding_and_head
 
 

@@ -13,7 +13,7 @@ from drafthead.data.shards import DataFolder
 from drafthead.models import ranks
 from drafthead.models.costs.flops import drafter_flops, pass_flops
 from drafthead.models.costs.sizes import model_size
-from drafthead.models.device import device_memory, process
+from drafthead.models.device import device_memory, process_state
 from drafthead.models.drafters.registry import build
 from drafthead.models.target.device_map import may_shard, weight_bytes
 from drafthead.progress import Progress
@@ -70,7 +70,7 @@ def _is_worth_caching(context: RunContext, folder: DataFolder, rows: _RowCounts)
         return False
     cost = _cache_cost(context, rows)
     if cost.needs_speeds:
-        return cost.is_faster(measured_speeds(folder, context.target.ends.embedding.dtype))
+        return cost.is_faster(measured_speeds(folder, context.target.embed_head.embedding.dtype))
     return cost.saves_passes
 
 
@@ -79,7 +79,7 @@ def _cache_cost(context: RunContext, rows: _RowCounts) -> CacheCost:
     train = recipe.train
     target_size = model_size(context.target.files.skeleton)
     with torch.device("meta"):
-        embedding = torch.empty(context.target.ends.embedding.shape)
+        embedding = torch.empty(context.target.embed_head.embedding.shape)
         drafter = build(context.drafter).tie_to_target(embedding, embedding)
     depth = train.unroll_depth or recipe.drafter.depth
     loss_vocab_size = recipe.drafter.vocab_size or len(embedding)
@@ -92,16 +92,16 @@ def _cache_cost(context: RunContext, rows: _RowCounts) -> CacheCost:
         unwritten_rows=rows.unwritten,
         uncomputed_rows=rows.uncomputed,
         trained_rows=trained_rows,
-        caching_share=1 / process().num_processes if context.target.spread else 1,
+        caching_share=1 / process_state().num_processes if context.target.spread else 1,
         crowded=_is_crowded(context),
     )
 
 
 def _is_crowded(context: RunContext) -> bool:
     """Return whether the target takes much of any rank's GPU, and cannot be sharded."""
-    device = context.target.ends.device
+    device = context.target.embed_head.device
     is_large = False
     if device.type == "cuda":
         is_large = weight_bytes(context.recipe.target, context.target.files) > CROWDED_GPU_SHARE * device_memory(device)
-    can_shard = process().num_processes > 1 and may_shard(context.recipe)
+    can_shard = process_state().num_processes > 1 and may_shard(context.recipe)
     return any(ranks.gather([is_large])) and not can_shard

@@ -13,7 +13,7 @@ from drafthead.data.shards import DataFolder
 from drafthead.files import read_versioned, write_versioned
 from drafthead.models import ranks
 from drafthead.models.costs.flops import matmul_flops
-from drafthead.models.device import process
+from drafthead.models.device import process_state
 
 PROBE_BYTES = 2**27  # that each rank writes and reads
 CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
@@ -38,10 +38,10 @@ def measured_speeds(folder: DataFolder, dtype: torch.dtype) -> Speeds:
     stored = read_versioned(folder.speeds) if folder.speeds.exists() else {}
     if all(ranks.gather([stored.get("hardware") == hardware])):
         return Speeds.model_validate(stored)
-    slowest_rank_flops = min(ranks.gather([matmul_flops(process().device, dtype)]))
+    slowest_rank_flops = min(ranks.gather([matmul_flops(process_state().device, dtype)]))
     write_speed, read_speed = disk_speeds(folder.root)
     speeds = Speeds(
-        flops=MATMUL_SHARE * process().num_processes * slowest_rank_flops,
+        flops=MATMUL_SHARE * process_state().num_processes * slowest_rank_flops,
         write=write_speed,
         read=read_speed,
         host_memory=min(ranks.gather([host_memory()])),
@@ -81,9 +81,9 @@ def disk_speeds(folder: Path) -> tuple[float, float]:
 
 def _hardware_name() -> str:
     """Return the number of ranks and the first one's device, as in `8 x NVIDIA H100`."""
-    device = process().device
+    device = process_state().device
     device_name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
-    return f"{process().num_processes} x {ranks.gather([device_name])[0]}"
+    return f"{process_state().num_processes} x {ranks.gather([device_name])[0]}"
 
 
 def _seconds_of_slowest_rank(started: float) -> float:

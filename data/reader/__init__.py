@@ -23,7 +23,7 @@ from drafthead.data.reader.schemas import as_record, is_chat, to_conversation
 from drafthead.data.reader.unusable import BAD_ROLE, BLANK_PROMPT, CURES, NO_LAYOUT, NOT_TEXT, Gap, Unusable
 from drafthead.data.reader.values import is_blank
 from drafthead.data.skipped import Skipped
-from drafthead.errors import InputError, listed
+from drafthead.errors import InputError, join_names
 from drafthead.files import user_path
 
 SEED_PROMPTS = Path(__file__).parents[1] / "prompts" / "seeds.jsonl"
@@ -151,7 +151,7 @@ def _warn_of_unread(reasons: dict[Path, str]) -> None:
     for path, reason in reasons.items():
         names_by_reason.setdefault(reason, []).append(str(path))
     for reason, names in names_by_reason.items():
-        _log.warning("Not read (%s): %s. To read one, name it.", reason, listed(names, FILES_NAMED))
+        _log.warning("Not read (%s): %s. To read one, name it.", reason, join_names(names, FILES_NAMED))
 
 
 def _is_blank_record(record: object) -> bool:

@@ -18,7 +18,7 @@ import pyarrow.parquet as pq  # type: ignore[import-untyped]
 from drafthead.configs.sections.data import SourceSettings
 from drafthead.data.reader.paths import chosen_split
 from drafthead.errors import InputError, first_line
-from drafthead.files import unreadable
+from drafthead.files import unreadable_file_error
 
 BATCH_ROWS = 256
 PARQUET_BUFFER_BYTES = 1 << 20  # without a buffer, a whole row group would be read at once
@@ -69,7 +69,7 @@ def _reporting_damage(path: Path) -> Iterator[None]:
     try:
         yield
     except (pa.ArrowException, ValueError, OverflowError, RecursionError) as error:
-        raise unreadable(path, first_line(error)) from None
+        raise unreadable_file_error(path, first_line(error)) from None
 
 
 def _rows(batches: Iterable[pa.RecordBatch | pa.Table]) -> Iterator[object]:

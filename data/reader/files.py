@@ -16,7 +16,7 @@ from drafthead.data.reader.lines import Lines, is_garbled
 from drafthead.data.reader.paths import format_suffix
 from drafthead.data.reader.unusable import NOT_UTF8, Gap, Unusable
 from drafthead.errors import InputError, first_line
-from drafthead.files import open_bytes, unreadable
+from drafthead.files import open_bytes, unreadable_file_error
 
 # How files begin. Only CSV, TSV and text files are told by their names.
 _GZIP_MAGIC = b"\x1f\x8b"
@@ -64,7 +64,7 @@ def read_records(
             for line_number, record in _text_records(lines, header_names, is_record, split):
                 yield lines.place(line_number), record
     except (OSError, EOFError, zlib.error, UnicodeError) as error:
-        raise unreadable(path, first_line(error)) from None
+        raise unreadable_file_error(path, first_line(error)) from None
 
 
 def numbered_rows(name: str, rows: Iterable[object], gap: Gap) -> Iterator[tuple[str, object]]:

@@ -14,7 +14,7 @@ from pydantic_core import from_json
 
 from drafthead.data.reader.lines import Lines, is_garbled
 from drafthead.data.reader.unusable import CURES, MAX_RECORD, NOT_JSON, NOT_UTF8, TOO_BIG, Unusable, record_too_long
-from drafthead.errors import InputError, listed
+from drafthead.errors import InputError, join_names
 
 IsRecord = Callable[[object], bool]
 CHUNK = 1 << 18  # characters of a document that are read at once
@@ -128,7 +128,7 @@ def _wrapped_records(scanner: "_Scanner", key: str, is_guess: bool) -> Iterator[
     if key.lower() not in lowercase_names or is_refuted:
         raise InputError(
             f"{scanner.lines.place(1)}: it is not clear that `{key}` holds the records",
-            f"Set the source's `split` to one of: {listed(array_names, 20)}.",
+            f"Set the source's `split` to one of: {join_names(array_names, 20)}.",
         )
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from drafthead.configs.loader import is_saved_recipe
 from drafthead.configs.sections.data import SourceSettings
 from drafthead.errors import InputError, first_line
-from drafthead.files import unreadable, user_path
+from drafthead.files import unreadable_file_error, user_path
 
 DATA_SUFFIXES = (".json", ".jsonl", ".ndjson", ".parquet", ".arrow", ".csv", ".tsv", ".txt")
 
@@ -130,7 +130,7 @@ def _saved_dataset_files(folder: Path, source: SourceSettings) -> list[Path]:
     try:
         dataset = datasets.load_from_disk(str(folder.absolute()), keep_in_memory=False)
     except Exception as error:  # JSON, Arrow and `datasets` each raise types of their own
-        raise unreadable(folder, first_line(error)) from None
+        raise unreadable_file_error(folder, first_line(error)) from None
     if isinstance(dataset, datasets.DatasetDict):
         split = chosen_split(source, list(dataset))
         dataset = dataset[split]

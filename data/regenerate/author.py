@@ -14,7 +14,7 @@ from drafthead.configs.stored_keys import AUTHOR_ID_KEY, AUTHOR_NAME_KEY
 from drafthead.data.chat.tokenization import Chat
 from drafthead.data.regenerate.journal import TARGET_AUTHOR
 from drafthead.data.regenerate.openai_client import Endpoint
-from drafthead.data.regenerate.served_model import identify, max_mismatch_rate, mismatch_rate
+from drafthead.data.regenerate.served_model import identify_model, max_mismatch_rate, mismatch_rate
 from drafthead.data.shards import DataFolder, Settings
 from drafthead.errors import InputError
 from drafthead.files import digest
@@ -38,7 +38,7 @@ def probe_server(recipe: Recipe, folder: DataFolder) -> None:
 
 def author_settings(recipe: Recipe, chat: Chat, manager: TargetManager) -> Settings:
     """Return the settings of prepared data that say who writes its replies, and from which chat template."""
-    author = ranks.by_first(lambda: _AuthorChoice(recipe, chat, manager).settings())
+    author = ranks.run_on_first_rank(lambda: _AuthorChoice(recipe, chat, manager).settings())
     template = digest([chat.template, chat.tool_template, sorted(chat.stop_tokens)])
     return author | {"target.chat_template": template}
 
@@ -78,7 +78,7 @@ class _AuthorChoice:
         if self.server is None:
             return by_target
         try:
-            served = identify(self.recipe, self.server, self.chat, self.manager.whole)
+            served = identify_model(self.recipe, self.server, self.chat, self.manager.whole)
         except InputError:
             if stored_by_other_model and self._is_same_server():  # it may have been shut down, as its work is done
                 return {key: self.stored[key] for key in (AUTHOR_ID_KEY, AUTHOR_NAME_KEY)}
@@ -132,7 +132,7 @@ class _AuthorChoice:
 
     def _serves_target(self, server: ServerSettings) -> bool:
         try:
-            return identify(self.recipe, server, self.chat, self.manager.whole).is_target
+            return identify_model(self.recipe, server, self.chat, self.manager.whole).is_target
         except InputError:
             return False
 

@@ -97,8 +97,8 @@ class Dialect:
         body["messages"] = [message.as_openai() for message in request.history]
         if tools := json.loads(request.tools or "[]"):
             body["tools"] = tools
-        if self.chat.arguments:
-            body["chat_template_kwargs"] = self.chat.arguments
+        if self.chat.template_args:
+            body["chat_template_kwargs"] = self.chat.template_args
         return body
 
     def optional_fields(self, request: Request) -> dict[str, Any]:

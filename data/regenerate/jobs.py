@@ -15,13 +15,20 @@ import torch
 from drafthead.configs.stored_keys import AUTHOR_NAME_KEY
 from drafthead.data.chat.conversation import Conversation
 from drafthead.data.context import RunContext
-from drafthead.data.output_dir import trained_with
+from drafthead.data.output_dir import trained_settings
 from drafthead.data.regenerate.author import author_id
 from drafthead.data.regenerate.journal import Journal, JournaledGenerator
 from drafthead.data.regenerate.local import LocalGenerator, OnProgress
-from drafthead.data.regenerate.served_model import ServedModel, identify, immediate_stop
+from drafthead.data.regenerate.served_model import ServedModel, identify_model, immediate_stop
 from drafthead.data.regenerate.server import Server
-from drafthead.data.regenerate.turns import TOO_SHORT, Dialogue, ReplyGenerator, answer, is_fault, written_turns
+from drafthead.data.regenerate.turns import (
+    TOO_SHORT,
+    Dialogue,
+    ReplyGenerator,
+    answer_conversations,
+    is_fault,
+    written_turns,
+)
 from drafthead.data.shards import Counts, DataFolder, Shard
 from drafthead.data.skipped import Skipped
 from drafthead.data.splits.pool import Indices, Pool
@@ -110,7 +117,7 @@ def _work_of_this_rank(context: RunContext, jobs: Sequence[ShardJob]) -> _Work:
     to_tokenize = _unfinished(to_tokenize)
     if not _hold_only_empty_replies(by_server):
         by_server = _unfinished(by_server)
-    groups = _unfinished_groups(by_target, context.target.ends.device)
+    groups = _unfinished_groups(by_target, context.target.embed_head.device)
     ranks.wait()  # all ranks look before any writes, and so agree on what is missing
     return _Work(
         by_server=by_server if ranks.is_first() else [],  # one rank is enough to wait for a server
@@ -154,7 +161,7 @@ def _ask_again_for_refused_replies(
 ) -> None:
     """Ask for the replies that a server refused or left empty, unless a training already rests on the data."""
     incomplete = [job for job in jobs if job.shard.may_gain_replies]
-    if not incomplete or trained_with(RunFolder(context.recipe.output)) is not None:
+    if not incomplete or trained_settings(RunFolder(context.recipe.output)) is not None:
         return
     num_conversations = sum(len(job.indices) for job in incomplete)
     with progress.task("Asking again for missing replies", num_conversations) as advance:
@@ -236,7 +243,7 @@ class _ShardWriter:
         settings = context.recipe.data
         if not jobs or settings.server is None:
             return
-        model = identify(context.recipe, settings.server, context.chat, context.target.whole)
+        model = identify_model(context.recipe, settings.server, context.chat, context.target.whole)
         server = Server(
             settings.server.changed(model=model.listed.name),
             generation=context.recipe.generation,
@@ -247,7 +254,7 @@ class _ShardWriter:
         self._require_same_author(server, model)
 
         def write(job: ShardJob) -> ShardJob:
-            return self._write(job, server.writer(job.shard.journal, model.author_id))
+            return self._write(job, server.generator(job.shard.journal, model.author_id))
 
         # Several shards are open at once, so that the server stays full while the last replies of one come in.
         shard_threads = ThreadPoolExecutor(2 + 2 * settings.server.concurrency // settings.batch_size)
@@ -279,7 +286,7 @@ class _ShardWriter:
     def _write(self, job: ShardJob, generator: ReplyGenerator | None) -> ShardJob:
         conversations = self.pool.read(job.indices)
         advance = self._advance_by_turns(conversations)
-        dialogues = answer(conversations, self.context.chat, generator, self.context.recipe.data, advance)
+        dialogues = answer_conversations(conversations, self.context.chat, generator, self.context.recipe.data, advance)
         num_tokens = sum(dialogue.num_tokens for dialogue in dialogues)
         is_unchanged = job.shard.done and job.shard.counts().tokens == num_tokens
         if not is_unchanged:  # writing a shard again drops its cached hidden states

@@ -12,7 +12,7 @@ from drafthead.configs.sections.target import GenerationSettings
 from drafthead.data.chat.conversation import Message
 from drafthead.models.batch import Features
 from drafthead.models.decoding.batch import HEADROOM, Continued, DecodingBatch
-from drafthead.models.decoding.sampling import choose, draws
+from drafthead.models.decoding.sampling import choose_tokens, uniform_draws
 from drafthead.models.device import upload
 from drafthead.models.target.model import Target
 
@@ -68,7 +68,9 @@ class _Sequence:
         self.key = key
         self.request = request
         self.tokens: list[int] = []
-        self.uniforms: list[float] = draws(request.prompt, request.max_new_tokens, seed).tolist()  # one per token
+        self.uniforms: list[float] = uniform_draws(
+            request.prompt, request.max_new_tokens, seed
+        ).tolist()  # one per token
         self.hidden_states: Tensor | None = None  # [positions, final and taps, hidden], on the host
 
     def __len__(self) -> int:
@@ -176,7 +178,7 @@ class LocalGenerator:
         """Append the next token to each sequence. Reading those tokens is a step's one wait for the device."""
         uniforms = torch.tensor([sequence.uniforms[len(sequence.tokens)] for sequence in sequences])
         uniforms = upload(uniforms, final.device)
-        tokens = choose(self.target.teacher.logits(final), self.settings, uniforms)
+        tokens = choose_tokens(self.target.teacher.logits(final), self.settings, uniforms)
         tokens = tokens.masked_fill(~final.isfinite().all(-1), NOT_FINITE)
         progress = 0.0
         for sequence, token in zip(sequences, tokens.tolist(), strict=True):

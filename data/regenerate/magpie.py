@@ -66,7 +66,7 @@ def _openings(seeds: Sequence[Conversation]) -> list[str]:
 def _continuation(request: Request, reply: Reply, chat: Chat) -> str:
     """Return the text that the target added to an opening. If it was cut short, return only its whole sentences."""
     # It is decoded behind its opening, or some tokenizers would drop the space between the two.
-    text = chat.text(request.prompt + reply.tokens).removeprefix(chat.text(request.prompt))
+    text = chat.display_text(request.prompt + reply.tokens).removeprefix(chat.display_text(request.prompt))
     if reply.finished:
         return text
     whole_sentences = re.match(r".*[.?!\n]", text, re.DOTALL)

@@ -13,7 +13,7 @@ from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
 
 from drafthead.configs.sections.data import ServerSettings
-from drafthead.configs.server_url import Address, address_of, key_variable
+from drafthead.configs.server_url import ServerAddress, key_variable, server_address
 from drafthead.errors import InputError, first_line
 
 if TYPE_CHECKING:
@@ -78,7 +78,7 @@ class Endpoint:
 
     def __init__(self, settings: ServerSettings) -> None:
         self.settings = settings
-        self.address = address_of("server", settings.url)
+        self.address = server_address("server", settings.url)
         self._closed = False
         self._thread_local = threading.local()
 
@@ -119,7 +119,7 @@ class Endpoint:
 
     def error(self, cause: str, cure: str) -> InputError:
         """Return an error about this server. Whatever quotes the server must pass here, as it may echo the key."""
-        message = self.address.hidden(f"The server {self.address.root} {cause}")
+        message = self.address.redact(f"The server {self.address.root} {cause}")
         one_line = " ".join(message.split())
         return InputError(one_line[:MAX_MESSAGE_LENGTH], cure)
 
@@ -197,7 +197,7 @@ def _parse_models(page: Any) -> list[ListedModel]:
     ]
 
 
-def new_client(address: Address) -> "AsyncOpenAI":
+def new_async_client(address: ServerAddress) -> "AsyncOpenAI":
     """Return an asynchronous client that neither retries nor times out, for a caller that measures each request."""
     import openai
 
@@ -208,7 +208,9 @@ def new_client(address: Address) -> "AsyncOpenAI":
     return Client(**_destination(address), max_retries=0, timeout=None, http_client=http_client)
 
 
-def _new_sync_client(address: Address, settings: ServerSettings, before_attempt: Callable[[object], None]) -> "OpenAI":
+def _new_sync_client(
+    address: ServerAddress, settings: ServerSettings, before_attempt: Callable[[object], None]
+) -> "OpenAI":
     import openai
 
     class Client(_OwnHeadersOnly, openai.OpenAI):
@@ -243,7 +245,7 @@ class _OwnHeadersOnly:
         }
 
 
-def _destination(address: Address) -> dict[str, Any]:
+def _destination(address: ServerAddress) -> dict[str, Any]:
     # Without a key, the client would take OPENAI_API_KEY.
     return {"base_url": f"{address.root}/v1", "api_key": address.key or "EMPTY"}
 

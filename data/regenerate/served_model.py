@@ -74,7 +74,9 @@ class ServedModel:
         return f"the target would not have written {self.mismatch:.0%} of its greedy tokens"
 
 
-def identify(recipe: Recipe, server: ServerSettings, chat: Chat, load_target: Callable[[], Target]) -> ServedModel:
+def identify_model(
+    recipe: Recipe, server: ServerSettings, chat: Chat, load_target: Callable[[], Target]
+) -> ServedModel:
     """Return the model to ask: the target, or else the one other model that the recipe can mean.
 
     That is one that it names, one with the target's name, or the server's only model, which may be a quantized copy.

@@ -139,9 +139,9 @@ class Server:
             parts.append("through the server's own chat template")
         if dialect.left_out:
             parts.append(f"without the fields that it refuses ({', '.join(dialect.left_out)})")
-        return address.hidden(", ".join(parts) + ".")
+        return address.redact(", ".join(parts) + ".")
 
-    def writer(self, journal_path: Path, author: str | None = None) -> "ServerGenerator":
+    def generator(self, journal_path: Path, author: str | None = None) -> "ServerGenerator":
         """Return a generator that journals its replies under the id of their `author`, or else the model's name."""
         return ServerGenerator(self, Journal(journal_path), author or self._dialect.model)
 

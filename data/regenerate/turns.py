@@ -63,7 +63,7 @@ class Dialogue:
     cut_replies: int = 0
     logged_tokens: int = 0  # the supervised tokens that come from the source, and not from a generator
     lost_to_length: float = 0.0  # the share of its turns that data.max_length left no room for
-    stopped: str | None = None  # why its later turns were left out
+    stop_reason: str | None = None  # why its later turns were left out
     done: bool = False  # no turn is left to answer
 
     @property
@@ -95,7 +95,7 @@ class Dialogue:
         """Add an answer as the source gives it, as far as it fits. Set `stopped` if the prompt leaves no room."""
         room = max_length - len(prompt)
         if room < SHORTEST_REPLY:
-            self.stopped = TOO_LONG
+            self.stop_reason = TOO_LONG
             return
         self.add(prompt, Reply(tokens[:room], finished=len(tokens) <= room, features=None))
         if len(tokens) >= SHORTEST_REPLY:
@@ -118,7 +118,7 @@ class Dialogue:
         return len(previous) < len(prompt) and torch.equal(previous, prompt[: len(previous)])
 
 
-def answer(
+def answer_conversations(
     conversations: Sequence[Conversation],
     chat: Chat,
     generator: ReplyGenerator | None,
@@ -167,14 +167,14 @@ def written_turns(
             del walks[index]
 
 
-def unusable(dialogues: Sequence[Dialogue]) -> Skipped:
+def count_unusable(dialogues: Sequence[Dialogue]) -> Skipped:
     """Count by reason the conversations that gave nothing to train on, and those that ended early."""
     skipped = Skipped()
     for dialogue in dialogues:
         if not dialogue.documents:
-            skipped.add(dialogue.stopped or TOO_SHORT, dialogue.conversation.origin)
-        elif dialogue.stopped:
-            skipped.add(f"later turns only: {dialogue.stopped}", dialogue.conversation.origin)
+            skipped.add(dialogue.stop_reason or TOO_SHORT, dialogue.conversation.origin)
+        elif dialogue.stop_reason:
+            skipped.add(f"later turns only: {dialogue.stop_reason}", dialogue.conversation.origin)
     return skipped
 
 
@@ -209,7 +209,7 @@ def _walk(dialogue: Dialogue, chat: Chat, settings: DataSettings, advance: OnPro
     if conversation.plain and not regenerate:
         dialogue.add_plain_text(chat, settings.max_length)
     elif not regenerate and all(conversation.messages[index].context_only for index in answer_indices):
-        dialogue.stopped = ONLY_CONTEXT
+        dialogue.stop_reason = ONLY_CONTEXT
     else:
         num_written = yield from _walk_turns(dialogue, chat, settings, regenerate)
     advance(len(answer_indices) - num_written)  # the generator reports the turns that it writes
@@ -237,26 +237,26 @@ def _walk_turns(
                 else:
                     request = transcript.request(index, settings.max_new_tokens)
                 if request.max_new_tokens < SHORTEST_REPLY:
-                    dialogue.stopped = TOO_LONG
+                    dialogue.stop_reason = TOO_LONG
                 else:
                     reply = yield _PendingTurn(number, request)
                     num_written += 1
                     if not reply.tokens:
-                        dialogue.stopped = SERVER_REFUSED
+                        dialogue.stop_reason = SERVER_REFUSED
                     if not stays_in_history:
-                        transcript.replace(index, chat.message(request, reply.tokens))
+                        transcript.replace(index, chat.reply_as_message(request, reply.tokens))
             elif logged_answer.context_only:
                 continue
             elif is_blank:
-                dialogue.stopped = NO_ANSWER
+                dialogue.stop_reason = NO_ANSWER
             else:
-                prompt, answer_tokens = transcript.given(index)
+                prompt, answer_tokens = transcript.tokenize_logged_turn(index)
                 dialogue.add_logged_answer(prompt, answer_tokens, settings.max_length)
         except TemplateRefusal as refusal:
-            dialogue.stopped = refusal.reason
-        if dialogue.stopped == TOO_LONG:
+            dialogue.stop_reason = refusal.reason
+        if dialogue.stop_reason == TOO_LONG:
             dialogue.lost_to_length = 1 - (number - 1) / len(answer_indices)
-        if dialogue.stopped:
+        if dialogue.stop_reason:
             break
     return num_written
 

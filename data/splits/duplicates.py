@@ -65,7 +65,7 @@ class CommonTexts:
 
 
 @dataclass(frozen=True)
-class Texts:
+class TextTable:
     """A table of the texts that many conversations give the target, with one row a text.
 
     Each conversation has at least one text. Methods return an array by text or by conversation, and say which.
@@ -77,26 +77,26 @@ class Texts:
     from_user: Mask
 
     @staticmethod
-    def of(conversations: Iterable[Conversation]) -> "Texts":
+    def of(conversations: Iterable[Conversation]) -> "TextTable":
         """Return the table of these conversations."""
         numbers = array("q")
         for owner, conversation in enumerate(conversations):
             for text in conversation.given_texts:
                 numbers.extend((owner, text.key, text.characters, text.from_user))
         owners, keys, characters, from_user = np.frombuffer(numbers, np.int64).reshape(-1, 4).T
-        return Texts(owners, keys, characters, from_user.astype(bool))
+        return TextTable(owners, keys, characters, from_user.astype(bool))
 
     @staticmethod
-    def concatenate(tables: Sequence["Texts"]) -> "Texts":
+    def concatenate(tables: Sequence["TextTable"]) -> "TextTable":
         """Return one table, in which the conversations of these tables follow each other."""
         if not tables:
-            return Texts.of([])
+            return TextTable.of([])
         owners = []
         offset = 0
         for table in tables:
             owners.append(table.owners + offset)
             offset += table.num_conversations
-        return Texts(
+        return TextTable(
             owners=np.concatenate(owners),
             keys=np.concatenate([table.keys for table in tables]),
             characters=np.concatenate([table.characters for table in tables]),
@@ -169,11 +169,11 @@ class Texts:
         return self.owners.searchsorted(np.arange(self.num_conversations))
 
 
-def asks_prompt_of(texts: Texts, others: Texts) -> Mask:
+def asks_prompt_of(texts: TextTable, others: TextTable) -> Mask:
     """Return for each conversation of `texts` whether it holds a prompt of the others."""
     return texts.holds_any(others.prompt_keys(texts.common() | others.common()))
 
 
-def repeats(conversations: Sequence[Conversation], others: Sequence[Conversation]) -> list[bool]:
+def find_repeats(conversations: Sequence[Conversation], others: Sequence[Conversation]) -> list[bool]:
     """Return for each conversation whether it holds a prompt of the others."""
-    return list(map(bool, asks_prompt_of(Texts.of(conversations), Texts.of(others))))
+    return list(map(bool, asks_prompt_of(TextTable.of(conversations), TextTable.of(others))))

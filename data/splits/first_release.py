@@ -34,7 +34,7 @@ def with_release_defaults(recipe: Recipe, facts: TargetFacts) -> Recipe:
     return recipe.sized_for(facts.hidden_size, facts.vocab_size)
 
 
-def without_its_defaults(recipe: Recipe) -> Recipe:
+def without_release_defaults(recipe: Recipe) -> Recipe:
     """Return the recipe without the defaults that the first release filled into a saved recipe that it rests on.
 
     That release did not mark its defaults, so only their values give them away. Its lengths and depth stay for the

@@ -20,7 +20,7 @@ from drafthead.data.chat.conversation import Conversation
 from drafthead.data.reader.paths import source_files
 from drafthead.data.shards import DataFolder
 from drafthead.data.skipped import Skipped
-from drafthead.data.splits.duplicates import CommonTexts, Integers, Mask, Texts, no_integers
+from drafthead.data.splits.duplicates import CommonTexts, Integers, Mask, TextTable, no_integers
 from drafthead.data.splits.first_release import WordSplitter, is_from_first_release
 from drafthead.data.splits.pool import Indices, Pool
 from drafthead.data.splits.splitter import evaluation_prompts
@@ -99,7 +99,7 @@ class History:
         """A short hash of the prompts in the history."""
         return sha256(self.keys.tobytes() + self.word_keys.tobytes()).hexdigest()[:16]
 
-    def search(self, texts: Texts, conversations: Iterable[Conversation]) -> Matches:
+    def search(self, texts: TextTable, conversations: Iterable[Conversation]) -> Matches:
         """Return which of the conversations ask a prompt of the history. `texts` is the table of their texts."""
         num_sharers = (self.common | texts.common()).num_sharers(texts.keys)
         matches_by_words = np.zeros(len(texts.keys), bool)
@@ -127,7 +127,7 @@ def trained_on(drafter: TrainedDrafter, prompts: Sequence[Conversation]) -> list
     Return None if that is unknown. Where only a part of its training is known, that part is enough to say yes.
     """
     history = history_of(drafter)
-    matches = history.search(Texts.of(prompts), prompts)
+    matches = history.search(TextTable.of(prompts), prompts)
     is_surely_none = history.complete and not matches.possible.any()
     if matches.certain.any() or is_surely_none:
         return list(map(bool, matches.certain))
@@ -149,7 +149,7 @@ def history_at(folder: Path, training_id: str | None = None) -> History:
     """
     if (folder / HISTORY).exists():
         return History.read(folder / HISTORY)
-    run = RunFolder.holding(folder)
+    run = RunFolder.containing(folder)
     if not (run.drafter / CONFIG).exists():
         return UNKNOWN
     training = read_model(Record, run.drafter / CONFIG).training
@@ -210,7 +210,7 @@ def _parent_history(run: RunFolder, recipe: Recipe | None, training: Training) -
     """Return the history of the drafter that a run of the first release continued."""
     if recipe is None or not recipe.drafter.init:
         return UNKNOWN
-    folder = RunFolder.holding(Path(recipe.drafter.init)).drafter
+    folder = RunFolder.containing(Path(recipe.drafter.init)).drafter
     if folder.resolve() == run.drafter.resolve() or not (folder / CONFIG).exists():
         # A plain language model has drafted for nothing, so its history is empty.
         return History() if recipe.drafter.spec.starts_from_language_model else UNKNOWN

@@ -30,7 +30,7 @@ OUTLIER_SHARE = 0.01
 MOST_FOR_OUTLIERS = 4
 
 
-def thinks(tokenizer: PreTrainedTokenizerBase | None, generation: GenerationSettings) -> bool:
+def begins_with_thinking(tokenizer: PreTrainedTokenizerBase | None, generation: GenerationSettings) -> bool:
     """Return whether replies begin with thinking: the template knows of it, and these settings do not turn it off."""
     if tokenizer is None or THINK_OPEN not in str(tokenizer.chat_template):
         return False
@@ -71,7 +71,7 @@ class Length(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Ruler:
+class TokenCounter:
     """Counts the tokens of conversations.
 
     It needs no more of the target than a tokenizer, so that `plan` can use it. Without one, it goes by characters.
@@ -138,14 +138,14 @@ class Ruler:
         return len(first_tokens(encode, text, limit + 1))
 
 
-class Survey:
+class LengthSurvey:
     """The lengths of a sample of the conversations to train on, whose `indices` come in a random order."""
 
-    def __init__(self, ruler: Ruler, pool: Pool, indices: Indices) -> None:
-        self.ruler = ruler
+    def __init__(self, token_counter: TokenCounter, pool: Pool, indices: Indices) -> None:
+        self.token_counter = token_counter
         self.pool = pool
         self.indices = indices
-        self.lengths = [ruler.measure(pool[index]) for index in indices[:SAMPLED]]
+        self.lengths = [token_counter.measure(pool[index]) for index in indices[:SAMPLED]]
 
     def fitting_length(self, usual_length: int, max_new_tokens: int) -> int:
         """Return a sample length of at least `usual_length` that holds the conversations, within the target's limit."""
@@ -155,19 +155,19 @@ class Survey:
         longest = [self._needed_length(length, max_new_tokens) for length in self._longest_unsampled()]
         affordable = [needed for needed in sampled + longest if needed <= MOST_FOR_OUTLIERS * usual_length]
         length = max(usual_length, for_all_but_outliers, *affordable)
-        return min(math.ceil(length / ROUNDING) * ROUNDING, self.ruler.max_positions)
+        return min(math.ceil(length / ROUNDING) * ROUNDING, self.token_counter.max_positions)
 
-    def losses(self, max_length: int) -> "Losses":
+    def losses(self, max_length: int) -> "LengthLosses":
         """Return an estimate of what this sample length loses of all the conversations."""
         lost_shares = []
         first_place = ""
         for index, length in zip(self.indices, self.lengths, strict=False):
             if not length.fits(max_length):
                 conversation = self.pool[index]
-                lost_shares.append(self.ruler.lost_share(conversation, max_length))
+                lost_shares.append(self.token_counter.lost_share(conversation, max_length))
                 first_place = first_place or conversation.origin
         scale = len(self.indices) / max(len(self.lengths), 1)
-        return Losses(
+        return LengthLosses(
             conversations=round(len(lost_shares) * scale),
             amount=sum(lost_shares) * scale,
             total=len(self.indices),
@@ -187,19 +187,19 @@ class Survey:
     def _longest_unsampled(self) -> list[Length]:
         unsampled = self.indices[SAMPLED:]
         longest_first = np.argsort(-self.pool.rows["tokens"][unsampled], kind="stable")
-        return [self.ruler.measure(self.pool[index]) for index in unsampled[longest_first[:LONGEST]]]
+        return [self.token_counter.measure(self.pool[index]) for index in unsampled[longest_first[:LONGEST]]]
 
     def _needed_length(self, length: Length, max_new_tokens: int) -> int:
         """Return the sample length that a conversation asks for. One that no length can hold asks for none."""
-        if length.divisible or not length.fits(self.ruler.max_positions):
+        if length.divisible or not length.fits(self.token_counter.max_positions):
             return 0
-        if self.ruler.recipe.data.regenerate:
+        if self.token_counter.recipe.data.regenerate:
             return length.last_prompt + max_new_tokens * max(length.num_unwritten, 1)
         whole = length.prompts + sum(length.answers)
-        return whole if whole <= self.ruler.max_positions else length.last_prompt + max_new_tokens
+        return whole if whole <= self.token_counter.max_positions else length.last_prompt + max_new_tokens
 
 
-class Losses(NamedTuple):
+class LengthLosses(NamedTuple):
     """How much of the data does not fit a sample length."""
 
     conversations: int  # that lose a turn, or all
@@ -208,7 +208,7 @@ class Losses(NamedTuple):
     first_place: str  # the file and line of one that loses a turn
 
     @staticmethod
-    def counted(counts: Counts, total: int) -> "Losses":
+    def counted(counts: Counts, total: int) -> "LengthLosses":
         """Return the losses of prepared data. Only these tell which turns the target's own replies crowd out."""
         num_conversations = 0
         places = []
@@ -216,7 +216,7 @@ class Losses(NamedTuple):
             if reason.endswith(TOO_LONG):
                 num_conversations += count
                 places += counts.skipped_at.get(reason, [])
-        return Losses(num_conversations, counts.lost_to_length, total, first_place=places[0] if places else "")
+        return LengthLosses(num_conversations, counts.lost_to_length, total, first_place=places[0] if places else "")
 
     def refusal(self, settings: DataSettings, max_positions: int) -> InputError | None:
         """Return the error that stops the run, if it would lose everything or more than `data.max_unusable`."""

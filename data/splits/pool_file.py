@@ -18,7 +18,7 @@ from datasets import Dataset, Features, List, Value  # type: ignore[import-untyp
 from numpy.typing import NDArray
 
 from drafthead.data.chat.conversation import Conversation, Message, ToolCall
-from drafthead.data.splits.duplicates import Texts
+from drafthead.data.splits.duplicates import TextTable
 from drafthead.errors import CheckError
 
 # A batch is written once it has this many rows or bytes, which bounds the memory that writing takes.
@@ -110,14 +110,14 @@ class PoolFile:
             packed += b"".join(batch["numbers"].to_pylist())
         return np.frombuffer(packed, dtype)
 
-    def given_texts(self) -> Texts:
+    def given_texts(self) -> TextTable:
         """Return the keys and sizes of the texts that the conversations give the target."""
         tables = []
         for batch in self._each_batch():
             texts = batch["given_texts"]
             keys, characters, from_user = (np.array(field) for field in texts.flatten().flatten())
-            tables.append(Texts(np.array(texts.value_parent_indices(), np.int64), keys, characters, from_user))
-        return Texts.concatenate(tables)
+            tables.append(TextTable(np.array(texts.value_parent_indices(), np.int64), keys, characters, from_user))
+        return TextTable.concatenate(tables)
 
     def copy_to(self, path: Path) -> None:
         """Write the file's bytes to this path."""

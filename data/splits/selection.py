@@ -5,17 +5,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from drafthead.configs.defaults import resolved, sample_length, with_size_defaults
+from drafthead.configs.defaults import sample_length, with_resolved_defaults, with_size_defaults
 from drafthead.configs.loader import is_saved_recipe, read_recipe
 from drafthead.configs.schema import Recipe
 from drafthead.data.chat.conversation import Conversation
-from drafthead.data.replaced import place_of_data
+from drafthead.data.replaced import replaced_data_dir
 from drafthead.data.shards import DataFolder, Settings
 from drafthead.data.skipped import Skipped
 from drafthead.data.splits.duplicates import Mask
 from drafthead.data.splits.first_release import SPLIT_KEY, WordSplitter, is_from_first_release, with_release_defaults
 from drafthead.data.splits.history import History
-from drafthead.data.splits.lengths import Losses, Ruler, Survey, thinks
+from drafthead.data.splits.lengths import LengthLosses, LengthSurvey, TokenCounter, begins_with_thinking
 from drafthead.data.splits.pool import Indices, Pool
 from drafthead.data.splits.source_cache import PooledSources, pool_sources
 from drafthead.data.splits.splitter import VERSION, Split, Splitter, evaluation_prompts
@@ -64,7 +64,7 @@ class Selection:
     usable: Indices
     split: Split  # never used if the pool holds the seed prompts
     skipped: Skipped
-    survey: Survey
+    survey: LengthSurvey
     ancestors: History  # of drafter.init
     settings: Settings  # all that the prepared tokens depend on
 
@@ -78,16 +78,16 @@ class Selection:
         if is_from_first_release(self.settings):  # that release had no such check, and its runs may go on
             return None
         settings = self.recipe.data
-        limit = self.survey.ruler.max_positions
+        limit = self.survey.token_counter.max_positions
         # Where the target's own limit is too short, it would be no use to raise data.max_length.
         refusal_at_limit = self.survey.losses(limit).refusal(settings.changed(max_length=limit), limit)
         return refusal_at_limit or self.survey.losses(settings.max_length).refusal(settings, limit)
 
-    def refusal_after(self, losses: Losses) -> InputError | None:
+    def refusal_after(self, losses: LengthLosses) -> InputError | None:
         """Return the error that stops the run before it trains, if preparing the data has lost too much."""
         if is_from_first_release(self.settings):
             return None
-        return losses.refusal(self.recipe.data, self.survey.ruler.max_positions)
+        return losses.refusal(self.recipe.data, self.survey.token_counter.max_positions)
 
 
 class _VersionedSplit(NamedTuple):
@@ -96,19 +96,24 @@ class _VersionedSplit(NamedTuple):
     repeats: Skipped  # the conversations that repeat a measured prompt
 
 
-def select(
-    recipe: Recipe, sources: Sources, files: TargetFiles, ruler: Ruler, ancestors: History, of_target: Settings
+def select_data(
+    recipe: Recipe,
+    sources: Sources,
+    files: TargetFiles,
+    token_counter: TokenCounter,
+    ancestors: History,
+    of_target: Settings,
 ) -> Selection:
     """Split the sources, and fill in the recipe's defaults that depend on them.
 
     `of_target` holds the settings of prepared data that follow from the target, as far as they are known.
     """
-    if selection := _select_as_first_release(recipe, sources, files, ruler, ancestors, of_target):
+    if selection := _select_as_first_release(recipe, sources, files, token_counter, ancestors, of_target):
         return selection
     pool = sources.pooled.pool
     splitter = Splitter(sources.evaluation)
     split, version, repeats = _split_around_ancestors(recipe, sources, splitter, ancestors)
-    survey = Survey(ruler, pool, split.train if recipe.data.sources else sources.usable)
+    survey = LengthSurvey(token_counter, pool, split.train if recipe.data.sources else sources.usable)
     recipe = _with_default_lengths(recipe, files, survey)
     return Selection(
         recipe=recipe,
@@ -123,14 +128,14 @@ def select(
     )
 
 
-def seen_in(pool: Pool, ancestors: History) -> Mask:
+def seen_by_ancestors(pool: Pool, ancestors: History) -> Mask:
     """Return for each conversation whether the drafter may have been trained on it before this run."""
     if ancestors.is_empty:
         return np.zeros(len(pool), bool)
     return ancestors.search(pool.texts, pool).possible
 
 
-def dotted(section: str, values: dict[str, Any]) -> dict[str, Any]:
+def with_dotted_keys(section: str, values: dict[str, Any]) -> dict[str, Any]:
     """Return a recipe section's values under their full keys, such as "data.seed"."""
     return {f"{section}.{key}": value for key, value in values.items()}
 
@@ -148,7 +153,7 @@ def _split_around_ancestors(
     if not recipe.data.sources:  # the prompts that the target writes are split later, and depend on the ancestors
         version = str(VERSION) if ancestors.is_empty else f"{VERSION} after {ancestors.fingerprint}"
         return _VersionedSplit(split, version, Skipped())
-    seen = seen_in(pool, ancestors)
+    seen = seen_by_ancestors(pool, ancestors)
     if not seen[split.measured].any():
         return _VersionedSplit(split, str(VERSION), repeats)
     repeats = Skipped()
@@ -157,29 +162,34 @@ def _split_around_ancestors(
     return _VersionedSplit(split, f"{VERSION} with {digest(measured_hashes)}", repeats)
 
 
-def _with_default_lengths(recipe: Recipe, files: TargetFiles, survey: Survey) -> Recipe:
+def _with_default_lengths(recipe: Recipe, files: TargetFiles, survey: LengthSurvey) -> Recipe:
     """Fill in the defaults that follow the target's size, with a data.max_length that holds the conversations."""
-    is_thinking = thinks(survey.ruler.tokenizer, recipe.generation)
+    is_thinking = begins_with_thinking(survey.token_counter.tokenizer, recipe.generation)
     has_experts = model_size(files.skeleton).experts > 0
     sized = with_size_defaults(recipe, files.facts, has_experts, is_thinking)
     if not recipe.is_given("data.max_length"):
         usual_length = sample_length(files.facts.hidden_size, is_thinking)
         sized = sized.with_value("data.max_length", survey.fitting_length(usual_length, sized.data.max_new_tokens))
-    return resolved(sized, given=recipe)
+    return with_resolved_defaults(sized, given=recipe)
 
 
 def _data_settings(recipe: Recipe, pool: Pool, usable: Indices) -> Settings:
     """Return the settings of prepared data that follow from the recipe and the sources."""
     return {
-        **dotted("data", recipe.data.model_dump(exclude={"features", "columns", "max_unusable", "server"})),
-        **dotted("generation", recipe.generation.model_dump()),
+        **with_dotted_keys("data", recipe.data.model_dump(exclude={"features", "columns", "max_unusable", "server"})),
+        **with_dotted_keys("generation", recipe.generation.model_dump()),
         # Contents, not names: a file or a server may move, and a file may change under the same name.
         "data.sources": pool.fingerprint(usable, recipe.data),
     }
 
 
 def _select_as_first_release(
-    recipe: Recipe, sources: Sources, files: TargetFiles, ruler: Ruler, ancestors: History, of_target: Settings
+    recipe: Recipe,
+    sources: Sources,
+    files: TargetFiles,
+    token_counter: TokenCounter,
+    ancestors: History,
+    of_target: Settings,
 ) -> Selection | None:
     """Return the selection as the first release made it, if the run folder holds work that was made so."""
     run = RunFolder(recipe.output)
@@ -190,16 +200,16 @@ def _select_as_first_release(
     splitter = WordSplitter(sources.evaluation)
     skipped = sources.pooled.unreadable.copy()
     usable = splitter.usable(pool, skipped)
-    recipe = resolved(with_release_defaults(recipe, files.facts), given=recipe)
+    recipe = with_resolved_defaults(with_release_defaults(recipe, files.facts), given=recipe)
     data_settings = _data_settings(recipe, pool, usable)
     settings = data_settings | of_target
 
     deciding_keys = (data_settings.keys() - {"data.batch_size"}) | (of_target.keys() & {"target.model"})
     is_in_run = any(_agree(stored, settings, deciding_keys) for stored in release_settings)
-    if not is_in_run and not place_of_data(run, settings).exists():
+    if not is_in_run and not replaced_data_dir(run, settings).exists():
         return None
 
-    seen = seen_in(pool, ancestors)
+    seen = seen_by_ancestors(pool, ancestors)
     split = splitter.split(pool, usable, recipe.data, skipped if recipe.data.sources else Skipped(), seen)
     measures_seen_prompts = seen[split.measured].any() if recipe.data.sources else not ancestors.is_empty
     if measures_seen_prompts and not _was_warm_started(run):
@@ -211,7 +221,7 @@ def _select_as_first_release(
         usable=usable,
         split=split,
         skipped=skipped,
-        survey=Survey(ruler, pool, split.train if recipe.data.sources else usable),
+        survey=LengthSurvey(token_counter, pool, split.train if recipe.data.sources else usable),
         ancestors=ancestors,
         settings=settings,
     )

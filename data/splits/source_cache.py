@@ -23,7 +23,7 @@ from drafthead.data.splits.pool import Pool
 from drafthead.errors import InputError
 from drafthead.files import digest, remove, staged, write_text
 from drafthead.models import ranks
-from drafthead.models.device import process
+from drafthead.models.device import process_state
 
 POOL_NAME = "source_cache.arrow"
 RECORD_NAME = "source_cache.json"
@@ -83,7 +83,7 @@ def pool_sources(settings: DataSettings, folder: Path) -> PooledSources:
     """
     if ranks.count() == 1:
         return _open_or_read(settings, folder)
-    local_rank = process().local_process_index
+    local_rank = process_state().local_process_index
     if local_rank == 0:
         return _read_for_this_machine(settings, folder)
     handover: _Handover | None = ranks.gather([None])[ranks.index() - local_rank]

@@ -9,7 +9,7 @@ from drafthead.configs.sections.data import DataSettings
 from drafthead.data.chat.conversation import Conversation
 from drafthead.data.reader import EVALUATION_PROMPTS, read_conversations
 from drafthead.data.skipped import PLACES_KEPT, Skipped
-from drafthead.data.splits.duplicates import Integers, Mask, Texts, asks_prompt_of, is_first_occurrence, max_sharers
+from drafthead.data.splits.duplicates import Integers, Mask, TextTable, asks_prompt_of, is_first_occurrence, max_sharers
 from drafthead.data.splits.pool import Indices, Pool
 
 VERSION = 2  # of these rules, which prepared data records
@@ -41,7 +41,7 @@ class Splitter:
 
     def asks_evaluation_prompt(self, pool: Pool) -> Mask:
         """Return for each conversation of the pool whether it holds an evaluation prompt."""
-        return asks_prompt_of(pool.texts, Texts.of(self.evaluation))
+        return asks_prompt_of(pool.texts, TextTable.of(self.evaluation))
 
     def usable(self, pool: Pool, skipped: Skipped) -> Indices:
         """Return each conversation once, but none that asks an evaluation prompt. `skipped` counts the others."""
@@ -144,7 +144,7 @@ def _has_weights(settings: DataSettings) -> bool:
     return any(source.weight for source in settings.sources)
 
 
-def _num_askers(texts: Texts, is_prompt: Mask, indices: Indices) -> Integers:
+def _num_askers(texts: TextTable, is_prompt: Mask, indices: Indices) -> Integers:
     """Return for each conversation how often the commonest of its prompts occurs in those at these indices."""
     _, text_ids = np.unique(texts.keys, return_inverse=True)
     occurrences = np.bincount(text_ids[texts.is_owned_by(indices)], minlength=len(text_ids))

@@ -9,7 +9,7 @@ import numpy as np
 
 from drafthead.data.chat.tokenization import Chat
 from drafthead.eval.acceptance.replay import Rounds
-from drafthead.eval.acceptance.statistics import Acceptance, length_of, summarize
+from drafthead.eval.acceptance.statistics import Acceptance, pooled_acceptance_length, summarize
 from drafthead.eval.references import Turn, text_pieces
 from drafthead.eval.result import SampleReply
 
@@ -17,7 +17,7 @@ FIRST_BUCKET_SIZE = 128  # contexts are grouped as 0-127, 128-255, 256-511, ...
 GroupKey = TypeVar("GroupKey", int, str)
 
 
-class Walked(NamedTuple):
+class ReplyRounds(NamedTuple):
     """One reply of the target, with the number of drafts that were accepted in each of its rounds."""
 
     turn: Turn
@@ -42,7 +42,7 @@ class Breakdown(TypedDict):
     p50: float
 
 
-def group_by_prompt(replies: Sequence[Walked]) -> list[Rounds]:
+def group_by_prompt(replies: Sequence[ReplyRounds]) -> list[Rounds]:
     """Return the rounds of each conversation. Its turns are joined, so that the bootstrap draws them together."""
     rounds_by_prompt: dict[int, Rounds] = defaultdict(list)
     for reply in replies:
@@ -50,9 +50,9 @@ def group_by_prompt(replies: Sequence[Walked]) -> list[Rounds]:
     return list(rounds_by_prompt.values())
 
 
-def breakdown(replies: Sequence[Walked], depth: int) -> Breakdown:
+def breakdown(replies: Sequence[ReplyRounds], depth: int) -> Breakdown:
     """Return the acceptance of each group of replies, and its spread over rounds and over prompts."""
-    per_prompt = [length_of([rounds]) if rounds else None for rounds in group_by_prompt(replies)]
+    per_prompt = [pooled_acceptance_length([rounds]) if rounds else None for rounds in group_by_prompt(replies)]
     lengths = [length for length in per_prompt if length is not None]
     p5, p50 = np.percentile(lengths or [1], [5, 50])
     return Breakdown(
@@ -67,43 +67,43 @@ def breakdown(replies: Sequence[Walked], depth: int) -> Breakdown:
     )
 
 
-def pick_sample_replies(replies: Sequence[Walked], chat: Chat) -> list[SampleReply]:
+def pick_sample_replies(replies: Sequence[ReplyRounds], chat: Chat) -> list[SampleReply]:
     """Return the best, a typical and the worst reply, among those that are at least half the median length."""
     median_length = np.median([len(reply.turn.reply) for reply in replies])
     long_enough = [reply for reply in replies if 2 * len(reply.turn.reply) >= median_length]
-    worst_first = sorted(long_enough, key=lambda reply: length_of([reply.rounds]))
+    worst_first = sorted(long_enough, key=lambda reply: pooled_acceptance_length([reply.rounds]))
     # With fewer than three replies some indices coincide, and the later label wins.
     labels = {len(worst_first) - 1: "Best", 0: "Worst", len(worst_first) // 2: "Typical"}
     return [_sample_reply(worst_first[index], labels[index], chat) for index in sorted(labels, reverse=True)]
 
 
-def _sample_reply(reply: Walked, label: str, chat: Chat) -> SampleReply:
+def _sample_reply(reply: ReplyRounds, label: str, chat: Chat) -> SampleReply:
     turn = reply.turn
     tokens_by_round = [turn.reply[start:end] for start, end in pairwise([0, *reply.round_starts])]
     return SampleReply(
         label=label,
         task=turn.task,
         question=turn.question,
-        acceptance_length=length_of([reply.rounds]),
+        acceptance_length=pooled_acceptance_length([reply.rounds]),
         pieces=list(text_pieces(chat, tokens_by_round)),
     )
 
 
-def _score_groups(replies: Sequence[Walked], depth: int, key: Callable[[Turn], GroupKey]) -> dict[str, Acceptance]:
+def _score_groups(replies: Sequence[ReplyRounds], depth: int, key: Callable[[Turn], GroupKey]) -> dict[str, Acceptance]:
     """Return the acceptance of the replies that share each value of `key`, in the order of those values."""
-    groups: dict[GroupKey, list[Walked]] = defaultdict(list)
+    groups: dict[GroupKey, list[ReplyRounds]] = defaultdict(list)
     for reply in replies:
         groups[key(reply.turn)].append(reply)
     return {str(value): summarize(group_by_prompt(groups[value]), depth) for value in sorted(groups)}
 
 
-def _score_by_context(replies: Sequence[Walked], depth: int) -> dict[str, Acceptance]:
+def _score_by_context(replies: Sequence[ReplyRounds], depth: int) -> dict[str, Acceptance]:
     """Return the acceptance by context length. Each round counts by its own context, so a reply may span buckets."""
-    buckets: dict[tuple[int, int], list[Walked]] = defaultdict(list)
+    buckets: dict[tuple[int, int], list[ReplyRounds]] = defaultdict(list)
     for reply in replies:
         prompt_length = len(reply.turn.request.prompt)
         for num_written, accepted in zip(reply.round_starts, reply.rounds, strict=False):
-            buckets[_context_bucket(prompt_length + num_written)].append(Walked(reply.turn, [accepted]))
+            buckets[_context_bucket(prompt_length + num_written)].append(ReplyRounds(reply.turn, [accepted]))
     return {f"{low}-{high}": summarize(group_by_prompt(buckets[low, high]), depth) for low, high in sorted(buckets)}
 
 
@@ -115,7 +115,7 @@ def _context_bucket(context_length: int) -> tuple[int, int]:
     return power_of_two, 2 * power_of_two - 1
 
 
-def _distribution(replies: Sequence[Walked], depth: int) -> list[float]:
+def _distribution(replies: Sequence[ReplyRounds], depth: int) -> list[float]:
     """Return the share of rounds that accept 0, 1, ... `depth` drafts."""
     accepted = np.array([count for reply in replies for count in reply.rounds], dtype=int)
     num_rounds = np.bincount(accepted, minlength=depth + 1)

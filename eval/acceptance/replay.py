@@ -16,7 +16,7 @@ from torch import Tensor
 
 from drafthead.configs.sections.target import GenerationSettings
 from drafthead.models.batch import Batch
-from drafthead.models.decoding.sampling import draft_law, law
+from drafthead.models.decoding.sampling import draft_probs, target_probs
 from drafthead.models.decoding.tree import RANKS
 from drafthead.models.drafters.base import Drafter
 from drafthead.models.target.embed_head import Teacher
@@ -90,17 +90,17 @@ def sampled_hits(
     A verification emits x with probability p(x), and emits it as an accepted draft with min(p(x), q(x)). So once x
     is written, it was a draft with probability min(1, q(x) / p(x)).
     """
-    target_probs = torch.zeros(len(batch.tokens), device=batch.tokens.device)  # of each row's next token
+    next_token_probs = torch.zeros(len(batch.tokens), device=batch.tokens.device)  # of each row's next token
     for rows in batch.depth_rows[:, 0].split(_chunk_rows(len(teacher.weight))):
-        probs = law(teacher.logits(batch.features.final[rows]), settings)
-        target_probs[rows] = probs.gather(1, batch.next_tokens[rows, None]).squeeze(1)
-    thresholds = uniforms.to(target_probs.device) * target_probs[batch.depth_rows]
+        probs = target_probs(teacher.logits(batch.features.final[rows]), settings)
+        next_token_probs[rows] = probs.gather(1, batch.next_tokens[rows, None]).squeeze(1)
+    thresholds = uniforms.to(next_token_probs.device) * next_token_probs[batch.depth_rows]
 
     hits = torch.zeros_like(batch.valid)
     is_reached = torch.ones_like(batch.anchors, dtype=torch.bool)
     for depth_index in range(batch.depth):
         for anchors, logits, labels in _logit_chunks(drafter, batch, states, depth_index, is_reached):
-            label_probs = draft_law(logits, settings).gather(1, labels).squeeze(1)
+            label_probs = draft_probs(logits, settings).gather(1, labels).squeeze(1)
             hits[anchors, depth_index] = thresholds[anchors, depth_index] < label_probs
         is_reached = hits[:, depth_index]
     return hits

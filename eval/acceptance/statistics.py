@@ -34,7 +34,7 @@ class Gain(BaseModel, frozen=True):
         return f"{self.difference:+.3f} ({low:+.3f} to {high:+.3f})"
 
 
-def length_of(rounds_by_prompt: Sequence[Rounds]) -> float:
+def pooled_acceptance_length(rounds_by_prompt: Sequence[Rounds]) -> float:
     """Return the acceptance length of all these rounds together. With no round it is 1, as nothing was gained."""
     num_accepted = sum(sum(rounds) for rounds in rounds_by_prompt)
     num_rounds = sum(len(rounds) for rounds in rounds_by_prompt)
@@ -48,7 +48,7 @@ def summarize(rounds_by_prompt: Sequence[Rounds], depth: int) -> Acceptance:
     # at_least[k] is the number of rounds that accepted k drafts or more.
     at_least = [int((accepted >= count).sum()) for count in range(depth + 1)]
     return Acceptance(
-        acceptance_length=length_of(rounds_by_prompt),
+        acceptance_length=pooled_acceptance_length(rounds_by_prompt),
         ci95=_interval(_resampled_lengths(rounds_by_prompt)),
         per_depth=[count / max(num_rounds, 1) for count in at_least[1:]],
         per_depth_conditional=[at_least[k + 1] / max(at_least[k], 1) for k in range(depth)],
@@ -62,7 +62,9 @@ def paired_gain(baseline: Sequence[Rounds], candidate: Sequence[Rounds]) -> Gain
     """Return the candidate's gain over the baseline. Both must list the same prompts in the same order."""
     assert len(baseline) == len(candidate)
     differences = _resampled_lengths(candidate) - _resampled_lengths(baseline)
-    return Gain(difference=length_of(candidate) - length_of(baseline), ci95=_interval(differences))
+    return Gain(
+        difference=pooled_acceptance_length(candidate) - pooled_acceptance_length(baseline), ci95=_interval(differences)
+    )
 
 
 def _resampled_lengths(rounds_by_prompt: Sequence[Rounds]) -> NDArray[np.float64]:

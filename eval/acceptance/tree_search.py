@@ -3,17 +3,17 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from drafthead.models.decoding.tree import RANKS, Path, Tree
+from drafthead.models.decoding.tree import RANKS, RankPath, Tree
 
 CANDIDATES_PER_NODE = 4  # the paths that are tried for each node of a packed tree
 
 
-def count_paths(rank_rows: Iterable[Sequence[int]]) -> Counter[Path]:
+def count_paths(rank_rows: Iterable[Sequence[int]]) -> Counter[RankPath]:
     """Return how often the target's text follows each path, given the rank of its token at each anchor and depth.
 
     Whole paths are counted, because the ranks at different depths are correlated.
     """
-    counts: Counter[Path] = Counter()
+    counts: Counter[RankPath] = Counter()
     for ranks in rank_rows:
         for depth, rank in enumerate(ranks, start=1):
             if rank >= RANKS:  # no tree holds so unlikely a guess
@@ -22,7 +22,7 @@ def count_paths(rank_rows: Iterable[Sequence[int]]) -> Counter[Path]:
     return counts
 
 
-def best_tree(counts: Counter[Path], nodes: int) -> Tree:
+def best_tree(counts: Counter[RankPath], nodes: int) -> Tree:
     """Return the tree of at most `nodes` nodes that accepts the most drafts.
 
     An anchor accepts one draft for each node on its path, so the most common paths accept the most. They form a tree,
@@ -34,7 +34,7 @@ def best_tree(counts: Counter[Path], nodes: int) -> Tree:
     return Tree.of(most_common_first[:nodes])
 
 
-def best_packed_tree(counts: Counter[Path], nodes: int) -> Tree:
+def best_packed_tree(counts: Counter[RankPath], nodes: int) -> Tree:
     """Return a good tree of at most `nodes` nodes, among those that `Tree.packed` leaves as they are.
 
     The search is greedy. The tree is at least two levels deep if it can be.
@@ -46,7 +46,7 @@ def best_packed_tree(counts: Counter[Path], nodes: int) -> Tree:
     return max(trees, key=lambda tree: sum(counts[path] for path in tree.paths))
 
 
-def _grow_packed_tree(counts: Counter[Path], nodes: int, depth: int) -> Tree:
+def _grow_packed_tree(counts: Counter[RankPath], nodes: int, depth: int) -> Tree:
     """Start from the chain of this depth, and add the most valuable paths while the budget allows.
 
     In a packed tree a path brings a chain down to the full depth with it, so its value is its count per added node.

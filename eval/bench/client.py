@@ -10,11 +10,11 @@ from typing import Any
 
 import openai
 
-from drafthead.configs.server_url import Address
-from drafthead.data.regenerate.openai_client import new_client
+from drafthead.configs.server_url import ServerAddress
+from drafthead.data.regenerate.openai_client import new_async_client
 from drafthead.errors import first_line
 from drafthead.eval.bench import prometheus
-from drafthead.eval.bench.measurement import TimedReply, Workload
+from drafthead.eval.bench.measurement import BenchWorkload, TimedReply
 
 TIMED_OUT = "timed out"
 _ERROR_IN_STREAM = "error in stream"
@@ -69,7 +69,7 @@ class BenchClient:
     """An open connection pool to one server. `timeout` is in seconds, for one whole reply."""
 
     api: openai.AsyncOpenAI
-    address: Address
+    address: ServerAddress
     timeout: float
     on_error: ErrorHandler
 
@@ -87,7 +87,9 @@ class BenchClient:
             return prometheus.parse(page)
         return {}
 
-    async def request(self, model: str | None, workload: Workload, prompt_index: int, cache_salt: str) -> TimedReply:
+    async def request(
+        self, model: str | None, workload: BenchWorkload, prompt_index: int, cache_salt: str
+    ) -> TimedReply:
         """Send one of the workload's prompts, and time the reply. A failure gives a reply with an `error`."""
         try:
             async with asyncio.timeout(self.timeout):  # for the whole reply: a trickle never trips a read timeout
@@ -95,7 +97,7 @@ class BenchClient:
                 return await self._stream(body, prompt_index)
         except Exception as error:
             kind, detail = self._classify(error)
-        self.on_error(kind, self.address.hidden(detail)[:_LONGEST_DETAIL])
+        self.on_error(kind, self.address.redact(detail)[:_LONGEST_DETAIL])
         return TimedReply(prompt=prompt_index, error=kind)
 
     async def _optional_page(self, path: str) -> str:
@@ -117,7 +119,7 @@ class BenchClient:
             raise _StreamError(_CUT_STREAM, "the response ended before the reply did")
         return TimedReply(
             prompt=prompt_index,
-            text=self.address.hidden("".join(streamed.texts)),
+            text=self.address.redact("".join(streamed.texts)),
             chunks=streamed.chunk_times,
             finished=max([streamed.finish_time, *streamed.chunk_times]),
             prompt_tokens=streamed.usage.get("prompt_tokens"),
@@ -141,13 +143,13 @@ class BenchClient:
 
 
 @asynccontextmanager
-async def connect(address: Address, timeout: float, on_error: ErrorHandler) -> AsyncIterator[BenchClient]:
+async def connect(address: ServerAddress, timeout: float, on_error: ErrorHandler) -> AsyncIterator[BenchClient]:
     """Yield a client with new connections, which are closed when the block ends."""
-    async with new_client(address) as api:
+    async with new_async_client(address) as api:
         yield BenchClient(api=api, address=address, timeout=timeout, on_error=on_error)
 
 
-def _request_body(model: str | None, workload: Workload, prompt_index: int, cache_salt: str) -> dict[str, Any]:
+def _request_body(model: str | None, workload: BenchWorkload, prompt_index: int, cache_salt: str) -> dict[str, Any]:
     """Return a request that spells out all that a server would otherwise take from its model's generation config."""
     generation = workload.generation
     prompt = workload.prompts[prompt_index]

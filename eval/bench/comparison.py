@@ -25,10 +25,10 @@ from drafthead.eval.bench.guardrails import (
 )
 from drafthead.eval.bench.measurement import (
     SIDES,
+    BenchWorkload,
     SideMeasurement,
     Sides,
     TimedReply,
-    Workload,
     replies_of,
     require_same_workload,
 )
@@ -64,7 +64,7 @@ class BenchResult:
     checks: list[GuardrailCheck]
 
     @property
-    def workload(self) -> Workload:
+    def workload(self) -> BenchWorkload:
         """The workload that the sides share."""
         return next(iter(self.sides.values())).workload
 
@@ -141,7 +141,7 @@ def _differs(name: str, figure: FigureChange) -> bool:
     return name in SHARE_FIGURES or abs(figure.change or 0) > _NEGLIGIBLE_CHANGE
 
 
-def _group_by_task(workload: Workload) -> PromptGroups:
+def _group_by_task(workload: BenchWorkload) -> PromptGroups:
     groups = defaultdict(set)
     for index, prompt in enumerate(workload.prompts):
         groups[prompt.task].add(index)

@@ -21,7 +21,7 @@ REQUESTS_PER_CONNECTION = 4  # in each repeat, so that most requests run at the 
 MIN_REQUESTS = 8  # in each repeat, so that the fewest repeats still give a p95
 
 
-class Prompt(Section):
+class ChatPrompt(Section):
     """The messages and tools of one chat request, in OpenAI's format."""
 
     task: str
@@ -29,21 +29,21 @@ class Prompt(Section):
     tools: tuple[JsonValue, ...] = ()
 
     @staticmethod
-    def of(conversation: Conversation) -> "Prompt":
+    def from_conversation(conversation: Conversation) -> "ChatPrompt":
         """Return all of a conversation before its first answer that is not followed by a logged tool result."""
         messages = with_ids(conversation.messages)  # a server refuses calls and results without them
         end = next(index for index in conversation.answer_indices if not has_result(messages, index))
-        return Prompt(
+        return ChatPrompt(
             task=conversation.task,
             messages=[message.as_openai() for message in messages[:end]],
             tools=json.loads(conversation.tools or "[]"),
         )
 
 
-class Workload(Section):
+class BenchWorkload(Section):
     """The prompts, sampling and loads of a test. Two sides must share all of them to be compared."""
 
-    prompts: Annotated[list[Prompt], Field(min_length=1)]
+    prompts: Annotated[list[ChatPrompt], Field(min_length=1)]
     generation: GenerationSettings = GenerationSettings()
     max_new_tokens: Count = 128
     concurrency: list[Count] = Field([1, 8, 32], min_length=1)
@@ -77,7 +77,7 @@ class TimedReply(Section):
     tokens: Natural | None = None
 
 
-class EngineUse(Section):
+class EngineCounters(Section):
     """By how much the engine's counters rose during a repeat. A counter that it does not publish is None."""
 
     rounds: Amount | None = None
@@ -94,7 +94,7 @@ class Repeat(Section):
     replies: Annotated[list[TimedReply], Field(min_length=1)]
     seconds: Positive
     client_lag: Amount = 0.0  # by how many seconds the client itself was late, on average
-    engine: EngineUse = EngineUse()
+    engine: EngineCounters = EngineCounters()
 
 
 class SideMeasurement(Section):
@@ -103,7 +103,7 @@ class SideMeasurement(Section):
     session: str  # shared by two sides that took turns
     url: str
     model: str | None
-    workload: Workload
+    workload: BenchWorkload
     loads: list[list[Repeat]]  # the repeats at each of `workload.concurrency`
 
     @property
@@ -155,7 +155,7 @@ def successful(replies: Iterable[TimedReply]) -> list[TimedReply]:
     return [reply for reply in replies if not reply.error]
 
 
-def require_same_workload(first: Workload, second: Workload, subject: str) -> None:
+def require_same_workload(first: BenchWorkload, second: BenchWorkload, subject: str) -> None:
     """Refuse two workloads that differ. `subject` names them in the message, as in "The two sides"."""
     for key, value in first:
         other_value = getattr(second, key)

@@ -6,9 +6,15 @@ from collections.abc import Sequence
 from prometheus_client.parser import text_string_to_metric_families
 
 from drafthead.configs.engines.registry import ENGINE_SPECS
-from drafthead.eval.bench.measurement import EngineUse
+from drafthead.eval.bench.measurement import EngineCounters
 
-COUNTERS = ("rounds", "accepted", "queue_seconds", "queued", "preemptions")  # fields of `MetricNames` and `EngineUse`
+COUNTERS = (
+    "rounds",
+    "accepted",
+    "queue_seconds",
+    "queued",
+    "preemptions",
+)  # fields of `MetricNames` and `EngineCounters`
 KV_CACHE_USAGE = "kv_cache_usage"
 
 # The values of each figure above: one for each engine process of the server.
@@ -29,14 +35,14 @@ def parse(page: str) -> Reading:
     return reading
 
 
-def use_between(before: Reading, during: Sequence[Reading], after: Reading) -> EngineUse:
+def use_between(before: Reading, during: Sequence[Reading], after: Reading) -> EngineCounters:
     """Return how much each counter rose between two readings, and the fullest that the KV cache was meanwhile."""
     published = [counter for counter in COUNTERS if counter in before and counter in after]
     rises = {counter: sum(after[counter]) - sum(before[counter]) for counter in published}
     if any(rise < 0 for rise in rises.values()):  # the server was restarted, or another replica answered
         rises = {}
     usages = [usage for reading in during for usage in reading.get(KV_CACHE_USAGE, [])]
-    return EngineUse(**rises, kv_cache_peak=max(usages, default=None))
+    return EngineCounters(**rises, kv_cache_peak=max(usages, default=None))
 
 
 def _figures_by_metric() -> dict[str, str]:

@@ -7,12 +7,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 
-from drafthead.configs.server_url import Address, key_variable
+from drafthead.configs.server_url import ServerAddress, key_variable
 from drafthead.errors import InputError
 from drafthead.eval.bench.changes import load_changes, repeats_by_side
 from drafthead.eval.bench.client import TIMED_OUT, BenchClient, connect
 from drafthead.eval.bench.guardrails import DEFAULT_MARGINS, GuardrailCheck, Margins, check_load, outcome_of
-from drafthead.eval.bench.measurement import Repeat, SideMeasurement, Sides, TimedReply, Workload
+from drafthead.eval.bench.measurement import BenchWorkload, Repeat, SideMeasurement, Sides, TimedReply
 from drafthead.eval.bench.prometheus import Reading, use_between
 from drafthead.progress import SILENT, Advance, Progress
 
@@ -41,7 +41,7 @@ class StoppingRule:
     saved_sides: Sides = field(default_factory=dict)  # measured earlier, so they take no more repeats
     before_more_repeats: Callable[[Sides], object] = lambda sides: None  # called with all that is measured so far
 
-    def run(self, take_repeats: TakeRepeats, workload: Workload) -> Sides:
+    def run(self, take_repeats: TakeRepeats, workload: BenchWorkload) -> Sides:
         """Take repeats for as long as the rule asks, and return the saved and the live sides together."""
         num_repeats = workload.repeats
         open_loads = workload.concurrency
@@ -58,7 +58,7 @@ class StoppingRule:
             open_loads = sorted({check.concurrency for check in checks if check.status == "inconclusive"})
             num_repeats = min(2 * num_repeats, self.max_repeats)
 
-    def _check(self, sides: Sides, workload: Workload, concurrency: int) -> list[GuardrailCheck]:
+    def _check(self, sides: Sides, workload: BenchWorkload, concurrency: int) -> list[GuardrailCheck]:
         repeats = repeats_by_side(sides, concurrency)
         if len(repeats) == 1:
             # A side that is saved for later gets no second chance, so it goes on until it would pass against itself.
@@ -68,9 +68,9 @@ class StoppingRule:
         return check_load(concurrency, load_changes(repeats, workload.is_greedy), self.margins)
 
 
-def measure(
-    addresses: Mapping[str, Address],
-    workload: Workload,
+def measure_sides(
+    addresses: Mapping[str, ServerAddress],
+    workload: BenchWorkload,
     *,
     model: str | None = None,
     timeout: float = 120,
@@ -121,8 +121,8 @@ class _LiveSide:
     """A running server, and the repeats that it has been put through so far."""
 
     name: str
-    address: Address
-    workload: Workload
+    address: ServerAddress
+    workload: BenchWorkload
     model: str | None
     timeout: float
     progress: Progress
@@ -174,8 +174,8 @@ class _LiveSide:
         """Return all that has been measured so far."""
         return SideMeasurement(
             session=session,
-            url=self.address.hidden(self.address.root),
-            model=self.model and self.address.hidden(self.model),
+            url=self.address.redact(self.address.root),
+            model=self.model and self.address.redact(self.model),
             workload=self.workload,
             loads=[self.repeats_by_load[concurrency] for concurrency in self.workload.concurrency],
         )

@@ -21,7 +21,7 @@ WEIGHT_MEMORY_SHARE = 0.5
 USABLE_MEMORY_SHARE = 0.9
 MAX_CONCURRENCY = 1024
 # Engines pay more for a round than its bytes and arithmetic: this share of a lone decoding step, times the square root
-# of the drafts that they verify at once. It is fitted to published speed-ups; see docs/speedup.md.
+# of the drafts that they verify at once. It is fitted to published speed-ups; see docs/results.md.
 VERIFICATION_SHARE = 0.084
 
 _LONE_STEP = Pass.of_target(num_sequences=1, context_length=0, num_tokens=1, num_scored=1)

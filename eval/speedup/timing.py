@@ -9,7 +9,7 @@ import torch
 from drafthead.configs.sections.target import GenerationSettings
 from drafthead.eval.speedup.cost_model import Pass
 from drafthead.models.decoding.kv_cache import KVCache
-from drafthead.models.decoding.sampling import choose
+from drafthead.models.decoding.sampling import choose_tokens
 from drafthead.models.decoding.tree import Tree
 from drafthead.models.drafters.base import Drafter
 from drafthead.models.target.model import Target
@@ -41,10 +41,6 @@ class Timing:
         self._slowest_seconds = 0.0  # of the passes that were timed last
         # The hidden states of one token, which stand in for those of every token that the drafter reads.
         self._features = target.run(self._random_tokens(1, 1), drafter.config.taps)[0]
-
-    @property
-    def most(self) -> int:
-        return self.max_concurrency
 
     def next_concurrency(self, concurrency: int) -> int | None:
         """Return the next concurrency to time, or None if its caches would not fit or its passes would be too slow."""
@@ -100,7 +96,7 @@ class Timing:
         def run() -> object:
             hidden_states = self.target.run(tokens, self.drafter.config.taps, cache).final
             scored = hidden_states[:, -forward.num_scored :].flatten(0, 1)
-            return choose(self.target.teacher.logits(scored), self.generation, torch.zeros(len(scored))).tolist()
+            return choose_tokens(self.target.teacher.logits(scored), self.generation, torch.zeros(len(scored))).tolist()
 
         return run
 

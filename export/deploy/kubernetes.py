@@ -33,7 +33,7 @@ def drafter_folder(drafter: TrainedDrafter) -> str:
     return f"{VOLUME}/drafter-{drafter.fingerprint[:8]}"
 
 
-def manifests(record: Record, deployment: Deployment) -> dict[str, str]:
+def render_manifests(record: Record, deployment: Deployment) -> dict[str, str]:
     """Return the text of the baseline's and the speculative server's manifests, by their file names."""
     templates = Environment(
         loader=PackageLoader("drafthead.export.deploy"), undefined=StrictUndefined, trim_blocks=True

@@ -11,7 +11,7 @@ from drafthead.export.provenance.local_paths import public_name, public_place
 from drafthead.models.drafters.checkpoint import Record, TrainedDrafter
 
 CHAT_TEMPLATE = "chat_template.jinja"
-MERGED = "target"  # the folder, in an export, of the target with its adapter merged in
+MERGED_TARGET_FOLDER = "target"  # the folder, in an export, of the target with its adapter merged in
 VOLUME = "/models"  # where a pod finds the drafter, and any target that it does not download
 REASONING_EFFORTS = ("none", "minimal", "low", "medium", "high")  # the one usual template argument that is text
 
@@ -92,7 +92,7 @@ class Launch:
 
 def merged_target_in(export: str, record: Record) -> str | None:
     """Return the folder to serve in the place of the recorded target, if the export holds a merged one."""
-    return f"{export}/{MERGED}" if record.adapter else None
+    return f"{export}/{MERGED_TARGET_FOLDER}" if record.adapter else None
 
 
 def baseline_record(drafter: TrainedDrafter) -> Record:
@@ -105,12 +105,12 @@ def request_cautions(record: Record) -> list[str]:
     arguments = record.generation.template_args
     if not arguments:
         return []
-    shown = {name: value if is_switch(value) else "..." for name, value in arguments.items()}
+    shown = {name: value if is_shareable_argument(value) else "..." for name, value in arguments.items()}
     source = "" if shown == arguments else f", given in full in {MANIFEST}"
     return [f"It was trained for requests with these chat_template_kwargs{source}: {json.dumps(shown)}"]
 
 
-def is_switch(argument: object) -> bool:
+def is_shareable_argument(argument: object) -> bool:
     """Return whether a template's argument chooses a behaviour, and so holds nothing of the user's."""
     if isinstance(argument, str):
         return argument in REASONING_EFFORTS

@@ -20,7 +20,7 @@ from drafthead.configs.sections.target import GenerationSettings
 from drafthead.configs.stored_keys import AUTHOR_ID_KEY, AUTHOR_NAME_KEY
 from drafthead.export.deploy.kubernetes import MANIFESTS, drafter_folder
 from drafthead.export.deploy.launch import AcceptanceCounters, Launch
-from drafthead.export.manifest import Manifest, Measurement
+from drafthead.export.manifest import EvaluationSummary, Manifest
 from drafthead.export.provenance.local_paths import is_folder, public_name
 from drafthead.models.drafters.checkpoint import TrainedDrafter, Training
 
@@ -30,7 +30,7 @@ _ALERT_LOST_GAIN = 0.25  # the alert fires when this share of the measured gain 
 _ALERT_UNMEASURED_FLOOR = 1.2  # or below this acceptance length, if none was measured
 
 
-def card(drafter: TrainedDrafter, manifest: Manifest, launch: Launch) -> str:
+def render_model_card(drafter: TrainedDrafter, manifest: Manifest, launch: Launch) -> str:
     """Return the text of an export's `README.md`."""
     method = METHODS[manifest.drafter.method]
     title = f"{method.title or method.name} drafter for {engine_spec(manifest.engine).title}"
@@ -125,7 +125,7 @@ def _describe_drafts(depth: int, tree: list[list[int]] | None) -> str:
     return f"a chain of {depth} tokens" if depth > 1 else f"a chain of {depth} token"
 
 
-def _describe_prompt_set(measured: Measurement) -> str:
+def _describe_prompt_set(measured: EvaluationSummary) -> str:
     if measured.prompt_set == "shipped":
         return "drafthead's model-written prompts"
     return measured.prompt_set or "unnamed"

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from drafthead.configs.engines.base import Drafting, Serving
 from drafthead.export.engines.registry import get_engine
-from drafthead.export.manifest import Measurement
+from drafthead.export.manifest import EvaluationSummary
 from drafthead.models.costs.speedup import served_tree
 from drafthead.models.decoding.tree import RANKS
 
@@ -14,7 +14,7 @@ DEFAULT_TREE_NODES = 15
 Paths = list[list[int]]
 
 
-def choose_drafting(serving: Serving, trained_depth: int, measured: Measurement | None) -> Drafting:
+def choose_drafting(serving: Serving, trained_depth: int, measured: EvaluationSummary | None) -> Drafting:
     """Return the chain or tree that the engine is to draft, and whether it samples the drafts."""
     mode = serving.mode
     assert mode is not None
@@ -51,7 +51,7 @@ def default_tree(depth: int) -> Paths:
     return sorted(tree, key=lambda path: (len(path), path))
 
 
-def drafting_cautions(serving: Serving, measured: Measurement | None) -> Iterator[str]:
+def drafting_cautions(serving: Serving, measured: EvaluationSummary | None) -> Iterator[str]:
     """Yield what a user should know about the drafting that was chosen, and about the figures behind the choice."""
     if measured is None:
         return
@@ -64,7 +64,7 @@ def drafting_cautions(serving: Serving, measured: Measurement | None) -> Iterato
         yield f"It was measured with sampled drafts, and {serving.engine.title} drafts greedily."
 
 
-def _tree_that_beats_chains(serving: Serving, measured: Measurement) -> Drafting | None:
+def _tree_that_beats_chains(serving: Serving, measured: EvaluationSummary) -> Drafting | None:
     """Return the searched tree if it is predicted to be fastest. Engines verify trees only greedily."""
     is_greedy = not (serving.target_samples or measured.generation.temperature)
     if serving.settings.depth or not is_greedy or measured.tree_prediction is None:
@@ -78,7 +78,7 @@ def _tree_that_beats_chains(serving: Serving, measured: Measurement) -> Drafting
     return None
 
 
-def _payoff_cautions(drafting: Drafting, measured: Measurement) -> Iterator[str]:
+def _payoff_cautions(drafting: Drafting, measured: EvaluationSummary) -> Iterator[str]:
     prediction = measured.prediction_for(drafting)
     pays = prediction.pays if prediction else measured.pays
     if pays is False:  # it is None if nothing was predicted
@@ -86,7 +86,7 @@ def _payoff_cautions(drafting: Drafting, measured: Measurement) -> Iterator[str]
         yield f"This drafter is not predicted to pay here: {speedup}. Plain decoding may be faster."
 
 
-def _choice_cautions(serving: Serving, measured: Measurement) -> Iterator[str]:
+def _choice_cautions(serving: Serving, measured: EvaluationSummary) -> Iterator[str]:
     """Yield why this tree or depth was chosen, and how to get another."""
     depth = serving.drafting.depth
     depth_key = f"export.{serving.engine.name}.depth"

@@ -5,27 +5,27 @@ from pathlib import Path
 from typing import Any
 
 from drafthead.errors import InputError
-from drafthead.export.manifest import Measurement, Prediction
+from drafthead.export.manifest import EvaluationSummary, Prediction
 from drafthead.files import read_versioned
 from drafthead.models.costs.speedup import Range, Speedup, SpeedupFigures, fastest_tree_index
 
 EVALUATION = "eval.json"
 
 
-def read_measurement(folder: Path, fingerprint: str, engine: str) -> Measurement | None:
+def read_evaluation_summary(folder: Path, fingerprint: str, engine: str) -> EvaluationSummary | None:
     """Return what a folder's evaluation says of the drafter with this fingerprint, or None if nothing usable."""
     try:
         stored = read_versioned(folder / EVALUATION)
         evaluations = stored.get("drafters", [stored])  # a comparison holds several
         for evaluation in evaluations:
             if evaluation["drafter"] == fingerprint:
-                return measurement(evaluation, engine)
+                return summarize_evaluation(evaluation, engine)
     except (InputError, KeyError, TypeError, ValueError):
         return None
     return None
 
 
-def measurement(evaluation: Mapping[str, Any], engine: str) -> Measurement:
+def summarize_evaluation(evaluation: Mapping[str, Any], engine: str) -> EvaluationSummary:
     """Pick an export's figures from one drafter's evaluation, as `eval.json` holds it.
 
     Without a prediction for this engine, no depth is chosen: one that suits other hardware may be slower here.
@@ -47,7 +47,7 @@ def measurement(evaluation: Mapping[str, Any], engine: str) -> Measurement:
     if not scores["prompts"]:  # every reply was a loop
         fields |= {"chains": [], "tree": None}
     # The other fields, such as the evaluation's conditions, have the same names in both files.
-    return Measurement.model_validate({**evaluation, **fields})
+    return EvaluationSummary.model_validate({**evaluation, **fields})
 
 
 def _predicted_fields(speedup: Speedup) -> dict[str, Any]:

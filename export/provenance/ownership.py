@@ -10,7 +10,7 @@ import shutil
 from pathlib import Path
 
 from drafthead.configs.engines.registry import engine_spec
-from drafthead.errors import InputError, listed
+from drafthead.errors import InputError, join_names
 from drafthead.export.manifest import MANIFEST, Manifest
 from drafthead.models.files.hub import Repository
 from drafthead.models.files.weights import Weights
@@ -64,7 +64,7 @@ def require_replaceable(folder: Path) -> None:
         raise InputError(f"{folder} is a file, and it would be lost", "Export to a new folder.")
     if blocking := _blocking_files(folder):
         raise InputError(
-            f"{folder} holds files that were added or edited by hand, and they would be lost: {listed(blocking)}",
+            f"{folder} holds files that were added or edited by hand, and they would be lost: {join_names(blocking)}",
             "Move them away, or export to a new folder.",
         )
 
@@ -115,7 +115,7 @@ def _new_backup_folder(folder: Path) -> Path:
 
 def _surrounding_run(folder: Path) -> RunFolder | None:
     """Return the run whose `export` folder holds this one, if any."""
-    run = RunFolder.holding(folder)
+    run = RunFolder.containing(folder)
     if run.export == folder.resolve().parent and run.recipe.exists():
         return run
     return None
@@ -123,7 +123,7 @@ def _surrounding_run(folder: Path) -> RunFolder | None:
 
 def _readable_manifest(folder: Path) -> Manifest | None:
     try:
-        return Manifest.of(Repository(str(folder.resolve())))
+        return Manifest.read(Repository(str(folder.resolve())))
     except InputError:
         return None
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from drafthead.configs.sections.target import TargetSettings
-from drafthead.export.manifest import Manifest, Measurement
+from drafthead.export.manifest import EvaluationSummary, Manifest
 from drafthead.export.provenance.known_targets import TargetNote, find_key, read_note, write_note
 from drafthead.export.provenance.local_paths import PLACEHOLDER, is_folder, public_name
 from drafthead.files import digest
@@ -18,7 +18,7 @@ from drafthead.models.drafters.checkpoint import CONFIG, Record, TrainedDrafter,
 from drafthead.models.files.hub import Repository
 from drafthead.models.files.weights import Weights
 from drafthead.models.target.files import TargetFiles
-from drafthead.models.target.fingerprint import TargetIdentity, sample
+from drafthead.models.target.fingerprint import TargetIdentity, sample_values
 from drafthead.models.target.model import load_target
 from drafthead.run_dir import RunFolder
 
@@ -28,7 +28,7 @@ _EVALUATION_LEFT_OUT = (
 )
 
 
-def renamed(record: Record, model: str) -> Record:
+def with_target_name(record: Record, model: str) -> Record:
     """Return the record with another name or place for its target."""
     target = record.target.model_copy(update={"model": model})
     return record.model_copy(update={"target": target})
@@ -39,7 +39,7 @@ def is_missing(record: Record) -> bool:
     return is_folder(record.target.model) and not Path(record.target.model).exists()
 
 
-def located(manifest: Manifest, export: Path) -> Record:
+def with_located_target(manifest: Manifest, export: Path) -> Record:
     """Return an export's record, with the place of its local target if this user's notes or its run know it."""
     record = manifest.record
     if not record.target.model.startswith(PLACEHOLDER):
@@ -47,12 +47,12 @@ def located(manifest: Manifest, export: Path) -> Record:
     places = _possible_places(manifest, export)
     for place in places:
         if Path(place).exists():
-            return renamed(record, place)
+            return with_target_name(record, place)
     # An absolute path, so that it is reported as missing wherever the command runs.
-    return renamed(record, places[0] if places else f"/{record.target.model}")
+    return with_target_name(record, places[0] if places else f"/{record.target.model}")
 
 
-def key_for(record: Record) -> str | None:
+def note_key_for(record: Record) -> str | None:
     """Return the key by which an export finds its local target again, and write the note if it is new."""
     folder = record.target.model
     if not is_folder(folder) or is_missing(record):
@@ -67,7 +67,7 @@ def note_as_loaded(identity: TargetIdentity) -> None:
         write_note(TargetNote(folder=identity.model, files=weights.fingerprint(), fingerprints=fingerprints))
 
 
-def moved_to(drafter: TrainedDrafter, target: str) -> TrainedDrafter:
+def with_moved_target(drafter: TrainedDrafter, target: str) -> TrainedDrafter:
     """Return the drafter with `target` in the place of its recorded one. An unrelated model is refused."""
     files = drafter.record.target_files(target)
     _require_related(drafter, files)
@@ -75,9 +75,9 @@ def moved_to(drafter: TrainedDrafter, target: str) -> TrainedDrafter:
     return replace(drafter, record=drafter.record.model_copy(update={"target": identity}))
 
 
-def confirm(
-    drafter: TrainedDrafter, target: str | None, measured: Measurement | None
-) -> tuple[TrainedDrafter, Measurement | None, list[str]]:
+def check_served_target(
+    drafter: TrainedDrafter, target: str | None, measured: EvaluationSummary | None
+) -> tuple[TrainedDrafter, EvaluationSummary | None, list[str]]:
     """Compare the target that will be served with the one that was trained for, and with the one that was measured.
 
     `target` takes the place of the recorded one. An unrelated model is refused, and a fine-tune gets a caution.
@@ -85,7 +85,7 @@ def confirm(
     """
     recorded = drafter.record.target
     if target:
-        drafter = moved_to(drafter, target)
+        drafter = with_moved_target(drafter, target)
     name = public_name(drafter.record.target.model)
 
     trained_weights = _fingerprints(recorded)
@@ -138,7 +138,7 @@ def _possible_places(manifest: Manifest, export: Path) -> list[str]:
     places = []
     if note := read_note(manifest.target_key):
         places.append(note.folder)
-    run = RunFolder.holding(export)
+    run = RunFolder.containing(export)
     drafter_config = run.drafter / CONFIG
     if run.export == export.parent and drafter_config.exists():
         trained_for = read_model(Record, drafter_config).target
@@ -202,8 +202,8 @@ def _sampled_fingerprints(files: TargetFiles) -> set[str]:
     float16_samples = []
     for name in loaded_shapes:
         tensor = files.weights[name]
-        samples.append(sample(tensor))
-        float16_samples.append(sample(tensor, cast=torch.float16))
+        samples.append(sample_values(tensor))
+        float16_samples.append(sample_values(tensor, cast=torch.float16))
     return {digest(sorted(samples)), digest(sorted(float16_samples))}
 
 

@@ -5,8 +5,8 @@ from pathlib import Path
 from drafthead.configs.loader import read_recipe
 from drafthead.configs.sections.export import ExportSettings
 from drafthead.errors import InputError
-from drafthead.export.manifest import Manifest, Measurement
-from drafthead.export.provenance.measured import EVALUATION, read_measurement
+from drafthead.export.manifest import EvaluationSummary, Manifest
+from drafthead.export.provenance.measured import EVALUATION, read_evaluation_summary
 from drafthead.models.drafters.checkpoint import TrainedDrafter
 from drafthead.models.files.hub import Repository
 from drafthead.run_dir import RunFolder
@@ -22,13 +22,13 @@ def stored_settings(drafter: TrainedDrafter, engine: str | None = None) -> Expor
         return manifest.settings
     # A recipe.yaml beside a checkpoint that drafthead did not train is another tool's.
     if drafter.folder and drafter.record.training:
-        recipe_file = RunFolder.holding(drafter.folder).recipe
+        recipe_file = RunFolder.containing(drafter.folder).recipe
         if recipe_file.exists():
             return read_recipe(recipe_file).export
     return ExportSettings()
 
 
-def stored_measurement(drafter: TrainedDrafter, engine: str) -> Measurement | None:
+def stored_evaluation_summary(drafter: TrainedDrafter, engine: str) -> EvaluationSummary | None:
     """Return the drafter's figures, with a predicted speed only if that is known to be for this engine's hardware."""
     if drafter.folder is None:
         return None
@@ -37,12 +37,12 @@ def stored_measurement(drafter: TrainedDrafter, engine: str) -> Measurement | No
     is_for_this_engine = manifest is not None and manifest.engine == engine
     if is_for_this_engine and from_export and from_export.pays is not None:
         return from_export
-    if from_run := _measurement_in(RunFolder.holding(drafter.folder).eval, drafter, engine):
+    if from_run := _measurement_in(RunFolder.containing(drafter.folder).eval, drafter, engine):
         return from_run
     return from_export.without_predictions() if from_export else None
 
 
-def given_measurement(drafter: TrainedDrafter, engine: str, evaluation: Path) -> Measurement:
+def require_evaluation_summary(drafter: TrainedDrafter, engine: str, evaluation: Path) -> EvaluationSummary:
     """Return the drafter's figures from an `eval.json`, or its folder, that the user has named."""
     folder = evaluation.parent if evaluation.name == EVALUATION else evaluation
     if measured := _measurement_in(folder, drafter, engine):
@@ -50,10 +50,10 @@ def given_measurement(drafter: TrainedDrafter, engine: str, evaluation: Path) ->
     raise InputError(f"{evaluation} holds no evaluation of this drafter", "Write one with `drafthead eval --output`.")
 
 
-def _measurement_in(folder: Path, drafter: TrainedDrafter, engine: str) -> Measurement | None:
+def _measurement_in(folder: Path, drafter: TrainedDrafter, engine: str) -> EvaluationSummary | None:
     """Return the drafter's figures from a folder's evaluation, which may know it by an earlier kind of fingerprint."""
     for fingerprint in drafter.fingerprints:
-        if measured := read_measurement(folder, fingerprint, engine):
+        if measured := read_evaluation_summary(folder, fingerprint, engine):
             return measured
     return None
 
@@ -62,4 +62,4 @@ def _manifest(drafter: TrainedDrafter) -> Manifest | None:
     """Return the manifest of the export that the drafter was opened from, if it was opened from one."""
     if drafter.folder is None:
         return None
-    return Manifest.of(Repository(str(drafter.folder.resolve())))
+    return Manifest.read(Repository(str(drafter.folder.resolve())))

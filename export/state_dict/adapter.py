@@ -9,7 +9,7 @@ import torch
 from pydantic import ValidationError
 from torch import Tensor
 
-from drafthead.errors import DraftheadError, InputError, first_line, listed
+from drafthead.errors import DraftheadError, InputError, first_line, join_names
 from drafthead.export.findings import Finding, error
 from drafthead.models.drafters.base import Drafter
 from drafthead.models.drafters.config import DrafterConfig
@@ -101,16 +101,16 @@ def tensor_findings(
 ) -> Iterator[Finding]:
     """Yield one error for each kind of tensor that does not fit. `misshapen` gives the stored and the right shape."""
     if missing:
-        yield error("missing", f"It lacks {listed(missing)}, which would be left unfilled or refused", RESTORE)
+        yield error("missing", f"It lacks {join_names(missing)}, which would be left unfilled or refused", RESTORE)
     if extra:
         yield error(
             "extra",
-            f"Its config leaves no place for {listed(extra)}, which would be dropped in silence or refused",
+            f"Its config leaves no place for {join_names(extra)}, which would be dropped in silence or refused",
             "Restore the config key that calls for it; if there is none, remove what was never trained.",
         )
     if misshapen:
         shapes = [f"{name} is {list(stored)} and not {list(right)}" for name, (stored, right) in misshapen.items()]
-        yield error("shape", f"Against its config, {listed(shapes)}", RESTORE)
+        yield error("shape", f"Against its config, {join_names(shapes)}", RESTORE)
 
 
 @contextmanager

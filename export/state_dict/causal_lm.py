@@ -23,11 +23,16 @@ from drafthead.models.causal_lm import require_causal, require_decoder, require_
 from drafthead.models.drafters.base import Drafter
 from drafthead.models.drafters.checkpoint import CONFIG
 from drafthead.models.drafters.draft_model import DraftModel, DraftModelConfig
-from drafthead.models.files.completeness import USE_A_FLOAT_COPY, require_known_format, require_whole_files, unused
+from drafthead.models.files.completeness import (
+    USE_A_FLOAT_COPY,
+    require_known_format,
+    require_whole_files,
+    unused_tensors,
+)
 from drafthead.models.files.hub import Repository
 from drafthead.models.files.loading import from_config, from_pretrained
 from drafthead.models.files.weights import Weights
-from drafthead.models.target.files import TargetFiles, has_tokenizer, load_tokenizer, loading
+from drafthead.models.target.files import TargetFiles, explain_load_errors, has_tokenizer, load_tokenizer
 
 CHOOSE_A_SIBLING = "Choose a smaller model of the target's own family."
 FILE_KEYS = ("_name_or_path", "transformers_version", "dtype", "torch_dtype")  # they describe the file, not the model
@@ -52,7 +57,7 @@ class CausalLMAdapter(StateDictAdapter):
         _, report = self._model_and_report
         yield from tensor_findings(
             missing=sorted(report["missing_keys"]),
-            extra=unused(self.repository, self.stored_config, report["unexpected_keys"]),
+            extra=unused_tensors(self.repository, self.stored_config, report["unexpected_keys"]),
             misshapen={name: (stored, right) for name, stored, right in sorted(report["mismatched_keys"])},
         )
 
@@ -79,7 +84,7 @@ class CausalLMAdapter(StateDictAdapter):
 
     @cached_property
     def _model_and_report(self) -> tuple[PreTrainedModel, dict[str, Any]]:
-        with loading(self.repository):
+        with explain_load_errors(self.repository):
             return from_pretrained(
                 self.repository.name,
                 config=copy.deepcopy(self.stored_config),
@@ -146,11 +151,11 @@ def write_draft_model(config: DraftModelConfig, weights: dict[str, Tensor], fold
     drafter = DraftModel(config)
     drafter.load_state_dict(weights, assign=True)
     vars(drafter.lm.config).pop(QUANTIZATION, None)
-    save(drafter.lm, folder, max_shard_size="1000GB", **keys)
+    save_language_model(drafter.lm, folder, max_shard_size="1000GB", **keys)
     remove(folder / "generation_config.json")  # engines take the target's
 
 
-def save(model: PreTrainedModel, folder: Path, max_shard_size: str = "50GB", **keys: Any) -> None:
+def save_language_model(model: PreTrainedModel, folder: Path, max_shard_size: str = "50GB", **keys: Any) -> None:
     """Save a model with a config that transformers 4 reads too, as some engines need. `keys` are set in that config."""
     model.save_pretrained(folder, max_shard_size=max_shard_size)
     stored_keys = json.loads(read_text(folder / CONFIG))

@@ -82,12 +82,6 @@ def served_drafter_size(drafter: "Drafter", *, reduced_head: bool) -> Size:
     )
 
 
-def drafter_size(drafter: "Drafter", engine: str, generation: int = 2) -> Size:
-    """Use `served_drafter_size`."""
-    reduced_head = drafter.config.method == "eagle3" and (engine == "vllm" or generation == 3)
-    return served_drafter_size(drafter, reduced_head=reduced_head)
-
-
 def multiplied_weights(model: nn.Module, heads: list[Tensor]) -> int:
     """Count a model's weights, without its embeddings, which are only looked up, and without these heads."""
     embeddings = [module.weight for module in model.modules() if isinstance(module, nn.Embedding)]

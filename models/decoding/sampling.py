@@ -7,7 +7,7 @@ from torch import Tensor
 from drafthead.configs.sections.target import GenerationSettings
 
 
-def draws(prompt: list[int], count: int, seed: int, stream: int = 0) -> Tensor:
+def uniform_draws(prompt: list[int], count: int, seed: int, stream: int = 0) -> Tensor:
     """Return a reply's uniform random numbers, one for each token. Each `stream` is independent of the others.
 
     They follow from the prompt, so the reply is the same in any batch, on any rank, and with or without a drafter.
@@ -16,28 +16,28 @@ def draws(prompt: list[int], count: int, seed: int, stream: int = 0) -> Tensor:
     return torch.from_numpy(generator.random(count, dtype=np.float32))
 
 
-def choose(logits: Tensor, settings: GenerationSettings, uniform: Tensor) -> Tensor:
+def choose_tokens(logits: Tensor, settings: GenerationSettings, uniform: Tensor) -> Tensor:
     """Return one token for each row of `logits` [rows, vocabulary], given a `uniform` number in [0, 1) for each."""
     if settings.temperature == 0:
         return logits.argmax(-1)
     weights, ids = _candidates(logits, settings)
-    index = pick(weights, uniform)
+    index = sample_index(weights, uniform)
     return index if ids is None else ids.gather(-1, index[:, None]).squeeze(-1)
 
 
-def law(logits: Tensor, settings: GenerationSettings) -> Tensor:
-    """Return the probabilities [rows, vocabulary] with which `choose` samples above temperature 0."""
+def target_probs(logits: Tensor, settings: GenerationSettings) -> Tensor:
+    """Return the probabilities [rows, vocabulary] with which `choose_tokens` samples above temperature 0."""
     weights, ids = _candidates(logits, settings)
     probs = weights / weights.sum(-1, keepdim=True)
     return probs if ids is None else torch.zeros_like(logits).scatter(-1, ids, probs)
 
 
-def draft_law(logits: Tensor, settings: GenerationSettings) -> Tensor:
+def draft_probs(logits: Tensor, settings: GenerationSettings) -> Tensor:
     """Return the probabilities of sampled drafts. As in vLLM, they follow the temperature, but not top-k or top-p."""
     return (logits.float() / settings.temperature).softmax(-1)
 
 
-def pick(weights: Tensor, uniform: Tensor) -> Tensor:
+def sample_index(weights: Tensor, uniform: Tensor) -> Tensor:
     """Return an index for each row, drawn in proportion to its weights by its `uniform` number."""
     cumulative = weights.cumsum(-1)
     # 1 - u is in (0, 1], so the first entry that reaches it has a weight above zero.

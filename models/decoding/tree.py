@@ -20,14 +20,14 @@ RANKS = 10  # the most children that a node may have, as in NxDI
 FULL = "full_attention"
 SLIDING = "sliding_attention"
 
-Path = tuple[int, ...]
+RankPath = tuple[int, ...]
 
 
 @dataclass(frozen=True)
 class Tree:
     """The drafts of one round. Node 0 is the root, the token that the target has just written."""
 
-    paths: tuple[Path, ...] = ()  # Node i is `paths[i - 1]`. Shorter paths come first, and each has its parent.
+    paths: tuple[RankPath, ...] = ()  # Node i is `paths[i - 1]`. Shorter paths come first, and each has its parent.
 
     @staticmethod
     def of(paths: Iterable[Sequence[int]]) -> "Tree":
@@ -71,7 +71,7 @@ class Tree:
         return Tree.of(paths)
 
     @cached_property
-    def nodes(self) -> dict[Path, int]:
+    def nodes(self) -> dict[RankPath, int]:
         """The number of each path's node. The root's path is empty."""
         return {path: node for node, path in enumerate([(), *self.paths])}
 
@@ -85,7 +85,7 @@ class Tree:
         return children
 
     @cached_property
-    def parents_by_level(self) -> list[list[int]]:
+    def parents_by_depth(self) -> list[list[int]]:
         """The nodes that have children, by their depth. The drafter runs on these to propose the next depth."""
         parents: list[list[int]] = [[] for _ in range(self.depth)]
         for path, node in self.nodes.items():

@@ -72,7 +72,7 @@ class AutoregressiveDrafter(Drafter):
         cached_nodes: list[int] = []
         for depth_index in range(1, tree.depth):
             # The nodes of the depth before that have children. Each gets a slot, and reads its own parent's `hidden`.
-            nodes = tree.parents_by_level[depth_index]
+            nodes = tree.parents_by_depth[depth_index]
             cached_nodes += nodes
             tokens = torch.tensor([drafts[node - 1] for node in nodes], device=hidden.device)
             positions = torch.full_like(tokens, state.num_rows + depth_index - 1)
@@ -87,7 +87,7 @@ class AutoregressiveDrafter(Drafter):
     def passes(self, tree: Tree, num_verified: int) -> list[DraftPass]:
         passes = [DraftPass(depth_index=0, num_tokens=num_verified, num_scored=1)]
         for depth_index in range(1, tree.depth):
-            num_nodes = len(tree.parents_by_level[depth_index])
+            num_nodes = len(tree.parents_by_depth[depth_index])
             passes.append(DraftPass(depth_index, num_tokens=num_nodes, num_scored=num_nodes))
         return passes
 
@@ -118,6 +118,6 @@ class AutoregressiveDrafter(Drafter):
 
 def _parent_rows(tree: Tree, depth_index: int) -> list[int]:
     """Return, for each node that is stepped at this depth, the row of its parent in the step before."""
-    earlier_nodes = tree.parents_by_level[depth_index - 1]
-    parents = [tree.nodes[tree.paths[node - 1][:-1]] for node in tree.parents_by_level[depth_index]]
+    earlier_nodes = tree.parents_by_depth[depth_index - 1]
+    parents = [tree.nodes[tree.paths[node - 1][:-1]] for node in tree.parents_by_depth[depth_index]]
     return [earlier_nodes.index(parent) for parent in parents]

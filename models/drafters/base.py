@@ -88,7 +88,7 @@ class Drafter(nn.Module, ABC):
     def initialize(self, head: Tensor, sample: Batch) -> None:
         """Set new weights for training, from the target's head rows [draft vocabulary, hidden] and some data."""
 
-    def condition(self, sample: Batch) -> None:
+    def prepare_warm_start(self, sample: Batch) -> None:
         """Get trained weights ready for more training on such data, without changing what they compute."""
 
     def without_copy(self, name: str) -> Self:
@@ -212,7 +212,7 @@ class Drafter(nn.Module, ABC):
         """Return the tokens of a tree's nodes at one depth, given the state and the token of each of their parents."""
         parent_rows = []
         ranks = []
-        for row, parent in enumerate(tree.parents_by_level[depth_index]):
+        for row, parent in enumerate(tree.parents_by_depth[depth_index]):
             for child in tree.children[parent]:
                 parent_rows.append(row)
                 ranks.append(tree.paths[child - 1][-1])
@@ -234,7 +234,7 @@ class Drafter(nn.Module, ABC):
 
     def passes(self, tree: Tree, num_verified: int) -> list[DraftPass]:
         """Return the forward passes of a round that reads so many verified rows and then drafts this tree."""
-        num_parents = sum(map(len, tree.parents_by_level))
+        num_parents = sum(map(len, tree.parents_by_depth))
         return [DraftPass(depth_index=0, num_tokens=num_verified + self.config.depth, num_scored=num_parents)]
 
     def rehearse(

@@ -12,19 +12,19 @@ from drafthead import __version__
 from drafthead.configs.sections.target import GenerationSettings, TargetSettings
 from drafthead.errors import InputError
 from drafthead.files import (
-    damaged,
+    damaged_file_error,
     digest,
     read_versioned,
     staged_beside_others,
-    unreadable,
+    unreadable_file_error,
     write_versioned,
 )
-from drafthead.models.device import process
+from drafthead.models.device import process_state
 from drafthead.models.drafters.base import Drafter
 from drafthead.models.drafters.registry import build, parse_config
 from drafthead.models.files.tensors import read_tensors, write_tensors
 from drafthead.models.target.files import TargetFiles
-from drafthead.models.target.fingerprint import TargetIdentity, sample
+from drafthead.models.target.fingerprint import TargetIdentity, sample_values
 from drafthead.models.target.lora import FOLDER as ADAPTER
 from drafthead.models.target.lora import Adapter
 from drafthead.models.target.model import Target, load_target
@@ -106,7 +106,7 @@ class Record(BaseModel, frozen=True):
         place = (folder / ADAPTER).resolve()
         adapter = Adapter.read(place) if place.is_dir() else None
         if adapter is None or adapter.fingerprint != self.adapter:
-            raise unreadable(place, "it is not the adapter that this drafter was trained with")
+            raise unreadable_file_error(place, "it is not the adapter that this drafter was trained with")
         return adapter
 
 
@@ -138,10 +138,12 @@ class TrainedDrafter:
     @property
     def fingerprints(self) -> list[str]:
         """Every fingerprint by which stored files may name this drafter: today's, and that of the first release."""
-        samples = [sample(weight) for weight in self.network.identifying_weights()]
+        samples = [sample_values(weight) for weight in self.network.identifying_weights()]
         fingerprints = [digest([values for values in samples if any(values)])]  # an export may add weights of zeros
         weights = self.network.named_parameters()
-        if old_samples := [sample(weight) for name, weight in weights if name.startswith(FIRST_RELEASE_PREFIXES)]:
+        if old_samples := [
+            sample_values(weight) for name, weight in weights if name.startswith(FIRST_RELEASE_PREFIXES)
+        ]:
             fingerprints.append(digest(old_samples))
         return fingerprints
 
@@ -174,7 +176,7 @@ class TrainedDrafter:
         try:
             network.load_state_dict(weights)
         except RuntimeError as error:
-            raise damaged(folder / WEIGHTS, str(error).splitlines()[1].strip()) from None
+            raise damaged_file_error(folder / WEIGHTS, str(error).splitlines()[1].strip()) from None
         return TrainedDrafter(network.eval(), record, record.read_adapter(folder), folder)
 
     def load_target(self, model: str | None = None) -> Target:
@@ -186,7 +188,7 @@ class TrainedDrafter:
         settings = {
             "model": files.facts.model,
             "revision": files.repository.revision,
-            "dtype": "float32" if process().device.type == "cpu" else self.record.target_dtype,
+            "dtype": "float32" if process_state().device.type == "cpu" else self.record.target_dtype,
             "quantization": None if files.is_quantized else self.record.target_quantization,
         }
         target = load_target(TargetSettings.model_validate(settings), files)
@@ -235,4 +237,4 @@ def _validating(path: Path) -> Iterator[None]:
     except ValidationError as error:
         problem = error.errors()[0]
         key = ".".join(map(str, problem["loc"]))
-        raise damaged(path, f"{key}: {problem['msg']}") from None
+        raise damaged_file_error(path, f"{key}: {problem['msg']}") from None

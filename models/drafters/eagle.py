@@ -12,7 +12,7 @@ from drafthead.models.batch import Batch, Features
 from drafthead.models.drafters.base import AuxLoss
 from drafthead.models.drafters.eagle_base import EagleBase
 from drafthead.models.drafters.eagle_config import EagleConfig
-from drafthead.models.drafters.induction_init import fit
+from drafthead.models.drafters.induction_init import ridge_regression
 
 
 class Eagle(EagleBase):
@@ -34,7 +34,7 @@ class Eagle(EagleBase):
         self._balance(fc_inputs)
         scaled = [fc_input * self.fc_scales[index] for index, fc_input in enumerate(fc_inputs)]
         next_states = sample.features.final[sample.depth_rows[:, 0]].float()
-        self.fc.weight.copy_(fit(torch.cat(scaled, dim=1), next_states, ridge=0.1))
+        self.fc.weight.copy_(ridge_regression(torch.cat(scaled, dim=1), next_states, ridge=0.1))
         self.self_attn.o_proj.weight.mul_(0.1)
         self.mlp.down_proj.weight.mul_(0.1)
 

@@ -43,7 +43,7 @@ class EagleBase(AutoregressiveDrafter):
         return {"layer": layer_like(target), "switches": settings.method_settings.switches}
 
     @torch.no_grad()
-    def condition(self, sample: Batch) -> None:
+    def prepare_warm_start(self, sample: Batch) -> None:
         old_scales = self.fc_scales.clone()
         self._balance(self._fc_inputs(sample))
         self.fc.weight.mul_((old_scales / self.fc_scales).repeat_interleave(self.config.hidden_size))

@@ -44,9 +44,11 @@ def wire_induction_heads(
 
     key_heads = range(0, len(keys), math.ceil(HEADS_PER_INDUCTION_HEAD / group_size))
     code_from_embedding = _token_encoder(vocabulary, len(key_heads) * head_size)
-    code_from_state = fit(states, tokens @ code_from_embedding.T, ridge=0.03)
+    code_from_state = ridge_regression(states, tokens @ code_from_embedding.T, ridge=0.03)
     head_directions = torch.nn.functional.normalize(head - head.mean(0), dim=1)
-    output_from_code = fit(vocabulary @ code_from_embedding.T, head_directions, ridge=0.03) * GAIN * state_length
+    output_from_code = (
+        ridge_regression(vocabulary @ code_from_embedding.T, head_directions, ridge=0.03) * GAIN * state_length
+    )
 
     # RoPE turns these dimensions slowest, so a match holds at any distance.
     dimensions = torch.arange(head_size)
@@ -64,7 +66,7 @@ def wire_induction_heads(
         outputs[:, query_head] = output_from_code[:, code_part]
 
 
-def fit(inputs: Tensor, outputs: Tensor, ridge: float) -> Tensor:
+def ridge_regression(inputs: Tensor, outputs: Tensor, ridge: float) -> Tensor:
     """Return the weight [outputs, inputs] of the linear map between these rows, by ridge regression."""
     moments = inputs.T @ inputs
     moments.diagonal().add_(ridge * moments.diagonal().mean() + 1e-6)
@@ -81,4 +83,4 @@ def _token_encoder(embeddings: Tensor, code_size: int) -> Tensor:
     components = components[:, torch.arange(code_size) % components.shape[1]]  # repeated, if there are too few
     codes = centred @ components.to(centred.device)
     codes *= codes.pow(3).sum(0).sign()  # an eigenvector's sign is arbitrary, and the same run must repeat
-    return fit(embeddings, codes / codes.std(0).clamp(min=1e-6), ridge=1e-3)
+    return ridge_regression(embeddings, codes / codes.std(0).clamp(min=1e-6), ridge=1e-3)

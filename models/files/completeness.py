@@ -11,7 +11,7 @@ from typing import Any
 from transformers import PreTrainedConfig
 from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
 
-from drafthead.errors import InputError, listed
+from drafthead.errors import InputError, join_names
 from drafthead.models.files.hub import Repository
 from drafthead.models.files.weights import Weights
 
@@ -35,7 +35,7 @@ _SCALE = re.compile(r"\.((weight|input)_(global_)?scale\w*|[kv]_scale|scales|qze
 _PREDICTION_LAYER_KEYS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers")
 # Older ModelOpt checkpoints have no other mark than this file. Engines read it, and transformers does not.
 _MODELOPT_FILE = "hf_quant_config.json"
-_listed = partial(listed, most=4)
+_listed = partial(join_names, most=4)
 
 
 def require_known_format(repository: Repository) -> None:
@@ -71,7 +71,7 @@ def require_whole_files(repository: Repository, config: PreTrainedConfig) -> Non
     suspects = [name for name in weights if _layer_of(name) >= num_layers]
     if not _declared_quantization(repository):
         suspects += filter(_SCALE.search, weights)
-    _refuse_unused(repository, unused(repository, config, suspects))
+    _refuse_unused(repository, unused_tensors(repository, config, suspects))
     if unscaled := _without_scales(weights):
         cause = f"{repository.name} has no scales for the 8-bit values of {_listed(unscaled)}"
         raise InputError(cause, USE_A_FLOAT_COPY)
@@ -83,7 +83,7 @@ def require_whole_load(repository: Repository, config: PreTrainedConfig, report:
         raise InputError(
             f"{repository.name} has no weights for {_listed(missing)}", "Give a complete causal language model."
         )
-    _refuse_unused(repository, unused(repository, config, report["unexpected_keys"]))
+    _refuse_unused(repository, unused_tensors(repository, config, report["unexpected_keys"]))
     mismatches = [
         f"{name} is {list(stored_shape)} and not {list(expected_shape)}"
         for name, stored_shape, expected_shape in report["mismatched_keys"]
@@ -105,7 +105,7 @@ def require_plain_tensor(repository: Repository, weights: Weights, name: str) ->
         )
 
 
-def unused(repository: Repository, config: PreTrainedConfig, names: Collection[str]) -> list[str]:
+def unused_tensors(repository: Repository, config: PreTrainedConfig, names: Collection[str]) -> list[str]:
     """Take the names of stored tensors that the model has no place for, and return those that would be missed."""
     prediction_layers = _prediction_layers(repository, config, names)
     return sorted({name for name in names if not _LEFT_OUT.search(name) and _layer_of(name) not in prediction_layers})

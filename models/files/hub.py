@@ -11,7 +11,7 @@ from huggingface_hub.errors import EntryNotFoundError
 
 from drafthead.configs.sections.base import without_secret
 from drafthead.errors import InputError, first_line
-from drafthead.files import read_text, unreadable, user_path
+from drafthead.files import read_text, unreadable_file_error, user_path
 
 TRUST_VARIABLE = "DRAFTHEAD_TRUST_REMOTE_CODE"
 # The repositories whose code the user's recipe trusts. This lasts for the whole process, as later stages open the
@@ -82,11 +82,11 @@ class Repository:
         try:
             return json.loads(read_text(path))
         except json.JSONDecodeError as error:
-            raise unreadable(Path(self.name, file), f"line {error.lineno}: {error.msg}") from None
+            raise unreadable_file_error(Path(self.name, file), f"line {error.lineno}: {error.msg}") from None
 
     def json_object(self, file: str) -> dict[str, Any]:
         """Return the object in a JSON file, or an empty one if there is no such file."""
         content = self.json(file)
         if not isinstance(content, dict | None):
-            raise unreadable(Path(self.name, file), "it holds no JSON object")
+            raise unreadable_file_error(Path(self.name, file), "it holds no JSON object")
         return content or {}

@@ -14,7 +14,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from drafthead.errors import InputError, first_line
-from drafthead.files import damaged, staged
+from drafthead.files import damaged_file_error, staged
 
 # A cache may hold terabytes, and is checked whenever a run starts. So its checksums cover only so much of a tensor.
 CHECKED_BLOCKS = 32
@@ -107,7 +107,7 @@ def _write(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str]) 
 
 
 @contextmanager
-def open_tensors(path: Path, refusal: Callable[[Path, str], Exception] = damaged) -> Iterator[Any]:
+def open_tensors(path: Path, refusal: Callable[[Path, str], Exception] = damaged_file_error) -> Iterator[Any]:
     """Open a safetensors file memory-mapped. `refusal` makes the error for one that is missing or damaged."""
     try:
         with safe_open(path, "pt") as file:

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from drafthead.errors import InputError, first_line
-from drafthead.files import digest, unreadable
+from drafthead.files import digest, unreadable_file_error
 from drafthead.models.files.hub import Repository
 from drafthead.models.files.tensors import open_tensors, read_tensors
-from drafthead.models.target.fingerprint import sample
+from drafthead.models.target.fingerprint import sample_values
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
@@ -50,7 +50,7 @@ class Weights(Mapping[str, Tensor]):
             return dict.fromkeys(self._header(self.file), self.file)
         shards = self._repository.json_object(self.file).get("weight_map")
         if not isinstance(shards, dict) or not all(isinstance(file, str) for file in shards.values()):
-            raise unreadable(Path(self._repository.name, self.file), "it has no weight_map")
+            raise unreadable_file_error(Path(self._repository.name, self.file), "it has no weight_map")
         return shards
 
     def __iter__(self) -> Iterator[str]:
@@ -68,7 +68,7 @@ class Weights(Mapping[str, Tensor]):
         path = self._path(shard)
         if not shard.endswith(".safetensors"):
             return self._unpickled(path)[name]
-        with open_tensors(path, unreadable) as file:
+        with open_tensors(path, unreadable_file_error) as file:
             tensor: Tensor = file.get_tensor(name)
         return tensor
 
@@ -101,13 +101,13 @@ class Weights(Mapping[str, Tensor]):
         samples: dict[str, list[float]] = {}
         for path in map(self._path, set(self._shards.values())):
             tensors = read_tensors(path) if path.suffix == ".safetensors" else self._unpickled(path)
-            samples |= {name: sample(tensor, 16) for name, tensor in tensors.items() if tensor.numel()}
+            samples |= {name: sample_values(tensor, 16) for name, tensor in tensors.items() if tensor.numel()}
         return digest(samples)
 
     def _entry(self, name: str) -> _Entry:
         header = self._header(self._shards[name])
         if name not in header:
-            raise unreadable(self._path(self._shards[name]), f"its index lists {name}, which it lacks")
+            raise unreadable_file_error(self._path(self._shards[name]), f"its index lists {name}, which it lacks")
         return header[name]
 
     def _read_header(self, shard: str) -> dict[str, _Entry]:
@@ -116,7 +116,7 @@ class Weights(Mapping[str, Tensor]):
             tensors = self._unpickled(path)
             return {name: _Entry(tuple(tensor.shape), tensor.itemsize == 1) for name, tensor in tensors.items()}
         header = {}
-        with open_tensors(path, unreadable) as file:
+        with open_tensors(path, unreadable_file_error) as file:
             for name in file.keys():  # noqa: SIM118 (not a dict)
                 view = file.get_slice(name)
                 header[name] = _Entry(tuple(view.get_shape()), view.get_dtype().startswith(BYTE_TYPES))
@@ -125,7 +125,7 @@ class Weights(Mapping[str, Tensor]):
     def _path(self, shard: str) -> Path:
         if path := self._find(shard):
             return path
-        raise unreadable(Path(self._repository.name, self.file), f"its shard {shard} is missing")
+        raise unreadable_file_error(Path(self._repository.name, self.file), f"its shard {shard} is missing")
 
 
 def _unpickle(path: Path) -> dict[str, Tensor]:
@@ -138,8 +138,8 @@ def _unpickle(path: Path) -> dict[str, Tensor]:
             "Copy it again, or have its author save the tensors alone.",
         ) from None
     except Exception as error:  # A cut file fails in the zip reader, or anywhere in the unpickler.
-        raise unreadable(path, first_line(error).partition(". ")[0]) from None
+        raise unreadable_file_error(path, first_line(error).partition(". ")[0]) from None
     tensors = stored.get("draft_state_dict", stored) if isinstance(stored, dict) else {}  # SpecForge nests them.
     if not isinstance(tensors, dict) or not any(isinstance(value, Tensor) for value in tensors.values()):
-        raise unreadable(path, "it holds no named tensors")
+        raise unreadable_file_error(path, "it holds no named tensors")
     return {str(name): value.detach() for name, value in tensors.items() if isinstance(value, Tensor)}

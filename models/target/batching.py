@@ -9,8 +9,8 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor, nn
 
-from drafthead.models.batch import Features, fill
-from drafthead.models.causal_lm import like_lengths, relative_error
+from drafthead.models.batch import Features, group_by_budget
+from drafthead.models.causal_lm import group_by_length, relative_error
 from drafthead.models.device import upload
 from drafthead.models.target.attention import PackedTexts, TextLayout
 
@@ -41,7 +41,7 @@ class Batching(NamedTuple):
 
 
 def _group_in_order(lengths: Sequence[int], budget: int) -> list[list[int]]:
-    return list(fill(range(len(lengths)), lengths, budget))
+    return list(group_by_budget(range(len(lengths)), lengths, budget))
 
 
 def _group_singly(lengths: Sequence[int], budget: int) -> list[list[int]]:
@@ -61,7 +61,7 @@ def _run_padded(run: TargetPass, tokens: Tensor, lengths: Sequence[int], taps: S
 
 
 PACKED = Batching(_group_in_order, _run_packed)
-PADDED = Batching(like_lengths, _run_padded)
+PADDED = Batching(group_by_length, _run_padded)
 ALONE = Batching(_group_singly, _run_padded)
 
 

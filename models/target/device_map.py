@@ -14,11 +14,11 @@ from drafthead.errors import InputError
 from drafthead.models import ranks
 from drafthead.models.causal_lm import layers_of
 from drafthead.models.costs.cache_size import cache_size
-from drafthead.models.device import device_memory, process, target_dtype
+from drafthead.models.device import device_memory, process_state, target_dtype
 from drafthead.models.target.files import TargetFiles
 
 MOST_OF_A_DEVICE = 0.7  # Weights beyond this share of a device may leave too little room for anything else.
-USABLE = 0.9  # Only this share of a device's memory is used, as its allocator needs slack.
+USABLE_MEMORY_SHARE = 0.9  # Only this share of a device's memory is used, as its allocator needs slack.
 WRITING_TOKENS = 2**16  # A key-value cache of this many tokens is enough to write replies at a fair speed.
 # The bytes of one weight, with its share of the scales.
 QUANTIZED_BYTES = {"4bit": 0.5 + 4 / 64, "8bit": 1.0, "fp8": 1.0, "mxfp4": 0.5 + 1 / 32}
@@ -43,14 +43,14 @@ def takes_all_devices(
         return False
     size = weight_bytes()
     # Spreading leaves all ranks but one idle, so each keeps its own copy for as long as it can write replies with it.
-    if rank_count > 1 and size + WRITING_TOKENS * token_bytes <= USABLE * memory:
+    if rank_count > 1 and size + WRITING_TOKENS * token_bytes <= USABLE_MEMORY_SHARE * memory:
         return False
     return size > MOST_OF_A_DEVICE * memory
 
 
 def is_spread(settings: TargetSettings, files: TargetFiles) -> bool:
     """Return whether the target must be spread over all of this machine's devices."""
-    device = process().device
+    device = process_state().device
     return takes_all_devices(
         settings,
         device,
@@ -72,7 +72,7 @@ def weight_bytes(settings: TargetSettings, files: TargetFiles) -> float:
         return files.weights.size_in_bytes()
     if settings.quantization:
         return files.facts.parameters * QUANTIZED_BYTES[settings.quantization]
-    return files.facts.parameters * target_dtype(settings.dtype, process().device).itemsize
+    return files.facts.parameters * target_dtype(settings.dtype, process_state().device).itemsize
 
 
 def layers_by_device(layers: int, devices: int) -> list[int]:
@@ -91,7 +91,7 @@ def even_map(model: PreTrainedModel, size: float, devices: int, memory: float) -
     layers_bytes = size * _count_parameters(layers) / _count_parameters(model)
     layer_devices: list[int | str] = []
     for device, num_layers in enumerate(layers_by_device(len(layers), devices)):
-        room = USABLE * memory
+        room = USABLE_MEMORY_SHARE * memory
         if device == 0:
             room -= size - layers_bytes
         room_in_layers = max(0, int(room / layers_bytes * len(layers)))
@@ -106,7 +106,7 @@ def even_map(model: PreTrainedModel, size: float, devices: int, memory: float) -
 
 def loading_options(settings: TargetSettings, files: TargetFiles) -> dict[str, Any]:
     """Return the arguments with which transformers loads the target."""
-    dtype = target_dtype(settings.dtype, process().device)
+    dtype = target_dtype(settings.dtype, process_state().device)
     options = {"dtype": dtype, "device_map": _device_map(settings, files)}
     if not settings.quantization:
         return options
@@ -120,7 +120,7 @@ def loading_options(settings: TargetSettings, files: TargetFiles) -> dict[str, A
 
 
 def _device_map(settings: TargetSettings, files: TargetFiles) -> object:
-    device = process().device
+    device = process_state().device
     if isinstance(settings.device_map, dict):
         return settings.device_map
     if not is_spread(settings, files):

@@ -15,13 +15,13 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from drafthead.errors import InputError
 from drafthead.files import read_versioned, write_versioned
-from drafthead.models.causal_lm import resident
+from drafthead.models.causal_lm import materialized_parameter
 from drafthead.models.files.tensors import is_intact, read_tensors, write_cache
 from drafthead.models.target.fingerprint import TargetIdentity
 from drafthead.models.target.lora import Adapter
 
-RECORD = "target.json"
-TENSORS = "target.safetensors"
+RECORD_FILE = "target.json"
+TENSORS_FILE = "target.safetensors"
 
 
 def logit_scale(model: PreTrainedModel) -> float:
@@ -48,8 +48,8 @@ class Teacher:
         head = model.get_output_embeddings()
         has_bias = getattr(head, "bias", None) is not None
         return Teacher(
-            weight=resident(head, "weight"),
-            bias=resident(head, "bias") if has_bias else None,
+            weight=materialized_parameter(head, "weight"),
+            bias=materialized_parameter(head, "bias") if has_bias else None,
             scale=logit_scale(model),
             soft_cap=getattr(config, "final_logit_softcapping", None),
         )
@@ -95,7 +95,7 @@ class TargetEmbedHead:
         """Whether the embedding and the head are one tensor."""
         return self.teacher.weight is self.embedding
 
-    def ends(self, device: torch.device | None = None) -> "TargetEmbedHead":
+    def without_layers(self, device: torch.device | None = None) -> "TargetEmbedHead":
         """Return a copy that holds no reference to the target's layers, so that those can be freed."""
         copy = TargetEmbedHead(**{field.name: getattr(self, field.name) for field in fields(TargetEmbedHead)})
         copy.move(device or self.device)
@@ -123,15 +123,15 @@ class TargetEmbedHead:
             "scale": self.teacher.scale,
             "soft_cap": self.teacher.soft_cap,
         }
-        (folder / RECORD).unlink(missing_ok=True)  # After a kill, no old record may vouch for the new tensors.
-        write_cache(folder / TENSORS, tensors)
-        write_versioned(folder / RECORD, record)
+        (folder / RECORD_FILE).unlink(missing_ok=True)  # After a kill, no old record may vouch for the new tensors.
+        write_cache(folder / TENSORS_FILE, tensors)
+        write_versioned(folder / RECORD_FILE, record)
 
     @staticmethod
     def saved_key(folder: Path) -> str | None:
         """Return the key that `save` was given, or None if either of its files is missing or damaged."""
-        record_file = folder / RECORD
-        tensors_file = folder / TENSORS
+        record_file = folder / RECORD_FILE
+        tensors_file = folder / TENSORS_FILE
         if not (record_file.exists() and tensors_file.exists()):
             return None
         try:
@@ -153,8 +153,8 @@ class TargetEmbedHead:
         revision: str | None,
     ) -> Self:
         """Load what `save` wrote. `model` and `revision` say where the target is now, as it may have moved."""
-        record = read_versioned(folder / RECORD)
-        tensors = read_tensors(folder / TENSORS)
+        record = read_versioned(folder / RECORD_FILE)
+        tensors = read_tensors(folder / TENSORS_FILE)
         embedding = tensors["embedding"]
         teacher = Teacher(
             weight=tensors.get("head", embedding),

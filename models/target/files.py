@@ -16,7 +16,7 @@ from drafthead.models.files.completeness import require_known_format, require_pl
 from drafthead.models.files.hub import TRUST_VARIABLE, Repository
 from drafthead.models.files.loading import from_config
 from drafthead.models.files.weights import Weights
-from drafthead.models.target.fingerprint import TargetIdentity, facts_of, sample
+from drafthead.models.target.fingerprint import TargetIdentity, facts_of, sample_values
 from drafthead.models.target.positions import uses_long_rope
 
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json")
@@ -33,7 +33,7 @@ class TargetFiles:
         if trust_remote_code:
             self.repository.trust()
         trusted = self.repository.trusted
-        with loading(self.repository):
+        with explain_load_errors(self.repository):
             self._refuse_lone_adapter(model)
             config = AutoConfig.from_pretrained(self.repository.name, revision=revision, trust_remote_code=trusted)
             require_decoder(model, config)
@@ -64,7 +64,7 @@ class TargetFiles:
 
         The constructor does not check this, because an export needs only the target's embedding and head.
         """
-        with loading(self.repository):
+        with explain_load_errors(self.repository):
             require_known_format(self.repository)
             if read_headers and self.repository.is_local:
                 require_whole_files(self.repository, self.config)
@@ -88,7 +88,7 @@ class TargetFiles:
         return TargetIdentity(
             **self.facts.model_dump(),
             tokenizer_fingerprint=digest(vocabulary) if vocabulary else None,
-            embedding_sample=sample(self.embedding()) if with_embedding else None,
+            embedding_sample=sample_values(self.embedding()) if with_embedding else None,
             long_rope=uses_long_rope(self.config),
         )
 
@@ -145,14 +145,14 @@ def has_tokenizer(repository: Repository) -> bool:
 
 def load_tokenizer(repository: Repository) -> PreTrainedTokenizerBase:
     """Load the repository's tokenizer. Its own code runs only if the user trusts it."""
-    with loading(repository):
+    with explain_load_errors(repository):
         return AutoTokenizer.from_pretrained(
             repository.name, revision=repository.revision, trust_remote_code=repository.trusted
         )
 
 
 @contextmanager
-def loading(repository: Repository) -> Iterator[None]:
+def explain_load_errors(repository: Repository) -> Iterator[None]:
     """Turn a failure to load from this repository into an `InputError` that names the cause and the cure."""
     try:
         yield

@@ -7,7 +7,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from drafthead.configs.target_facts import TargetFacts
 from drafthead.errors import InputError
 from drafthead.files import digest
-from drafthead.models.causal_lm import resident
+from drafthead.models.causal_lm import materialized_parameter
 from drafthead.models.target.positions import uses_long_rope
 
 # The cosine similarity from which two embeddings count as related. A fine-tune's stays nearly parallel to the
@@ -34,16 +34,16 @@ class TargetIdentity(TargetFacts, frozen=True):
         float16_samples = []
         for path, _ in model.named_parameters():
             module_path, _, parameter_name = path.rpartition(".")
-            weight = resident(model.get_submodule(module_path), parameter_name)
-            samples.append(sample(weight))
-            float16_samples.append(sample(weight, cast=torch.float16))
+            weight = materialized_parameter(model.get_submodule(module_path), parameter_name)
+            samples.append(sample_values(weight))
+            float16_samples.append(sample_values(weight, cast=torch.float16))
         return TargetIdentity(
             **facts_of(name, revision, model).model_dump(),
             # Sorted, so that they do not depend on how transformers names or orders its modules.
             fingerprint=digest(sorted(samples)),
             float16_fingerprint=digest(sorted(float16_samples)),
             tokenizer_fingerprint=digest(tokenizer.get_vocab()),
-            embedding_sample=sample(resident(model.get_input_embeddings(), "weight")),
+            embedding_sample=sample_values(materialized_parameter(model.get_input_embeddings(), "weight")),
             long_rope=uses_long_rope(model.config),
         )
 
@@ -84,7 +84,7 @@ class TargetIdentity(TargetFacts, frozen=True):
             return "its tokenizer differs"
         if not (reads_states and self.embedding_sample and other.embedding_sample):
             return None
-        return None if akin(self.embedding_sample, other.embedding_sample) else "same shape, unrelated weights"
+        return None if are_related(self.embedding_sample, other.embedding_sample) else "same shape, unrelated weights"
 
 
 def facts_of(name: str, revision: str | None, model: PreTrainedModel) -> TargetFacts:
@@ -105,12 +105,12 @@ def facts_of(name: str, revision: str | None, model: PreTrainedModel) -> TargetF
     )
 
 
-def akin(first: list[float], second: list[float]) -> bool:
+def are_related(first: list[float], second: list[float]) -> bool:
     """Return whether two samples of an embedding come from one model, or from fine-tunes of one."""
     return bool(torch.cosine_similarity(torch.tensor(first), torch.tensor(second), dim=0) >= MIN_SIMILARITY)
 
 
-def sample(weight: Tensor, size: int = 64, cast: torch.dtype | None = None) -> list[float]:
+def sample_values(weight: Tensor, size: int = 64, cast: torch.dtype | None = None) -> list[float]:
     """Return values from all over a tensor, rounded so that they do not depend on the dtype it was loaded in."""
     indices = torch.arange(1, size + 1) * SAMPLE_STRIDE % weight.numel()
     values = weight.detach().flatten()[indices]

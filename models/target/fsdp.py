@@ -12,7 +12,7 @@ from torch.distributed.fsdp import fully_shard
 
 from drafthead.models import ranks
 from drafthead.models.batch import Features
-from drafthead.models.device import device_memory, process
+from drafthead.models.device import device_memory, process_state
 from drafthead.models.target.batching import PACKED, Batching
 from drafthead.models.target.model import Target, pass_tokens
 
@@ -27,7 +27,7 @@ class ShardedTarget(Target):
         mesh = _shard_mesh(sum(weight.nbytes for weight in self._layers.parameters()))
         for layer in self._layers:  # Each is moved and divided before the next, so no device ever holds them all.
             fully_shard(layer, mesh=mesh, reshard_after_forward=True)
-        self.model.to(process().device)
+        self.model.to(process_state().device)
         # With the decoder as FSDP's root, the next layer's gather overlaps the work of this one.
         unsharded = set(self._decoder.parameters()) - set(self._layers.parameters())
         fully_shard(self._decoder, mesh=mesh, ignored_params=unsharded)
@@ -51,7 +51,7 @@ def _shard_mesh(layers_bytes: int) -> DeviceMesh:
 
     Those are one machine's ranks if they have room, as the links between machines are much slower.
     """
-    device = process().device
+    device = process_state().device
     local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", ranks.count()))
     machines_are_equal = ranks.count() % local_ranks == 0
     fits_machine = machines_are_equal and layers_bytes / local_ranks < device_memory(device) / 2

@@ -22,7 +22,7 @@ from drafthead.models.files.hub import Repository
 from drafthead.models.files.tensors import write_tensors
 from drafthead.models.files.weights import Weights
 from drafthead.models.target.files import TEXT_FILES, has_tokenizer, load_tokenizer
-from drafthead.models.target.fingerprint import sample
+from drafthead.models.target.fingerprint import sample_values
 
 if TYPE_CHECKING:
     from peft import PeftModel
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 FOLDER = "adapter"  # its place inside a drafter's folder, and inside an export
 CONFIG = "adapter_config.json"
 WEIGHTS = "adapter_model.safetensors"
-MARK = "drafthead_adapter"  # the key by which a model's config names the adapter that was merged into it
+MERGED_ADAPTER_KEY = "drafthead_adapter"  # the key by which a model's config names the adapter that was merged into it
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ class Adapter:
     def fingerprint(self) -> str:
         """A hash of the adapter's scale, and of a sample of each of its weights."""
         scale_settings = [self.config.get(key) for key in ("lora_alpha", "alpha_pattern", "use_rslora")]
-        return digest([scale_settings, {name: sample(weight) for name, weight in self.weights.items()}])
+        return digest([scale_settings, {name: sample_values(weight) for name, weight in self.weights.items()}])
 
     def save(self, folder: Path) -> None:
         """Write the adapter as peft does, with its tokenizer if it has one."""
@@ -114,7 +114,7 @@ class Adapter:
         is_tied = model.get_output_embeddings().weight is model.get_input_embeddings().weight
         model.config.tie_word_embeddings = is_tied
         model.config.get_text_config().tie_word_embeddings = is_tied
-        setattr(model.config, MARK, self.fingerprint)
+        setattr(model.config, MERGED_ADAPTER_KEY, self.fingerprint)
         merged_logits = model(input_ids=probe, use_cache=False).logits
         if error := relative_error(merged_logits, expected, roundings=16):
             raise CheckError(

@@ -11,11 +11,11 @@ import torch
 from drafthead.configs.sections.target import TargetSettings
 from drafthead.files import digest
 from drafthead.models import ranks
-from drafthead.models.device import free_memory, process
+from drafthead.models.device import free_memory, process_state
 from drafthead.models.target.device_map import is_spread
 from drafthead.models.target.embed_head import TargetEmbedHead
 from drafthead.models.target.files import TargetFiles
-from drafthead.models.target.model import Target, load_target, load_text
+from drafthead.models.target.model import Target, load_target, load_tokenizer_and_adapter
 from drafthead.models.target.positions import uses_long_rope
 
 Result = TypeVar("Result")
@@ -24,49 +24,49 @@ Result = TypeVar("Result")
 class TargetManager:
     """Loads, shards and frees a run's target as its stages ask for it."""
 
-    def __init__(self, settings: TargetSettings, folder: Path, given: Target | None = None) -> None:
+    def __init__(self, settings: TargetSettings, folder: Path, provided: Target | None = None) -> None:
         """Open the target's files, without loading it.
 
-        `folder` is where the embedding and head are saved beside a feature cache. A `given` target belongs to the
+        `folder` is where the embedding and head are saved beside a feature cache. A `provided` target belongs to the
         caller, and is never freed.
         """
         self.settings = settings
         self.folder = folder
-        self.given = given
+        self.provided = provided
         self.files = TargetFiles(settings.model, settings.revision, settings.trust_remote_code)
-        if not given:  # A feature cache must not stand in for a target that would be refused.
+        if not provided:  # A feature cache must not stand in for a target that would be refused.
             self.files.require_loadable()
-        self.spread = not given and is_spread(settings, self.files)
-        self._loaded = given
-        self._embed_head = given.ends() if given else None
+        self.spread = not provided and is_spread(settings, self.files)
+        self._loaded = provided
+        self._embed_head = provided.without_layers() if provided else None
 
     @property
-    def ends(self) -> TargetEmbedHead:
+    def embed_head(self) -> TargetEmbedHead:
         """The target's embedding and head. The first time, all ranks must ask for them at the same point."""
         if self._embed_head is None:
-            self._embed_head = self._read_embed_head().ends(process().device)
+            self._embed_head = self._read_embed_head().without_layers(process_state().device)
         return self._embed_head
 
     def _read_embed_head(self) -> TargetEmbedHead:
         if all(ranks.gather([self._is_saved()])):
-            tokenizer, adapter = load_text(self.settings, self.files)
+            tokenizer, adapter = load_tokenizer_and_adapter(self.settings, self.files)
             facts = self.files.facts
             return TargetEmbedHead.load(self.folder, tokenizer, adapter, model=facts.model, revision=facts.revision)
         # Only the first rank holds a spread target, and sends the others a copy through the host.
         device = torch.device("cpu") if self.spread and ranks.count() > 1 else None
-        return self.on_holders(lambda: self.whole().ends(device))
+        return self.run_with_whole_target(lambda: self.whole().without_layers(device))
 
-    def on_holders(self, work: Callable[[], Result]) -> Result:
+    def run_with_whole_target(self, work: Callable[[], Result]) -> Result:
         """Do work that needs the whole target, and return its result on every rank.
 
         Every rank does the work, unless the target takes all of a machine's devices. Then only the first does.
         """
-        return ranks.by_first(work) if self.spread else work()
+        return ranks.run_on_first_rank(work) if self.spread else work()
 
     @property
     def is_sharded(self) -> bool:
         """Whether the target is loaded now, with its layers divided among the ranks."""
-        return self._loaded is not self.given and type(self._loaded) is not Target
+        return self._loaded is not self.provided and type(self._loaded) is not Target
 
     def whole(self) -> Target:
         """Return the target with all its layers on this rank, and load it if need be."""
@@ -82,21 +82,21 @@ class TargetManager:
 
         self.release()
         ranks.wait()  # The first rank may still hold the others' devices.
-        identity = self.ends.identity
+        identity = self.embed_head.identity
         sharded = self._load(ShardedTarget, on_cpu=True)
         # Use the sharded model's embedding and head, so that the device holds no second copy.
-        self._embed_head = replace(sharded.ends(), identity=identity)
+        self._embed_head = replace(sharded.without_layers(), identity=identity)
 
     def release(self) -> None:
         """Free the target's layers, and keep its embedding and head."""
-        if self._loaded is not self.given:
-            self._loaded = self.given
+        if self._loaded is not self.provided:
+            self._loaded = self.provided
             free_memory()
 
-    def save_ends(self) -> None:
+    def save_embed_head(self) -> None:
         """Save the embedding and head in the folder, unless this target's are there already."""
         if not self._is_saved():
-            self.ends.save(self.folder, self._key)
+            self.embed_head.save(self.folder, self._key)
 
     def distrusts_cache(self) -> bool:
         """Return whether features in the folder may have been computed with LongRoPE's short factors.
@@ -112,7 +112,7 @@ class TargetManager:
     @cached_property
     def _key(self) -> str:
         """A hash of all that the target's hidden states depend on."""
-        tokenizer, adapter = load_text(self.settings, self.files)
+        tokenizer, adapter = load_tokenizer_and_adapter(self.settings, self.files)
         numerics = self.settings.model_dump(include={"dtype", "quantization"})
         if uses_long_rope(self.files.config):
             numerics["rope"] = "long"

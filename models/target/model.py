@@ -20,24 +20,24 @@ from drafthead.models.causal_lm import (
     decoder_of,
     input_device,
     layers_of,
+    materialized_parameter,
     probe_tokens,
     relative_error,
     require_causal,
     require_rollback,
-    resident,
 )
 from drafthead.models.costs.cache_size import cache_size
 from drafthead.models.decoding.kv_cache import KVCache
-from drafthead.models.device import if_out_of_memory, process, upload
+from drafthead.models.device import explaining_out_of_memory, process_state, upload
 from drafthead.models.files.completeness import require_whole_files, require_whole_load
 from drafthead.models.files.loading import from_pretrained
 from drafthead.models.target.attention import TextLayout, may_replace_attention, replaced_attention
 from drafthead.models.target.batching import ALONE, PACKED, PADDED, Batching, extract, is_exact
 from drafthead.models.target.device_map import is_spread, loading_options
 from drafthead.models.target.embed_head import TargetEmbedHead, Teacher
-from drafthead.models.target.files import TargetFiles, load_tokenizer, loading
+from drafthead.models.target.files import TargetFiles, explain_load_errors, load_tokenizer
 from drafthead.models.target.fingerprint import TargetIdentity
-from drafthead.models.target.lora import MARK, Adapter
+from drafthead.models.target.lora import MERGED_ADAPTER_KEY, Adapter
 from drafthead.models.target.positions import freeze_rope, temperature_at, tempered_attentions
 
 CPU_CACHE_BYTES = 2 * 2**30  # the most keys and values that a batch of replies holds on a CPU
@@ -70,7 +70,7 @@ class Target(TargetEmbedHead):
             adapter.configure_tokenizer(tokenizer)
             adapter.merge_into(model, name)
         # The fingerprint of the adapter that was merged into the model, now or before the model was saved.
-        self.merged: str | None = getattr(model.config, MARK, None)
+        self.merged: str | None = getattr(model.config, MERGED_ADAPTER_KEY, None)
         self.model = model.eval().requires_grad_(False)
         self.config = model.config.get_text_config(decoder=True)
         self.layer_config = self.config.per_layer_config[0]  # Sizes may differ from layer to layer.
@@ -80,13 +80,13 @@ class Target(TargetEmbedHead):
         self._tempered_attentions = tempered_attentions(self._layers)
         self._place_weights()
 
-        embedding = resident(model.get_input_embeddings(), "weight")
+        embedding = materialized_parameter(model.get_input_embeddings(), "weight")
         teacher = Teacher.of(model)
         if not self.config.hidden_size == embedding.shape[1] == teacher.weight.shape[1]:
             raise InputError(f"The layers of {name} differ in width from its embedding", "Choose another model.")
         super().__init__(identity, tokenizer, _stop_tokens(model, tokenizer), embedding, teacher, adapter)
         if hasattr(model, "hf_device_map"):  # The map may have put the embedding and the head anywhere.
-            self.move(process().device)
+            self.move(process_state().device)
 
         probe = probe_tokens(model)
         probe_features = self.finite(self.run(probe), probe[0].tolist())
@@ -109,12 +109,12 @@ class Target(TargetEmbedHead):
         taps: Sequence[int] = (),
         cache: KVCache | None = None,
         positions: Tensor | None = None,
-        visible: Tensor | dict[str, Tensor] | None = None,
+        attention_mask: Tensor | dict[str, Tensor] | None = None,
         layout: TextLayout | None = None,
     ) -> Features:
         """Run one pass over `tokens` [rows, n], and return the final hidden states and the inputs of the `taps`.
 
-        `visible` is either [rows, cached + n] and false for padding, or a tree's mask. A `layout` takes the
+        `attention_mask` is either [rows, cached + n] and false for padding, or a tree's mask. A `layout` takes the
         place of a mask.
         """
         device = input_device(self.model)
@@ -122,7 +122,7 @@ class Target(TargetEmbedHead):
         inputs: dict[str, Any] = {
             "input_ids": input_ids,
             "position_ids": None if positions is None else upload(positions, device),
-            "attention_mask": visible,
+            "attention_mask": attention_mask,
             self._cache_argument: cache,
         }
         tapped: dict[int, Tensor] = {}
@@ -224,7 +224,9 @@ class Target(TargetEmbedHead):
             )
 
 
-def load_text(settings: TargetSettings, files: TargetFiles) -> tuple[PreTrainedTokenizerBase, Adapter | None]:
+def load_tokenizer_and_adapter(
+    settings: TargetSettings, files: TargetFiles
+) -> tuple[PreTrainedTokenizerBase, Adapter | None]:
     """Load the target's adapter, and its tokenizer with the template and stop token that it will be served with."""
     template = read_text(user_path(settings.chat_template)) if settings.chat_template else None
     if template is not None and not template.strip():
@@ -248,13 +250,13 @@ def load_target(
     files.require_loadable()
     if not on_cpu and ranks.count() > 1 and is_spread(settings, files):
         raise InputError("The target is spread over all devices, so ranks cannot each hold it", "Start one process.")
-    tokenizer, adapter = load_text(settings, files)
+    tokenizer, adapter = load_tokenizer_and_adapter(settings, files)
     model = _load_model(settings, files, on_cpu)
     template = tokenizer.chat_template
     target = target_class(model, tokenizer, files.facts.model, files.facts.revision, adapter)
     target.tokenizer.chat_template = template  # The constructor applies the adapter's, but the recipe's comes first.
     if not on_cpu:  # A device map may have put the whole model elsewhere.
-        target.move(process().device)
+        target.move(process_state().device)
     return target
 
 
@@ -265,7 +267,7 @@ def _load_model(settings: TargetSettings, files: TargetFiles, on_cpu: bool) -> P
     if on_cpu:
         options["device_map"] = "cpu"
     cure = "Set target.device_map=auto or target.quantization=4bit, or use more devices."
-    with if_out_of_memory("loading the target", cure), loading(repository):
+    with explaining_out_of_memory("loading the target", cure), explain_load_errors(repository):
         model, report = from_pretrained(
             files.facts.model, revision=settings.revision, trust_remote_code=repository.trusted, **options
         )

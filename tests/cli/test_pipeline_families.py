@@ -8,7 +8,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from drafthead.cli.pipeline import run
 from drafthead.configs.engines.fit import fit_engines
-from drafthead.configs.loader import load_recipe, shipped
+from drafthead.configs.loader import load_recipe, shipped_recipes
 from drafthead.configs.sections.target import GenerationSettings
 from drafthead.configs.target_facts import TargetFacts
 from drafthead.data.chat.conversation import Conversation
@@ -102,7 +102,7 @@ def test_no_weight_of_a_vision_tower_waits_for_a_gradient(recipe, settings, tmp_
     assert not any(waiting)
 
 
-@pytest.mark.parametrize("name", sorted(set(shipped()) - {"quickstart", "reference"}))
+@pytest.mark.parametrize("name", sorted(set(shipped_recipes()) - {"quickstart", "reference"}))
 def test_a_shipped_recipe_suits_its_target_and_runs_on_a_shrunken_one(folder_of, recipe_file, name, tmp_path):
     recipe = load_recipe(name)
     facts = TargetFacts(model="m", revision=None, **dict(zip(SIZES, FULL_SIZE[recipe.target.model], strict=True)))
@@ -110,7 +110,7 @@ def test_a_shipped_recipe_suits_its_target_and_runs_on_a_shrunken_one(folder_of,
     assert recipe.data.max_length == 8192
     assert recipe.data.max_new_tokens == 2048
     assert recipe.eval.max_new_tokens == 2048
-    assert "has not been run at full size" in shipped()[name].read_text()
+    assert "has not been run at full size" in shipped_recipes()[name].read_text()
 
     smaller = [f"target.model={folder_of(facts.model_type)}", f"data.sources={recipe_file.parent / 'prompts.jsonl'}"]
     smaller += ["data.max_samples=24", "data.validation_samples=4", "train.batch_tokens=256", "tracking.wandb=off"]

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from drafthead.models.decoding.batch import Continued, DecodingBatch
-from drafthead.models.device import process
+from drafthead.models.device import process_state
 from drafthead.models.target.batching import PACKED, PADDED
 from drafthead.models.target.model import Target
 from support import tiny
@@ -32,7 +32,7 @@ CASES += [
 @pytest.fixture(params=CASES)
 def any_target(request):
     device, dtype, family, sizes = request.param
-    process()  # as in a run, it rules out cuDNN's attention
+    process_state()  # as in a run, it rules out cuDNN's attention
     model = tiny.random_model(family, initializer_range=0.1, **sizes)
     return Target(model.to(device, dtype), tiny.tokenizer(), "tiny")
 

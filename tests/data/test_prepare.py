@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from drafthead.data.context import plan_data
+from drafthead.data.context import build_context
 from drafthead.data.prepare import prepare_data
 from drafthead.data.reader import SEED_PROMPTS, read_conversations
 from drafthead.data.shards import Shard
@@ -17,11 +17,11 @@ SIZES = [("A", 30), ("B", 50)]
 
 @pytest.fixture
 def prepare(recipe, target):
-    return lambda *overrides: prepare_data(plan_data(recipe(*overrides), target))
+    return lambda *overrides: prepare_data(build_context(recipe(*overrides), target))
 
 
 def first_prompts(dataset):
-    texts = (dataset.target.ends.tokenizer.decode(document.tokens) for document in dataset)
+    texts = (dataset.target.embed_head.tokenizer.decode(document.tokens) for document in dataset)
     return {text.removeprefix("<|user|>").partition("<|end|>")[0] for text in texts}
 
 
@@ -43,7 +43,7 @@ def test_the_target_writes_the_validation_replies_even_when_answers_are_kept(pre
     source = tiny.write_jsonl(tmp_path / "s.jsonl", [{"prompt": p, "completion": "!!"} for p in tiny.prompts(30, 5)])
     data = prepare(f"data.sources=[{source}]", "data.regenerate=false")
     for dataset, kept in [(data.train, True), (data.validation, False)]:
-        assert {"!!" in dataset.target.ends.tokenizer.decode(document.tokens) for document in dataset} == {kept}
+        assert {"!!" in dataset.target.embed_head.tokenizer.decode(document.tokens) for document in dataset} == {kept}
 
 
 def test_with_no_source_the_target_writes_prompts(prepare):

@@ -5,7 +5,7 @@ import runpy
 
 import pytest
 
-from drafthead.configs.loader import recipe_keys, shipped
+from drafthead.configs.loader import recipe_keys, shipped_recipes
 from drafthead.configs.schema import Recipe
 from drafthead.configs.sections.base import Section
 from support.runs import ROOT
@@ -41,7 +41,7 @@ def test_the_recipe_page_lists_every_key_and_exactly_the_shipped_recipes():
     parts = RECIPE_PAGE.split("## Shipped recipes")
     keys, recipes = [set(re.findall(r"^\| `([\w.-]+)` \|", part, re.MULTILINE)) for part in parts]
     assert set(recipe_keys()) - keys <= {key.rpartition(".")[0] for key in keys}
-    assert recipes == set(shipped())
+    assert recipes == set(shipped_recipes())
 
 
 class Unexplained(Section):

@@ -16,7 +16,7 @@ from drafthead.configs.sections.export import ExportSettings
 from drafthead.eval.acceptance.replay import replay
 from drafthead.export.exporter import export_drafter
 from drafthead.export.opening import open_drafter
-from drafthead.export.provenance.measured import read_measurement
+from drafthead.export.provenance.measured import read_evaluation_summary
 from drafthead.models.batch import Document
 from drafthead.models.decoding.tree import Tree
 from support import tiny, twins
@@ -111,7 +111,7 @@ def test_an_eagle_tree(whole_run, llama3, tmp_path):
     folder = tmp_path / "export"
     drafter = open_drafter(run)
     target = drafter.load_target()
-    measured = read_measurement(run / "eval", drafter.fingerprint, "nxdi")
+    measured = read_evaluation_summary(run / "eval", drafter.fingerprint, "nxdi")
     drafter.attach(target)
     searched = list(map(list, Tree.of([[0], [2], [0, 0], [0, 1], [2, 0], [0, 0, 0], [2, 0, 0]]).packed().paths))
     scored = measured.tree.model_copy(update={"paths": searched, "depth": 3})

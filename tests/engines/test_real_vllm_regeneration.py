@@ -14,9 +14,9 @@ from drafthead.data.chat.tokenization import Chat
 from drafthead.data.reader import EVALUATION_PROMPTS, read_conversations
 from drafthead.data.regenerate import completions
 from drafthead.data.regenerate.local import LocalGenerator, Request
-from drafthead.data.regenerate.served_model import identify, immediate_stop
+from drafthead.data.regenerate.served_model import identify_model, immediate_stop
 from drafthead.data.regenerate.server import Server
-from drafthead.data.regenerate.turns import answer
+from drafthead.data.regenerate.turns import answer_conversations
 from drafthead.errors import InputError
 from drafthead.models.target.model import load_target
 from support import tiny, twins
@@ -50,9 +50,9 @@ def compare(url, target, questions, max_new_tokens, journal):
     conversations = [Conversation(sum(pairs, ())) for pairs in turns]
     with Server(ServerSettings(url=url), GREEDY, 0, chat, partial(immediate_stop, target)) as server:
         ours = Recorded(LocalGenerator(target, GREEDY))
-        theirs = Recorded(server.writer(journal))
+        theirs = Recorded(server.generator(journal))
         for writer in (ours, theirs):
-            answer(conversations, chat, writer, settings, lambda _: None)
+            answer_conversations(conversations, chat, writer, settings, lambda _: None)
     finished = sum(reply.finished for reply in ours.replies)
     print(f"{server.note} {len(ours.replies)} replies, {finished} finished,", end=" ")
     print(sum(len(reply.tokens) for reply in ours.replies), "tokens")
@@ -72,13 +72,13 @@ def served(qwen3, tmp_path_factory):
 def written(served, journal, requests, generation=GREEDY, seed=0):
     url, target = served
     with Server(ServerSettings(url=url), generation, seed, Chat(target, generation)) as server:
-        return server.writer(journal).write(requests)
+        return server.generator(journal).write(requests)
 
 
 def identified(url, target):
     """Return the verdict on the server's model, if `target` is the one that is loaded."""
     recipe = load_recipe("quickstart", [f"target.model={target.identity.model}"])
-    served = identify(recipe, ServerSettings(url=url), Chat(target, GREEDY), lambda: target)
+    served = identify_model(recipe, ServerSettings(url=url), Chat(target, GREEDY), lambda: target)
     print(f"{served.public_name} for {target.identity.model} in {target.model.dtype}: {served.evidence}")
     return served
 

@@ -13,7 +13,7 @@ from drafthead.data.regenerate.local import Request
 from drafthead.eval.acceptance.replay import sampled_hits
 from drafthead.eval.decoding import Matching, Rejection, decode
 from drafthead.eval.evaluation import Options, compare
-from drafthead.models.decoding.sampling import law
+from drafthead.models.decoding.sampling import target_probs
 from drafthead.models.decoding.tree import Tree
 from support import tiny, twins
 
@@ -51,7 +51,7 @@ def surprise(counts, probabilities):
 
 
 def markov_surprise(make_rule, tree, settings, texts=TEXTS):
-    step = law(TARGET, settings)
+    step = target_probs(TARGET, settings)
     exact = {text: float(step[[0, *text[:-1]], list(text)].prod()) for text in product(range(4), repeat=LENGTH)}
     return surprise(Counter(written_by(make_rule(Request([0], LENGTH), seed), tree) for seed in range(texts)), exact)
 
@@ -84,7 +84,7 @@ def test_a_broken_rule_does_not(fault):
 
 def test_the_law_applies_temperature_then_top_k_then_top_p():
     logits = 2 * torch.tensor([[0.1, 0.4, 0.2, 0.3]]).log()
-    probs = law(logits, GenerationSettings(temperature=2, top_k=3, top_p=0.75))
+    probs = target_probs(logits, GenerationSettings(temperature=2, top_k=3, top_p=0.75))
     assert probs.tolist() == [pytest.approx([0, 4 / 7, 0, 3 / 7])]
 
 
@@ -95,7 +95,7 @@ def test_the_whole_decoder_follows_the_targets_distribution(target, drafter):
     exact = {(): 1.0}
     for _ in range(3):
         logits = target.model(torch.tensor([[*prompt, *text] for text in exact])).logits[:, -1]
-        rows = zip(exact.items(), law(logits, settings).tolist(), strict=True)
+        rows = zip(exact.items(), target_probs(logits, settings).tolist(), strict=True)
         exact = {(*text, token): p * q for (text, p), row in rows for token, q in enumerate(row) if q}
     replies = [
         list(decode(target, drafter, Request(prompt, 3), Tree.chain(3), settings, seed, sampled_drafts=True))
@@ -126,8 +126,8 @@ def test_replay_accepts_a_written_token_with_probability_q_over_p(target, any_dr
     labels = any_drafter.draft_ids(batch.labels)
     draft_probs = (twins.unrolled_logits(any_drafter, batch) / 1.6).softmax(-1)
     q = draft_probs.gather(-1, labels[..., None].clamp(min=0)).squeeze(-1)
-    target_probs = law(target.teacher.logits(batch.features.final), settings)
-    p = target_probs[batch.depth_rows, batch.labels]
+    probs = target_probs(target.teacher.logits(batch.features.final), settings)
+    p = probs[batch.depth_rows, batch.labels]
     chances = (q / p).where(batch.valid & (labels >= 0), 0)
     for uniform in chances[chances > 0].clamp(max=1).quantile(torch.tensor([0.2, 0.5, 0.8])).mul(0.999).tolist():
         hits = sampled_hits(any_drafter, batch, states, target.teacher, settings, torch.full_like(chances, uniform))

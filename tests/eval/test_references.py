@@ -38,7 +38,7 @@ def test_a_later_turn_follows_the_targets_own_answer(cli, finished_run, target, 
     evaluation = json.loads(cli(*command).out)
     chat = Chat(target, GenerationSettings())
     first_prompt = request_for([Message("user", first)], chat, 20).prompt
-    answer = chat.text(twins.greedy(target, first_prompt, 20))
+    answer = chat.display_text(twins.greedy(target, first_prompt, 20))
     messages = [Message("user", first), Message("assistant", answer), Message("user", second)]
     history = request_for(messages, chat, 20).prompt
     reply = twins.greedy(target, history, 20)

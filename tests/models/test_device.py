@@ -11,7 +11,7 @@ from drafthead.models import device
 
 def test_attention_never_takes_cudnn():
     torch.backends.cuda.enable_cudnn_sdp(True)
-    device.process()
+    device.process_state()
     assert not torch.backends.cuda.cudnn_sdp_enabled()
 
 
@@ -19,7 +19,7 @@ def test_attention_never_takes_cudnn():
 def test_a_mac_loads_weights_on_one_thread(monkeypatch, kind, setting):
     monkeypatch.setenv("HF_DEACTIVATE_ASYNC_LOAD", "0")
     monkeypatch.setattr(device, "PartialState", lambda cpu: SimpleNamespace(device=torch.device(kind)))
-    device.process()
+    device.process_state()
     assert os.environ["HF_DEACTIVATE_ASYNC_LOAD"] == setting
 
 

@@ -103,7 +103,8 @@ def test_a_drafter_and_its_export_open_with_every_stored_weight(stored, name):
     weights = load_file(stored / name / "drafter/model.safetensors")
     drafter, export = open_drafter(stored / name), open_drafter(stored / name / "export/vllm")
     torch.testing.assert_close(dict(drafter.network.state_dict()), weights, rtol=0, atol=0)
-    assert drafter.fingerprint == export.fingerprint == read_json(stored / name / "eval/eval.json")["drafter"]
+    assert drafter.fingerprint == export.fingerprint
+    assert read_json(stored / name / "eval/eval.json")["drafter"] in drafter.fingerprints
 
 
 @pytest.mark.parametrize("part", ["", "export/vllm"])
@@ -130,7 +131,7 @@ def test_a_finished_run_keeps_its_replies_split_drafter_and_values(stored, run_a
     assert prepared(run) == data
     assert (run / "drafter/model.safetensors").read_bytes() == weights
     assert values_of(run / "recipe.yaml") == values
-    assert open_drafter(run / "export/vllm").fingerprint == expected["drafter"]
+    assert expected["drafter"] in open_drafter(run / "export/vllm").fingerprints
 
 
 def test_a_run_that_was_killed_in_training_goes_on_from_its_checkpoint(stored, run_again, work):

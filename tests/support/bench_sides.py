@@ -5,9 +5,9 @@ import random
 import numpy as np
 
 from drafthead.eval.bench.comparison import compare_sides
-from drafthead.eval.bench.measurement import Prompt, Repeat, SideMeasurement, TimedReply, Workload
+from drafthead.eval.bench.measurement import BenchWorkload, ChatPrompt, Repeat, SideMeasurement, TimedReply
 
-PROMPTS = [Prompt(task="ab"[i % 2], messages=[{"role": "user", "content": str(i)}]) for i in range(8)]
+PROMPTS = [ChatPrompt(task="ab"[i % 2], messages=[{"role": "user", "content": str(i)}]) for i in range(8)]
 
 
 WORDS = "the river stone light garden winter engine letter market silver window travel answer because under".split()  # noqa: SIM905
@@ -27,7 +27,7 @@ def side(seed=0, slower=1.0, spread=0.0, changes=lambda repeat, prompt: {}, load
     A whole repeat is slow or quick together, by `spread`, as on a shared machine.
     """
     draws = np.random.default_rng(seed)
-    workload = Workload(prompts=PROMPTS, concurrency=loads, **settings)
+    workload = BenchWorkload(prompts=PROMPTS, concurrency=loads, **settings)
 
     def repeat(load, number):
         slowdown = slower * draws.lognormal(0, spread)

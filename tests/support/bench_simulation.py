@@ -1,6 +1,6 @@
 """How often `bench` says go. Only the servers are simulated: the stopping rule and the verdict are the real ones.
 
-Run this file for the whole table of docs/ab-testing.md.
+Run this file for the whole table of docs/results.md.
 """
 
 import math
@@ -9,7 +9,7 @@ from collections import Counter
 from statistics import fmean
 
 from drafthead.eval.bench.comparison import compare_sides
-from drafthead.eval.bench.measurement import Prompt, Repeat, SideMeasurement, TimedReply, Workload
+from drafthead.eval.bench.measurement import BenchWorkload, ChatPrompt, Repeat, SideMeasurement, TimedReply
 from drafthead.eval.bench.runner import StoppingRule
 
 TRIALS = 200
@@ -17,7 +17,7 @@ REQUESTS = 8  # in a repeat: the fewest that bench sends
 TOKENS = 100
 FIRST_TOKEN_SECONDS = 0.05
 TOKEN_SECONDS = 0.01
-WORKLOAD = Workload(prompts=[Prompt(task="", messages=[{"role": "user", "content": "Hello"}])])
+WORKLOAD = BenchWorkload(prompts=[ChatPrompt(task="", messages=[{"role": "user", "content": "Hello"}])])
 # A candidate's time to the first token and time per token, as multiples of the baseline's.
 CANDIDATES = {
     "30% slower": (1, 1.3),

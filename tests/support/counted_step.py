@@ -14,8 +14,8 @@ import torch
 from transformers import AutoConfig
 
 from drafthead.configs.loader import load_recipe
-from drafthead.data.context import plan_data
-from drafthead.models.device import free_memory, process
+from drafthead.data.context import build_context
+from drafthead.models.device import free_memory, process_state
 from drafthead.models.drafters.eagle3 import Eagle3
 from drafthead.models.files.loading import from_config
 from drafthead.models.target.model import Target
@@ -90,7 +90,7 @@ def count_step(target, recipe):
 
     skip_initialization = patch.object(Eagle3, "initialize")  # it solves equations, which takes values
     with patch.object(Trainer, "_train_step", counted_step), skip_initialization, suppress(StepCounted):
-        job.train(plan_data(recipe, target))
+        job.train(build_context(recipe, target))
     free_memory()
     planned = estimate(recipe, "H100")["stages"]["training"]
     counts["planned_peak"] = planned["bytes"] - planned["parts"]["process"]
@@ -103,7 +103,7 @@ def main(folder, cases):
     config = AutoConfig.for_model("llama", **LLAMA_8B)
     config.save_pretrained(folder)
     tiny.tokenizer().save_pretrained(folder)
-    with process().device:
+    with process_state().device:
         model = from_config(config, dtype=torch.bfloat16)
     target = Target(model, tiny.tokenizer(), str(folder))
     print(json.dumps([count_step(target, recipe_for(folder, *case)) for case in cases]))

@@ -7,7 +7,7 @@ import json
 import sys
 from contextlib import nullcontext
 
-from drafthead.models.device import process
+from drafthead.models.device import process_state
 from support.commands import call
 from support.runs import dying_at
 
@@ -30,5 +30,5 @@ def run(arguments):
 
 
 if __name__ == "__main__":
-    assert process().device.type == "cuda"
+    assert process_state().device.type == "cuda"
     print(json.dumps(list(map(run, json.loads(sys.argv[1])))))

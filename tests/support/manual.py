@@ -17,7 +17,7 @@ from accelerate.commands.launch import launch_command_parser
 from markdown_it import MarkdownIt
 
 from drafthead.cli.main import app
-from drafthead.configs.loader import load_recipe, override_export, shipped
+from drafthead.configs.loader import load_recipe, override_export, shipped_recipes
 from drafthead.configs.schema import Recipe
 from drafthead.configs.sections.export import ExportSettings
 from drafthead.eval.bench.guardrails import read_guardrails
@@ -113,7 +113,9 @@ def parse(words):
             if name == "export":
                 override_export(ExportSettings(), given["overrides"] or ())
             elif "overrides" in given:
-                load_recipe(given["name"] if given["name"] in shipped() else "quickstart", given["overrides"] or ())
+                load_recipe(
+                    given["name"] if given["name"] in shipped_recipes() else "quickstart", given["overrides"] or ()
+                )
         case ["accelerate", "launch", *arguments]:
             given = launch_command_parser().parse_args(arguments)
             assert given.module

@@ -53,7 +53,7 @@ def local_share(weights):
 if __name__ == "__main__":
     comparisons = [compare(folder) for folder in sys.argv[1:]]
     _set_pg_timeout(timedelta(seconds=0.2))
-    ranks.by_first(lambda: time.sleep(1))
+    ranks.run_on_first_rank(lambda: time.sleep(1))
     time.sleep(ranks.index())
     ranks.wait()
     if ranks.is_first():

@@ -116,7 +116,7 @@ class ToyDrafter(Drafter):
         context_mask = context.new_ones(1, len(context), dtype=torch.bool)
         (states,) = self._run_blocks(root, context, root.new_tensor([len(context) - 1]), context_mask)
         node_tokens = root.tolist()
-        for depth_index, parents in enumerate(tree.parents_by_level):
+        for depth_index, parents in enumerate(tree.parents_by_depth):
             parent_tokens = root.new_tensor([node_tokens[parent] for parent in parents])
             parent_states = states[depth_index].expand(len(parents), -1)
             node_tokens += self.draft_children(tree, depth_index, parent_states, parent_tokens, choose)

@@ -3,7 +3,7 @@
 import pytest
 from torch.testing import assert_close
 
-from drafthead.data.context import plan_data
+from drafthead.data.context import build_context
 from drafthead.errors import InputError
 from drafthead.export.opening import open_drafter
 from support import contracts, twins
@@ -59,4 +59,4 @@ def test_fewer_taps_are_folded_into_those_that_nxdi_reads(whole_run, deep_folder
 )
 def test_taps_that_cannot_be_read_are_refused_before_training(recipe, deep_target, overrides, message):
     with pytest.raises(InputError, match=message):
-        plan_data(recipe(*overrides), deep_target)
+        build_context(recipe(*overrides), deep_target)

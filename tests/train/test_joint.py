@@ -12,7 +12,7 @@ from torch.testing import assert_close
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from drafthead.configs.sections.target import TargetSettings
-from drafthead.data.context import plan_data
+from drafthead.data.context import build_context
 from drafthead.data.prepare import prepare_data
 from drafthead.errors import CheckError, InputError
 from drafthead.export.exporter import export_drafter
@@ -126,7 +126,7 @@ def test_beyond_the_limit_nothing_is_exported_until_it_is_accepted(cli, recipe_f
 
 @pytest.mark.parametrize("kind", ["self_distillation", "two_stage"])
 def test_the_targets_own_loss_and_its_gradient(recipe, target_folder, kind):
-    context = plan_data(recipe(MEDUSA, f"train.joint={{rank: 4, recipe: {kind}}}", "data.features=live"))
+    context = build_context(recipe(MEDUSA, f"train.joint={{rank: 4, recipe: {kind}}}", "data.features=live"))
     data = prepare_data(context)
     original = AutoModelForCausalLM.from_pretrained(target_folder)
     joint = JointTarget(data, context.recipe.with_method_defaults())
@@ -152,7 +152,7 @@ def test_two_stages_train_the_heads_first_on_the_datas_answers_and_leave_the_tar
     source = tiny.write_jsonl(tmp_path / "answers.jsonl", tiny.answered_prompts(40, seed=5))
     before = logits(target.model)
     overrides = [f"data.sources={source}", "data.regenerate=false", "train.joint={rank: 4}", "train.max_steps=8"]
-    drafter = job.train(plan_data(recipe(MEDUSA, *overrides, "train.joint.max_kl=1e-9"), target))
+    drafter = job.train(build_context(recipe(MEDUSA, *overrides, "train.joint.max_kl=1e-9"), target))
     assert drafter.training.best_step > 4
     assert not drafter.drift.within_limit  # the first stage has no drift
     assert drafter.training.settings["train.joint"]["recipe"] == "two_stage"
@@ -163,8 +163,8 @@ def test_two_stages_train_the_heads_first_on_the_datas_answers_and_leave_the_tar
 
 
 def test_a_merged_target_that_reads_back_otherwise_is_not_exported(joint_run, target, tmp_path, monkeypatch):
-    save = causal_lm.save
-    monkeypatch.setattr(causal_lm, "save", lambda model, folder: save(target.model, folder))
+    save = causal_lm.save_language_model
+    monkeypatch.setattr(causal_lm, "save_language_model", lambda model, folder: save(target.model, folder))
     with pytest.raises(CheckError, match="merged target"):
         export_drafter(open_drafter(joint_run), "vllm", tmp_path / "out")
     assert not any(tmp_path.iterdir())
@@ -196,7 +196,7 @@ def test_a_target_trained_in_float16_keeps_its_adapter_in_float32(whole_run):
 def test_the_drift_is_never_left_unmeasured(recipe, target, tmp_path):
     source = tiny.write_jsonl(tmp_path / "few.jsonl", tiny.prompts(3, seed=5))
     with pytest.raises(InputError, match="validation prompts"):
-        job.train(plan_data(recipe(MEDUSA, STRONG, f"data.sources={source}"), target))
+        job.train(build_context(recipe(MEDUSA, STRONG, f"data.sources={source}"), target))
 
 
 @pytest.fixture(scope="module")

@@ -20,13 +20,13 @@ def device(request):
 
 def step_on(device, target, drafter, texts, **settings):
     """Move the drafter to this device, and return a function that gives its loss and all its gradients there."""
-    ends = target.ends(device)
-    drafter.tie_to_target(ends.embedding, ends.teacher.weight)
+    embed_head = target.without_layers(device)
+    drafter.tie_to_target(embed_head.embedding, embed_head.teacher.weight)
     features = [target.features(text.tokens, drafter.config.taps) for text in texts]
     batch = pack(texts, features, 3, device)
     scales = torch.tensor([0.5, 0.3, 0.2, 0], device=device)
     train = TrainSettings(**settings)
-    objective = Objective(drafter, TrainingTarget(data=None), ends.teacher, drafter.vocabulary, train)
+    objective = Objective(drafter, TrainingTarget(data=None), embed_head.teacher, drafter.vocabulary, train)
 
     def step():
         sampled = objective.with_sampled_anchors(batch, seeds=[(index,) for index in range(len(texts))])

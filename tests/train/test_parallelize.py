@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from drafthead.data.context import plan_data
+from drafthead.data.context import build_context
 from drafthead.errors import InputError
 from drafthead.models.causal_lm import layers_of
 from drafthead.train import job
@@ -120,4 +120,4 @@ def test_a_quantised_target_is_trained_on_and_evaluated_as_such(cli, recipe_file
 )
 def test_what_cannot_be_sharded_is_refused_with_the_recipe(recipe, overrides):
     with pytest.raises(InputError, match=r"train\.fsdp"):
-        plan_data(recipe(*overrides))
+        build_context(recipe(*overrides))

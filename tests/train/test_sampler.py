@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from drafthead.configs.sections.train import TrainSettings
-from drafthead.train.sampler import deal, plan_steps
+from drafthead.train.sampler import plan_steps, split_into_micro_batches
 
 LENGTHS = st.lists(st.integers(3, 60), min_size=1, max_size=30)
 
@@ -24,7 +24,7 @@ def test_each_epoch_trains_every_document_once_within_the_budget(lengths, budget
 
 @given(LENGTHS, st.integers(1, 5), st.integers(1, 100))
 def test_dealing_loses_nothing_and_gives_all_ranks_as_many_micro_batches(lengths, num_ranks, budget):
-    by_rank = deal(range(len(lengths)), lengths, num_ranks, budget)
+    by_rank = split_into_micro_batches(range(len(lengths)), lengths, num_ranks, budget)
     assert len(by_rank) == num_ranks
     assert len({len(micro_batches) for micro_batches in by_rank}) == 1
     micro_batches = chain(*by_rank)

@@ -13,12 +13,12 @@ from drafthead.models.causal_lm import decoder_of
 from drafthead.models.costs.activations import ActivationLoad, inner_sizes, layer_bytes, model_bytes
 from drafthead.models.costs.cache_size import cache_size
 from drafthead.models.decoding.batch import HEADROOM, PREFILL_TOKENS
-from drafthead.models.target.device_map import QUANTIZED_BYTES, USABLE, layers_by_device, takes_all_devices
+from drafthead.models.target.device_map import QUANTIZED_BYTES, USABLE_MEMORY_SHARE, layers_by_device, takes_all_devices
 from drafthead.models.target.model import CPU_CACHE_BYTES, pass_tokens
 from drafthead.train.initialize import SAMPLE_TOKENS
 from drafthead.train.loss import chunk_rows
 from drafthead.train.plan.meta_run import MetaRun
-from drafthead.train.sampler import micro_batch_tokens, most_anchors
+from drafthead.train.sampler import max_anchors_per_pass, micro_batch_tokens
 
 CPU_PROCESS_BYTES = 0.45e9  # the imports take 0.37 GB, and a tokenizer and kernels the rest
 CUDA_PROCESS_BYTES = 1.5e9  # a guess at what CUDA and NCCL take
@@ -38,7 +38,7 @@ def needs_sharding(run: MetaRun) -> bool:
     if run.num_ranks == 1 or not run.can_shard:
         return False
     unsharded_bytes = sum(training_memory(replace(run, fsdp=False)).values())
-    return is_spread(run) or unsharded_bytes > USABLE * run.machine.memory
+    return is_spread(run) or unsharded_bytes > USABLE_MEMORY_SHARE * run.machine.memory
 
 
 def is_spread(run: MetaRun) -> bool:
@@ -233,7 +233,7 @@ def _largest_micro_batch(run: MetaRun) -> ActivationLoad:
     anchor_share = run.anchors_per_epoch / workload.train.tokens
     return ActivationLoad(
         rows=rows,
-        anchors=min(rows * anchor_share, most_anchors(train, run.drafter.config, device, workload.longest)),
+        anchors=min(rows * anchor_share, max_anchors_per_pass(train, run.drafter.config, device, workload.longest)),
         depth=run.unroll_depth,
         value_bytes=BFLOAT16_BYTES if run.uses_autocast else FLOAT32_BYTES,
         checkpointing=train.activation_checkpointing,

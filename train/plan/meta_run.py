@@ -12,17 +12,17 @@ from transformers import PreTrainedModel
 from drafthead.configs.accelerators import ACCELERATORS, Accelerator, AcceleratorName
 from drafthead.configs.engines.fit import fit_engines
 from drafthead.configs.schema import Recipe
-from drafthead.data.context import as_given
+from drafthead.data.context import without_saved_defaults
 from drafthead.data.splits.history import History, history_at
-from drafthead.data.splits.lengths import Ruler
-from drafthead.data.splits.selection import Selection, Sources, select
+from drafthead.data.splits.lengths import TokenCounter
+from drafthead.data.splits.selection import Selection, Sources, select_data
 from drafthead.errors import InputError
 from drafthead.export.artifact import Artifact
 from drafthead.export.importers import registry as importers
 from drafthead.export.state_dict.adapter import reading_config
 from drafthead.files import user_path
 from drafthead.models.costs.sizes import Size, model_size
-from drafthead.models.device import device_memory, process, target_dtype, training_precision
+from drafthead.models.device import device_memory, process_state, target_dtype, training_precision
 from drafthead.models.drafters.base import Drafter
 from drafthead.models.drafters.checkpoint import CONFIG
 from drafthead.models.drafters.config import DrafterConfig
@@ -30,7 +30,7 @@ from drafthead.models.drafters.registry import build, configure, configure_from_
 from drafthead.models.files.hub import Repository
 from drafthead.models.target.files import TargetFiles, has_tokenizer
 from drafthead.models.target.lora import add_lora
-from drafthead.models.target.model import load_text
+from drafthead.models.target.model import load_tokenizer_and_adapter
 from drafthead.run_dir import RunFolder
 from drafthead.train.optimizer import Optimizer
 from drafthead.train.plan.workload import Workload, measure_workload, read_limit
@@ -48,7 +48,7 @@ class Machine(NamedTuple):
     @staticmethod
     def here(num_devices: int = 1) -> "Machine":
         """Return this machine's device. Ranks that are not on CUDA devices share the host's memory."""
-        device = process().device
+        device = process_state().device
         if device.type == "cuda":
             return Machine(torch.cuda.get_device_name(device), device, device_memory(device))
         return Machine(f"{device.type.upper()} (this machine)", device, device_memory(device) // num_devices)
@@ -99,7 +99,7 @@ class MetaRun:
     @staticmethod
     def of(recipe: Recipe, files: TargetFiles, machine: Machine, reply_tokens: int | None = None) -> "MetaRun":
         """Outline a recipe's run on one device, with live hidden states. No weights are read."""
-        recipe = as_given(recipe)
+        recipe = without_saved_defaults(recipe)
         start = _read_start(recipe, files)
         if start:
             with torch.device("meta"):
@@ -248,11 +248,11 @@ def _select_data(recipe: Recipe, files: TargetFiles) -> Selection:
     """Read and split the sources as a run would, with the target's tokenizer if it has one."""
     tokenizer = None
     if has_tokenizer(files.repository):
-        tokenizer, _ = load_text(recipe.target, files)
+        tokenizer, _ = load_tokenizer_and_adapter(recipe.target, files)
     ancestors = history_at(user_path(recipe.drafter.init)) if recipe.drafter.init else History()
-    ruler = Ruler(recipe, tokenizer, files.facts.max_positions)
+    token_counter = TokenCounter(recipe, tokenizer, files.facts.max_positions)
     sources = Sources.read(recipe, read_limit(recipe))
-    return select(recipe, sources, files, ruler, ancestors, of_target={})
+    return select_data(recipe, sources, files, token_counter, ancestors, of_target={})
 
 
 def _meta_drafter(recipe: Recipe, files: TargetFiles, start: DrafterConfig | None) -> Drafter:

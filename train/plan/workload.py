@@ -10,7 +10,7 @@ from drafthead.configs.schema import Recipe
 from drafthead.data.prepare import SELF_WRITTEN_SAMPLES
 from drafthead.data.regenerate.turns import SHORTEST_REPLY
 from drafthead.data.shards import Counts, DataFolder
-from drafthead.data.splits.lengths import Losses
+from drafthead.data.splits.lengths import LengthLosses
 from drafthead.data.splits.selection import Selection
 from drafthead.data.splits.splitter import measured_count
 from drafthead.errors import InputError
@@ -59,7 +59,7 @@ def measure_workload(selection: Selection, reply_tokens: int | None = None) -> W
     note = None
     if workload := _counted_workload(selection):
         num_conversations = len(selection.survey.indices) if data.sources else workload.train.samples
-        losses = Losses.counted(workload.train, num_conversations)
+        losses = LengthLosses.counted(workload.train, num_conversations)
         refusal = refusal or selection.refusal_after(losses)
     else:
         mean_reply = min(reply_tokens or data.max_new_tokens, data.max_new_tokens)
@@ -179,7 +179,7 @@ def _counts(num_samples: int, prompt_tokens: float, reply_tokens: float) -> Coun
 
 def _describe_estimate(selection: Selection, mean_reply: int) -> str:
     data = selection.recipe.data
-    unit = "tokens" if selection.survey.ruler.tokenizer else "characters"
+    unit = "tokens" if selection.survey.token_counter.tokenizer else "characters"
     basis = f"estimated from the {unit} of {len(selection.survey.lengths):,} conversations"
     limit = read_limit(selection.recipe)
     conversations_by_source = np.bincount(selection.pool.rows["source"]).tolist()

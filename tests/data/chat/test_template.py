@@ -16,7 +16,7 @@ from drafthead.configs.sections.target import GenerationSettings
 from drafthead.data.chat.conversation import Conversation, Message, ToolCall
 from drafthead.data.chat.tokenization import Chat
 from drafthead.data.regenerate.local import Reply
-from drafthead.data.regenerate.turns import answer, is_fault, unusable
+from drafthead.data.regenerate.turns import answer_conversations, count_unusable, is_fault
 from drafthead.errors import InputError
 
 SPECIAL = ["<s>", "<end>", "<user>", "<assistant>", "<system>", "<tool>", "<eos>", "<done>", "<part>"]
@@ -86,7 +86,9 @@ class Script:
 def dialogue(chat, messages, writer=None, tools="", plain=False, measured=False, **settings):
     conversation = Conversation(tuple(messages), tools=tools, plain=plain, origin="file:7")
     done = []
-    (result,) = answer([conversation], chat, writer, DataSettings(**settings), done.append, measured=measured)
+    (result,) = answer_conversations(
+        [conversation], chat, writer, DataSettings(**settings), done.append, measured=measured
+    )
     assert sum(done) == len(conversation.answer_indices)
     assert len(result.features) == len(result.documents)
     return result
@@ -228,7 +230,7 @@ def test_what_a_template_does_not_print_is_not_added_as_no_server_adds_it(templa
 
 def test_a_result_that_the_template_refuses_is_refused_as_by_a_server():
     chat = chat_of(SIMPLE.replace("<end>", "{{ raise_exception('No tools') if m.role == 'tool' }} <end>"))
-    skipped = unusable([dialogue(chat, TOOL_USE, tools=TOOLS)])
+    skipped = count_unusable([dialogue(chat, TOOL_USE, tools=TOOLS)])
     assert skipped.counts == {"refused by the chat template: No tools": 1}
 
 
@@ -294,7 +296,7 @@ def test_an_answer_that_is_only_context_is_supervised_only_when_regenerated():
 )
 def test_a_refusal_is_counted_by_a_reason_that_quotes_no_data(refusal, reason):
     chat = chat_of(SIMPLE.replace("<end>", "{{ raise_exception(" + refusal + ") if m.role == 'system' }}<end>"))
-    skipped = unusable([dialogue(chat, [Message("system", text), Q1, A1]) for text in ("one", "two")])
+    skipped = count_unusable([dialogue(chat, [Message("system", text), Q1, A1]) for text in ("one", "two")])
     assert skipped.places == {f"refused by the chat template: {reason}": ["file:7"] * 2}
     assert all(map(is_fault, skipped.counts))
 
@@ -419,7 +421,7 @@ def test_ten_times_the_turns_are_at_most_fifteen_times_the_work(name, calls, reg
         messages = long_chat(turns, [min(calls, turns - 1)])
         writer = Script(chat, *["B b<end>"] * turns) if regenerate else None
         rendered, tokenized = counted(chat, monkeypatch)
-        assert not dialogue(chat, messages, writer, TOOLS, max_length=10**6).stopped
+        assert not dialogue(chat, messages, writer, TOOLS, max_length=10**6).stop_reason
         work.append((sum(rendered), sum(tokenized)))
     assert all(large <= 15 * small for small, large in zip(*work, strict=True))
 
@@ -445,7 +447,7 @@ def test_little_more_of_a_huge_text_is_tokenized_than_fits(template, messages, r
     _, tokenized = counted(chat, monkeypatch)
     done = dialogue(chat, messages, writer, plain=template is None, max_length=30_000)
     assert sum(tokenized) < len(HUGE) / 10
-    assert done.stopped == "prompt fills data.max_length" or len(done.documents[0]) > 29_000
+    assert done.stop_reason == "prompt fills data.max_length" or len(done.documents[0]) > 29_000
 
 
 @pytest.mark.parametrize("gap", [" ", "-"])

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
 
 from drafthead.cli import pipeline
-from drafthead.data.context import plan_data
+from drafthead.data.context import build_context
 from drafthead.data.hidden_states import cache_cost, speeds
 from drafthead.data.hidden_states.source import CachedHiddenStates
 from drafthead.data.prepare import prepare_data
@@ -24,7 +24,7 @@ from support.runs import assert_same_training, edit_json
 
 @pytest.fixture
 def prepare(recipe, target):
-    return lambda *overrides: prepare_data(plan_data(recipe(*overrides), target))
+    return lambda *overrides: prepare_data(build_context(recipe(*overrides), target))
 
 
 def is_cached(data):
@@ -225,7 +225,7 @@ def test_a_damaged_cache_is_rebuilt_and_every_reply_is_kept(recipe, disk, tmp_pa
     def prepared():
         data = prepare_data(plan_run(recipe("data.max_samples=6", "data.batch_size=3"))).train
         assert is_cached(data)
-        return data.batch(range(6), 3).features.states(), data.target.ends.embedding.clone()
+        return data.batch(range(6), 3).features.states(), data.target.embed_head.embedding.clone()
 
     disk(1e10, 1e10)
     expected = prepared()

@@ -72,7 +72,7 @@ def write(tmp_path):
     def call(served, requests=REQUESTS, **options):
         with client(served.url, **options) as server:
             call.note = server.note
-            return server.writer(tmp_path / "journal").write(requests)
+            return server.generator(tmp_path / "journal").write(requests)
 
     return call
 
@@ -127,7 +127,7 @@ def test_shards_share_the_slots_and_keep_their_order_when_answers_do_not(mock, t
             others_done.set()
 
     def write_shard(start):
-        return server.writer(tmp_path / str(start)).write(REQUESTS[start : start + 3], advance)
+        return server.generator(tmp_path / str(start)).write(REQUESTS[start : start + 3], advance)
 
     with client(mock(fault=answer_the_first_last).url, concurrency=4) as server, ThreadPoolExecutor(8) as pool:
         shards = list(pool.map(write_shard, range(0, 24, 3)))
@@ -296,7 +296,7 @@ def test_a_journal_that_is_keyed_by_the_models_name_still_counts(mock, write, tm
     write(mock(), REQUESTS[:5])
     served = mock()
     with client(served.url) as server:
-        assert server.writer(tmp_path / "journal", "the target").write(REQUESTS) == EXPECTED
+        assert server.generator(tmp_path / "journal", "the target").write(REQUESTS) == EXPECTED
     assert len(served.seen) == len(REQUESTS) - 5
 
 
@@ -341,10 +341,10 @@ def test_leaving_the_block_cancels_the_calls_and_frees_the_writers(mock, tmp_pat
     served = mock(fault=stalling_after(0, stalled))
     with ThreadPoolExecutor(2) as pool:
         with pytest.raises(KeyboardInterrupt), client(served.url, concurrency=3) as server:
-            writes = [pool.submit(server.writer(tmp_path / str(i)).write, REQUESTS[i::2]) for i in range(2)]
+            writes = [pool.submit(server.generator(tmp_path / str(i)).write, REQUESTS[i::2]) for i in range(2)]
             assert all(stalled.acquire(timeout=PATIENCE) for _ in range(3))
             raise KeyboardInterrupt
-        writes.append(pool.submit(server.writer(tmp_path / "late").write, REQUESTS))
+        writes.append(pool.submit(server.generator(tmp_path / "late").write, REQUESTS))
         for blocked in writes:
             with pytest.raises(DraftheadError, match="was stopped"):
                 blocked.result(PATIENCE)
@@ -365,7 +365,7 @@ def test_an_abandoned_request_is_neither_journalled_nor_retried(mock, tmp_path, 
     with ThreadPoolExecutor(1) as pool:
         threads_before = set(threading.enumerate())
         with client(served.url, concurrency=1) as server:
-            pool.submit(server.writer(tmp_path / "journal").write, REQUESTS[:1])
+            pool.submit(server.generator(tmp_path / "journal").write, REQUESTS[:1])
             assert arrived.wait(PATIENCE)
     closed.set()
     for thread in set(threading.enumerate()) - threads_before:
@@ -383,7 +383,7 @@ url, folder, requests = sys.argv[1], pathlib.Path(sys.argv[2]), json.loads(sys.a
 chat = types.SimpleNamespace(tokenizer=PreTrainedTokenizerFast.from_pretrained(folder), stop_tokens={0}, arguments={})
 chat.is_base, chat.end_of_turn = False, 0
 with stopping_at_once(), Server(ServerSettings(url=url, concurrency=4), GenerationSettings(), 0, chat) as server:
-    server.writer(folder / "journal").write([Request(*request) for request in requests])
+    server.generator(folder / "journal").write([Request(*request) for request in requests])
 """
 
 

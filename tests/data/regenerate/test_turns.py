@@ -6,15 +6,15 @@ import pytest
 
 from drafthead.configs.sections.data import DataSettings
 from drafthead.configs.sections.target import GenerationSettings
-from drafthead.configs.server_url import address_of
+from drafthead.configs.server_url import server_address
 from drafthead.data.chat.conversation import Conversation, Message, ToolCall
 from drafthead.data.chat.tokenization import Chat
 from drafthead.data.regenerate.local import LocalGenerator, Reply
-from drafthead.data.regenerate.turns import answer, is_fault, unusable
+from drafthead.data.regenerate.turns import answer_conversations, count_unusable, is_fault
 from drafthead.errors import InputError
-from drafthead.eval.bench.measurement import Prompt, Workload
-from drafthead.eval.bench.runner import measure
-from drafthead.eval.references import Answers, ReplyStore
+from drafthead.eval.bench.measurement import BenchWorkload, ChatPrompt
+from drafthead.eval.bench.runner import measure_sides
+from drafthead.eval.references import ReferenceWriter, ReplyStore
 from support import mock_server, tiny, twins
 
 TWO_TURNS = [("system", "S"), ("user", " ban den ?"), ("assistant", " fin"), ("user", " gon ?"), ("assistant", " kun")]
@@ -28,7 +28,7 @@ TOOL_USE = Conversation(
 def answered(target, messages, generator=None, **settings):
     conversation = Conversation(tuple(Message(*message) for message in messages))
     chat = Chat(target, GenerationSettings())
-    return answer([conversation], chat, generator, DataSettings(**settings), lambda _: None)[0]
+    return answer_conversations([conversation], chat, generator, DataSettings(**settings), lambda _: None)[0]
 
 
 def marked(target, document):
@@ -99,14 +99,14 @@ def test_a_given_answer_that_is_cut_is_counted_and_gets_no_end_token(target):
     ],
 )
 def test_what_cannot_be_used_is_counted_by_reason(target, messages, settings, reason, fault):
-    ((counted_reason, count),) = unusable([answered(target, messages, **settings)]).counts.items()
+    ((counted_reason, count),) = count_unusable([answered(target, messages, **settings)]).counts.items()
     assert reason in counted_reason
     assert count == 1
     assert is_fault(counted_reason) == fault
 
 
 def evaluated(target, *conversations):
-    answers = Answers(target, GenerationSettings(), 6, (), ReplyStore())
+    answers = ReferenceWriter(target, GenerationSettings(), 6, (), ReplyStore())
     return [turn for turn, _ in answers.turns(list(enumerate(conversations)), None, lambda _: None)]
 
 
@@ -131,12 +131,12 @@ def test_bench_sends_tools_and_results_and_counts_a_streamed_call(monkeypatch):
     delta = mock_server._Handler.delta
     call = {"tool_calls": [{"index": 0, "function": {"arguments": "x"}}]}
     monkeypatch.setattr(mock_server._Handler, "delta", lambda handler, _, end=None: delta(handler, call, end))
-    workload = Workload(prompts=[Prompt.of(TOOL_USE)], concurrency=[1], repeats=3)
+    workload = BenchWorkload(prompts=[ChatPrompt.from_conversation(TOOL_USE)], concurrency=[1], repeats=3)
     with mock_server.MockServer() as server:
-        (side,) = measure({"baseline": address_of("baseline", server.url)}, workload).values()
+        (side,) = measure_sides({"baseline": server_address("baseline", server.url)}, workload).values()
     body = server.seen[0].body
     _, called, result = body["messages"]
     assert body["tools"] == json.loads(TOOL_USE.tools)
     assert called["tool_calls"][0]["id"] == result["tool_call_id"]
     assert {(reply.text, len(reply.chunks)) for reply in side.replies} == {("xxxxx", 5)}
-    assert Workload.model_validate_json(workload.model_dump_json()) == workload
+    assert BenchWorkload.model_validate_json(workload.model_dump_json()) == workload

@@ -11,7 +11,7 @@ import pytest
 
 from drafthead.configs.sections.data import DataSettings
 from drafthead.data.chat.conversation import Conversation, Message, ToolCall
-from drafthead.data.splits.duplicates import Texts
+from drafthead.data.splits.duplicates import TextTable
 from drafthead.data.splits.pool import Pool
 from drafthead.data.splits.pool_file import PoolFile
 
@@ -31,7 +31,7 @@ def test_conversations_come_back_whole_across_batches(monkeypatch):
     assert list(pool) == conversations
     assert pool.read([4, 3, 0]) == [conversations[4], with_tools, conversations[0]]
     assert pool[3].origin == with_tools.origin
-    for name, column in vars(Texts.of(conversations)).items():
+    for name, column in vars(TextTable.of(conversations)).items():
         assert getattr(pool.texts, name).tolist() == column.tolist()
 
 

@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from drafthead.data.context import plan_data
+from drafthead.data.context import build_context
 from drafthead.data.prepare import prepare_data
 from drafthead.data.reader import read_conversations
 from support import tiny
@@ -57,7 +57,7 @@ def prepare(recipe, target, tmp_path):
         keys += ["data.max_samples=null", "data.validation_samples=null", "data.features=live"]
         if evaluation:
             keys.append(f"eval.prompts={tiny.write_jsonl(tmp_path / 'evaluation.jsonl', evaluation)}")
-        counts = prepare_data(plan_data(recipe(*keys, *overrides), target)).counts
+        counts = prepare_data(build_context(recipe(*keys, *overrides), target)).counts
         files = (tmp_path / "run/data" / name for name in ("held_out.jsonl", "validation.jsonl"))
         return counts, *(read_conversations(file) if file.exists() else [] for file in files)
 

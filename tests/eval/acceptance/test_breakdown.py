@@ -1,14 +1,14 @@
 import pytest
 
 from drafthead.data.regenerate.local import Request
-from drafthead.eval.acceptance.breakdown import Walked, breakdown
+from drafthead.eval.acceptance.breakdown import ReplyRounds, breakdown
 from drafthead.eval.references import Turn
 
 
 def scored_turn(prompt_index, number, prompt_length, rounds):
     request = Request([0] * prompt_length, 99)
     turn = Turn(prompt_index, number, task="task", style="structured", question="", request=request, reply=[])
-    return Walked(turn, rounds)
+    return ReplyRounds(turn, rounds)
 
 
 def test_rounds_are_grouped_by_their_own_context_and_tails_are_over_conversations():

@@ -84,7 +84,7 @@ def test_the_verdict_and_the_advice_are_for_the_depth_that_is_exported(predicted
     assert verdict(evaluation).headline.startswith(
         "Slower than plain decoding: depth 5, as it is exported, gives 0.94x"
     )
-    assert "export.vllm.depth=2" in advice.instead(evaluation, evaluation.speedup, "vllm serve target")[-1]
+    assert "export.vllm.depth=2" in advice.better_alternative(evaluation, evaluation.speedup, "vllm serve target")[-1]
     assert verdict(predicted(draft_seconds=0.3, nxdi={"depth": 5})).tone == "good"
 
 

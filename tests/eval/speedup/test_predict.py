@@ -146,4 +146,4 @@ def test_medusa_on_nxdi_is_judged_by_the_whole_tree_that_it_runs(trained, target
     assert not speedups["nxdi"].served.pays
     headline = verdict(evaluation.model_copy(update={"speedup": speedups["nxdi"]})).headline
     assert headline.startswith("Slower than plain decoding: a tree of")
-    assert advice.instead(evaluation, speedups["nxdi"], "serve target")[-1].strip() == "serve target"
+    assert advice.better_alternative(evaluation, speedups["nxdi"], "serve target")[-1].strip() == "serve target"

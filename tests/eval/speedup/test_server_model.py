@@ -1,4 +1,4 @@
-"""The estimate against speed-ups that others have published. docs/speedup.md names the sources."""
+"""The estimate against speed-ups that others have published. docs/results.md names the sources."""
 
 from typing import NamedTuple
 

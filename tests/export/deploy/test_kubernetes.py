@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 from drafthead.configs.sections.export import ExportSettings
-from drafthead.export.deploy.kubernetes import manifests
+from drafthead.export.deploy.kubernetes import render_manifests
 from drafthead.export.deploy.launch import Deployment
 from drafthead.export.exporter import export_drafter
 from drafthead.export.opening import open_drafter
@@ -67,7 +67,7 @@ def test_any_word_stays_text_in_a_manifest(word):
         target_folder=None,
         environment={"NAME": word},
     )
-    for text in manifests(record, deployment).values():
+    for text in render_manifests(record, deployment).values():
         assert re.search(r"image: ['\"].*['\"]\n +command:", text)  # on one line: not every parser allows more
         workload, _ = yaml.safe_load_all(text)
         (container,) = workload["spec"]["template"]["spec"]["containers"]

@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from drafthead.data.context import plan_data
+from drafthead.data.context import build_context
 from drafthead.errors import CheckError, InputError
 from drafthead.export.engines.vllm import checkpoint
 from drafthead.export.exporter import export_drafter
@@ -39,7 +39,7 @@ def test_the_file_run_by_the_engines_contract_gives_the_same_proposals(finished_
 
 @pytest.mark.parametrize("method", ["eagle", "eagle3", "medusa"], indirect=True)
 def test_so_does_one_with_the_full_vocabulary(recipe, target, method, tmp_path):
-    trained = train(plan_data(recipe(f"drafter.method={method}", "drafter.vocab_size=9999"), target))
+    trained = train(build_context(recipe(f"drafter.method={method}", "drafter.vocab_size=9999"), target))
     export_drafter(trained, "vllm", tmp_path / "out")
     assert "d2t" not in load_file(tmp_path / "out/model.safetensors")
     twins.assert_engine_agrees(
@@ -67,7 +67,9 @@ def test_the_config_carries_the_targets_positions_and_rope(finished_run, target)
 def test_rope_scaling_is_exported_under_the_keys_of_transformers_4_and_5(recipe, tmp_path):
     scaling = {"rope_type": "linear", "factor": 4.0}
     target = tiny.save(tiny.random_model(rope_parameters=scaling | {"rope_theta": 700.0}), tmp_path / "target")
-    export_drafter(train(plan_data(recipe(f"target.model={target}", "train.max_steps=1"))), "vllm", tmp_path / "out")
+    export_drafter(
+        train(build_context(recipe(f"target.model={target}", "train.max_steps=1"))), "vllm", tmp_path / "out"
+    )
     config = json.loads((tmp_path / "out/config.json").read_text())
     assert config["rope_parameters"] == scaling | {"rope_theta": 700}
     assert config["rope_theta"] == 700

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 
 from drafthead.configs.sections.export import ExportSettings
 from drafthead.errors import InputError
-from drafthead.export.exporter import export_drafter, kept_export
+from drafthead.export.exporter import export_drafter, refresh_export
 from drafthead.export.opening import open_drafter
 from support.runs import contents, edit_json
 
@@ -136,6 +136,6 @@ def test_an_older_export_that_the_user_changed_is_kept_and_said_to_name_folders(
     settings = ExportSettings(vllm={"depth": 3})
     without_checksums(folder)
     (folder / "model.safetensors").touch()  # as after a copy
-    assert kept_export(open_drafter(run), "vllm", folder, settings, None) is None
+    assert refresh_export(open_drafter(run), "vllm", folder, settings, None) is None
     add("LICENSE")(folder)
-    assert "local folders" in kept_export(open_drafter(run), "vllm", folder, settings, None).cautions[-1]
+    assert "local folders" in refresh_export(open_drafter(run), "vllm", folder, settings, None).cautions[-1]

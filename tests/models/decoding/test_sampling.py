@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from drafthead.configs.sections.target import GenerationSettings
-from drafthead.models.decoding.sampling import choose
+from drafthead.models.decoding.sampling import choose_tokens
 
 
 @pytest.mark.parametrize(
@@ -18,6 +18,6 @@ from drafthead.models.decoding.sampling import choose
 )
 def test_evenly_spread_draws_give_the_law(settings, law):
     logits, law = torch.tensor([1.0, 4, 2, 3]).log().expand(1000, 4), torch.tensor(law)
-    counts = choose(logits, GenerationSettings(**settings), torch.arange(1000) / 1000).bincount(minlength=4)
+    counts = choose_tokens(logits, GenerationSettings(**settings), torch.arange(1000) / 1000).bincount(minlength=4)
     assert torch.allclose(counts / 1000, law / law.sum(), atol=0.002)
     assert not counts[law == 0].any()

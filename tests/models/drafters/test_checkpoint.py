@@ -48,7 +48,7 @@ def test_an_export_has_its_drafters_fingerprint(settings, engine, tmp_path):
     network.tie_to_target(target.embedding, target.teacher.weight)
     if not network.config.borrows_head:
         network.vocabulary.add_(250)
-    network.condition(twins.batch_of(target, network, twins.documents(target, 1)))  # which sets the scales
+    network.prepare_warm_start(twins.batch_of(target, network, twins.documents(target, 1)))  # which sets the scales
     drafter = trained(network, target)
     export_drafter(drafter, engine, tmp_path / "export")
     assert open_drafter(tmp_path / "export").fingerprint == drafter.fingerprint

@@ -48,9 +48,9 @@ def test_any_family_gives_its_own_states_logits_and_text(family):
         return
     require_decodable(target, drafter, tree)
     target.run(tokens[None, :14], cache=cache)
-    visible = torch.cat([torch.ones(6, 14, dtype=torch.bool), tree.ancestors], dim=1)
-    nodes = target.run(tokens[None, 14:], (), cache, *tree_inputs(target.model, visible)).final[0]
-    assert_close(nodes[[0, 2, 4, 5]], target.run(tokens[None, visible[-1]]).final[0, 14:], atol=1e-4, rtol=1e-4)
+    attention_mask = torch.cat([torch.ones(6, 14, dtype=torch.bool), tree.ancestors], dim=1)
+    nodes = target.run(tokens[None, 14:], (), cache, *tree_inputs(target.model, attention_mask)).final[0]
+    assert_close(nodes[[0, 2, 4, 5]], target.run(tokens[None, attention_mask[-1]]).final[0, 14:], atol=1e-4, rtol=1e-4)
 
 
 def test_eagle3_takes_the_engines_default_taps_and_the_targets_rope():

@@ -93,9 +93,9 @@ def test_what_was_made_with_the_short_factors_is_told_apart(tmp_path):
     assert manager.files.identity().long_rope
     assert identity.compare(identity) is None
     assert "short factors" in identity.model_copy(update={"long_rope": False}).compare(identity)
-    manager.ends.save(tmp_path, "an earlier key")
+    manager.embed_head.save(tmp_path, "an earlier key")
     assert manager.distrusts_cache()
-    manager.save_ends()
+    manager.save_embed_head()
     assert not manager.distrusts_cache()
 
 
