@@ -1,6 +1,6 @@
 """The defaults that follow the target's size. They are what the shipped recipes choose."""
 
-from drafthead.configs.methods import METHOD_KEYS
+from drafthead.configs.methods import METHOD_KEYS, method_settings_classes
 from drafthead.configs.schema import SIZED_KEYS, SMALL_WIDTH, Recipe
 from drafthead.configs.target_facts import TargetFacts
 
@@ -18,6 +18,12 @@ FILLED_KEYS = (
     *METHOD_KEYS,
 )
 SHALLOW_DEPTH = 3
+
+
+def filled_keys() -> list[str]:
+    """Return the keys that a run fills in. A saved recipe marks which of them were defaults."""
+    method_keys = [f"drafter.{name}" for settings in method_settings_classes() for name in settings.model_fields]
+    return list(dict.fromkeys([*FILLED_KEYS, *method_keys]))
 
 
 def evaluation_length(hidden_size: int, thinks: bool = False) -> int:
