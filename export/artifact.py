@@ -18,7 +18,7 @@ TRAINING_STATE = "training_state.pt"  # SpecForge's checkpoint in the middle of 
 # Heads come first, as they may lie beside their target's weights.
 WEIGHT_FILES = (MEDUSA_HEADS, "medusa_lm_head.safetensors", "medusa_lm_head.pt", *MODEL_FILES, TRAINING_STATE)
 MEDUSA_TENSOR = re.compile(r"medusa_head|blocks\.\d+\.layers\.|lm_heads\.|\d+\.\d+\.linear\.")
-USUAL_DEPTH = 3  # for a checkpoint that stores none
+DEFAULT_DEPTH = 3  # for a checkpoint that stores none
 
 
 class Artifact:

@@ -250,9 +250,9 @@ def _misreading_cure(setting: _Setting, intended: DrafterConfig, serving: Servin
 
 
 def _size_findings(config: DrafterConfig, target: TargetFacts) -> Iterator[Finding]:
-    usual_cure = "Serve it with its own target, or restore its config."
+    wrong_target_cure = "Serve it with its own target, or restore its config."
     if config.reads_hidden_states:
-        cures = {"hidden_size": usual_cure, "vocab_size": usual_cure}
+        cures = {"hidden_size": wrong_target_cure, "vocab_size": wrong_target_cure}
     else:
         cures = {"vocab_size": "If the two share a tokenizer, `drafthead export` pads it."}
     for size, cure in cures.items():
@@ -261,7 +261,7 @@ def _size_findings(config: DrafterConfig, target: TargetFacts) -> Iterator[Findi
             yield error("target", problem, cure)
     if config.taps and config.taps[-1] > target.num_layers:
         problem = f"Its taps {list(config.taps)} pass the {target.num_layers} layers of {target.model}"
-        yield error("taps", problem, usual_cure)
+        yield error("taps", problem, wrong_target_cure)
 
 
 def _position_findings(config: DrafterConfig, target: TargetFacts, *, is_raised: bool) -> Iterator[Finding]:

@@ -20,7 +20,7 @@ from drafthead.errors import InputError
 Version = tuple[int, ...]
 
 BYTES_PER_WEIGHT = 2  # engines hold weights in half precision
-USUAL_WEIGHT_SHARE = 0.5  # of a device's memory; the rest is for the KV cache
+PREFERRED_WEIGHT_SHARE = 0.5  # of a device's memory; the rest is for the KV cache
 LARGEST_WEIGHT_SHARE = 0.8  # when the machine has no more devices
 MIN_LAYERS_FOR_PUBLISHED_TAPS = 7
 
@@ -54,8 +54,8 @@ class Mode:
     greedy_only: bool = False  # the target cannot sample
     samples_drafts: bool = False
     trees: bool = False
-    # It takes a node's children for the best guesses in order. And it pads a short branch with other nodes, which it
-    # may then accept, changing the text. So no rank may be left out, and every branch must reach the full depth.
+    # Its trees may skip no rank, as it gives a node's n children the n best guesses. And every branch must reach the
+    # full depth, as it pads a short one with other nodes, which it may then accept, changing the text.
     packed_trees: bool = False
 
     # What it stores.
@@ -125,7 +125,6 @@ class EngineSpec(ABC):
     metrics: MetricNames = MetricNames()
     ngram_rule: NgramRule | None = None  # None if it has no n-gram lookup
     estimate_caveat: str | None = None  # a sentence to show beside a speed-up that is estimated for it
-    extra_files: Collection[str] = ()  # what its exports may hold beside config.json and model.safetensors
 
     @abstractmethod
     def modes(self, settings: EngineSettings) -> Mapping[str, Mode]:
@@ -203,7 +202,7 @@ class Serving:
             return self.settings.tensor_parallel
         engine = self.engine
         degree = engine.min_tensor_parallel if self._divides(engine.min_tensor_parallel) else 1
-        while self._weight_share(degree) > USUAL_WEIGHT_SHARE and self._divides(2 * degree):
+        while self._weight_share(degree) > PREFERRED_WEIGHT_SHARE and self._divides(2 * degree):
             fills_machine = degree == engine.devices_per_machine
             if fills_machine and (self.fits_one_machine or not engine.spans_machines):
                 break
@@ -228,6 +227,18 @@ class Serving:
         """Return the methods whose plain form the engine serves for this target, with these settings."""
         methods = self.engine.modes(self.settings)
         return [method for method in methods if replace(self, method=method, shape=DrafterShape()).is_possible]
+
+    def chain_depth(self, *, trained_depth: int, best_depth: int | None) -> int:
+        """Return the depth of the engine's chain: the one that is set, or else the best one that it can draft."""
+        if self.runs_all_heads:
+            return trained_depth
+        if self.settings.depth:
+            return self.settings.depth
+        if best_depth is None:
+            return trained_depth
+        if self.mode and self.mode.depths == "up_to_trained":
+            return min(best_depth, trained_depth)
+        return best_depth
 
     def require_depth(self, trained_depth: int) -> None:
         """Refuse an `export.NAME.depth` at which the engine cannot run a drafter that was trained to this depth."""

@@ -21,7 +21,7 @@ MEDUSA_HEADS = "medusa_heads.pt"
 MEDUSA_TREE = "medusa_tree.json"
 EAGLE_TREE = "token_tree.json"
 
-USUAL_MAX_MODEL_LEN = 4096
+DEFAULT_MAX_MODEL_LEN = 4096
 SHORTEST_BUCKET = 128  # the shortest sequence length that NxDI compiles
 
 _MEDUSA = Mode(
@@ -97,8 +97,8 @@ def compiled_length(serving: Serving) -> int:
     if max_model_len := nxdi_settings(serving).max_model_len:
         return max_model_len
     if serving.target is None:
-        return USUAL_MAX_MODEL_LEN
-    return min(USUAL_MAX_MODEL_LEN, serving.target.max_positions)
+        return DEFAULT_MAX_MODEL_LEN
+    return min(DEFAULT_MAX_MODEL_LEN, serving.target.max_positions)
 
 
 class NxdiSpec(EngineSpec):
@@ -116,7 +116,6 @@ class NxdiSpec(EngineSpec):
     min_tensor_parallel = 2  # every Neuron chip has two cores or more
     spans_machines = False
 
-    extra_files = (NEURON_CONFIG, MEDUSA_HEADS, MEDUSA_TREE, EAGLE_TREE)
     metrics = VLLM.metrics  # its server is vLLM
     estimate_caveat = (
         "The estimate's range comes from measurements on GPUs. None on Trainium has been compared with it."

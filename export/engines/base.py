@@ -33,7 +33,7 @@ class CheckpointFormat(ABC, Generic[ConfigT]):
     def write(
         self, config: ConfigT, weights: dict[str, Tensor], *, serving: Serving, open_target: OpenTarget, folder: Path
     ) -> None:
-        """Write the files that the engine loads into an existing folder: `config.json` and `model.safetensors`.
+        """Write the files that the engine loads into an existing folder, such as `config.json` and its tensors.
 
         `weights` is the drafter's state dict. Call `open_target` only if the files need copies of the target's tensors.
         """

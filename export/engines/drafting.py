@@ -15,7 +15,11 @@ Paths = list[list[int]]
 
 
 def choose_drafting(serving: Serving, trained_depth: int, measured: EvaluationSummary | None) -> Drafting:
-    """Return the chain or tree that the engine is to draft, and whether it samples the drafts."""
+    """Return the chain or tree that the engine is to draft, and whether it samples the drafts.
+
+    It follows `served_tree`, as the evaluation's verdict does, with two exceptions. An engine that runs all heads gets
+    a default tree if none was searched. And an engine with trees gets the searched one if that beats the best chain.
+    """
     mode = serving.mode
     assert mode is not None
     serving.require_depth(trained_depth)

@@ -1,6 +1,6 @@
 """Tell the files that an earlier export wrote from the user's, so that replacing it loses nothing.
 
-A file is "foreign" if the user added it or edited it. An export's manifest has a checksum of each file that tells.
+A file is "foreign" if the user added it or edited it. An export's manifest has a checksum of each of its files.
 The first release wrote no checksums, so its exports are judged by the names and times of their files.
 """
 
@@ -9,7 +9,6 @@ import re
 import shutil
 from pathlib import Path
 
-from drafthead.configs.engines.registry import engine_spec
 from drafthead.errors import InputError, join_names
 from drafthead.export.manifest import MANIFEST, Manifest
 from drafthead.models.files.hub import Repository
@@ -175,6 +174,9 @@ _FIRST_RELEASE_FILES = {
     "kubernetes-baseline.yaml",
     "kubernetes-speculative.yaml",
 }
+_FIRST_RELEASE_FILES_BY_ENGINE = {
+    "nxdi": {"neuron_config.json", "medusa_heads.pt", "medusa_tree.json", "token_tree.json"}
+}
 _MERGED_TARGET_FILES = {"config.json", "generation_config.json", "preprocessor_config.json", "processor_config.json"}
 _MERGED_TARGET_WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 _ADAPTER_FILES = {"adapter_config.json", "adapter_model.safetensors"}
@@ -182,7 +184,7 @@ _CLOCK_SLACK_SECONDS = 2  # some file systems keep no finer times
 
 
 def _first_release_could_write(name: str, manifest: Manifest) -> bool:
-    if name in _FIRST_RELEASE_FILES or name in engine_spec(manifest.engine).extra_files:
+    if name in _FIRST_RELEASE_FILES or name in _FIRST_RELEASE_FILES_BY_ENGINE.get(manifest.engine, ()):
         return True
     if name == "chat_template.jinja":
         return bool(manifest.record.chat_template)

@@ -86,7 +86,6 @@ def check_served_target(
     recorded = drafter.record.target
     if target:
         drafter = with_moved_target(drafter, target)
-    name = public_name(drafter.record.target.model)
 
     trained_weights = _fingerprints(recorded)
     measured_weights = {measured.target_fingerprint} if measured and measured.target_fingerprint else trained_weights
@@ -96,8 +95,9 @@ def check_served_target(
     cautions = []
     if trained_weights and not served_weights & trained_weights:
         relation = "differ from" if served_weights else "were not compared with"
+        # It goes on the card as Markdown, so it does not quote the target's name, which may be any text.
         cautions.append(
-            f"The weights of {name} {relation} those that this drafter was trained for. "
+            f"The weights of the served target {relation} those that this drafter was trained for. "
             "Output stays correct, but acceptance may be lower."
         )
 
@@ -107,7 +107,7 @@ def check_served_target(
     if served_weights:
         measurement_holds = bool(served_weights & measured_weights)
     else:  # only the name is left to go by
-        measurement_holds = public_name(measured.target) == name
+        measurement_holds = public_name(measured.target) == public_name(drafter.record.target.model)
     if not measurement_holds:
         return drafter, None, [*cautions, _EVALUATION_LEFT_OUT]
     return drafter, measured, cautions

@@ -37,7 +37,7 @@ def stored_evaluation_summary(drafter: TrainedDrafter, engine: str) -> Evaluatio
     is_for_this_engine = manifest is not None and manifest.engine == engine
     if is_for_this_engine and from_export and from_export.pays is not None:
         return from_export
-    if from_run := _measurement_in(RunFolder.containing(drafter.folder).eval, drafter, engine):
+    if from_run := _evaluation_summary_in(RunFolder.containing(drafter.folder).eval, drafter, engine):
         return from_run
     return from_export.without_predictions() if from_export else None
 
@@ -45,12 +45,12 @@ def stored_evaluation_summary(drafter: TrainedDrafter, engine: str) -> Evaluatio
 def require_evaluation_summary(drafter: TrainedDrafter, engine: str, evaluation: Path) -> EvaluationSummary:
     """Return the drafter's figures from an `eval.json`, or its folder, that the user has named."""
     folder = evaluation.parent if evaluation.name == EVALUATION else evaluation
-    if measured := _measurement_in(folder, drafter, engine):
+    if measured := _evaluation_summary_in(folder, drafter, engine):
         return measured
     raise InputError(f"{evaluation} holds no evaluation of this drafter", "Write one with `drafthead eval --output`.")
 
 
-def _measurement_in(folder: Path, drafter: TrainedDrafter, engine: str) -> EvaluationSummary | None:
+def _evaluation_summary_in(folder: Path, drafter: TrainedDrafter, engine: str) -> EvaluationSummary | None:
     """Return the drafter's figures from a folder's evaluation, which may know it by an earlier kind of fingerprint."""
     for fingerprint in drafter.fingerprints:
         if measured := read_evaluation_summary(folder, fingerprint, engine):

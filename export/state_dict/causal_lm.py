@@ -14,7 +14,7 @@ from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
 
 from drafthead.configs.target_facts import TargetFacts
 from drafthead.errors import InputError
-from drafthead.export.artifact import USUAL_DEPTH, Artifact
+from drafthead.export.artifact import DEFAULT_DEPTH, Artifact
 from drafthead.export.findings import Finding, error
 from drafthead.export.state_dict.adapter import StateDictAdapter, reading_config, tensor_findings
 from drafthead.export.state_dict.eagle import older_rope_keys
@@ -118,7 +118,7 @@ def describe(artifact: Artifact, target: TargetFacts | None, keys: dict[str, Any
     vocab_size, hidden_size = head.weight.shape
     config = DraftModelConfig(
         method="draft_model",
-        depth=artifact.manifest.drafter.depth if artifact.manifest else USUAL_DEPTH,
+        depth=artifact.manifest.drafter.depth if artifact.manifest else DEFAULT_DEPTH,
         hidden_size=hidden_size,
         vocab_size=vocab_size,
         draft_vocab_size=vocab_size,

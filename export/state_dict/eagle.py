@@ -15,7 +15,7 @@ from torch import Tensor
 from drafthead.configs.engines.base import MIN_LAYERS_FOR_PUBLISHED_TAPS
 from drafthead.configs.target_facts import TargetFacts, published_taps
 from drafthead.errors import InputError
-from drafthead.export.artifact import USUAL_DEPTH, Artifact
+from drafthead.export.artifact import DEFAULT_DEPTH, Artifact
 from drafthead.export.state_dict.adapter import OUR_LIMIT, RESTORE, StateDictAdapter, StateDictError
 from drafthead.export.state_dict.vocabulary import OFFSET_MAP, TARGET_MASK, TokenMapAdapter
 from drafthead.models.drafters.base import Drafter
@@ -30,7 +30,7 @@ ROPE_BUFFERS = r".*rotary_emb\..*"  # some trainers save them, and every engine 
 LAYER_MODULES = ("input_layernorm", "hidden_norm", "self_attn", "post_attention_layernorm", "mlp")
 # Keys that engines obey and that no drafter here has, each with the value that changes nothing.
 NEUTRAL_VALUES = {"mlp_bias": False, "is_causal": True, "partial_rotary_factor": 1, "quantization_config": None}
-USUAL_NUM_LAYERS = 32  # of a target about which nothing is known
+ASSUMED_NUM_LAYERS = 32  # of a target about which nothing is known
 
 
 # Tensors.
@@ -155,7 +155,7 @@ def read_config(
     draft_vocab_size: int | None = None,
     window: int | None = None,
     borrows_head: bool = False,
-    depth: int = USUAL_DEPTH,
+    depth: int = DEFAULT_DEPTH,
 ) -> EagleConfig:
     """Return the drafter that a Llama config describes. The keywords are what each format reads in its own way."""
     _require_one_layer(artifact, keys)
@@ -260,7 +260,7 @@ def default_taps(artifact: Artifact, target: TargetFacts | None) -> tuple[int, .
         return published_taps(target.num_layers)
     if taps := artifact.config.get(TAPS):
         return published_taps(max(MIN_LAYERS_FOR_PUBLISHED_TAPS, taps[-1] + 3))
-    return published_taps(USUAL_NUM_LAYERS)
+    return published_taps(ASSUMED_NUM_LAYERS)
 
 
 def named_taps(keys: Mapping[str, Any]) -> list[int]:

@@ -35,7 +35,8 @@ class TokenMapAdapter(StateDictAdapter):
         if self.token_map == OFFSET_MAP:
             target_ids = state_dict["vocabulary"]
             tensors[OFFSET_MAP] = target_ids - torch.arange(len(target_ids))
-            tensors[TARGET_MASK] = torch.isin(torch.arange(self.config.vocab_size), target_ids)  # tells a spoilt map
+            # No engine reads the mask, but `check` compares it with the map to detect damage.
+            tensors[TARGET_MASK] = torch.isin(torch.arange(self.config.vocab_size), target_ids)
         return tensors
 
     def findings(self, weights: Weights) -> Iterator[Finding]:

@@ -1,7 +1,7 @@
 """A predicted speed-up as `eval.json` stores it, and the rules that are applied to one.
 
-`eval/speedup/` makes the prediction, and `export/` chooses by it what to serve. Both take the rules from here, so the
-verdict and the export cannot disagree.
+`eval/speedup/` makes the prediction, and `export/` chooses by it what to serve. Both start from `served_tree`, and the
+verdict is for that. An export leaves it only for a tree that is predicted to be faster still.
 """
 
 from collections.abc import Sequence
@@ -31,13 +31,10 @@ def served_tree(
 ) -> Tree:
     """Return the chain or tree that an export drafts, given what an evaluation predicted to be fastest.
 
-    An engine that runs all heads gets the fastest tree, with a chain through every head. Any other gets a chain, as
-    deep as its settings say. Its export may still swap that for a tree, but only for one that is no slower.
+    An engine that runs all heads gets the fastest tree, with a chain through every head. Any other gets a chain.
     """
-    if not serving.runs_all_heads:
-        return Tree.chain(serving.settings.depth or best_depth or trained_depth)
-    chain = Tree.chain(trained_depth)
-    if fastest_paths and serving.mode and serving.mode.trees:
+    chain = Tree.chain(serving.chain_depth(trained_depth=trained_depth, best_depth=best_depth))
+    if serving.runs_all_heads and fastest_paths and serving.mode and serving.mode.trees:
         return Tree.of([*fastest_paths, *chain.paths])
     return chain
 

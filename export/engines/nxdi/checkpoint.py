@@ -1,7 +1,7 @@
 """NxD Inference's format for each method: how to write it, and how NxDI reads it.
 
-NxDI lends a drafter nothing of the target's, has no token map, and pins transformers 4. Generation 3 runs without NxDI,
-and takes vLLM's format.
+NxDI shares none of the target's weights with a drafter, has no token map, and pins transformers 4. Generation 3 runs
+without NxDI, and takes vLLM's format.
 """
 
 import json

@@ -35,7 +35,7 @@ QWEN3_EAGLE3_ARCHITECTURES = ("Eagle3Qwen3ForCausalLM", "Qwen3ForCausalLM")
 
 
 class VllmEagle3(CheckpointFormat[EagleConfig]):
-    """EAGLE-3, with its reduced head and a token map. vLLM lends it the target's embedding."""
+    """EAGLE-3, with its reduced head and a token map. vLLM shares the target's embedding with it."""
 
     is_importable = True
 
@@ -109,7 +109,7 @@ class VllmEagle3(CheckpointFormat[EagleConfig]):
 
 
 class VllmEagle(CheckpointFormat[EagleConfig]):
-    """EAGLE-1. vLLM lends it the target's embedding, and always uses the target's head."""
+    """EAGLE-1. vLLM shares the target's embedding with it, and always uses the target's head."""
 
     is_importable = True
 
@@ -160,7 +160,7 @@ class VllmEagle(CheckpointFormat[EagleConfig]):
 
 
 class VllmMedusa(CheckpointFormat[MedusaConfig]):
-    """Medusa, with heads over the whole vocabulary: vLLM neither lends the target's head nor loads a reduced one."""
+    """Medusa, with heads over the whole vocabulary: vLLM neither shares the target's head nor loads a reduced one."""
 
     is_importable = True
 

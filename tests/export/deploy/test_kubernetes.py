@@ -14,10 +14,7 @@ from drafthead.export.deploy.launch import Deployment
 from drafthead.export.exporter import export_drafter
 from drafthead.export.opening import open_drafter
 from drafthead.models.drafters.checkpoint import TrainedDrafter
-from support.export_files import (
-    read_container,
-    read_resources,
-)
+from support.export_files import read_container, read_resources
 
 SERVED = [("eagle3", "vllm", 2), ("eagle", "vllm", 2), ("medusa", "vllm", 2)]
 SERVED += [("eagle", "nxdi", 1), ("eagle3", "nxdi", 2), ("eagle3", "nxdi", 3)]
@@ -90,6 +87,16 @@ def test_a_405b_target_gets_one_whole_trainium_machine(deep_run, tmp_path):
     target = drafter.record.target.model_copy(update={"parameters": 405 * 10**9, "num_heads": 128})
     drafter = TrainedDrafter(drafter.network, drafter.record.model_copy(update={"target": target}))
     export_drafter(drafter, "nxdi", tmp_path)
+    claim = read_resources(tmp_path, "speculative")["ResourceClaimTemplate"]
+    assert claim["spec"]["spec"]["devices"]["requests"][0]["exactly"]["count"] == 16
+
+
+def test_more_cores_than_a_trainium_machine_has_are_a_caution(deep_run, tmp_path):
+    drafter = open_drafter(deep_run("draft_model"))
+    target = drafter.record.target.model_copy(update={"num_heads": 128})
+    drafter = TrainedDrafter(drafter.network, drafter.record.model_copy(update={"target": target}))
+    export = export_drafter(drafter, "nxdi", tmp_path, settings=ExportSettings(nxdi={"tensor_parallel": 128}))
+    assert any("asks for 128 cores" in caution for caution in export.cautions)
     claim = read_resources(tmp_path, "speculative")["ResourceClaimTemplate"]
     assert claim["spec"]["spec"]["devices"]["requests"][0]["exactly"]["count"] == 16
 

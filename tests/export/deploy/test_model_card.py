@@ -14,6 +14,7 @@ from huggingface_hub import ModelCard
 from drafthead.configs.sections.target import GenerationSettings
 from drafthead.export.exporter import export_drafter
 from drafthead.export.opening import open_drafter
+from drafthead.export.provenance.stored import stored_evaluation_summary
 from support.export_files import (
     alert_expression,
     card_text,
@@ -69,6 +70,21 @@ def test_any_name_stays_text(deep_run, tmp_path):
     assert re.fullmatch(pattern, f"/srv/{name}")
     assert not re.fullmatch(pattern, f"other-{name}")
     assert f"```` {name} ````" in ModelCard.load(tmp_path / "README.md").text
+
+
+def test_a_name_of_several_lines_adds_nothing_to_the_cards_header_or_headings(deep_run, tmp_path):
+    name = "it's\n---\n# {{ 7 * 7 }}\n---\nü"
+    run = deep_run("eagle3")
+    measured = stored_evaluation_summary(open_drafter(run), "vllm")
+    measured = measured.model_copy(update={"target": f"/srv/{name}", "prompt_set": name})
+    export_drafter(for_target(run, f"/srv/{name}"), "vllm", tmp_path, measured=measured)
+    card = ModelCard.load(tmp_path / "README.md")
+    assert card.data.eval_results[0].dataset_name == name
+    prose = re.sub(r"^```.*?^```$", "", card.text, flags=re.MULTILINE | re.DOTALL)
+    assert "`it's --- # {{ 7 * 7 }} --- ü`" in prose
+    assert "\n---" not in prose
+    assert name in read_container(tmp_path)["command"]
+    assert files_naming(tmp_path, "/srv/") == []
 
 
 def test_the_card_says_that_its_figures_are_a_quantised_targets(deep_run, tmp_path):

@@ -6,9 +6,11 @@ import shlex
 import pytest
 
 from drafthead.configs.loader import load_recipe
+from drafthead.configs.sections.export import ExportSettings
 from drafthead.errors import InputError
 from drafthead.models.decoding.tree import Tree
 from support import tiny
+from support.toy_engine import toy_engine
 
 UNFIXED = ["export.vllm.depth=null", "export.nxdi.depth=null"]
 
@@ -105,6 +107,13 @@ def test_sampled_drafts_reach_vllms_command_and_are_refused_where_no_engine_has_
             load_recipe(
                 recipe_file, ["generation.temperature=1", "eval.drafts=sampled", "export.engines=vllm", setting]
             )
+
+
+@pytest.mark.parametrize(("depths", "expected"), [("any", 5), ("up_to_trained", 3), ("only_trained", 3)])
+def test_the_best_depth_gives_way_to_what_the_engine_can_draft(depths, expected):
+    with toy_engine("eagle3", depths=depths):
+        serving = ExportSettings().serving("toy", "eagle3")
+        assert serving.chain_depth(trained_depth=3, best_depth=5) == expected
 
 
 def test_medusa_cannot_be_served_deeper_than_its_heads(cli, deep_run, recipe_file, tmp_path):

@@ -15,9 +15,7 @@ from drafthead.export.exporter import export_drafter
 from drafthead.export.opening import open_drafter
 from drafthead.models.target.model import load_target
 from support import tiny
-from support.export_files import (
-    card_text,
-)
+from support.export_files import card_text
 from support.runs import edit_json
 
 
@@ -42,9 +40,9 @@ def test_weights_that_changed_in_place_are_named_and_lose_the_old_figures(cli, r
     assert "Acceptance length **" in readme.read_text()
 
     fine_tune(model)
-    assert "The weights of model differ" in cli(*command).out
+    assert "The weights of the served target differ" in cli(*command).out
     assert "Not measured" in readme.read_text()
-    assert "The weights of model differ" in readme.read_text()
+    assert "The weights of the served target differ" in readme.read_text()
 
     assert cli("eval", run, "--limit", 2, "--output", tmp_path / "eval").code == 0
     assert "differ" in cli(*command, "--evaluation", tmp_path / "eval").out
