@@ -53,7 +53,7 @@ def build_context(
 ) -> RunContext:
     """Read and check a run's inputs, and return its context. All ranks must call this.
 
-    `target` is one that the caller has already loaded, and `start` is the opened drafter of `drafter.init`. What is
+    `target` is one that the caller has already loaded, and `init_drafter` is what `drafter.init` names. What is
     quick to check comes first: the target's config, then the server and the sources, then the target's weights.
     """
     if recipe.drafter.init and init_drafter is None:

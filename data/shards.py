@@ -33,6 +33,9 @@ from drafthead.models.target.embed_head import RECORD_FILE, TENSORS_FILE
 
 Settings = dict[str, Any]  # all that a stage's result depends on, by dotted key
 SPEEDS_FILE = "speeds.json"
+# The parsed sources, which `splits.source_cache` replaces or deletes. They are never set aside with the data.
+SOURCE_CACHE_FILE = "source_cache.arrow"
+SOURCE_RECORD_FILE = "source_cache.json"
 _SHARD_FILE = re.compile(r"(train|validation)-\d{5,}\.(json|safetensors|features\.safetensors|replies\.jsonl)")
 
 
@@ -258,15 +261,16 @@ class DataFolder:
         write_versioned(self.manifest, {"day": day, "settings": settings})
 
     def files(self) -> list[Path]:
-        """Return the files that the data stage has written here, but for the manifest. Any other is the user's."""
+        """Return the files that the data stage has written here, but for the manifest and the parsed sources."""
         return sorted(path for path in self.root.glob("*") if self._is_stage_file(path.name) and path.exists())
 
     def leftovers(self) -> list[Path]:
         """Return the temporary files that killed writes have left here."""
         paths = list(self.root.glob(".tmp??????"))  # safetensors has temporary names of its own
+        other_names = (self.manifest.name, SOURCE_CACHE_FILE, SOURCE_RECORD_FILE)
         for path in self.root.glob(".*.partial"):
             final_name = path.name.removeprefix(".").removesuffix(".partial")
-            if self._is_stage_file(final_name) or final_name == self.manifest.name:
+            if self._is_stage_file(final_name) or final_name in other_names:
                 paths.append(path)
         return paths
 

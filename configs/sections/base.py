@@ -76,7 +76,7 @@ Amount = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(not_
 Positive = Annotated[Amount, Field(gt=0)]
 Share = Annotated[Amount, Field(le=1)]  # from 0 to 1
 Name = Annotated[str, Field(min_length=1)]
-PathOrHubId = Annotated[Name, AfterValidator(without_secret)]  # a path or a Hub id
+PathOrHubId = Annotated[Name, AfterValidator(without_secret)]
 Depth = Annotated[Count, Field(le=MAX_DEPTH)]  # of a chain or a tree of drafts
 Nodes = Annotated[Count, Field(le=MAX_NODES)]  # of a tree of drafts
 Degree = Annotated[Count, Field(le=64)]  # of tensor parallelism

@@ -68,9 +68,7 @@ class _Sequence:
         self.key = key
         self.request = request
         self.tokens: list[int] = []
-        self.uniforms: list[float] = uniform_draws(
-            request.prompt, request.max_new_tokens, seed
-        ).tolist()  # one per token
+        self.uniforms: list[float] = uniform_draws(request.prompt, request.max_new_tokens, seed).tolist()
         self.hidden_states: Tensor | None = None  # [positions, final and taps, hidden], on the host
 
     def __len__(self) -> int:

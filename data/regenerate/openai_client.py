@@ -9,6 +9,7 @@ import re
 import ssl
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
 
@@ -22,8 +23,11 @@ if TYPE_CHECKING:
 # A server that has not answered yet gets less patience, as its URL may just be wrong.
 FIRST_CONTACT_SECONDS = 10.0
 FIRST_CONTACT_RETRIES = 2
+# The `openai` client takes a malformed or aborted answer for a success, so `Endpoint.post` asks again, with no pause.
+MALFORMED_ANSWER_RETRIES = 3
 MAX_MESSAGE_LENGTH = 600
 REPLIES_ARE_KEPT = "All replies so far are kept: run again to continue."
+_MISSING_ROUTE_STATUSES = (404, 405, 501)
 _CONTEXT_TOO_SHORT = re.compile(
     r"context.(length|size|window)|maximum (model|allowed( input)?) length|max_model_len", re.IGNORECASE
 )
@@ -59,8 +63,8 @@ class StatusError(RequestError):
 
     def __init__(self, status: int, text: str) -> None:
         super().__init__(f"HTTP {status}: {text}")
-        self.is_missing_route = status in (404, 405, 501)
-        self.is_transient = status in (408, 429) or (status >= 500 and not self.is_missing_route)
+        self.is_missing_route = status in _MISSING_ROUTE_STATUSES
+        self.is_transient = _is_transient(status)
         # Some servers answer 500 to a prompt that they cannot handle.
         self.may_be_the_prompts_fault = status == 500 or not (self.is_transient or self.is_missing_route)
 
@@ -115,6 +119,9 @@ class Endpoint:
 
         Raise `InputError` for a failure that only the user can fix, and `RequestError` for any other.
         """
+        for _ in range(min(self.settings.retries, MALFORMED_ANSWER_RETRIES)):
+            with suppress(MalformedAnswerError):
+                return self._request(self._client, route, body, parse)
         return self._request(self._client, route, body, parse)
 
     def error(self, cause: str, cure: str) -> InputError:
@@ -190,6 +197,16 @@ class Endpoint:
             raise openai.OpenAIError("The endpoint is closed.")
 
 
+def _is_transient(status: int) -> bool:
+    return status in (408, 429) or (status >= 500 and status not in _MISSING_ROUTE_STATUSES)
+
+
+def _retry_only_if_transient(response: Any) -> None:
+    """Keep the `openai` client from retrying 409 and 501, which would be minutes of waiting for the same answer."""
+    if response.is_error and not _is_transient(response.status_code):
+        response.headers["x-should-retry"] = "false"
+
+
 def _parse_models(page: Any) -> list[ListedModel]:
     return [
         ListedModel(name=str(entry["id"]), root=str(entry.get("root") or ""), is_adapter=bool(entry.get("parent")))
@@ -219,7 +236,9 @@ def _new_sync_client(
     # A connection ends with its request, so none has to be closed under a thread that still waits on it.
     limits = type(openai.DEFAULT_CONNECTION_LIMITS)(max_keepalive_connections=0)
     http_client = openai.DefaultHttpxClient(
-        **_direct_connection(), limits=limits, event_hooks={"request": [before_attempt]}
+        **_direct_connection(),
+        limits=limits,
+        event_hooks={"request": [before_attempt], "response": [_retry_only_if_transient]},
     )
     return Client(
         **_destination(address), max_retries=settings.retries, timeout=settings.timeout, http_client=http_client

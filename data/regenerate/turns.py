@@ -92,7 +92,7 @@ class Dialogue:
         self.features.append(reply.features)
 
     def add_logged_answer(self, prompt: Tensor, tokens: list[int], max_length: int) -> None:
-        """Add an answer as the source gives it, as far as it fits. Set `stopped` if the prompt leaves no room."""
+        """Add an answer as the source gives it, as far as it fits. Set `stop_reason` if none of it does."""
         room = max_length - len(prompt)
         if room < SHORTEST_REPLY:
             self.stop_reason = TOO_LONG
@@ -220,7 +220,7 @@ def _walk(dialogue: Dialogue, chat: Chat, settings: DataSettings, advance: OnPro
 def _walk_turns(
     dialogue: Dialogue, chat: Chat, settings: DataSettings, regenerate: bool
 ) -> Generator[_PendingTurn, Reply, int]:
-    """Go through the turns until one gives the dialogue a `stopped`. Return how many got a new reply."""
+    """Go through the turns until one sets the dialogue's `stop_reason`. Return how many got a new reply."""
     conversation = dialogue.conversation
     answer_indices = conversation.answer_indices
     transcript = Transcript(chat, conversation, settings.max_length)

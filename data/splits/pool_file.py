@@ -90,6 +90,11 @@ class PoolFile:
             with suppress(OSError):  # closing tries again to write what a full disk has refused
                 file.close()
 
+    @property
+    def num_bytes(self) -> int:
+        """The size of the file."""
+        return len(self._mapping)
+
     def read(self, indices: list[int]) -> list[Conversation]:
         """Return the conversations at these indices."""
         conversations = []

@@ -1,15 +1,18 @@
 """Read the sources once: one rank builds the pool for its whole machine, and the run folder keeps it for later starts.
 
 The kept copy is used only if the sources' bytes and the settings that read them are the same, and its own checksum
-holds. Anything else, such as a copy that a kill cut short, is simply built again.
+holds. Anything else, such as a copy that a kill cut short, is simply built again. The copy only saves time, so it is
+left out wherever it would take room that the run may need.
 """
 
 import hashlib
 import json
+import shutil
 import tempfile
 from collections import Counter
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,6 +21,7 @@ from pydantic import BaseModel
 from drafthead import __version__
 from drafthead.configs.sections.data import DataSettings
 from drafthead.data.reader.paths import source_files
+from drafthead.data.shards import SOURCE_CACHE_FILE, SOURCE_RECORD_FILE
 from drafthead.data.skipped import Skipped
 from drafthead.data.splits.pool import Pool
 from drafthead.errors import InputError
@@ -25,8 +29,10 @@ from drafthead.files import digest, remove, staged, write_text
 from drafthead.models import ranks
 from drafthead.models.device import process_state
 
-POOL_NAME = "source_cache.arrow"
-RECORD_NAME = "source_cache.json"
+# Larger sources get no copy, and nor does a larger pool. It holds every prompt, however few the run trains on.
+MAX_BYTES = 2e9
+# Of the free disk. This is less than the error of `drafthead plan`, which therefore does not count the copy.
+MAX_DISK_SHARE = 0.01
 # Raise this when a change to the reader or to the pool's file makes the same source give another pool.
 CACHE_VERSION = 1
 
@@ -57,23 +63,23 @@ class PooledSources:
     key: str | None  # names all that the pool depends on, or is None if the pool is not to be kept
 
     def keep_in(self, folder: Path) -> None:
-        """Leave a copy in a run's data folder for later starts, in place of any older one. One rank calls this."""
+        """Leave a copy in a run's data folder if there is room, in place of any older one. One rank calls this."""
         if self.key is not None and _matching_record(folder, self.key):
             return
-        remove(folder / RECORD_NAME)
-        remove(folder / POOL_NAME)
-        if self.key is None:
-            return
-        with suppress(OSError):  # the copy only saves time, so a disk that is too small for it stops nothing
-            with staged(folder / POOL_NAME) as partial:
-                self.pool.file.copy_to(partial)
+        with suppress(OSError):  # a full or read-only disk stops nothing here
+            remove(folder / SOURCE_RECORD_FILE)
+            remove(folder / SOURCE_CACHE_FILE)
+            if self.key is not None and _has_room(folder, self.pool.file.num_bytes):
+                self._write_copy(folder, self.key)
+
+    def _write_copy(self, folder: Path, key: str) -> None:
+        """Write the record before the copy gets its name, so that a failure leaves no copy that is of no use."""
+        with staged(folder / SOURCE_CACHE_FILE) as partial:
+            self.pool.file.copy_to(partial)
             record = _Record(
-                key=self.key,
-                checksum=_checksum(folder / POOL_NAME),
-                skipped=self.unreadable.counts,
-                skipped_at=self.unreadable.places,
+                key=key, checksum=_checksum(partial), skipped=self.unreadable.counts, skipped_at=self.unreadable.places
             )
-            write_text(folder / RECORD_NAME, json.dumps(record.model_dump()))
+            write_text(folder / SOURCE_RECORD_FILE, json.dumps(record.model_dump()))
 
 
 def pool_sources(settings: DataSettings, folder: Path) -> PooledSources:
@@ -106,7 +112,7 @@ def _read_for_this_machine(settings: DataSettings, folder: Path) -> PooledSource
             path = pooled.pool.file.path
             if path is None:
                 with naming_temporary_folder():
-                    path = Path(stack.enter_context(tempfile.TemporaryDirectory()), POOL_NAME)
+                    path = Path(stack.enter_context(tempfile.TemporaryDirectory()), SOURCE_CACHE_FILE)
                     pooled.pool.file.copy_to(path)
                 pooled = PooledSources(Pool.open(path), pooled.unreadable, pooled.key)  # which frees the first file
             handover = _Handover(path, pooled.unreadable, pooled.key)
@@ -121,7 +127,7 @@ def _open_or_read(settings: DataSettings, folder: Path) -> PooledSources:
     record = _matching_record(folder, key) if key else None
     if record:
         unreadable = Skipped(Counter(record.skipped), record.skipped_at)
-        return PooledSources(Pool.open(folder / POOL_NAME), unreadable, key)
+        return PooledSources(Pool.open(folder / SOURCE_CACHE_FILE), unreadable, key)
     unreadable = Skipped()
     pool = Pool.of_sources(settings, unreadable)
     if key and key != _cache_key(settings):  # a source was edited while it was read
@@ -132,20 +138,23 @@ def _open_or_read(settings: DataSettings, folder: Path) -> PooledSources:
 def _cache_key(settings: DataSettings) -> str | None:
     """Return a hash of all that the pool depends on, or None if the sources must be read at each start.
 
-    That is so for a hub dataset and a pipe, whose content is only known by reading it, and for a source with a
-    `limit`, of which far less may be read than would have to be hashed.
+    That is so for a hub dataset and a pipe, whose content is only known by reading it; for a source with a `limit`,
+    of which far less may be read than would have to be hashed; and for sources beyond `MAX_BYTES`.
     """
     if not settings.sources or any(source.limit for source in settings.sources):
         return None
-    checksums = []
-    for source in settings.sources:
-        try:
-            files = source_files(source)
-            if not files or not all(file.is_file() for file in files):
-                return None
-            checksums.append([(str(file), _checksum(file)) for file in files])
-        except (InputError, OSError):  # the reader will explain it
+    try:
+        files_by_source = [source_files(source) for source in settings.sources]
+        all_files = list(chain.from_iterable(files_by_source))
+        has_hub_dataset = not all(files_by_source)
+        has_pipe = not all(file.is_file() for file in all_files)
+        if has_hub_dataset or has_pipe or sum(file.stat().st_size for file in all_files) > MAX_BYTES:
             return None
+        checksums = []
+        for files in files_by_source:
+            checksums.append([(str(file), _checksum(file)) for file in files])
+    except (InputError, OSError):  # the reader will explain it
+        return None
     reading = settings.model_dump(include={"sources", "columns", "max_unusable", "regenerate", "seed"})
     return digest([__version__, CACHE_VERSION, reading, checksums])
 
@@ -153,10 +162,14 @@ def _cache_key(settings: DataSettings) -> str | None:
 def _matching_record(folder: Path, key: str) -> _Record | None:
     """Return the record of the kept pool, if that pool is whole and was made for this key."""
     with suppress(OSError, ValueError):
-        record = _Record.model_validate(json.loads((folder / RECORD_NAME).read_bytes()))
-        if record.key == key and record.checksum == _checksum(folder / POOL_NAME):
+        record = _Record.model_validate(json.loads((folder / SOURCE_RECORD_FILE).read_bytes()))
+        if record.key == key and record.checksum == _checksum(folder / SOURCE_CACHE_FILE):
             return record
     return None
+
+
+def _has_room(folder: Path, num_bytes: int) -> bool:
+    return num_bytes <= min(MAX_BYTES, MAX_DISK_SHARE * shutil.disk_usage(folder).free)
 
 
 def _checksum(path: Path) -> str:

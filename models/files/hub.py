@@ -2,11 +2,12 @@
 
 import json
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import hf_hub_download
+from huggingface_hub import _CACHED_NO_EXIST, hf_hub_download, try_to_load_from_cache
 from huggingface_hub.errors import EntryNotFoundError
 
 from drafthead.configs.sections.base import without_secret
@@ -65,6 +66,8 @@ class Repository:
             path = Path(self.name, file)
             return path if path.is_file() else None
         try:
+            if self._is_known_to_lack(file):
+                return None
             return Path(hf_hub_download(self.name, file, revision=self.revision))
         except EntryNotFoundError:  # The Hub lacks the file, or cannot be reached and the cache lacks it.
             return None
@@ -73,6 +76,15 @@ class Repository:
                 f"{self.name}: no such folder, and the Hugging Face Hub did not give it ({first_line(error)})",
                 "Check the name; a gated or private model needs `hf auth login`.",
             ) from None
+
+    def _is_known_to_lack(self, file: str) -> bool:
+        """Return whether the revision is a commit, which cannot gain files, and the cache records that it lacks this.
+
+        `hf_hub_download` would ask the Hub all the same, and without a network it would retry for a long time.
+        """
+        if not re.fullmatch("[0-9a-f]{40}", self.revision or ""):
+            return False
+        return try_to_load_from_cache(self.name, file, revision=self.revision) is _CACHED_NO_EXIST
 
     def json(self, file: str) -> Any:
         """Return the content of a JSON file, or None if there is no such file."""

@@ -216,6 +216,27 @@ def test_one_prompt_that_is_always_refused_is_skipped(mock, write, fault):
     assert write(mock()) == EXPECTED
 
 
+@pytest.mark.parametrize(("status", "num_requests"), [(409, 2), (500, 42)])
+def test_how_often_a_prompt_that_is_always_refused_is_sent(mock, write, monkeypatch, status, num_requests):
+    monkeypatch.setattr("openai._base_client.MAX_RETRY_DELAY", 0.001)
+    served = mock(fault=lambda _: status)
+    assert write(served, REQUESTS[:1]) == [SKIPPED]
+    assert len(served.seen) == num_requests
+
+
+def test_a_route_that_is_not_implemented_is_not_retried(mock, write):
+    served = mock(fault=lambda _: 501)
+    with pytest.raises(InputError, match="HTTP 501"):
+        write(served, REQUESTS[:1], retries=3)
+    assert len(served.seen) == 1
+
+
+@pytest.mark.parametrize("fault", ["garbage", {"finish_reason": "abort"}], ids=["malformed", "aborted"])
+def test_a_few_broken_answers_in_a_row_cost_no_reply(mock, write, fault):
+    served = mock(fault=lambda request: fault if request.earlier < 3 else None)
+    assert write(served, REQUESTS[:1]) == EXPECTED[:1]
+
+
 def test_a_prompt_is_not_skipped_for_an_outage_that_outlasted_its_retries(mock, write):
     assert write(mock(fault=lambda request: 500 if request.earlier < 2 else None), retries=1) == EXPECTED
 

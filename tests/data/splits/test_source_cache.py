@@ -1,15 +1,22 @@
 """The sources are read once for all ranks and later starts, and a kept copy is never stale."""
 
+import errno
 import json
 import os
+import shutil
 import tempfile
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import pytest
 
 from drafthead.configs.sections.data import DataSettings
+from drafthead.data.replaced import set_data_aside
+from drafthead.data.shards import SOURCE_CACHE_FILE, SOURCE_RECORD_FILE, DataFolder
+from drafthead.data.splits import source_cache
 from drafthead.data.splits.pool import Pool
-from drafthead.data.splits.source_cache import POOL_NAME, RECORD_NAME, pool_sources
+from drafthead.data.splits.source_cache import pool_sources
+from drafthead.run_dir import RunFolder
 from support.runs import contents, on_two_ranks
 from support.tiny import write_jsonl
 
@@ -35,6 +42,7 @@ def start(settings, folder):
     """Pool the sources and keep them, as a run does. Return the pool, and whether the sources were read for it."""
     with patch.object(Pool, "of_sources", wraps=Pool.of_sources) as of_sources:
         pooled = pool_sources(settings, folder)
+    folder.mkdir(parents=True, exist_ok=True)
     pooled.keep_in(folder)
     return pooled, of_sources.called
 
@@ -87,13 +95,13 @@ def test_a_source_that_is_edited_while_it_is_read_is_not_kept(source, folder):
         return of_sources(*arguments)
 
     with patch.object(Pool, "of_sources", edit_and_read):
-        pool_sources(settings_for(source), folder).keep_in(folder)
+        start(settings_for(source), folder)
     source.write_text(original)
     pooled, _ = start(settings_for(source), folder)
     assert prompts_of(pooled) == ["a", "b"]
 
 
-@pytest.mark.parametrize("name", [POOL_NAME, RECORD_NAME])
+@pytest.mark.parametrize("name", [SOURCE_CACHE_FILE, SOURCE_RECORD_FILE])
 @pytest.mark.parametrize("damage", ["cut", "deleted"])
 def test_a_damaged_copy_is_rebuilt(source, folder, name, damage):
     start(settings_for(source), folder)
@@ -110,6 +118,50 @@ def test_a_source_with_a_limit_is_not_kept_and_leaves_no_older_copy(source, fold
     start(settings_for(source), folder)
     start(settings_for(source, sources=[{"path": str(source), "limit": 1}]), folder)
     assert contents(folder) == {}
+
+
+def test_large_sources_are_neither_hashed_nor_kept(source, folder, monkeypatch):
+    start(settings_for(source), folder)
+    monkeypatch.setattr(source_cache, "MAX_BYTES", source.stat().st_size - 1)
+    pooled, _ = start(settings_for(source), folder)
+    assert pooled.key is None
+    assert contents(folder) == {}
+
+
+def test_a_pool_that_is_far_larger_than_its_sources_is_not_kept(source, folder, monkeypatch):
+    monkeypatch.setattr(source_cache, "MAX_BYTES", source.stat().st_size)
+    start(settings_for(source), folder)
+    assert contents(folder) == {}
+
+
+@pytest.mark.parametrize(("room_in_copies", "is_kept"), [(99, False), (101, True)])
+def test_the_copy_takes_at_most_a_hundredth_of_the_free_disk(source, folder, monkeypatch, room_in_copies, is_kept):
+    num_bytes = pool_sources(settings_for(source), folder).pool.file.num_bytes
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=room_in_copies * num_bytes))
+    start(settings_for(source), folder)
+    assert (folder / SOURCE_CACHE_FILE).exists() == is_kept
+
+
+@pytest.mark.parametrize(("step", "code"), [("remove", errno.EROFS), ("write_text", errno.ENOSPC)])
+def test_a_disk_that_refuses_the_copy_stops_nothing_and_keeps_none_of_it(source, folder, step, code):
+    with patch.object(source_cache, step, side_effect=OSError(code, os.strerror(code))):
+        start(settings_for(source), folder)
+    assert contents(folder) == {}
+
+
+def test_a_copy_that_a_kill_cut_short_counts_as_a_leftover(folder):
+    folder.mkdir(parents=True)
+    partial = folder / f".{SOURCE_CACHE_FILE}.partial"
+    partial.write_bytes(b"prompts")
+    assert DataFolder(folder).leftovers() == [partial]
+
+
+def test_the_copy_is_not_set_aside_with_the_data(source, folder):
+    start(settings_for(source), folder)
+    DataFolder(folder).held_out.touch()
+    run = RunFolder(folder.parent)
+    set_data_aside(run, settings={})
+    assert [path.name for path in contents(run.replaced)] == ["held_out.jsonl"]
 
 
 def test_pooling_alone_leaves_no_file(source, folder, tmp_path, monkeypatch):
@@ -130,4 +182,4 @@ def test_one_rank_reads_for_both_and_bad_input_stops_both(source, tmp_path):
         pooled, error = json.loads((tmp_path / f"rank-{rank}.json").read_text())
         assert pooled == {"reads": reads, "prompts": ["a", "b"], "skipped": {"no known layout": 1}}
         assert error.endswith("typo.jsonl: no such file")
-    assert not list(temporary.rglob(POOL_NAME))
+    assert not list(temporary.rglob(SOURCE_CACHE_FILE))
