@@ -31,34 +31,46 @@ SHOWN_FIGURES = ("ttft_p50", "ttft_p95", "tpot_p50", "latency_p95", "tokens_per_
 
 
 def bench(
-    baseline: Annotated[str | None, typer.Option(metavar="URL", help="Today's server, or its saved result.")] = None,
-    candidate: Annotated[str | None, typer.Option(metavar="URL", help="The new server, or its saved result.")] = None,
-    prompts: Annotated[Path | None, typer.Option(help="A file of prompts. Default: shipped ones.")] = None,
-    limit: Annotated[int | None, typer.Option(min=1, help="Use only the first prompts.")] = None,
-    recipe: Annotated[str | None, typer.Option(help="Sample as this recipe or run does. Default: greedy.")] = None,
-    max_new_tokens: Annotated[int | None, typer.Option(min=2, help="The longest reply. Default: 128.")] = None,
+    baseline: Annotated[
+        str | None, typer.Option(metavar="URL", help="The server that you run today, or a saved result of it.")
+    ] = None,
+    candidate: Annotated[
+        str | None, typer.Option(metavar="URL", help="The server that may replace it, or a saved result of that.")
+    ] = None,
+    prompts: Annotated[Path | None, typer.Option(help="The file of prompts to send. Default: shipped ones.")] = None,
+    limit: Annotated[int | None, typer.Option(min=1, help="Use only this many prompts, from the start.")] = None,
+    recipe: Annotated[
+        str | None, typer.Option(help="A recipe or run folder whose sampling settings to use. Default: greedy.")
+    ] = None,
+    max_new_tokens: Annotated[int | None, typer.Option(min=2, help="The most tokens in a reply. Default: 128.")] = None,
     concurrency: Annotated[
-        str | None, typer.Option(metavar="N,...", help="Requests in flight at each load. Default: 1,8,32.")
+        str | None, typer.Option(metavar="N,...", help="The numbers of simultaneous requests to test. Default: 1,8,32.")
     ] = None,
     repeats: Annotated[
         int | None,
-        typer.Option(min=3, max=1000, help="Repeats of each load before the first look at the result. Default: 6."),
+        typer.Option(min=3, max=1000, help="How often each concurrency is measured at least. Default: 6."),
     ] = None,
     max_repeats: Annotated[
-        int | None, typer.Option(min=3, help="The most repeats of a load whose verdict noise still hides. Default: 48.")
+        int | None,
+        typer.Option(
+            min=3, help="How often a concurrency is measured at most, while noise hides the verdict. Default: 48."
+        ),
     ] = None,
     model: Annotated[str | None, typer.Option(help="The model to ask for. Default: each server's first.")] = None,
-    timeout: Annotated[float, typer.Option(help="Seconds that one whole reply may take.")] = 120,
-    guardrails: Annotated[Path | None, typer.Option(help="A YAML file of lines like `latency_p95: 10%`.")] = None,
+    timeout: Annotated[float, typer.Option(help="The seconds that one whole reply may take.")] = 120,
+    guardrails: Annotated[
+        Path | None,
+        typer.Option(help="A YAML file that says how much worse the candidate may be, as in `latency_p95: 10%`."),
+    ] = None,
     price: Annotated[
-        float | None, typer.Option(help="The hourly price of one server, which gives the cost of tokens.")
+        float | None, typer.Option(help="The hourly price of one server, to work out the cost of tokens.")
     ] = None,
     output: Annotated[
-        Path | None, typer.Option(file_okay=False, help="A folder for the report and each side's result.")
+        Path | None, typer.Option(file_okay=False, help="The folder to write the report and each server's result to.")
     ] = None,
     as_json: flags.AsJson = False,
 ) -> None:
-    """A/B test two OpenAI-compatible servers. Exits with 0 for go, and 1 for no-go or inconclusive."""
+    """A/B test two OpenAI-compatible servers. Exit with 0 for go, and 1 for no-go or inconclusive."""
     from drafthead.eval.bench.comparison import compare_sides
     from drafthead.eval.bench.report import save_result, summary_json
     from drafthead.eval.report.output_dir import require_replaceable_results
@@ -213,6 +225,6 @@ def _print_verdict(result: "BenchResult", output: Path | None) -> None:
 
     verdict = verdict_of(result)
     lines = [f"- {finding}" for finding in verdict.findings]
-    lines.append(f"Report: {output / REPORT}" if output else "With --output, a report holds every figure.")
+    lines.append(f"The report is in {output / REPORT}." if output else "Pass --output DIR to get the whole report.")
     console().print(safe_text(verdict.headline, "bold"))
     console().print(safe_text("\n".join(lines)))

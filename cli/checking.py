@@ -70,7 +70,7 @@ def check(
     if export_in_run.is_dir():
         path = export_in_run
     if trained_folder(path):
-        problem = f"It is in drafthead's own format, which {spec.title} does not read"
+        problem = f"The drafter is in drafthead's own format, which {spec.title} does not read"
         findings = [error("format", problem, f"Write its export with `drafthead export --engine {engine}`.")]
         return CheckReport(artifact=str(path), engine=engine, passed=False, findings=findings, target=None, probe=None)
 
@@ -139,8 +139,8 @@ def _judge(acceptance_length: float, depth: int, *, is_proven: bool) -> list[Fin
         cure = (
             "Check its target, taps and token map against its training, or try --prompts like those it was trained on."
         )
-        return [error("probe", f"It is broken or untrained: {figure}, hardly above guessing", cure)]
+        return [error("probe", f"The drafter is broken or untrained: {figure}, hardly above guessing", cure)]
     if acceptance_length < WEAK_BELOW:
         cure = "Train it on more of your own traffic, or measure it on that with `drafthead eval`."
-        return [warning("probe", f"It works, but is weak: {figure}", cure)]
+        return [warning("probe", f"The drafter works, but is weak: {figure}", cure)]
     return []

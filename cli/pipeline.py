@@ -12,6 +12,7 @@ from drafthead.data.context import RunContext
 from drafthead.eval.report.output_dir import require_replaceable_results
 from drafthead.eval.report.render import REPORT
 from drafthead.eval.result import Evaluation
+from drafthead.eval.speedup import why_not_served
 from drafthead.export.exporter import Export, export_drafter, refresh_export
 from drafthead.export.provenance.measured import summarize_evaluation
 from drafthead.files import digest
@@ -66,7 +67,10 @@ def _evaluate(context: RunContext, drafter: TrainedDrafter, tracking: Tracking, 
     key = _evaluation_key(job, drafter)
     stored = Evaluation.load(folder, drafter.fingerprints)
     if stored and stored.key == key and (folder / REPORT).exists():
-        return stored
+        # The key leaves out the export settings that only decide whether an engine serves the drafter.
+        engine_refusal = why_not_served(stored, drafter.record.target, drafter.network, recipe.export)
+        if stored.engine_refusal == engine_refusal:
+            return stored
 
     require_replaceable_results(folder, command="eval")
     (evaluation,) = job.run(_evaluation_target(context, drafter), folder, progress).values()

@@ -29,12 +29,20 @@ def plan(
     name: flags.RecipeName,
     overrides: flags.Overrides = None,
     accelerator: Annotated[
-        str | None, typer.Option(help=f"One of: {', '.join(ACCELERATORS)}. Default: the recipe's, or this machine.")
+        str | None,
+        typer.Option(
+            help=f"The hardware to plan for: {', '.join(ACCELERATORS)}. Default: the recipe's, or this machine."
+        ),
     ] = None,
     devices: Annotated[int, typer.Option(min=1, max=4096, help="The number of accelerators.")] = 1,
-    reply_tokens: Annotated[int | None, typer.Option(min=2, help="A reply's mean length. Default: its limit.")] = None,
+    reply_tokens: Annotated[
+        int | None, typer.Option(min=2, help="The mean number of tokens in a reply. Default: the recipe's limit.")
+    ] = None,
     disk_speed: Annotated[
-        float | None, typer.Option(min=0.001, help="The GB/s of the disk under `output`, for all ranks. Default: 1.")
+        float | None,
+        typer.Option(
+            min=0.001, help="The speed in GB/s of the disk that holds `output`, which all ranks share. Default: 1."
+        ),
     ] = None,
     as_json: flags.AsJson = False,
 ) -> None:
@@ -66,11 +74,11 @@ def plan(
 def _run_lines(report: Report) -> Iterator[str]:
     device = report["device"]
     tokens = report["tokens"]
-    with_fsdp = ", with FSDP" if report["fsdp"] else ""
+    with_fsdp = " and FSDP" if report["fsdp"] else ""
     parameters = [f"{name} {_abbreviated(count, COUNT_UNITS)}" for name, count in report["parameters"].items()]
     num_tokens = _abbreviated(tokens["tokens"], COUNT_UNITS)
     yield f"{report['method']} for {report['target']}"
-    yield f"On {device['count']} x {device['name']}, features {report['features']}{with_fsdp}"
+    yield f"On {device['count']} x {device['name']}, with {report['features']} hidden states{with_fsdp}"
     yield f"Parameters: {', '.join(parameters)}"
     yield "Settings"
     for key, value in report["settings"].items():

@@ -47,7 +47,8 @@ def show_data(data: PreparedData, run: RunFolder) -> None:
         f"The drafter learns from the {counts.supervised_tokens:,} that are in replies."
     )
     _print_authors(counts.written_tokens, counts.logged_tokens, DataFolder(run.data).settings() or {})
-    _print_lines(f"A length limit cut {count_of(counts.cut_replies, 'reply', 'replies')} short.")
+    if counts.cut_replies:
+        _print_lines(f"A length limit cut {count_of(counts.cut_replies, 'reply', 'replies')} short.")
     for reason, count in counts.skipped.items():
         line = f'Skipped {count:,} for the reason "{reason}".'
         if places := counts.skipped_at.get(reason):
@@ -247,14 +248,14 @@ def _print_verdict(conclusion: Verdict) -> None:
 def _print_training(drafter: TrainedDrafter) -> None:
     training = drafter.training
     line = (
-        f"Trained {drafter.network.config.method} on {training.supervised_tokens:,} reply tokens "
+        f"The {drafter.network.config.method} drafter was trained on {training.supervised_tokens:,} reply tokens "
         f"for {count_of(training.steps, 'step')}."
     )
     if training.validation_acceptance_length is None:
         line += " There were no validation prompts."
     else:
         line += (
-            f" Kept step {training.best_step}, whose acceptance length on the validation prompts "
+            f" The weights of step {training.best_step} were kept. Their acceptance length on the validation prompts "
             f"was {training.validation_acceptance_length:.2f}."
         )
     _print_lines(line)

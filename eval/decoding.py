@@ -94,9 +94,8 @@ class Matching:
 
     def __init__(self, request: Request, settings: GenerationSettings, seed: int) -> None:
         self.settings = settings
-        self.target_uniforms = uniform_draws(
-            request.prompt, request.max_new_tokens, seed
-        )  # one for each token of the reply
+        # There is one for each token of the reply.
+        self.target_uniforms = uniform_draws(request.prompt, request.max_new_tokens, seed)
 
     def choose_drafts(self, logits: Tensor, count: int) -> Tensor:
         """Return `count` draft ids for each row of the drafter's logits."""

@@ -123,6 +123,7 @@ class Evaluation(Scores, frozen=True):
     trees_served: bool  # whether any engine serves this drafter with a tree
     speedup: Speedup | None = None
     speedup_by_engine: dict[str, Speedup] = Field(default={})  # each on the hardware of that engine's manifests
+    engine_refusal: str | None = None  # why the engine of `speedup` cannot serve this drafter, if it cannot
     training_curve: TrainingCurve | None = None
     samples: list[SampleReply] = Field(default=[], exclude=True)  # users' text, so only the report gets it
     key: str = ""  # a digest of its inputs, by which `drafthead run` knows whether it is still current

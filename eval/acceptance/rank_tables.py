@@ -38,9 +38,8 @@ def tabulate(
     ranks = rank_table(drafter, batch, states)
     if sampling:
         # Drawn depth by depth, so that a depth's figure does not change with how many depths are scored.
-        uniforms = (
-            uniform_draws(turn.request.prompt, ranks.numel(), seed=0, stream=ACCEPT_STREAM).view(depth, len(ranks)).T
-        )
+        draws = uniform_draws(turn.request.prompt, ranks.numel(), seed=0, stream=ACCEPT_STREAM)
+        uniforms = draws.view(depth, len(ranks)).T
         hits = sampled_hits(drafter, batch, states, target.teacher, sampling, uniforms)
     else:
         hits = ranks == 0

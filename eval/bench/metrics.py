@@ -48,7 +48,7 @@ FIGURES = {
     "diverged_replies": Figure("replies that diverge from their first tokens", ".1%", worse=MORE_IS_WORSE),
     "garbled_replies": Figure("garbled replies", ".1%", worse=MORE_IS_WORSE),
     "requests": Figure("requests", ",.0f"),
-    "reply_tokens": Figure("mean tokens a reply", worse=LESS_IS_WORSE),
+    "reply_tokens": Figure("mean tokens per reply", worse=LESS_IS_WORSE),
     "cost_per_million_tokens": Figure("cost of a million output tokens", ",.3f"),
     "acceptance_length": Figure("acceptance length", ".3f"),
     "kv_cache_peak": Figure("peak KV-cache use", ".1%"),
@@ -138,7 +138,7 @@ def _total(values: Sequence[float | None]) -> float | None:
     """Return the sum, or None if any value is unknown."""
     if None in values:
         return None
-    return sum(filter(None, values))
+    return sum(value for value in values if value is not None)
 
 
 def _ratio(numerator: float | None, denominator: float | None) -> float | None:

@@ -8,13 +8,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from drafthead.configs.engines.registry import ENGINE_SPECS
 from drafthead.eval.bench.measurement import EngineCounters
 
-COUNTERS = (
-    "rounds",
-    "accepted",
-    "queue_seconds",
-    "queued",
-    "preemptions",
-)  # fields of `MetricNames` and `EngineCounters`
+# These are fields of both `MetricNames` and `EngineCounters`.
+COUNTERS = ("rounds", "accepted", "queue_seconds", "queued", "preemptions")
 KV_CACHE_USAGE = "kv_cache_usage"
 
 # The values of each figure above: one for each engine process of the server.

@@ -31,7 +31,7 @@ TakeRepeats = Callable[[int, Sequence[int]], Sides]
 
 @dataclass(frozen=True)
 class StoppingRule:
-    """Doubles the repeats of each load that cannot tell yet, until there is a verdict or the limit is reached.
+    """Doubles the repeats of each load that is still undecided, until there is a verdict or the limit is reached.
 
     Every look at the intervals is another chance for noise to pass. Doubling keeps the looks few.
     """
@@ -104,7 +104,7 @@ def _take_turns(sides: Sequence["_LiveSide"], concurrency: int, num_repeats: int
     """
     num_done = len(sides[0].repeats_by_load.get(concurrency, []))
     if num_done:
-        progress.note(f"{num_done} repeats at concurrency {concurrency} cannot tell yet: going on to {num_repeats}.")
+        progress.note(f"At concurrency {concurrency}, {num_done} repeats give no verdict. Going on to {num_repeats}.")
     requests_per_repeat = len(sides[0].workload.request_order(concurrency, repeat_index=0))
     num_requests = len(sides) * (num_repeats - num_done) * requests_per_repeat
     with progress.task(f"Concurrency {concurrency}", num_requests) as advance:

@@ -52,7 +52,7 @@ def _headline(result: BenchResult) -> str:
         outcome = "No-go" if result.checks else "Not usable"
         sides = " and the ".join(result.failing_sides)
         margin = _percent(result.margins["error_rate"])
-        return f"{outcome}: the {sides} failed more than {margin} of the requests at a load."
+        return f"{outcome}: the {sides} failed more than {margin} of the requests at some concurrency."
     if not result.checks:
         (side,) = result.sides
         return f"The {side} was measured alone, so there is no verdict yet."
@@ -111,16 +111,16 @@ def _open_checks(result: BenchResult) -> Iterator[str]:
         yield f"Open: {_describe_check(result, check)}"
     if all(check.figure in BROKEN_REPLY_FIGURES for check in open_checks):
         yield (
-            "There are too few prompts to tell wrong replies from a near-tie that flips. "
-            "Measure again with more prompts."
+            "There are too few prompts to tell wrong replies from rounding, which can decide between two almost "
+            "equally likely tokens. Measure again with more prompts."
         )
     elif any(_lag_at(result, check.concurrency) for check in open_checks):
         yield "Give bench a free core, or a lower --concurrency: more repeats do not make up for a late client."
     else:
         repeats = min(result.load_of(check).repeats for check in open_checks)
         yield (
-            f"{repeats} repeats could not tell. Measure both sides again with --repeats {2 * repeats}, with more "
-            "prompts or on a quieter machine; or widen those margins with --guardrails."
+            f"{repeats} repeats were too few to decide. Measure both sides again with --repeats {2 * repeats}, with "
+            "more prompts or on a quieter machine. Or widen those margins with --guardrails."
         )
 
 
@@ -167,9 +167,9 @@ def _reply_warnings(result: BenchResult) -> Iterator[str]:
     worst = max(shares, key=lambda share: share.candidate or 0)
     if worst.candidate:
         yield (
-            f"At a load, {worst.candidate:.1%} of the candidate's greedy replies differ from the baseline's, as do "
-            f"{worst.baseline:.1%} of the baseline's own. In half precision near-ties flip, mostly late in a reply; "
-            "in float32 none should."
+            f"At some concurrency, {worst.candidate:.1%} of the candidate's greedy replies differ from the baseline's. "
+            f"Between its own repeats, {worst.baseline:.1%} of the baseline's differ. In half precision, rounding "
+            "changes some replies, mostly late in the text. In float32 none should differ."
         )
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from itertools import groupby
 
+from drafthead.configs.engines.base import EngineSpec
 from drafthead.configs.engines.registry import ENGINE_SPECS, engines_with_trees
 from drafthead.eval.acceptance.statistics import Acceptance
 from drafthead.eval.report.render import Tone, Verdict
@@ -30,6 +31,7 @@ def verdict(evaluation: Evaluation) -> Verdict:
     findings = [
         *_contamination_findings(evaluation),
         *_loop_findings(evaluation),
+        *_engine_findings(evaluation, speedup),
         *_cost_findings(speedup),
         *_traffic_findings(evaluation),
         *_alternative_findings(evaluation, speedup),
@@ -107,9 +109,17 @@ def better_depth(speedup: Speedup) -> str | None:
 def tree_support(evaluation: Evaluation) -> str:
     """Return a sentence that says which engines serve this drafter with a tree."""
     titles = [engine.title for engine in engines_with_trees(evaluation.method)]
-    if evaluation.trees_served and titles:
-        return f"{' or '.join(titles)} can serve this drafter with a tree."
-    return "No engine serves this drafter with a tree."
+    if not evaluation.trees_served or not titles:
+        return "No engine serves this drafter with a tree."
+    if len(titles) == 1:
+        return f"{titles[0]} can serve this drafter with a tree."
+    # They all have trees for this method, but the evaluation does not record which of them take its target.
+    return f"At least one of {' and '.join(titles)} can serve this drafter with a tree."
+
+
+def _engine_of(speedup: Speedup) -> EngineSpec | None:
+    """Return the engine that the speed-up is for, or None for drafthead's own decoder."""
+    return ENGINE_SPECS.get(speedup.engine) if speedup.engine else None
 
 
 def _headline(evaluation: Evaluation, speedup: Speedup) -> tuple[Tone, str]:
@@ -131,6 +141,10 @@ def _headline(evaluation: Evaluation, speedup: Speedup) -> tuple[Tone, str]:
         return "unsure", f"Too small a gain to count on: {result}"
     if evaluation.trained_on_prompts:
         return "unsure", f"No verdict, because the drafter was trained on prompts that it is scored on: {result}"
+    if evaluation.engine_refusal:
+        return "unsure", f"Promising, but the engine cannot serve this drafter as it is: {result}"
+    if _misses_served_depth(evaluation, speedup):
+        return "unsure", f"Promising, but not at the depth that would be served: {result}"
     if evaluation.judged.prompts < MIN_PROMPTS:
         return "unsure", f"Promising, but on fewer than {MIN_PROMPTS} prompts: {result}"
     lowest_acceptance_length, _ = served.ci95
@@ -160,13 +174,29 @@ def _loop_findings(evaluation: Evaluation) -> Iterator[str]:
         yield f"{_loop_count(evaluation)} The speed-up and the verdict leave them out."
 
 
+def _misses_served_depth(evaluation: Evaluation, speedup: Speedup) -> bool:
+    """Return whether the engine always drafts to the trained depth, and the evaluation stopped short of that."""
+    return speedup.served.all_heads and speedup.served.depth < evaluation.trained_depth
+
+
+def _engine_findings(evaluation: Evaluation, speedup: Speedup) -> Iterator[str]:
+    """Yield each way in which the engine would not run what the speed-up is predicted for."""
+    if evaluation.engine_refusal:
+        yield evaluation.engine_refusal
+    if _misses_served_depth(evaluation, speedup):
+        yield (
+            f"The engine always drafts to the trained depth of {evaluation.trained_depth}, which was not scored. "
+            "Evaluate without --depth."
+        )
+
+
 def _cost_findings(speedup: Speedup) -> Iterator[str]:
     """Yield under what load the drafter pays, how far the prediction can be trusted, and the memory that it takes."""
     yield _paying_concurrencies(speedup)
     if advice := better_depth(speedup):
         yield advice
 
-    engine = ENGINE_SPECS.get(speedup.engine or "")
+    engine = _engine_of(speedup)
     if not speedup.estimated:
         yield "An engine's speed differs from this decoder's, so each export takes the best depth for its own hardware."
     elif engine and engine.estimate_caveat:
@@ -240,7 +270,13 @@ def _alternative_findings(evaluation: Evaluation, speedup: Speedup) -> Iterator[
         f"N-gram lookup needs no training. It yields {evaluation.judged.ngram.acceptance_length:.2f} tokens per round, "
         f"for a speed-up of {speedup.with_range(speedup.chosen_load.ngram_per_token)}"
     )
-    yield f"{ngram}, so try that first." if lookup_is_better(speedup) else f"{ngram}."
+    engine = _engine_of(speedup)
+    if not lookup_is_better(speedup):
+        yield f"{ngram}."
+    elif engine and engine.ngram_rule is None:
+        yield f"{ngram}, but {engine.title} has no n-gram lookup."
+    else:
+        yield f"{ngram}, so try that first."
 
 
 def _risk_findings(evaluation: Evaluation, speedup: Speedup) -> Iterator[str]:

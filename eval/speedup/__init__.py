@@ -6,8 +6,9 @@
 
 from drafthead.configs.accelerators import AcceleratorName, Hardware
 from drafthead.configs.engines.base import EngineSpec
-from drafthead.configs.engines.registry import DEFAULT_ENGINE, ENGINE_SPECS, engine_on
+from drafthead.configs.engines.registry import DEFAULT_ENGINE, ENGINE_SPECS, engine_on, refusal
 from drafthead.configs.sections.export import ExportSettings
+from drafthead.configs.target_facts import TargetFacts
 from drafthead.eval.result import Evaluation
 from drafthead.eval.speedup.roofline import Roofline
 from drafthead.eval.speedup.server_model import AverageRequest, ServerModel
@@ -65,7 +66,24 @@ def with_predictions(
         speedup = _time_locally(evaluation, target, drafter, concurrency)
     else:
         speedup = by_engine[_verdict_engine(accelerator, export).name]
-    return evaluation.model_copy(update={"speedup": speedup, "speedup_by_engine": by_engine})
+    evaluation = evaluation.model_copy(update={"speedup": speedup, "speedup_by_engine": by_engine})
+    engine_refusal = why_not_served(evaluation, target.identity, drafter, export)
+    return evaluation.model_copy(update={"engine_refusal": engine_refusal})
+
+
+def why_not_served(evaluation: Evaluation, target: TargetFacts, drafter: Drafter, export: ExportSettings) -> str | None:
+    """Return why the engine that the evaluation's speed-up is for cannot serve this drafter, or None if it can."""
+    if evaluation.speedup is None or evaluation.speedup.engine is None:
+        return None
+    serving = export.serving(
+        evaluation.speedup.engine,
+        drafter.config.method,
+        target=target,
+        shape=drafter.config.shape,
+        target_samples=evaluation.generation.temperature > 0,
+    )
+    error = refusal(serving, trained=True)
+    return str(error) if error else None
 
 
 def _verdict_engine(accelerator: AcceleratorName | None, export: ExportSettings) -> EngineSpec:

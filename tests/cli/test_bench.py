@@ -19,6 +19,7 @@ from support.browser import MARKUP, needs_browser, opened
 from support.mock_server import MockServer
 from support.runs import contents, edit_json, free_port
 from support.tiny import write_jsonl
+from support.toy_engine import toy_engine
 
 KEY = "sk-planted-0123456789"
 REQUESTS = 24  # of a load, in the runs below
@@ -75,6 +76,39 @@ def test_percentiles_and_engine_figures_of_a_known_server(bench, server):
     assert load["by_task"]["b"]["requests"]["candidate"] == REQUESTS / 2
     assert load["figures"]["acceptance_length"]["baseline"] is None
     assert (done.code, done.json["verdict"], figures["different_replies"]) == (0, "go", 0)
+
+
+class ToyServer(MockServer):
+    """A server that publishes the toy engine's counters, and no queue or pre-emptions."""
+
+    def exposition(self):
+        rounds = (100 + self.finished) * self.rounds
+        return (
+            "# TYPE toy_rounds_total counter\n"
+            f'toy_rounds_total{{toy_model="mock"}} {rounds}\n'
+            "# TYPE toy_kept_total counter\n"
+            f'toy_kept_total{{toy_model="mock"}} {rounds * (self.chunk_tokens - 1)}\n'
+            "toy_cache_fill 0.25\n"
+        )
+
+
+def test_an_outside_engines_counters_reach_the_result_once_it_is_registered(bench, tmp_path):
+    def figures_of(done, side):
+        figures = done.json["loads"][0]["figures"]
+        return [figures[name][side] for name in ("acceptance_length", "kv_cache_peak", "preemptions")]
+
+    # A repeat must last long enough for the cache's gauge to be read during it.
+    with MockServer(chunk_tokens=2) as built_in, ToyServer(chunk_tokens=3, gap=0.02) as toy:
+        unregistered = bench(built_in.url, toy.url)
+        with toy_engine("eagle3"):
+            registered = bench(built_in.url, toy.url)
+    assert figures_of(unregistered, "candidate") == [None, None, None]
+    assert any("shows no drafts" in sentence for sentence in unregistered.json["summary"])
+    assert figures_of(registered, "candidate") == [3, 0.25, None]
+    assert "The baseline's acceptance length is 2.00." in registered.json["summary"]
+    assert "The candidate's acceptance length is 3.00." in registered.json["summary"]
+    assert "<td>2.000</td><td>3.000</td>" in (tmp_path / "out/report.html").read_text()
+    assert bench("out", "out").json == registered.json  # saved sides need no engine
 
 
 def test_both_sides_get_the_same_requests_in_turns(bench, server, tmp_path):

@@ -43,7 +43,7 @@ def test_data_prints_its_counts_and_samples(cli, recipe_file, tmp_path):
     [
         ("data.sources=[missing.jsonl]", ["missing.jsonl", "no such file", "Check the path"]),
         ("data.sources=[empty.jsonl]", ["empty.jsonl", "empty", "at least one prompt"]),
-        ("data.sources=[broken.jsonl]", ["broken.jsonl, line 2", "Mend or delete"]),
+        ("data.sources=[broken.jsonl]", ["broken.jsonl, line 2", "Fix or delete"]),
         ("eval.prompts=broken.jsonl", ["broken.jsonl, line 2"]),
         ("target.model=./no/such/model", ["no/such/model", "Hugging Face id"]),
         ("target.model=.", ["Cannot load the model"]),

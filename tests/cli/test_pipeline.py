@@ -1,10 +1,12 @@
 """`drafthead run`: what it prints, and which stages it keeps when it runs again."""
 
 import json
+import shutil
 
 from drafthead.cli import evaluate as evaluate_command
 from drafthead.configs.loader import load_recipe
-from support.runs import contents
+from drafthead.export.opening import open_drafter
+from support.runs import contents, edit_json
 
 
 def test_a_run_ends_with_its_result_its_files_and_what_to_do_next(cli, recipe_file, tmp_path):
@@ -34,6 +36,37 @@ def test_a_second_run_keeps_finished_stages_and_redoes_a_changed_one(cli, recipe
     assert "Training" not in third.err
     assert json.loads(third.out)["prompts"] == 1
     assert "on 1 prompts" in (tmp_path / "export/vllm/README.md").read_text()
+
+
+def test_an_evaluation_that_names_its_drafter_by_the_old_fingerprint_is_current_and_reaches_the_card(
+    cli, recipe_file, tmp_path
+):
+    run = tmp_path / "run"
+    command = ["run", recipe_file, f"output={run}", "--json"]
+    cli(*command)
+    _, old_fingerprint = open_drafter(run).fingerprints
+    edit_json(run / "eval/eval.json", drafter=old_fingerprint)
+    card = (run / "export/vllm/README.md").read_text()
+    assert "per token at concurrency 1" in card
+    shutil.rmtree(run / "export")
+
+    again = cli(*command)
+    assert json.loads(again.out)["drafter"] == old_fingerprint  # a new evaluation would have today's
+    assert (run / "export/vllm/README.md").read_text() == card
+    assert cli("export", run, "--engine", "vllm", "--output", tmp_path / "export").code == 0
+    assert "per token at concurrency 1" in (tmp_path / "export/README.md").read_text()
+
+
+def test_a_second_run_drops_an_engines_refusal_once_its_cure_is_applied(cli, recipe_file, tmp_path):
+    def run_with(max_model_len):
+        overrides = ["drafter.method=eagle", "eval.accelerator=Trainium2", f"export.nxdi.max_model_len={max_model_len}"]
+        return cli("run", recipe_file, *overrides, f"output={tmp_path}")
+
+    assert "cannot compile for 8192 tokens" in run_with(8192).out
+    assert "Evaluating" not in run_with(8192).err
+    cured = run_with(128)
+    assert cured.code == 0
+    assert "cannot compile" not in cured.out
 
 
 def test_a_second_run_keeps_edited_papers_and_restores_missing_ones(cli, recipe_file, tmp_path):

@@ -8,15 +8,17 @@ import pytest
 
 from drafthead.cli import advice, summaries
 from drafthead.cli.pipeline import run
+from drafthead.configs.sections.export import ExportSettings
 from drafthead.data.chat.conversation import Conversation
 from drafthead.eval.acceptance.statistics import Gain
 from drafthead.eval.evaluation import Options, compare, evaluate
 from drafthead.eval.references import ReplyStore
-from drafthead.eval.report.verdict import ranking, verdict
+from drafthead.eval.report.verdict import ranking, tree_support, verdict
 from drafthead.eval.speedup import predict, with_predictions
 from support import tiny
 from support.evaluating import FixedCosts, fresh_prompts, one_method, use_costs
 from support.runs import training_prompts
+from support.toy_engine import toy_engine
 
 
 @one_method
@@ -86,6 +88,48 @@ def test_the_verdict_and_the_advice_are_for_the_depth_that_is_exported(predicted
     )
     assert "export.vllm.depth=2" in advice.better_alternative(evaluation, evaluation.speedup, "vllm serve target")[-1]
     assert verdict(predicted(draft_seconds=0.3, nxdi={"depth": 5})).tone == "good"
+
+
+@one_method
+def test_a_drafter_is_not_worth_serving_on_an_engine_that_cannot_serve_it(predicted):
+    with toy_engine("eagle3"):
+        assert verdict(predicted(draft_seconds=0.1, engines=["toy"])).tone == "good"
+    with toy_engine("medusa"):
+        conclusion = verdict(predicted(draft_seconds=0.1, engines=["toy"]))
+    assert conclusion.tone == "unsure"
+    assert conclusion.headline.startswith("Promising, but the engine cannot serve this drafter")
+    assert conclusion.findings[0].startswith("ToyServe has no eagle3")
+    with toy_engine("eagle3", only_families=["qwen3"]):
+        conclusion = verdict(predicted(draft_seconds=0.1, engines=["toy"]))
+    assert conclusion.tone == "unsure"
+    assert "for a llama target" in conclusion.findings[0]
+
+
+@one_method
+def test_a_drafter_is_not_worth_serving_at_a_depth_that_its_engine_cannot_stop_at(predicted, trained, target):
+    evaluation = predicted(draft_seconds=0.1)
+    shallow = evaluation.model_copy(update={"by_depth": evaluation.by_depth[:2]})
+    shallow = shallow.model_copy(update={"ngram": shallow.ngram.model_copy(update={"per_depth": [0.1, 0.1]})})
+    with toy_engine("eagle3", depths="only_trained"):
+        assert verdict(predicted(draft_seconds=0.1, engines=["toy"])).tone == "good"
+        conclusion = verdict(with_predictions(shallow, target, trained.network, export=ExportSettings(engines=["toy"])))
+    assert conclusion.tone == "unsure"
+    assert "always drafts to the trained depth of 3" in conclusion.findings[0]
+
+
+@one_method
+def test_ngram_lookup_is_not_recommended_on_an_engine_that_has_none(predicted):
+    with toy_engine("eagle3"):
+        findings = verdict(predicted(draft_seconds=2, engines=["toy"])).findings
+    (finding,) = [finding for finding in findings if finding.startswith("N-gram")]
+    assert finding.endswith("but ToyServe has no n-gram lookup.")
+
+
+@one_method
+def test_of_several_engines_with_trees_none_is_promised_to_take_the_target(stored_evaluation):
+    evaluation = stored_evaluation.model_copy(update={"method": "medusa", "trees_served": True})
+    with toy_engine("medusa", trees=True):
+        assert tree_support(evaluation).startswith("At least one of NxDI and ToyServe")
 
 
 @one_method
