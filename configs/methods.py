@@ -6,7 +6,7 @@ the contract in `models/drafters/base.py`.
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, ClassVar, Literal
 
 from pydantic import AfterValidator, BeforeValidator
 
@@ -24,6 +24,9 @@ class MethodSettings(Section):
 
     Each needs a default, and a field or property of the same name in the method's `DrafterConfig`.
     """
+
+    # The keys that say only how it is trained, so that a warm start may change them. The weights fix all others.
+    training_keys: ClassVar[tuple[str, ...]] = ()
 
     @property
     def switches(self) -> tuple[str, ...]:
@@ -59,7 +62,7 @@ class MethodSpec:
 OPTIONAL_KEYS = (
     "drafter.taps",
     "train.feature_noise",
-    "train.joint",
+    "train.joint",  # only for a method that reads no taps, and trains on all anchors
     "train.lora",
     "train.regression_weight",
     "train.unroll_depth",

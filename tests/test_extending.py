@@ -9,8 +9,10 @@ from torch.testing import assert_close
 from drafthead.cli.pipeline import run
 from drafthead.configs.loader import load_recipe
 from drafthead.export.opening import open_drafter
+from drafthead.train import job
+from drafthead.train.warm_start import plan_run
 from support import tiny, twins
-from support.runs import metrics
+from support.runs import assert_same_training, dying_at, metrics, on_two_ranks
 from support.toy_engine import toy_engine
 from support.toy_method import NAME, ToyDrafter, toy_method
 
@@ -71,6 +73,32 @@ def test_the_trainer_samples_its_anchors_and_weighs_its_depths(recipe, tmp_path,
     weights = torch.exp(-torch.arange(3) / 2)
     losses = torch.tensor([whole[0][f"loss/depth_{depth}"] for depth in (1, 2, 3)])
     assert whole[0]["loss"] == pytest.approx(float(losses @ weights / weights.sum()), rel=1e-4)
+
+
+def test_a_toy_method_resumed_on_two_ranks_in_micro_batches_trains_as_on_one(recipe, recipe_file, target, tmp_path):
+    overrides = [f"drafter.method={NAME}", "drafter.anchors=8", "train.batch_tokens=70", "export.engines=[]"]
+    job.train(plan_run(recipe(*overrides, f"output={tmp_path / 'one'}"), target))
+    with dying_at(5):
+        job.train(plan_run(recipe(*overrides), target))
+    pieces = "train.micro_batch_tokens=8"  # so that a document's sampled anchors take two passes
+    result = on_two_ranks("support.toy_training", recipe_file, *overrides, pieces, f"output={tmp_path / 'run'}")
+    assert "Resuming after step 3" in result.stderr
+    assert_same_training(tmp_path / "one", tmp_path / "run")
+
+
+def test_a_toy_method_is_continued_with_other_anchors_and_another_vocabulary(recipe, toy_run, target, tmp_path):
+    standstill = [f"drafter.init={toy_run}", "train.max_steps=1", "train.learning_rate=1e-12", "export.engines=[]"]
+    assert plan_run(recipe(*standstill), target).recipe.drafter.method_settings.anchors == 8
+
+    changes = ["drafter.anchors=3", "drafter.rebuild_vocabulary=true", "drafter.vocab_size=60"]
+    continued = job.train(plan_run(recipe(*standstill, *changes), target)).network
+    assert continued.config.max_anchors == 3
+    start = open_drafter(toy_run).network
+    old_ids = start.draft_ids(continued.vocabulary)
+    is_kept = old_ids >= 0
+    assert is_kept.sum() > 8
+    tokens = start.vocabulary
+    assert_close(continued.logit_bias(tokens)[:, is_kept], start.logit_bias(tokens)[:, old_ids[is_kept]])
 
 
 def test_a_toy_method_is_planned_with_its_sampled_anchors(cli, recipe_file, toy_run, tmp_path):

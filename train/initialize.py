@@ -39,7 +39,7 @@ def initial_drafter(recipe: Recipe, context: RunContext, dataset: PreparedDatase
     )
     if start:
         new_vocabulary = loss_vocab if settings.rebuild_vocabulary else None
-        drafter = continued_drafter(start, settings.depth, new_vocabulary, target)
+        drafter = continued_drafter(start, settings, new_vocabulary, target)
     else:
         drafter = build(config)
         if not config.borrows_head:

@@ -154,7 +154,8 @@ class Objective(torch.nn.Module):
         """Return one head for all depths, or one for each."""
         if self.frozen_head is not None:
             return [self.frozen_head]
-        return list(dict.fromkeys(self.drafter.head(depth_index) for depth_index in range(depth)))
+        heads = [self.drafter.head(depth_index) for depth_index in range(depth)]
+        return heads[:1] if len(set(heads)) == 1 else heads
 
     def _bias_weights(self, batch: Batch) -> list[Tensor]:
         """Return the trained weights that the drafter's bias on the logits depends on, found by trying one token."""
@@ -218,8 +219,8 @@ class _LogitLoss(torch.autograd.Function):
         written_tokens = batch.next_tokens[grid.rows]
         labels = torch.searchsorted(vocabulary, written_tokens).clamp(max=len(vocabulary) - 1)
         # A token outside the loss vocabulary has no logit here, so its row teaches nothing.
-        is_taught = grid.by_slot(batch.valid) & (vocabulary[labels] == written_tokens)[:, None]
-        scales = depth_scales.where(is_taught.view(-1, batch.depth), 0).view(*is_taught.shape, 1)
+        has_label = grid.by_slot(batch.valid) & (vocabulary[labels] == written_tokens)[:, None]
+        scales = depth_scales.where(has_label.view(-1, batch.depth), 0).view(*has_label.shape, 1)
 
         chunks = _Chunks(objective, grid.by_slot(states.to(objective.dtype)), weights[:num_heads], weights[num_heads:])
         for slots in chunks.slices():
@@ -227,7 +228,7 @@ class _LogitLoss(torch.autograd.Function):
                 targets = objective.teacher_targets(batch.features.final[grid.rows[slots]], labels[slots])
             chunks.add(slots, targets, objective.logit_bias(previous_tokens[slots]), scales[slots])
 
-        losses = chunks.losses * is_taught
+        losses = chunks.losses * has_label
         sums = losses.view(-1, batch.depth).sum(0)
         token_losses = grid.by_anchor(losses)
         ctx.gradients = [grid.by_anchor(chunks.state_gradients), None, *chunks.head_gradients, *chunks.bias_gradients]

@@ -46,7 +46,7 @@ class Optimizer(torch.optim.AdamW):
         groups = [
             _group([weight for weight in weights if weight in muon_weights], muon=True, relative_rate=MUON_RATE),
             _group([weight for weight in weights if weight not in muon_weights and weight.ndim > 1]),
-            _group([weight for weight in weights if weight.ndim == 1], weight_decay=0.0),
+            _group([weight for weight in weights if weight.ndim <= 1], weight_decay=0.0),
         ]
         if settings.joint:
             assert settings.joint.learning_rate is not None

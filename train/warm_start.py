@@ -8,6 +8,7 @@ from torch import Tensor
 
 from drafthead.configs.defaults import with_resolved_defaults
 from drafthead.configs.schema import Recipe
+from drafthead.configs.sections.drafter import DrafterSettings
 from drafthead.data.context import RunContext, build_context, without_saved_defaults
 from drafthead.errors import InputError
 from drafthead.export.opening import open_drafter
@@ -69,6 +70,9 @@ def recipe_for_start(recipe: Recipe, start: Drafter, is_plain_language_model: bo
     config = start.config
     settings = recipe.drafter
     fixed_settings = config.recipe_settings()
+    for key in config.spec.settings.training_keys:
+        if settings.is_given(key):
+            del fixed_settings[key]
     for key, value in fixed_settings.items():
         if settings.is_given(key) and settings.value(key) not in (value, []):
             raise InputError(
@@ -92,14 +96,16 @@ def recipe_for_start(recipe: Recipe, start: Drafter, is_plain_language_model: bo
     return recipe.with_value("drafter.depth", depth)
 
 
-def continued_drafter(start: Drafter, depth: int, vocabulary: Tensor | None, target: TargetEmbedHead) -> Drafter:
-    """Return a copy of `start` for this depth and, if one is given, for this draft vocabulary."""
+def continued_drafter(
+    start: Drafter, settings: DrafterSettings, vocabulary: Tensor | None, target: TargetEmbedHead
+) -> Drafter:
+    """Return a copy of `start` for these settings and, if one is given, for this draft vocabulary."""
     if _has_copy_of_embedding(start, target):
         start = start.without_copy("own_embedding")
     weights = {name: tensor.cpu() for name, tensor in start.state_dict().items()}
-    config = start.config.model_copy(update={"depth": depth})
+    config = start.config.continued(settings)
     if vocabulary is not None:
-        weights |= _heads_for_vocabulary(start, vocabulary, target)
+        weights |= _weights_for_vocabulary(start, vocabulary, target)
         weights["vocabulary"] = vocabulary
         config = config.model_copy(update={"draft_vocab_size": len(vocabulary)})
     drafter = build(config)
@@ -114,20 +120,25 @@ def _has_copy_of_embedding(drafter: Drafter, target: TargetEmbedHead) -> bool:
     return are_related(sample_values(drafter.get_buffer("own_embedding")), sample_values(target.embedding))
 
 
-def _heads_for_vocabulary(start: Drafter, vocabulary: Tensor, target: TargetEmbedHead) -> dict[str, Tensor]:
-    """Return each of a drafter's heads with rows for another vocabulary, on the host.
+def _weights_for_vocabulary(start: Drafter, vocabulary: Tensor, target: TargetEmbedHead) -> dict[str, Tensor]:
+    """Return each weight that has a row for each draft token, with rows for another vocabulary, on the host.
 
-    A token that it had keeps its row. Training has turned and scaled those rows away from the target's, so a new token
-    gets the target's row, changed by the linear map that fits that change best.
+    A token that it had keeps its row. Training has turned and scaled a head's rows away from the target's, so a new
+    token gets the target's row, changed by the linear map that fits that change best. In other weights it gets zeros.
     """
     old_ids = start.draft_ids(vocabulary.to(start.vocabulary.device)).cpu()
     is_kept = old_ids[:, None] >= 0
     old_target_rows = target.teacher.weight[start.vocabulary.cpu()].float().cpu()
     new_target_rows = target.teacher.weight[vocabulary].float().cpu()
-    heads = {}
+    heads = set(start.heads_of_all_depths())
+    weights = {}
     for name in start.draft_head_names():
-        head = start.get_parameter(name).detach().cpu()
-        change = ridge_regression(old_target_rows, head - old_target_rows, ridge=HEAD_FIT_RIDGE)
-        guessed_rows = new_target_rows + new_target_rows @ change.T
-        heads[name] = torch.where(is_kept, head[old_ids], guessed_rows)
-    return heads
+        weight = start.get_parameter(name)
+        old_rows = weight.detach().cpu()
+        if weight in heads:
+            change = ridge_regression(old_target_rows, old_rows - old_target_rows, ridge=HEAD_FIT_RIDGE)
+            guessed_rows = new_target_rows + new_target_rows @ change.T
+        else:
+            guessed_rows = old_rows.new_zeros(())
+        weights[name] = torch.where(is_kept, old_rows[old_ids], guessed_rows)
+    return weights

@@ -76,7 +76,8 @@ class Drafter(nn.Module, ABC):
     @classmethod
     def architecture(cls, settings: DrafterSettings, target: PreTrainedConfig) -> dict[str, Any]:
         """Return the config's fields that follow from the method's own recipe keys and from the target's layers."""
-        return settings.method_settings.model_dump()
+        method_settings = settings.method_settings
+        return method_settings.model_dump() | {"switches": method_settings.switches}
 
     def tie_to_target(self, embedding: Tensor, head: Tensor) -> Self:
         """Move to the device of the target's embedding and head, and use them where the drafter has none of its own."""
@@ -105,7 +106,11 @@ class Drafter(nn.Module, ABC):
         return drafter.eval()
 
     def draft_head_names(self) -> list[str]:
-        """Return the names of the weights with a row for each draft token. Without any, the vocabulary is fixed."""
+        """Return the names of the weights with a row for each draft token. Without any, the vocabulary is fixed.
+
+        By default these are the heads. A method must add any other, such as a table of its `logit_bias`, or a warm
+        start with a rebuilt vocabulary leaves that table's rows with the wrong tokens.
+        """
         if self.config.borrows_head:
             return []
         heads = set(self.heads_of_all_depths())
@@ -122,15 +127,22 @@ class Drafter(nn.Module, ABC):
         """Return the weight [draft vocabulary, hidden] that turns this depth's states into logits."""
 
     def heads_of_all_depths(self) -> list[Tensor]:
-        """Return the distinct heads: one for all depths, or one for each."""
+        """Return the heads of all depths, each only once."""
         return list(dict.fromkeys(self.head(depth_index) for depth_index in range(self.config.depth)))
 
     def logit_bias(self, previous_tokens: Tensor) -> Tensor | None:
-        """Return what is added to the logits [n, draft vocabulary] of the drafts that follow these n target tokens."""
+        """Return what is added to the logits [n, draft vocabulary] of the drafts that follow these n target tokens.
+
+        Keep its tables in `nn.Embedding`s, which Muon leaves to AdamW and the costs count as looked up.
+        """
         return None
 
     def logits(self, states: Tensor, depth_index: int, previous_tokens: Tensor | None = None) -> Tensor:
-        """Return the logits [n, draft vocabulary] of n states. Without `previous_tokens`, they lack `logit_bias`."""
+        """Return the logits [n, draft vocabulary] of n states. Without `previous_tokens`, they lack `logit_bias`.
+
+        Replay and decoding call this. Training does not: it forms the same logits in chunks from `head` and
+        `logit_bias`. So an override that ranks the drafts anew must train its weights in `aux_losses`.
+        """
         head = self.head(depth_index)
         logits = nn.functional.linear(states.to(head.dtype), head)
         bias = None if previous_tokens is None else self.logit_bias(previous_tokens)
@@ -148,10 +160,15 @@ class Drafter(nn.Module, ABC):
         """Return the states [anchors, depth, hidden] from which `batch.labels` would be proposed.
 
         An anchor's states must not depend on which other anchors the batch has, nor on features after its own row.
+        Nor may they depend on `batch.depth`, as shallower chains are scored from slices: a block whose slots see each
+        other is run whole. Every trained weight must get a gradient even without anchors, as other ranks wait for it.
         """
 
     def sample_anchors(self, num_anchors: int, rng: np.random.Generator) -> Sequence[int]:
-        """Return which of a document's anchors a training step uses, ascending: `config.max_anchors`, at random."""
+        """Return which of a document's anchors a training step uses, ascending: `config.max_anchors`, at random.
+
+        The result must follow from the arguments alone. It is asked for twice, once on another thread to count labels.
+        """
         limit = self.config.max_anchors
         if limit is None or num_anchors <= limit:
             return range(num_anchors)

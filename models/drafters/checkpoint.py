@@ -1,12 +1,15 @@
 """A trained drafter with the record of what it was trained for, and its folder on disk."""
 
+import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
+import torch
 from pydantic import BaseModel, ValidationError, computed_field
+from torch import Tensor
 
 from drafthead import __version__
 from drafthead.configs.sections.target import GenerationSettings, TargetSettings
@@ -132,20 +135,16 @@ class TrainedDrafter:
 
     @property
     def fingerprint(self) -> str:
-        """A digest of a sample of every trained weight, which a drafter and its exports share."""
-        return self.fingerprints[0]
+        """A digest of every trained value and of the draft vocabulary, which a drafter and its exports share."""
+        weights = [weight for weight in self.network.identifying_weights() if weight.any()]  # an export may add zeros
+        return digest([[_checksum(weight) for weight in weights], self.network.vocabulary.tolist()])
 
     @property
     def fingerprints(self) -> list[str]:
         """Every fingerprint by which stored files may name this drafter: today's, and that of the first release."""
-        samples = [sample_values(weight) for weight in self.network.identifying_weights()]
-        fingerprints = [digest([values for values in samples if any(values)])]  # an export may add weights of zeros
         weights = self.network.named_parameters()
-        if old_samples := [
-            sample_values(weight) for name, weight in weights if name.startswith(FIRST_RELEASE_PREFIXES)
-        ]:
-            fingerprints.append(digest(old_samples))
-        return fingerprints
+        samples = [sample_values(weight) for name, weight in weights if name.startswith(FIRST_RELEASE_PREFIXES)]
+        return [self.fingerprint, digest(samples)] if samples else [self.fingerprint]
 
     @property
     def is_plain_language_model(self) -> bool:
@@ -227,6 +226,12 @@ def read_model(model_class: type[Stored], path: Path) -> Stored:
     """Read a versioned JSON file as this pydantic model, and report a file that does not fit as damaged."""
     with _validating(path):
         return model_class.model_validate(read_versioned(path))
+
+
+def _checksum(weight: Tensor) -> int:
+    """Return a checksum of all of a weight's values, rounded so that a copy in bfloat16 has the same."""
+    rounded = weight.detach().to(torch.bfloat16).cpu().contiguous()
+    return zlib.crc32(rounded.view(torch.int16).numpy().data)
 
 
 @contextmanager

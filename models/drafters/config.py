@@ -8,6 +8,7 @@ from transformers import PreTrainedConfig
 from drafthead.configs.engines.base import DrafterShape
 from drafthead.configs.methods import METHODS, MethodName, MethodSpec
 from drafthead.configs.sections.base import MAX_DEPTH, Count, Natural
+from drafthead.configs.sections.drafter import DrafterSettings
 
 
 class DrafterConfig(BaseModel, frozen=True, extra="forbid"):
@@ -64,8 +65,13 @@ class DrafterConfig(BaseModel, frozen=True, extra="forbid"):
         return DrafterShape(set(self.switches), self.taps)
 
     def recipe_settings(self) -> dict[str, object]:
-        """Return the keys of the recipe's `drafter` section that these weights fix, with their values."""
+        """Return the keys of the recipe's `drafter` section that this config holds, with their values."""
         settings: dict[str, object] = {"method": self.method, "taps": list(self.taps) or None}
         for name in self.spec.settings.model_fields:
             settings[name] = getattr(self, name)
         return settings
+
+    def continued(self, settings: DrafterSettings) -> Self:
+        """Return the config with which a warm start goes on: this one, with the recipe's depth and training keys."""
+        keys = ("depth", *self.spec.settings.training_keys)
+        return self.model_copy(update={key: settings.value(key) for key in keys})

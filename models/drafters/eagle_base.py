@@ -40,6 +40,7 @@ class EagleBase(AutoregressiveDrafter):
 
     @classmethod
     def architecture(cls, settings: DrafterSettings, target: PreTrainedConfig) -> dict[str, Any]:
+        # The recipe's `norms` are stored among the switches, and have no field.
         return {"layer": layer_like(target), "switches": settings.method_settings.switches}
 
     @torch.no_grad()

@@ -23,6 +23,8 @@ CONFIDENCE_WEIGHT = 0.5
 
 
 class ToySettings(MethodSettings):
+    training_keys = ("anchors",)
+
     anchors: Count = 6
     """The most anchors of a document that a step trains on."""
 
@@ -69,7 +71,7 @@ class ToyDrafter(Drafter):
         self.layers = nn.ModuleList(ToyLayer(hidden_size) for _ in range(NUM_LAYERS))
         self.output = nn.Linear(hidden_size, config.draft_vocab_size, bias=False)
         self.predecessors = nn.Embedding(config.vocab_size, BIAS_RANK)
-        self.successors = nn.Embedding(config.vocab_size, BIAS_RANK)
+        self.successors = nn.Embedding(config.draft_vocab_size, BIAS_RANK)
         self.confidence = nn.Linear(hidden_size, 1)
 
     @classmethod
@@ -81,11 +83,14 @@ class ToyDrafter(Drafter):
         self.output.weight.copy_(head)
         self.successors.weight.mul_(0.01)
 
+    def draft_head_names(self):
+        return [*super().draft_head_names(), "successors.weight"]
+
     def head(self, depth_index):
         return self.output.weight
 
     def logit_bias(self, previous_tokens):
-        return self.predecessors(previous_tokens) @ self.successors(self.vocabulary).T
+        return self.predecessors(previous_tokens) @ self.successors.weight.T
 
     def unroll(self, batch):
         rows = torch.arange(len(batch.tokens), device=batch.tokens.device)

@@ -113,6 +113,16 @@ def test_anchors_with_gaps_are_taught_their_own_rows(target, any_drafter, anchor
     assert_equals_plain_loss(target, any_drafter, "soft", chunk_rows=4, samples=[document], anchor_indices=anchors)
 
 
+@pytest.mark.parametrize("anchors", [None, [0, 4, 9]])
+@TOY_ONLY
+def test_some_depths_may_share_a_head_and_all_heads_a_bias(target, any_drafter, anchors):
+    any_drafter.deep_head = torch.nn.Parameter(any_drafter.head(0).detach() / 2)
+    heads = [any_drafter.head(0), any_drafter.deep_head, any_drafter.deep_head]
+    any_drafter.head = heads.__getitem__
+    document = Document.of_reply([5], any_drafter.vocabulary[:12].tolist())
+    assert_equals_plain_loss(target, any_drafter, "soft", chunk_rows=4, samples=[document], anchor_indices=anchors)
+
+
 @EAGLE_ONLY
 def test_a_bias_is_sharpened_with_a_borrowed_head(target, any_drafter):
     any_drafter.bigrams = torch.nn.Embedding(384, 384)

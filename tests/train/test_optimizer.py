@@ -27,6 +27,16 @@ def test_the_rate_warms_up_then_falls_and_is_never_zero():
     assert learning_rate(1, 1, TrainSettings(learning_rate=2, warmup=0)) == 2
 
 
+@pytest.mark.parametrize("any_drafter", ["eagle3"], indirect=True)
+@pytest.mark.parametrize("kind", ["adamw", "muon"])
+def test_a_weight_of_any_shape_is_trained_once(any_drafter, kind):
+    any_drafter.gate = torch.nn.Parameter(torch.ones(()))
+    any_drafter.kernel = torch.nn.Parameter(torch.ones(2, 3, 4))
+    groups = Optimizer(any_drafter, [], TrainSettings(optimizer=kind)).param_groups
+    held = [id(weight) for group in groups for weight in group["params"]]
+    assert sorted(held) == sorted(map(id, any_drafter.parameters()))
+
+
 @EAGLE3_ONLY
 def test_muon_steps_the_hidden_matrices_as_torchs_does_and_adamw_the_rest(drafter):
     initial_weights = copy.deepcopy(drafter.state_dict())

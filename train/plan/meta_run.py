@@ -260,9 +260,9 @@ def _meta_drafter(recipe: Recipe, files: TargetFiles, start: DrafterConfig | Non
     if start is None:
         config = configure(settings, files.facts, files.config.per_layer_config[0])
     elif settings.rebuild_vocabulary:
-        config = start.model_copy(update={"depth": settings.depth, "draft_vocab_size": settings.vocab_size})
+        config = start.continued(settings).model_copy(update={"draft_vocab_size": settings.vocab_size})
     else:
-        config = start.model_copy(update={"depth": settings.depth})
+        config = start.continued(settings)
     embedding = files.skeleton.get_input_embeddings().get_parameter("weight")
     head = files.skeleton.get_output_embeddings().weight
     with torch.device("meta"):

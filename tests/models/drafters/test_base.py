@@ -100,6 +100,15 @@ def test_a_depth_ignores_later_features_and_tokens(target, any_drafter, depth):
 
 
 @torch.no_grad()
+def test_a_depth_is_drafted_alike_however_many_follow_it(target, any_drafter):
+    """An evaluation scores all shallower chains from one unroll, and decoding cuts a reply's last rounds short."""
+    samples = [document_in_vocabulary(any_drafter)]
+    deep = any_drafter.unroll(batch_of(target, any_drafter, samples, 3))
+    shallow = any_drafter.unroll(batch_of(target, any_drafter, samples, 2))
+    assert_close(shallow, deep[:, :2], **CLOSE)
+
+
+@torch.no_grad()
 def test_packed_equals_unpacked(target, any_drafter):
     samples = documents(target, 4)
     packed = batch_of(target, any_drafter, samples)
@@ -139,6 +148,17 @@ def test_the_flops_that_are_logged_are_those_that_are_done(target, any_drafter):
     products = sum(count for name, count in counts.items() if "mm" in str(name) and "bmm" not in str(name))
     text = Text(len(batch.tokens), len(batch.anchors), length=0)  # attention aside
     assert drafter_flops(drafter, depth, *objective.teacher.weight.shape, text) == pytest.approx(products, rel=0.1)
+
+
+@pytest.mark.parametrize("any_drafter", [toy_method.NAME], indirect=True)
+def test_the_teachers_flops_are_counted_at_each_depth_of_sampled_anchors(target, any_drafter):
+    batch = batch_of(target, any_drafter, [document_in_vocabulary(any_drafter)]).select_anchors([0, 4, 8])
+    text = Text(len(batch.tokens), len(batch.anchors), length=0)
+
+    def flops(teacher_width):
+        return drafter_flops(any_drafter, batch.depth, loss_vocab_size=1, teacher_width=teacher_width, text=text)
+
+    assert flops(teacher_width=1) - flops(teacher_width=0) == 2 * len(batch.slot_rows())
 
 
 def test_a_round_takes_a_pass_for_each_depth_or_one_for_a_block(any_drafter):

@@ -31,9 +31,16 @@ def test_the_fingerprint_follows_every_weight(target, any_drafter):
     drafter = trained(any_drafter, target)
     fingerprints = [drafter.fingerprint]
     for weight in any_drafter.parameters():
-        weight.add_(1)
+        weight.view(-1)[0] += 1  # one value only, as training may move few rows of a table
         fingerprints.append(drafter.fingerprint)
     assert len(set(fingerprints)) == len(fingerprints)
+
+
+def test_the_fingerprint_follows_the_draft_vocabulary(target, any_drafter):
+    drafter = trained(any_drafter, target)
+    fingerprint = drafter.fingerprint
+    any_drafter.vocabulary[-1] += 1
+    assert drafter.fingerprint != fingerprint
 
 
 @pytest.mark.parametrize("engine", ["vllm", "nxdi"])
