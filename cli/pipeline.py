@@ -44,8 +44,9 @@ class RunResult:
 def run(recipe: Recipe, force: bool = False, progress: Progress = SILENT) -> RunResult:
     """Run every stage of a recipe, or resume it. `force` replaces a drafter that was trained with other settings."""
     with locked(recipe.output):
-        context = plan_run(recipe)
+        context = plan_run(recipe)  # reads and checks all inputs, and writes nothing
         with Tracking(context.recipe) as tracking:
+            # This runs the data stage too, once it has found that it may train in this folder.
             drafter = train(context, force, progress, tracking)
             free_memory()
             ranks.wait()  # a target that is spread over devices takes every rank's

@@ -55,6 +55,8 @@ def build_context(
 
     `target` is one that the caller has already loaded, and `init_drafter` is what `drafter.init` names. What is
     quick to check comes first: the target's config, then the server and the sources, then the target's weights.
+
+    The recipe is filled in along the way. The engines may change a default, and the data decides lengths and sizes.
     """
     if recipe.drafter.init and init_drafter is None:
         raise InputError("drafter.init has not been opened", "Plan the run with drafthead.train.warm_start.plan_run.")
@@ -64,35 +66,34 @@ def build_context(
     manager = TargetManager(users_recipe.target, RunFolder(users_recipe.output).data, target)
     target_facts = target.identity if target else manager.files.facts
     start_shape = init_drafter.network.config.shape if init_drafter else None
-    recipe, note = fit_engines(users_recipe, target_facts, start_shape)
-    recipe.check_method()
+    fitted_recipe, note = fit_engines(users_recipe, target_facts, start_shape)
+    fitted_recipe.check_method()
 
     folder = DataFolder(manager.folder)
-    probe_server(recipe, folder)
-    sources = Sources.read(recipe)
+    probe_server(fitted_recipe, folder)
+    sources = Sources.read(fitted_recipe)
 
     embed_head = manager.embed_head  # this loads the weights, unless an earlier run has cached what is needed of them
     if init_drafter:
         init_drafter.compare(embed_head.identity)
-    chat = Chat(embed_head, recipe.generation, folder.day())
+    chat = Chat(embed_head, fitted_recipe.generation, folder.day())
     chat.check()
-    target_settings = _target_settings(recipe, manager) | author_settings(recipe, chat, manager)
+    target_settings = _target_settings(fitted_recipe, manager) | author_settings(fitted_recipe, chat, manager)
 
-    token_counter = TokenCounter(recipe, embed_head.tokenizer, embed_head.max_positions)
-    selection = select_data(
-        recipe, sources, manager.files, token_counter, _inherited_history(init_drafter, folder), target_settings
-    )
+    token_counter = TokenCounter(fitted_recipe, embed_head.tokenizer, embed_head.max_positions)
+    ancestors = _inherited_history(init_drafter, folder)
+    selection = select_data(fitted_recipe, sources, manager.files, token_counter, ancestors, target_settings)
     selection.recipe.check_method()  # again, with the depth that was chosen
     if refusal := selection.refusal():
         raise refusal
-    recipe = with_resolved_defaults(selection.recipe, users_recipe)
+    final_recipe = with_resolved_defaults(selection.recipe, users_recipe)
 
     if init_drafter:
         drafter = init_drafter.network.config
     else:
-        drafter = configure(recipe.drafter, embed_head.identity, manager.files.config.per_layer_config[0])
+        drafter = configure(final_recipe.drafter, embed_head.identity, manager.files.config.per_layer_config[0])
     return RunContext(
-        recipe=recipe,
+        recipe=final_recipe,
         target=manager,
         chat=chat,
         selection=selection,

@@ -33,8 +33,9 @@ def prepare_output_dir(context: RunContext, force: bool, progress: Progress) -> 
     trained = trained_settings(run)
     if stored is None:
         _refuse_foreign_files(run, folder)
-    # The training's own record counts, as its data may have been deleted. Its other keys are not this stage's.
-    replaces_training = must_replace(run, trained, wanted=(trained or {}) | context.settings, force=force)
+    # The training's own record counts, as its data may have been deleted. This stage compares only the keys of data.
+    other_settings = {key: value for key, value in (trained or {}).items() if key not in context.settings}
+    replaces_training = must_replace(run, trained, wanted=context.settings | other_settings, force=force)
     stale_files = folder.files() if stored != context.settings else []
     _refuse_replacing_inputs(context.recipe, stale_files)
 

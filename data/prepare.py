@@ -57,7 +57,7 @@ def prepare_data(context: RunContext, force: bool = False, progress: Progress = 
         folder = prepare_output_dir(context, force, progress)
         _require_shared_disk(folder, contents=folder.settings())
         if ranks.is_first():
-            context.selection.pooled.keep_in(folder.root)
+            context.selection.parsed.keep_in(folder.root)
         if context.note:
             progress.note(context.note)
         written = context.target.run_with_whole_target(lambda: _write_data(context, folder, progress))

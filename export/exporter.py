@@ -101,9 +101,10 @@ def export_drafter(
     if evaluation is not None:
         measured = require_evaluation_summary(drafter, engine, user_path(evaluation))
     measured = measured or stored_evaluation_summary(drafter, engine)
-    drafter, measured, target_cautions = served_target.check_served_target(drafter, target, measured)
-    settings = settings or stored_settings(drafter, engine)
-    plan = _plan(drafter, engine, settings, measured, cautions=[*target_cautions, *import_cautions(drafter)])
+    served = served_target.check_served_target(drafter, target, measured)
+    settings = settings or stored_settings(served.drafter, engine)
+    cautions = [*served.cautions, *import_cautions(served.drafter)]
+    plan = _plan(served.drafter, engine, settings, served.measured, cautions)
 
     with staged(folder) as partial:
         _write(plan, partial)
@@ -129,15 +130,20 @@ def refresh_export(
         artifact = Artifact(folder.resolve())
         manifest = _manifest(plan, artifact)
         stored = artifact.manifest
-        if stored is None or _essentials(stored) != _essentials(manifest) or _first_error(artifact, engine):
-            return None
+        if stored is None:
+            return None  # drafthead did not write it
+        if _essentials(stored) != _essentials(manifest):
+            return None  # it is of another drafter, or has other settings
+        if _first_error(artifact, engine):
+            return None  # the engine would not load it as it was meant
     except InputError:
-        return None
+        return None  # it is missing, or cannot be read
 
     documents = _documents(plan, manifest)
     users_files = ownership.foreign_files(folder)
     edited = [name for name in documents if name in users_files]
-    if stored.files is None:  # the first release wrote no checksums, and wrote local paths
+    if stored.files is None:
+        # The first release wrote it, with local paths. It is written anew without them, unless the user has changed it.
         is_changed = edited or ownership.added_files(folder)
         return plan.result(folder, [KEPT_WITH_PATHS]) if is_changed else None
 

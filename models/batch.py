@@ -87,7 +87,10 @@ class Document:
         return len(self.tokens)
 
     def valid(self, depth: int) -> Tensor:
-        """Return [rows, depth]: whether everything from a row's next token to that depth's label is one reply."""
+        """Return whether each row has a label at each depth, as [rows, depth].
+
+        Row t has one at depth k if the tokens t+1 to t+k+1 all belong to a reply. A chain thus ends with its reply.
+        """
         next_is_supervised = torch.cat([self.supervised[1:], self.supervised.new_zeros(depth)])
         windows = next_is_supervised.unfold(0, depth + 1, 1)
         return windows.cummin(dim=1).values[:, 1:]
@@ -142,14 +145,20 @@ class Batch:
         return self.depth if self.has_gaps else 1
 
     def slots(self, depth_index: int) -> slice:
-        """Return the slots of all anchors at one depth. One that is not valid may lie in the slot of another row."""
+        """Return the slots of all anchors at one depth.
+
+        Where an anchor has no label at this depth, its slot may work on an unrelated row. Mask those with `valid`.
+        """
         return slice(depth_index, depth_index + len(self.anchors) * self.slot_stride, self.slot_stride)
 
     def slot_rows(self) -> Tensor:
-        """Return the row [slots] that each slot works on. A slot that no valid depth uses has some anchor's first."""
+        """Return the row [slots] that each slot works on."""
+        # A depth without a label has its anchor's own row. `maximum` moves that on to the row of depth 1, so that every
+        # slot works on a row of a reply.
         first_rows = self.depth_rows[:, :1]
         if self.has_gaps:
             return self.depth_rows.maximum(first_rows).flatten()
+        # Each anchor brings the slot of its depth 1, and the last anchor also those of its other depths.
         beyond_last_anchor = self.depth_rows[-1:, 1:].maximum(first_rows[-1:])
         return torch.cat([first_rows.flatten(), beyond_last_anchor.flatten()])
 

@@ -1,7 +1,8 @@
 """The choices of train.loss: how far a draft distribution is from what it is taught.
 
 Each criterion returns the loss of every prediction together with its gradient at the draft's logits, so that autograd
-need not keep any logits.
+need not keep any logits. To add one, list it in `CRITERIA`, and among the values of `loss` in
+`configs/sections/train.py`.
 """
 
 from collections.abc import Callable
@@ -9,6 +10,8 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from drafthead.configs.sections.train import TrainSettings
 
 LK_DECAY = 3.0  # how soon, as acceptance rises, KL gives way to the rate of rejection
 
@@ -27,7 +30,7 @@ class Criterion(NamedTuple):
     # Takes the draft's log-probabilities [rows, depths, loss vocabulary], which it may overwrite.
     losses_and_gradients: Callable[[Tensor, TeacherTargets], tuple[Tensor, Tensor]]
     needs_probs: bool = True
-    needs_mass: bool = False
+    needs_mass: bool = False  # the teacher's logits are then formed over the target's whole vocabulary
 
 
 def _soft_cross_entropy(log_probs: Tensor, targets: TeacherTargets) -> tuple[Tensor, Tensor]:
@@ -43,18 +46,22 @@ def _hard_cross_entropy(log_probs: Tensor, targets: TeacherTargets) -> tuple[Ten
 
 
 def _lk_hybrid(log_probs: Tensor, targets: TeacherTargets) -> tuple[Tensor, Tensor]:
-    """Compute the hybrid of the LK paper: KL while little is accepted, and then the rate of rejection itself."""
-    probs = log_probs.exp()
+    """Compute the hybrid of the LK paper: KL while little is accepted, and then the rate of rejection itself.
+
+    The KL is to the target's distribution over the loss vocabulary. Acceptance is against its true probabilities, as an
+    engine verifies with those.
+    """
+    draft_probs = log_probs.exp()
     divergence = (torch.xlogy(targets.probs, targets.probs) - targets.probs * log_probs).sum(-1, keepdim=True)
-    target_probs = targets.probs * targets.mass  # as they are in the target's whole vocabulary
-    acceptance = torch.minimum(probs, target_probs).sum(-1, keepdim=True)
-    kl_weight = torch.exp(-LK_DECAY * acceptance)
+    true_probs = targets.probs * targets.mass
+    acceptance = torch.minimum(draft_probs, true_probs).sum(-1, keepdim=True)
+    kl_weight = torch.exp(-LK_DECAY * acceptance)  # the gradient treats it as a constant
     losses = kl_weight * divergence + (1 - kl_weight) * (1 - acceptance)
 
     # Acceptance rises only with the tokens that the draft makes less likely than the target does.
-    too_low = probs.where(probs < target_probs, 0)
-    rejection_gradients = probs * too_low.sum(-1, keepdim=True) - too_low
-    return losses[..., 0], kl_weight * (probs - targets.probs) + (1 - kl_weight) * rejection_gradients
+    too_low = draft_probs.where(draft_probs < true_probs, 0)
+    rejection_gradients = draft_probs * too_low.sum(-1, keepdim=True) - too_low
+    return losses[..., 0], kl_weight * (draft_probs - targets.probs) + (1 - kl_weight) * rejection_gradients
 
 
 CRITERIA = {
@@ -62,3 +69,8 @@ CRITERIA = {
     "hard": Criterion(_hard_cross_entropy, needs_probs=False),
     "lk": Criterion(_lk_hybrid, needs_mass=True),
 }
+
+
+def criterion_of(settings: TrainSettings) -> Criterion:
+    """Return the criterion that these settings choose."""
+    return CRITERIA[settings.loss or "soft"]

@@ -2,6 +2,7 @@
 
 from contextlib import nullcontext
 from dataclasses import replace
+from enum import Enum, auto
 from typing import Any
 
 from accelerate import Accelerator
@@ -46,6 +47,15 @@ OUT_OF_MEMORY_CURE = (
 )
 
 
+class _Action(Enum):
+    """What the stage does with the training that it finds in the run folder."""
+
+    BEGIN = auto()  # there is none, or one with other settings, which is set aside
+    RESTART = auto()  # it was stopped before its first checkpoint, and keeps its id
+    RESUME = auto()  # it has checkpoints
+    KEEP = auto()  # it is finished
+
+
 def train(
     context: RunContext, force: bool = False, progress: Progress = SILENT, tracking: Tracking | None = None
 ) -> TrainedDrafter:
@@ -77,26 +87,22 @@ def _train_in_folder(context: RunContext, force: bool, progress: Progress, track
     checkpoints = Checkpoints(run.checkpoints)
     stored_settings = trained_settings(run)
     settings = _training_settings(context, stored_settings or {})
-    is_outdated = must_replace(run, stored_settings, settings, force)
-    is_finished = not is_outdated and finished_settings(run.drafter) is not None
-    is_untrained = is_outdated or stored_settings is None
-    # A training that was stopped before its first checkpoint keeps its id, if the settings are the same.
-    needs_new_id = is_outdated or (is_untrained and checkpoints.manifest().get("settings") != settings)
+    action = _choose_action(run, checkpoints, stored=stored_settings, wanted=settings, force=force)
 
     data = prepare_data(context, force, progress)
     if data.counts.skipped:
         progress.note(f"Skipped: {data.counts.left_out}.")
-    if is_untrained:
+    if action in (_Action.BEGIN, _Action.RESTART):
         check_coverage(context, data.train, progress)
 
     if ranks.is_first():
         save_recipe(context.recipe, run.recipe)
-        if needs_new_id:
+        if action is _Action.BEGIN:
             set_training_aside(run)
             checkpoints.begin(settings)
     ranks.wait()
 
-    if is_finished:
+    if action is _Action.KEEP:
         progress.note(f"Keeping the finished drafter in {run.drafter}.")
         drafter = TrainedDrafter.load(run.drafter)
     else:
@@ -105,12 +111,24 @@ def _train_in_folder(context: RunContext, force: bool, progress: Progress, track
     ranks.wait()
 
     if ranks.is_first():
-        if not is_finished:
+        if action is not _Action.KEEP:
             replace(drafter, record=record).save(run.drafter, data.history.as_json())
         elif record != drafter.record:
             replace(drafter, record=record).save(run.drafter)
         tracking.log_drafter(drafter.training.id, run.drafter)
     ranks.wait()
+
+
+def _choose_action(
+    run: RunFolder, checkpoints: Checkpoints, *, stored: Settings | None, wanted: Settings, force: bool
+) -> _Action:
+    """Return what to do with the run folder. `stored` is None if it has neither a drafter nor a checkpoint."""
+    if must_replace(run, stored, wanted, force):
+        return _Action.BEGIN
+    if stored is None:
+        was_begun = checkpoints.manifest().get("settings") == wanted
+        return _Action.RESTART if was_begun else _Action.BEGIN
+    return _Action.RESUME if finished_settings(run.drafter) is None else _Action.KEEP
 
 
 def _training_settings(context: RunContext, stored_settings: Settings) -> Settings:

@@ -1,7 +1,11 @@
 """The loss of a micro-batch: a criterion on the draft's logits, and the losses that the method adds to it.
 
 Logits are formed in chunks. Autograd would keep them all until the backward pass, so their gradient is taken along with
-the loss. `models/batch.py` explains the slots by which the chunks go.
+the loss. `models/batch.py` explains the slots by which the chunks go. The criteria themselves are in `criteria.py`.
+
+There are three vocabularies. The *target's* has all tokens. The *draft* vocabulary has those that the drafter can
+propose, and the *loss* vocabulary those that it is taught. The last two are the same for a drafter with a head of its
+own. One that borrows the target's head can propose every token, but is taught only the frequent ones, which is cheaper.
 """
 
 from collections.abc import Iterator, Sequence
@@ -18,7 +22,7 @@ from drafthead.models.device import training_precision
 from drafthead.models.drafters.base import Drafter
 from drafthead.models.parts import compiled, recomputed, wrapping
 from drafthead.models.target.embed_head import Teacher
-from drafthead.train.criteria import CRITERIA, TeacherTargets
+from drafthead.train.criteria import TeacherTargets, criterion_of
 from drafthead.train.sampler import max_anchors_per_pass
 from drafthead.train.target import TrainingTarget
 
@@ -45,16 +49,19 @@ class Objective(torch.nn.Module):
         self.target = target
         self.vocabulary = vocabulary
         self.settings = settings
-        self.criterion = CRITERIA[settings.loss or "soft"]
+        self.criterion = criterion_of(settings)
         self.temperature = settings.teacher_temperature or 1
         self.dtype: torch.dtype = getattr(torch, training_precision(settings.precision, vocabulary.device))
         self.whole_teacher = teacher
         self.teacher = teacher.restricted(vocabulary) if len(vocabulary) < len(teacher.weight) else teacher
         num_teacher_logits = len(teacher.weight) if self.criterion.needs_mass else len(vocabulary)
         self.chunk_rows = chunk_rows(vocabulary.device, num_teacher_logits)
-        # A borrowed head is sharpened like the teacher, so that the target's own state minimises the loss.
-        self.sharpening = teacher.scale / self.temperature
-        self.frozen_head = self.teacher.weight.float() * self.sharpening if drafter.config.borrows_head else None
+        # The teacher's logits are scaled, and divided by the temperature. A borrowed head gets the same factor, so that
+        # a drafter which predicts the target's state exactly has the least loss.
+        self.borrowed_head_scale = teacher.scale / self.temperature
+        self.borrowed_head = None
+        if drafter.config.borrows_head:
+            self.borrowed_head = self.teacher.weight.float() * self.borrowed_head_scale
 
     def trained_state(self) -> dict[str, Tensor]:
         """Return what a checkpoint holds. Frozen weights are left out, and made again as they were made at first."""
@@ -100,23 +107,26 @@ class Objective(torch.nn.Module):
     def forward(
         self, batch: Batch, scales: Tensor, noisy: Batch | None = None, fraction_done: float = 1.0
     ) -> tuple[Tensor, Tensor]:
-        """Return the loss, which is `scales @ sums`, and those sums: that of each depth, and then the target's own.
+        """Return the loss, which is `scales @ sums`, and those sums.
 
-        The drafter reads what the target makes of `noisy` or else of `batch`, and is always taught by `batch`.
+        `scales` and the sums have an entry for each depth, and a last one for the target's own loss. The drafter reads
+        `noisy` if that is given, but is always taught by `batch`.
         """
         depth_scales = scales[:-1]
+        target_scale = scales[-1]
+        # A frozen target hands the batch on with a loss of zero. One that is trained replaces its hidden states.
         inputs, target_loss = self.target(noisy or batch, fraction_done)
         with self.autocast():
             states = self.drafter.unroll(inputs)
         heads = self._heads(batch.depth)
         loss, sums, token_losses = _LogitLoss.apply(  # type: ignore[no-untyped-call]
-            self, batch, depth_scales, states, len(heads), *heads, *self._bias_weights(batch)
+            self, batch, depth_scales, len(heads), states, *heads, *self._bias_weights(batch)
         )
         for aux_loss in self.drafter.aux_losses(states, batch, token_losses, self.settings):
             aux_sums = aux_loss.weight * aux_loss.losses.where(batch.valid, 0).sum(0)
             loss = loss + aux_sums @ depth_scales
             sums = sums + aux_sums.detach()
-        return loss + target_loss * scales[-1], torch.cat([sums, target_loss.detach()[None]])
+        return loss + target_loss * target_scale, torch.cat([sums, target_loss.detach()[None]])
 
     def autocast(self) -> torch.autocast:
         """Return the context in which products are formed in the training precision."""
@@ -146,14 +156,14 @@ class Objective(torch.nn.Module):
         """Return the drafter's bias [rows, loss vocabulary], on the scale of the head that the loss uses."""
         with torch.enable_grad(), self.autocast():
             bias = self.drafter.logit_bias(previous_tokens)
-            if bias is None or self.frozen_head is None:
+            if bias is None or self.borrowed_head is None:
                 return bias
-            return bias[:, self.vocabulary] * self.sharpening
+            return bias[:, self.vocabulary] * self.borrowed_head_scale
 
     def _heads(self, depth: int) -> list[Tensor]:
         """Return one head for all depths, or one for each."""
-        if self.frozen_head is not None:
-            return [self.frozen_head]
+        if self.borrowed_head is not None:
+            return [self.borrowed_head]
         heads = [self.drafter.head(depth_index) for depth_index in range(depth)]
         return heads[:1] if len(set(heads)) == 1 else heads
 
@@ -171,7 +181,16 @@ class Objective(torch.nn.Module):
 
 
 class _Grid:
-    """Lays the predictions of a batch out as [slots, columns], so that those of one slot share what they are taught."""
+    """Lays the predictions of a batch out as [slots, columns], so that those of one slot share what they are taught.
+
+    Column k holds the prediction that reaches the slot at depth index k. For anchors a, b and c at a depth of 2:
+
+        slot      0   1   2   3
+        column 0  a   b   c   -
+        column 1  -   a   b   c
+
+    Anchors with gaps share no slot, so their grid may be flat: one column, with a slot for each prediction.
+    """
 
     def __init__(self, batch: Batch, num_heads: int) -> None:
         self.batch = batch
@@ -187,6 +206,10 @@ class _Grid:
         for depth_index in range(self.batch.depth):
             by_slot[self.batch.slots(depth_index), depth_index] = by_anchor[:, depth_index]
         return by_slot
+
+    def by_depth(self, by_slot: Tensor) -> Tensor:
+        """View [slots, columns] as [n, depth]: a flat grid gets a row for each anchor, and any other is unchanged."""
+        return by_slot.view(-1, self.batch.depth)
 
     def by_anchor(self, by_slot: Tensor) -> Tensor:
         """Undo `by_slot`."""
@@ -205,8 +228,8 @@ class _LogitLoss(torch.autograd.Function):
         objective: Objective,
         batch: Batch,
         depth_scales: Tensor,
-        states: Tensor,
         num_heads: int,
+        states: Tensor,
         *weights: Tensor,
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Return the loss, its unscaled sum at each depth, and that of each prediction [anchors, depth].
@@ -220,7 +243,7 @@ class _LogitLoss(torch.autograd.Function):
         labels = torch.searchsorted(vocabulary, written_tokens).clamp(max=len(vocabulary) - 1)
         # A token outside the loss vocabulary has no logit here, so its row teaches nothing.
         has_label = grid.by_slot(batch.valid) & (vocabulary[labels] == written_tokens)[:, None]
-        scales = depth_scales.where(has_label.view(-1, batch.depth), 0).view(*has_label.shape, 1)
+        scales = depth_scales.where(grid.by_depth(has_label), 0).view(*has_label.shape, 1)
 
         chunks = _Chunks(objective, grid.by_slot(states.to(objective.dtype)), weights[:num_heads], weights[num_heads:])
         for slots in chunks.slices():
@@ -229,18 +252,21 @@ class _LogitLoss(torch.autograd.Function):
             chunks.add(slots, targets, objective.logit_bias(previous_tokens[slots]), scales[slots])
 
         losses = chunks.losses * has_label
-        sums = losses.view(-1, batch.depth).sum(0)
+        sums = grid.by_depth(losses).sum(0)
         token_losses = grid.by_anchor(losses)
-        ctx.gradients = [grid.by_anchor(chunks.state_gradients), None, *chunks.head_gradients, *chunks.bias_gradients]
+        ctx.gradients = [grid.by_anchor(chunks.state_gradients), *chunks.head_gradients, *chunks.bias_gradients]
         ctx.mark_non_differentiable(sums, token_losses)
         ctx.set_materialize_grads(False)
         return (sums * depth_scales).sum(), sums, token_losses
 
     @staticmethod
     def backward(ctx: Any, *output_gradients: Tensor) -> tuple[Tensor | None, ...]:
-        gradients = vars(ctx).pop("gradients")  # autograd copies a gradient that something else still holds
-        scaled = [None if gradient is None else gradient.mul_(output_gradients[0]) for gradient in gradients]
-        return None, None, None, *scaled
+        """Return a gradient for each argument of `forward`. Only `states` and `weights` have one."""
+        gradients = ctx.gradients
+        del ctx.gradients  # autograd would copy a gradient that something else still holds
+        loss_gradient = output_gradients[0]
+        scaled = [None if gradient is None else gradient.mul_(loss_gradient) for gradient in gradients]
+        return None, None, None, None, *scaled
 
 
 class _Chunks:

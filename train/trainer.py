@@ -162,8 +162,9 @@ class Trainer:
         if position.step == 0:
             return
         progress.note(f"Resuming after step {position.step} of {len(self.steps)}.")
+        # If the best checkpoint has been deleted, `Checkpoints.resume` names this one the best, but knows no score.
         if position.best_step == position.step and position.best_acceptance_length is None:
-            self._validate()  # this checkpoint has taken the place of the best one, which was deleted
+            self._validate()
 
     def _start_loading(self, steps: range) -> tuple[Iterator[Batch], Iterator[Tensor]]:
         """Return this rank's batches for these steps, and each step's label counts. Both are read one ahead."""
@@ -216,19 +217,20 @@ class Trainer:
         # The step's only wait for the device: one copy brings all figures to the host.
         loss_sums = self.accelerator.reduce(loss_sums, "sum")
         on_host = torch.cat([loss_sums, gradient_norm.to(loss_sums)[None]]).cpu()
-        loss_sums = on_host[:-1]
+        loss_sums, gradient_norm = on_host.split([len(loss_sums), 1])
+        depth_sums, target_sum = loss_sums.split([self.unroll_depth, 1])
         metrics = {
             "loss": float((loss_sums * loss_scales).sum()),
-            "gradient_norm": float(on_host[-1]),
+            "gradient_norm": float(gradient_norm),
             "learning_rate": rate,
         }
         if not math.isfinite(metrics["loss"] + metrics["gradient_norm"]):
             self.target.require_finite_hidden_states(documents)  # they reach the loss, so this check covers them too
             raise _not_finite_error("The loss or its gradient is", self.position.step)
-        for depth, loss in enumerate((loss_sums[:-1] / label_counts).tolist(), start=1):
+        for depth, loss in enumerate((depth_sums / label_counts).tolist(), start=1):
             metrics[f"loss/depth_{depth}"] = loss
         if self.settings.joint:
-            metrics["loss/target"] = float(loss_sums[-1] * loss_scales[-1])
+            metrics["loss/target"] = float(target_sum * loss_scales[-1])
         self._meter.add_step(
             lengths=[self.lengths[index] for index in documents],
             num_anchors=int(label_counts[0]),

@@ -1,4 +1,8 @@
-"""`drafter.init`: continue a drafter that exists, whoever trained it."""
+"""What a run starts from: new weights, or the drafter of `drafter.init`, whoever trained it.
+
+`plan_run` is the first step of every run. It is here because a drafter that is continued decides part of the recipe,
+and so must be opened before anything else is checked.
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace

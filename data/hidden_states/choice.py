@@ -20,10 +20,12 @@ from drafthead.progress import Progress
 
 
 class _RowCounts(NamedTuple):
-    cached: int  # of the training and the validation set
-    per_epoch: int
-    unwritten: int
-    uncomputed: int
+    """The numbers of rows that decide whether a cache pays."""
+
+    cached: int  # that the whole cache would hold: those of the training and the validation set
+    per_epoch: int  # of the training set
+    unwritten: int  # that are not on the disk yet
+    uncomputed: int  # of the unwritten ones, those that need a pass of the target just for the cache
 
 
 def prepare_source(context: RunContext, folder: DataFolder, progress: Progress) -> type[HiddenStateSource]:
@@ -60,7 +62,7 @@ def should_cache_while_generating(context: RunContext, folder: DataFolder, max_r
     if settings.features != "auto":
         return False
     generates_here = settings.regenerate and not settings.server
-    uncomputed = 0 if generates_here else max_rows
+    uncomputed = 0 if generates_here else max_rows  # writing a reply computes its hidden states anyway
     rows = _RowCounts(cached=max_rows, per_epoch=max_rows, unwritten=max_rows, uncomputed=uncomputed)
     return _is_worth_caching(context, folder, rows)
 

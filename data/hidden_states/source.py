@@ -6,8 +6,15 @@ A batch gets its hidden states in two steps, and a source does its work in which
    or a network, and must give the device no work.
 2. `complete` runs on the training thread, once the batch is on the device. It is for computing.
 
-To add a source, subclass `HiddenStateSource` in a file of this folder, and return the class from
-`choice.prepare_source`. Training asks a source nothing but what is declared here.
+Training asks a source nothing but what is declared here. To add one:
+
+1. Subclass `HiddenStateSource` in a file of this folder.
+2. Add its name to the values of `features` in `configs/sections/data.py`, and return the class for that name from
+   `choice.prepare_source`.
+3. Tell `train/plan/estimate.py` what it costs. The planner knows only a live target and a cache.
+
+The cache is filled by the loaded target, not through a source. And a run loads the whole target once, to take its
+embedding and head, unless its folder holds those already: see `models/target/manager.py`.
 """
 
 from abc import ABC, abstractmethod

@@ -4,7 +4,11 @@ A source goes through three steps, each with its own modules:
 
 1. `paths` lists its files.
 2. `files` reads their records, through `json_records`, `csv_records` or `arrow_records`.
-3. `schemas` turns a record into a conversation, after `columns` has applied the user's column names.
+3. `schemas` turns a record into a conversation, after `columns` has applied the user's column names. It tells the
+   layouts of records apart, and `messages` reads each message of a chat: its role, its parts and its tool calls.
+
+A run keeps what it has read. So if a change makes the same file read differently, raise `CACHE_VERSION` in
+`data/splits/source_cache.py`.
 """
 
 import logging

@@ -17,7 +17,7 @@ from drafthead.data.splits.first_release import SPLIT_KEY, WordSplitter, is_from
 from drafthead.data.splits.history import History
 from drafthead.data.splits.lengths import LengthLosses, LengthSurvey, TokenCounter, begins_with_thinking
 from drafthead.data.splits.pool import Indices, Pool
-from drafthead.data.splits.source_cache import PooledSources, pool_sources
+from drafthead.data.splits.source_cache import ParsedSources, parse_sources
 from drafthead.data.splits.splitter import VERSION, Split, Splitter, evaluation_prompts
 from drafthead.errors import InputError
 from drafthead.files import digest, read_versioned
@@ -31,7 +31,7 @@ from drafthead.run_dir import TRAINING_RECORD, RunFolder
 class Sources:
     """The sources' conversations, or else the seed prompts, beside the prompts that are never trained on."""
 
-    pooled: PooledSources
+    parsed: ParsedSources
     evaluation: list[Conversation]
     usable: Indices  # each conversation once, but none that asks an evaluation prompt
     skipped: Skipped  # the unreadable rows, and the conversations that are not usable
@@ -43,15 +43,15 @@ class Sources:
         sources = recipe.data.sources
         if limit:
             sources = [source.changed(limit=min(source.limit or limit, limit)) for source in sources]
-        pooled = pool_sources(recipe.data.changed(sources=sources), RunFolder(recipe.output).data)
-        skipped = pooled.unreadable.copy()
-        usable = Splitter(evaluation).usable(pooled.pool, skipped)
+        parsed = parse_sources(recipe.data.changed(sources=sources), RunFolder(recipe.output).data)
+        skipped = parsed.unreadable.copy()
+        usable = Splitter(evaluation).usable(parsed.pool, skipped)
         if not len(usable):
             raise InputError(
                 "Every training prompt is also an evaluation prompt, and those are never trained on",
                 "Give data.sources and eval.prompts different prompts, or unset eval.prompts.",
             )
-        return Sources(pooled, evaluation, usable, skipped)
+        return Sources(parsed, evaluation, usable, skipped)
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class Selection:
 
     recipe: Recipe  # with its defaults filled in
     splitter: Splitter
-    pooled: PooledSources
+    parsed: ParsedSources
     usable: Indices
     split: Split  # never used if the pool holds the seed prompts
     skipped: Skipped
@@ -71,7 +71,7 @@ class Selection:
     @property
     def pool(self) -> Pool:
         """The conversations that `usable` and `split` index."""
-        return self.pooled.pool
+        return self.parsed.pool
 
     def refusal(self) -> InputError | None:
         """Return the error that stops the run before it begins, if too much of its data is too long."""
@@ -110,7 +110,7 @@ def select_data(
     """
     if selection := _select_as_first_release(recipe, sources, files, token_counter, ancestors, of_target):
         return selection
-    pool = sources.pooled.pool
+    pool = sources.parsed.pool
     splitter = Splitter(sources.evaluation)
     split, version, repeats = _split_around_ancestors(recipe, sources, splitter, ancestors)
     survey = LengthSurvey(token_counter, pool, split.train if recipe.data.sources else sources.usable)
@@ -118,7 +118,7 @@ def select_data(
     return Selection(
         recipe=recipe,
         splitter=splitter,
-        pooled=sources.pooled,
+        parsed=sources.parsed,
         usable=sources.usable,
         split=split,
         skipped=sources.skipped + repeats,
@@ -147,7 +147,7 @@ def _split_around_ancestors(
 
     The ancestors are part of the version only where they change the split, so that other runs keep their replies.
     """
-    pool = sources.pooled.pool
+    pool = sources.parsed.pool
     repeats = Skipped()
     split = splitter.split(pool, sources.usable, recipe.data, repeats, seen=np.zeros(len(pool), bool))
     if not recipe.data.sources:  # the prompts that the target writes are split later, and depend on the ancestors
@@ -196,9 +196,9 @@ def _select_as_first_release(
     release_settings = [stored for stored in _stored_settings(run) if is_from_first_release(stored)]
     if not release_settings and not any(run.replaced.glob("data-*")):
         return None
-    pool = sources.pooled.pool
+    pool = sources.parsed.pool
     splitter = WordSplitter(sources.evaluation)
-    skipped = sources.pooled.unreadable.copy()
+    skipped = sources.parsed.unreadable.copy()
     usable = splitter.usable(pool, skipped)
     recipe = with_resolved_defaults(with_release_defaults(recipe, files.facts), given=recipe)
     data_settings = _data_settings(recipe, pool, usable)
@@ -217,7 +217,7 @@ def _select_as_first_release(
     return Selection(
         recipe=recipe,
         splitter=splitter,
-        pooled=sources.pooled,
+        parsed=sources.parsed,
         usable=usable,
         split=split,
         skipped=skipped,

@@ -55,7 +55,7 @@ class _Handover(NamedTuple):
 
 
 @dataclass(frozen=True)
-class PooledSources:
+class ParsedSources:
     """The pool of a recipe's sources, and the rows that could not be read."""
 
     pool: Pool
@@ -82,7 +82,7 @@ class PooledSources:
             write_text(folder / SOURCE_RECORD_FILE, json.dumps(record.model_dump()))
 
 
-def pool_sources(settings: DataSettings, folder: Path) -> PooledSources:
+def parse_sources(settings: DataSettings, folder: Path) -> ParsedSources:
     """Return the pool of the sources, from its copy in a run's data folder if that is current.
 
     All ranks call this together. Nothing is written to the folder.
@@ -94,45 +94,45 @@ def pool_sources(settings: DataSettings, folder: Path) -> PooledSources:
         return _read_for_this_machine(settings, folder)
     handover: _Handover | None = ranks.gather([None])[ranks.index() - local_rank]
     if handover is not None and handover.path.exists():
-        pooled = PooledSources(Pool.open(handover.path), handover.unreadable, handover.key)
+        parsed = ParsedSources(Pool.open(handover.path), handover.unreadable, handover.key)
     else:  # the reading failed, and this rank is to meet the same error; or it has another temporary folder
-        pooled = _open_or_read(settings, folder)
+        parsed = _open_or_read(settings, folder)
     ranks.wait()
-    return pooled
+    return parsed
 
 
-def _read_for_this_machine(settings: DataSettings, folder: Path) -> PooledSources:
+def _read_for_this_machine(settings: DataSettings, folder: Path) -> ParsedSources:
     """Read the sources, and give the pool's file a name until the machine's other ranks have opened it."""
     from drafthead.data.splits.pool_file import naming_temporary_folder
 
     handover = None
     with ExitStack() as stack:
         try:
-            pooled = _open_or_read(settings, folder)
-            path = pooled.pool.file.path
+            parsed = _open_or_read(settings, folder)
+            path = parsed.pool.file.path
             if path is None:
                 with naming_temporary_folder():
                     path = Path(stack.enter_context(tempfile.TemporaryDirectory()), SOURCE_CACHE_FILE)
-                    pooled.pool.file.copy_to(path)
-                pooled = PooledSources(Pool.open(path), pooled.unreadable, pooled.key)  # which frees the first file
-            handover = _Handover(path, pooled.unreadable, pooled.key)
+                    parsed.pool.file.copy_to(path)
+                parsed = ParsedSources(Pool.open(path), parsed.unreadable, parsed.key)  # which frees the first file
+            handover = _Handover(path, parsed.unreadable, parsed.key)
         finally:
             ranks.gather([handover])
         ranks.wait()
-    return pooled
+    return parsed
 
 
-def _open_or_read(settings: DataSettings, folder: Path) -> PooledSources:
+def _open_or_read(settings: DataSettings, folder: Path) -> ParsedSources:
     key = _cache_key(settings)
     record = _matching_record(folder, key) if key else None
     if record:
         unreadable = Skipped(Counter(record.skipped), record.skipped_at)
-        return PooledSources(Pool.open(folder / SOURCE_CACHE_FILE), unreadable, key)
+        return ParsedSources(Pool.open(folder / SOURCE_CACHE_FILE), unreadable, key)
     unreadable = Skipped()
     pool = Pool.of_sources(settings, unreadable)
     if key and key != _cache_key(settings):  # a source was edited while it was read
         key = None
-    return PooledSources(pool, unreadable, key)
+    return ParsedSources(pool, unreadable, key)
 
 
 def _cache_key(settings: DataSettings) -> str | None:

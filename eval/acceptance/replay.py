@@ -29,7 +29,10 @@ Rounds = list[int]  # the number of drafts accepted in each verification
 
 
 def replay(drafter: Drafter, batch: Batch) -> list[Rounds]:
-    """Return the rounds of a greedy chain in each document, with all of its replies together."""
+    """Return the rounds of a greedy chain in each document, with all of its replies together.
+
+    Training validates with this. An evaluation keeps the `rank_table` instead, to walk it for every depth and tree.
+    """
     leading_hits = count_leading_hits(rank_table(drafter, batch) == 0)
     rounds_by_document = []
     for span in batch.spans:
@@ -49,7 +52,8 @@ def walk(leading_hits: Sequence[int]) -> Rounds:
     rounds = []
     anchor = 0
     while anchor < len(leading_hits):
-        num_accepted = min(leading_hits[anchor], len(leading_hits) - anchor - 1)
+        tokens_left = len(leading_hits) - anchor
+        num_accepted = min(leading_hits[anchor], tokens_left - 1)  # the last one is the target's own
         rounds.append(num_accepted)
         anchor += num_accepted + 1
     return rounds

@@ -20,7 +20,9 @@ from drafthead.export.deploy.launch import Launch, Places
 from drafthead.export.findings import Finding
 from drafthead.export.state_dict.adapter import StateDictAdapter
 from drafthead.export.state_dict.embed_head import ConfigT, OpenTarget
-from drafthead.models.drafters.checkpoint import Record, TrainedDrafter
+from drafthead.files import write_json
+from drafthead.models.drafters.checkpoint import CONFIG, WEIGHTS, Record, TrainedDrafter
+from drafthead.models.files.tensors import write_tensors
 
 
 class CheckpointFormat(ABC, Generic[ConfigT]):
@@ -83,3 +85,9 @@ class Engine(ABC):
     def ngram_flags(self, depth: int) -> str | None:
         """Return the flags that turn on n-gram lookup by `spec.ngram_rule`, or None if the engine has no lookup."""
         return None
+
+
+def write_checkpoint(folder: Path, keys: dict[str, Any], tensors: dict[str, Tensor]) -> None:
+    """Write the two files that most engines load: `config.json` and `model.safetensors`."""
+    write_json(folder / CONFIG, keys)
+    write_tensors(folder / WEIGHTS, tensors)

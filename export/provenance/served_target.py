@@ -6,6 +6,7 @@ sets are of the same weights if they overlap. An empty set means that the weight
 
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -26,6 +27,14 @@ _EVALUATION_LEFT_OUT = (
     "Its evaluation is left out, as it is not known to be of these weights. "
     "Run `drafthead eval --output DIR` with this target, and export again with `--evaluation DIR`."
 )
+
+
+class Served(NamedTuple):
+    """A drafter and its figures, as they hold for the target that will be served."""
+
+    drafter: TrainedDrafter  # its record names that target
+    measured: EvaluationSummary | None  # None if the evaluation was of other weights
+    cautions: list[str]
 
 
 def with_target_name(record: Record, model: str) -> Record:
@@ -75,13 +84,10 @@ def with_moved_target(drafter: TrainedDrafter, target: str) -> TrainedDrafter:
     return replace(drafter, record=drafter.record.model_copy(update={"target": identity}))
 
 
-def check_served_target(
-    drafter: TrainedDrafter, target: str | None, measured: EvaluationSummary | None
-) -> tuple[TrainedDrafter, EvaluationSummary | None, list[str]]:
+def check_served_target(drafter: TrainedDrafter, target: str | None, measured: EvaluationSummary | None) -> Served:
     """Compare the target that will be served with the one that was trained for, and with the one that was measured.
 
     `target` takes the place of the recorded one. An unrelated model is refused, and a fine-tune gets a caution.
-    Return the drafter for the served target, the measurement if it holds for that target, and the cautions.
     """
     recorded = drafter.record.target
     if target:
@@ -103,14 +109,14 @@ def check_served_target(
 
     # An export with an adapter serves the model that it merges itself, and only from the right weights.
     if measured is None or drafter.adapter:
-        return drafter, measured, cautions
+        return Served(drafter, measured, cautions)
     if served_weights:
         measurement_holds = bool(served_weights & measured_weights)
     else:  # only the name is left to go by
         measurement_holds = public_name(measured.target) == public_name(drafter.record.target.model)
     if not measurement_holds:
-        return drafter, None, [*cautions, _EVALUATION_LEFT_OUT]
-    return drafter, measured, cautions
+        return Served(drafter, None, [*cautions, _EVALUATION_LEFT_OUT])
+    return Served(drafter, measured, cautions)
 
 
 def _check_served_weights(drafter: TrainedDrafter, recorded: TargetIdentity) -> set[str]:

@@ -146,6 +146,18 @@ def llama_keys(config: EagleConfig) -> dict[str, Any]:
     return keys
 
 
+def llama_keys_for_both_versions(config: EagleConfig) -> dict[str, Any]:
+    """Return `llama_keys` with RoPE under the keys of both transformers 4 and 5."""
+    return llama_keys(config) | {"rope_parameters": config.layer["rope_parameters"]}
+
+
+def window_keys(config: EagleConfig) -> dict[str, Any]:
+    """Return the config's keys for the drafter's sliding window, if it has one."""
+    if not config.window:
+        return {}
+    return {"sliding_window": config.window, "use_sliding_window": True, "layer_types": ["sliding_attention"]}
+
+
 def read_config(
     artifact: Artifact,
     keys: Mapping[str, Any],

@@ -56,25 +56,27 @@ class EagleBase(AutoregressiveDrafter):
         return folded + [weight for weight in self.parameters() if weight is not self.fc.weight]
 
     def unroll(self, batch: Batch) -> Tensor:
-        # Rows meet only through the first depth's keys and values, so all else runs on the anchors alone.
         attention = self.self_attn
+        # All rows give the keys and values of depth 1, which every depth attends to.
         inputs, residual = self._layer_input(batch.next_tokens, self.encode_rows(batch.features, batch.tokens))
-        of_rows, of_depths = attention.project_tokens(self._token_input(batch.next_tokens), batch)
-        context = Context.of(attention.keys_values(inputs, batch.positions, of_rows), batch)
+        row_projections, depth_projections = attention.project_tokens(self._token_input(batch.next_tokens), batch)
+        context = Context.of(attention.keys_values(inputs, batch.positions, row_projections), batch)
+
+        # Rows meet nowhere else, so the rest runs on the anchors alone.
         inputs = inputs.index_select(0, batch.anchors)
         residual = residual.index_select(0, batch.anchors)
         positions = batch.positions[batch.anchors]
-        chain: list[KeysValues] = []
+        chain: list[KeysValues] = []  # each anchor's own keys and values, from depth 2 on
         states_by_depth = []
         for depth_index in range(batch.depth):
-            token_queries = of_depths[depth_index].queries
+            token_queries = depth_projections[depth_index].queries
             attended = attention.unrolled(inputs, positions + depth_index, token_queries, context, tuple(chain))
             states, hidden = self._layer_output(self._feed_forward(residual + attended))
             states_by_depth.append(states)
             next_index = depth_index + 1
             if next_index < batch.depth:
                 inputs, residual = self._layer_input(batch.tokens[batch.depth_rows[:, next_index]], hidden)
-                chain.append(attention.keys_values(inputs, positions + next_index, of_depths[next_index]))
+                chain.append(attention.keys_values(inputs, positions + next_index, depth_projections[next_index]))
         return torch.stack(states_by_depth, dim=1)
 
     def recomputable(self) -> list[Part]:

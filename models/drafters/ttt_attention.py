@@ -42,18 +42,19 @@ class Context:
         key_lengths = [length + 1 for length in batch.lengths]
         query_lengths = []
         anchor_indices = []
-        num_queries = 0
+        queries_end = 0
         for span, num_keys in zip(batch.spans, key_lengths, strict=True):
             anchor_rows = batch.anchor_rows[span.anchors]
-            keys_before_anchors = anchor_rows[0] - span.rows.start + 1 if anchor_rows else 0
-            # Leaving their queries out takes a mask on a CPU, which pays only if they are most of the document.
-            num_skipped = keys_before_anchors if 2 * keys_before_anchors > num_keys else 0
-            query_lengths.append(num_keys - num_skipped)
-            num_queries += query_lengths[-1]
-            anchor_indices += [num_queries - (span.rows.stop - row) for row in anchor_rows]
+            num_queries = _count_queries(span.rows, anchor_rows, num_keys)
+            query_lengths.append(num_queries)
+            queries_end += num_queries
+            # A document's queries end with its last row, so an anchor is counted back from there.
+            anchor_indices += [queries_end - (span.rows.stop - row) for row in anchor_rows]
 
         keys, values = rows
-        key_indices = ((batch.positions == 0) + 1).cumsum(0) - 1  # of each row; a document's first one skips a sink
+        # A row takes one key, and a document's first row takes two: the sink and its own.
+        keys_per_row = (batch.positions == 0) + 1
+        key_indices = keys_per_row.cumsum(0) - 1
         return Context(
             keys=_with_sinks(keys.to(values.dtype), key_indices, sum(key_lengths)),
             values=_with_sinks(values, key_indices, sum(key_lengths)),
@@ -111,6 +112,17 @@ def attend(
         queries, keys, values, attention_mask, is_causal=attention_mask is None, scale=scale, enable_gqa=takes_groups
     )
     return output.squeeze(0).transpose(0, 1)
+
+
+def _count_queries(rows: slice, anchor_rows: Sequence[int], num_keys: int) -> int:
+    """Return how many of a document's last keys get a query: all, or only those from its first anchor on.
+
+    A causal kernel wants a query for each key. Having fewer takes a mask on a CPU, which pays only if most are spared.
+    """
+    if not anchor_rows:
+        return num_keys
+    from_first_anchor = rows.stop - anchor_rows[0]
+    return from_first_anchor if 2 * from_first_anchor < num_keys else num_keys
 
 
 def _with_sinks(states: Tensor, indices: Tensor, num_keys: int) -> Tensor:

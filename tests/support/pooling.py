@@ -7,7 +7,7 @@ from unittest.mock import patch
 
 from drafthead.configs.sections.data import DataSettings
 from drafthead.data.splits.pool import Pool
-from drafthead.data.splits.source_cache import pool_sources
+from drafthead.data.splits.source_cache import parse_sources
 from drafthead.errors import InputError
 from drafthead.models import ranks
 
@@ -15,11 +15,11 @@ from drafthead.models import ranks
 def outcome(source, folder):
     with patch.object(Pool, "of_sources", wraps=Pool.of_sources) as of_sources:
         try:
-            pooled = pool_sources(DataSettings(sources=[source], max_unusable=0.5), folder)
+            parsed = parse_sources(DataSettings(sources=[source], max_unusable=0.5), folder)
         except InputError as error:
             return error.cause
-    prompts = [conversation.messages[0].content for conversation in pooled.pool]
-    return {"reads": of_sources.call_count, "prompts": prompts, "skipped": pooled.unreadable.counts}
+    prompts = [conversation.messages[0].content for conversation in parsed.pool]
+    return {"reads": of_sources.call_count, "prompts": prompts, "skipped": parsed.unreadable.counts}
 
 
 if __name__ == "__main__":

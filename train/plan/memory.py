@@ -15,6 +15,7 @@ from drafthead.models.costs.cache_size import cache_size
 from drafthead.models.decoding.batch import HEADROOM, PREFILL_TOKENS
 from drafthead.models.target.device_map import QUANTIZED_BYTES, USABLE_MEMORY_SHARE, layers_by_device, takes_all_devices
 from drafthead.models.target.model import CPU_CACHE_BYTES, pass_tokens
+from drafthead.train.criteria import criterion_of
 from drafthead.train.initialize import SAMPLE_TOKENS
 from drafthead.train.loss import chunk_rows
 from drafthead.train.plan.meta_run import MetaRun
@@ -307,7 +308,7 @@ def _logit_bytes(run: MetaRun, load: ActivationLoad) -> float:
     """Return what one chunk of the loss takes."""
     train = run.recipe.train
     vocab_size = run.files.facts.vocab_size
-    logits_per_row = vocab_size if train.loss == "lk" or train.joint else run.loss_vocab_size
+    logits_per_row = vocab_size if criterion_of(train).needs_mass or train.joint else run.loss_vocab_size
     num_copies = LOGIT_COPIES if logits_per_row == vocab_size else LOGIT_COPIES // 2
     rows = min(load.anchors * load.depth, chunk_rows(run.machine.device, logits_per_row))
     return rows * logits_per_row * FLOAT32_BYTES * num_copies

@@ -11,7 +11,7 @@ from drafthead.configs.engines.base import Serving, Version
 from drafthead.configs.engines.nxdi import MEDUSA_HEADS
 from drafthead.errors import InputError
 from drafthead.export.artifact import TRAINING_STATE, Artifact
-from drafthead.export.engines.base import CheckpointFormat
+from drafthead.export.engines.base import CheckpointFormat, write_checkpoint
 from drafthead.export.engines.vllm.launch import path_findings
 from drafthead.export.findings import Finding, error, warning
 from drafthead.export.importers import speculators
@@ -19,12 +19,10 @@ from drafthead.export.state_dict import causal_lm, eagle, medusa
 from drafthead.export.state_dict.adapter import RESTORE, StateDictAdapter, StateDictError
 from drafthead.export.state_dict.embed_head import OpenTarget, with_head
 from drafthead.export.state_dict.vocabulary import with_full_vocabulary
-from drafthead.files import write_json
-from drafthead.models.drafters.checkpoint import CONFIG, WEIGHTS
+from drafthead.models.drafters.checkpoint import CONFIG
 from drafthead.models.drafters.draft_model import DraftModelConfig
 from drafthead.models.drafters.eagle_config import EagleConfig
 from drafthead.models.drafters.medusa import MedusaConfig
-from drafthead.models.files.tensors import write_tensors
 
 CONVERT = "Convert it with `drafthead export --engine vllm`."
 LAST_WITH_MEDUSA = (0, 32)
@@ -48,7 +46,7 @@ class VllmEagle3(CheckpointFormat[EagleConfig]):
         open_target: OpenTarget,
         folder: Path,
     ) -> None:
-        keys = _llama_keys(config)
+        keys = eagle.llama_keys_for_both_versions(config)
         keys["draft_vocab_size"] = config.draft_vocab_size
         keys["num_aux_hidden_states"] = len(config.taps)
         if "qk_norm" in config.switches:
@@ -56,7 +54,7 @@ class VllmEagle3(CheckpointFormat[EagleConfig]):
             keys["model_type"] = "qwen3"
         else:
             keys["architectures"] = [LLAMA_EAGLE3_ARCHITECTURES[0]]
-        _write_files(folder, keys | _window_keys(config), eagle.eagle_adapter(config).to_stored(weights))
+        write_checkpoint(folder, keys | eagle.window_keys(config), eagle.eagle_adapter(config).to_stored(weights))
 
     def read(self, artifact: Artifact, serving: Serving) -> StateDictAdapter:
         _require_model_folder(artifact)
@@ -124,8 +122,8 @@ class VllmEagle(CheckpointFormat[EagleConfig]):
     ) -> None:
         if "own_head" in config.switches:
             config = self._without_head(config, weights["own_head"], open_target().head())
-        keys = _llama_keys(config) | _window_keys(config)
-        _write_files(folder, keys, eagle.eagle_adapter(config).to_stored(weights))
+        keys = eagle.llama_keys_for_both_versions(config) | eagle.window_keys(config)
+        write_checkpoint(folder, keys, eagle.eagle_adapter(config).to_stored(weights))
 
     def read(self, artifact: Artifact, serving: Serving) -> StateDictAdapter:
         _require_model_folder(artifact)
@@ -184,7 +182,7 @@ class VllmMedusa(CheckpointFormat[MedusaConfig]):
             "num_hidden_layers": config.blocks,
             "medusa_fc_bias": True,  # without it the biases are dropped in silence
         }
-        _write_files(folder, keys, medusa.medusa_adapter(config, medusa.VLLM_NAMES).to_stored(weights))
+        write_checkpoint(folder, keys, medusa.medusa_adapter(config, medusa.VLLM_NAMES).to_stored(weights))
 
     def read(self, artifact: Artifact, serving: Serving) -> StateDictAdapter:
         _require_model_folder(artifact)
@@ -252,22 +250,6 @@ class VllmDraftModel(CheckpointFormat[DraftModelConfig]):
         self, artifact: Artifact, adapter: StateDictAdapter, *, serving: Serving, version: Version | None
     ) -> Iterator[Finding]:
         return path_findings(artifact.method, artifact.repository.name)
-
-
-def _write_files(folder: Path, keys: dict[str, Any], tensors: dict[str, Tensor]) -> None:
-    write_json(folder / CONFIG, keys)
-    write_tensors(folder / WEIGHTS, tensors)
-
-
-def _llama_keys(config: EagleConfig) -> dict[str, Any]:
-    """Return a Llama config with RoPE under the keys of both transformers 4 and 5."""
-    return eagle.llama_keys(config) | {"rope_parameters": config.layer["rope_parameters"]}
-
-
-def _window_keys(config: EagleConfig) -> dict[str, Any]:
-    if not config.window:
-        return {}
-    return {"sliding_window": config.window, "use_sliding_window": True, "layer_types": ["sliding_attention"]}
 
 
 def _require_model_folder(artifact: Artifact) -> None:

@@ -15,7 +15,7 @@ from drafthead.data.replaced import set_data_aside
 from drafthead.data.shards import SOURCE_CACHE_FILE, SOURCE_RECORD_FILE, DataFolder
 from drafthead.data.splits import source_cache
 from drafthead.data.splits.pool import Pool
-from drafthead.data.splits.source_cache import pool_sources
+from drafthead.data.splits.source_cache import parse_sources
 from drafthead.run_dir import RunFolder
 from support.runs import contents, on_two_ranks
 from support.tiny import write_jsonl
@@ -41,14 +41,14 @@ def settings_for(source, **keys):
 def start(settings, folder):
     """Pool the sources and keep them, as a run does. Return the pool, and whether the sources were read for it."""
     with patch.object(Pool, "of_sources", wraps=Pool.of_sources) as of_sources:
-        pooled = pool_sources(settings, folder)
+        parsed = parse_sources(settings, folder)
     folder.mkdir(parents=True, exist_ok=True)
-    pooled.keep_in(folder)
-    return pooled, of_sources.called
+    parsed.keep_in(folder)
+    return parsed, of_sources.called
 
 
-def prompts_of(pooled):
-    return [conversation.messages[0].content for conversation in pooled.pool]
+def prompts_of(parsed):
+    return [conversation.messages[0].content for conversation in parsed.pool]
 
 
 def test_a_later_start_gets_the_same_pool_without_reading(source, folder):
@@ -66,15 +66,15 @@ def test_an_edit_that_keeps_the_size_and_the_time_is_noticed(source, folder):
     before = source.stat()
     source.write_text(source.read_text().replace('"a"', '"z"'))
     os.utime(source, ns=(before.st_atime_ns, before.st_mtime_ns))
-    pooled, _ = start(settings_for(source), folder)
-    assert prompts_of(pooled) == ["z", "b"]
+    parsed, _ = start(settings_for(source), folder)
+    assert prompts_of(parsed) == ["z", "b"]
 
 
 def test_a_new_file_in_a_folder_is_noticed(source, folder):
     start(settings_for(source), folder)
     write_jsonl(source.with_name("two.jsonl"), ["e"])
-    pooled, _ = start(settings_for(source), folder)
-    assert prompts_of(pooled) == ["a", "b", "e"]
+    parsed, _ = start(settings_for(source), folder)
+    assert prompts_of(parsed) == ["a", "b", "e"]
 
 
 @pytest.mark.parametrize(
@@ -97,8 +97,8 @@ def test_a_source_that_is_edited_while_it_is_read_is_not_kept(source, folder):
     with patch.object(Pool, "of_sources", edit_and_read):
         start(settings_for(source), folder)
     source.write_text(original)
-    pooled, _ = start(settings_for(source), folder)
-    assert prompts_of(pooled) == ["a", "b"]
+    parsed, _ = start(settings_for(source), folder)
+    assert prompts_of(parsed) == ["a", "b"]
 
 
 @pytest.mark.parametrize("name", [SOURCE_CACHE_FILE, SOURCE_RECORD_FILE])
@@ -109,8 +109,8 @@ def test_a_damaged_copy_is_rebuilt(source, folder, name, damage):
     (folder / name).unlink()
     if damage == "cut":
         (folder / name).write_bytes(whole[folder / name][:-20])
-    pooled, _ = start(settings_for(source), folder)
-    assert prompts_of(pooled) == ["a", "b"]
+    parsed, _ = start(settings_for(source), folder)
+    assert prompts_of(parsed) == ["a", "b"]
     assert contents(folder) == whole
 
 
@@ -123,8 +123,8 @@ def test_a_source_with_a_limit_is_not_kept_and_leaves_no_older_copy(source, fold
 def test_large_sources_are_neither_hashed_nor_kept(source, folder, monkeypatch):
     start(settings_for(source), folder)
     monkeypatch.setattr(source_cache, "MAX_BYTES", source.stat().st_size - 1)
-    pooled, _ = start(settings_for(source), folder)
-    assert pooled.key is None
+    parsed, _ = start(settings_for(source), folder)
+    assert parsed.key is None
     assert contents(folder) == {}
 
 
@@ -136,7 +136,7 @@ def test_a_pool_that_is_far_larger_than_its_sources_is_not_kept(source, folder, 
 
 @pytest.mark.parametrize(("room_in_copies", "is_kept"), [(99, False), (101, True)])
 def test_the_copy_takes_at_most_a_hundredth_of_the_free_disk(source, folder, monkeypatch, room_in_copies, is_kept):
-    num_bytes = pool_sources(settings_for(source), folder).pool.file.num_bytes
+    num_bytes = parse_sources(settings_for(source), folder).pool.file.num_bytes
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=room_in_copies * num_bytes))
     start(settings_for(source), folder)
     assert (folder / SOURCE_CACHE_FILE).exists() == is_kept
@@ -168,8 +168,8 @@ def test_pooling_alone_leaves_no_file(source, folder, tmp_path, monkeypatch):
     temporary = tmp_path / "temporary"
     temporary.mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(temporary))
-    pooled = pool_sources(settings_for(source), folder)
-    assert prompts_of(pooled) == ["a", "b"]
+    parsed = parse_sources(settings_for(source), folder)
+    assert prompts_of(parsed) == ["a", "b"]
     assert not folder.parent.exists()
     assert contents(temporary) == {}
 
@@ -179,7 +179,7 @@ def test_one_rank_reads_for_both_and_bad_input_stops_both(source, tmp_path):
     temporary.mkdir()
     on_two_ranks("support.pooling", tmp_path, source, tmp_path / "typo.jsonl", TMPDIR=str(temporary))
     for rank, reads in enumerate([1, 0]):
-        pooled, error = json.loads((tmp_path / f"rank-{rank}.json").read_text())
-        assert pooled == {"reads": reads, "prompts": ["a", "b"], "skipped": {"no known layout": 1}}
+        parsed, error = json.loads((tmp_path / f"rank-{rank}.json").read_text())
+        assert parsed == {"reads": reads, "prompts": ["a", "b"], "skipped": {"no known layout": 1}}
         assert error.endswith("typo.jsonl: no such file")
     assert not list(temporary.rglob(SOURCE_CACHE_FILE))
