@@ -80,13 +80,13 @@ def test_rope_scaling_is_exported_under_the_keys_of_transformers_4_and_5(recipe,
 def test_an_export_that_reads_back_differently_is_not_put_in_place(trained, tmp_path, monkeypatch):
     export_drafter(trained, "vllm", tmp_path / "out")
     before = contents(tmp_path)
-    write = checkpoint.write_tensors
+    write = checkpoint.write_checkpoint
 
-    def without_one_detail(path, tensors):
+    def without_one_detail(folder, keys, tensors):
         name = "fc.weight" if "fc.weight" in tensors else "blocks.2.layers.0.bias"
-        write(path, tensors | {name: torch.zeros_like(tensors[name])})
+        write(folder, keys, tensors | {name: torch.zeros_like(tensors[name])})
 
-    monkeypatch.setattr(checkpoint, "write_tensors", without_one_detail)
+    monkeypatch.setattr(checkpoint, "write_checkpoint", without_one_detail)
     with pytest.raises(CheckError, match="other tokens"):
         export_drafter(trained, "vllm", tmp_path / "out")
     assert contents(tmp_path) == before
