@@ -244,14 +244,11 @@ def _manifest(plan: _ExportPlan, written: Artifact) -> Manifest:
     drafter = plan.drafter
     engine = plan.serving.engine.name
     config_as_read = read_as_engine(written, plan.serving).config
-    measured = plan.measured
-    if measured and measured.prompt_set:
-        measured = measured.model_copy(update={"prompt_set": Path(measured.prompt_set).name})
     manifest = Manifest(
         engine=engine,
         settings=ExportSettings.model_validate({"engines": [engine], engine: plan.serving.settings}),
         record=drafter.record,
-        measured=measured,
+        measured=_public_summary(plan.measured) if plan.measured else None,
         drafter=config_as_read.model_copy(update={"depth": drafter.network.config.depth}),
         drafting=plan.serving.drafting,
         samples={name: sample_values(tensor) for name, tensor in written.weights.items()},
@@ -259,6 +256,12 @@ def _manifest(plan: _ExportPlan, written: Artifact) -> Manifest:
         target_key=served_target.note_key_for(drafter.record),
     )
     return _without_local_paths(manifest)
+
+
+def _public_summary(measured: EvaluationSummary) -> EvaluationSummary:
+    """Return an evaluation's figures without the folders of its target and its prompts."""
+    prompt_set = Path(measured.prompt_set).name if measured.prompt_set else measured.prompt_set
+    return measured.model_copy(update={"target": public_place(measured.target), "prompt_set": prompt_set})
 
 
 def _without_local_paths(manifest: Manifest) -> Manifest:

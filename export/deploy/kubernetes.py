@@ -71,9 +71,8 @@ def _environment(record: Record, deployment: Deployment, command: list[str]) -> 
 
 
 def _trainium_chips(num_cores: int) -> int:
-    """Return the size of the smallest group of chips that has this many logical cores, and at most a machine's."""
-    large_enough = [size for size in _CHIP_GROUP_SIZES if size * _CORES_PER_CHIP >= num_cores]
-    return min(large_enough, default=max(_CHIP_GROUP_SIZES))
+    """Return the size of the smallest group of chips that has this many logical cores."""
+    return min(size for size in _CHIP_GROUP_SIZES if size * _CORES_PER_CHIP >= num_cores)
 
 
 def _quoted(text: str) -> str:

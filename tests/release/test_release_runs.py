@@ -89,9 +89,10 @@ def values_of(recipe_file):
 
 def assert_trained_as(run, finished):
     """Up to rounding, as the CPU may be another."""
-    ours, theirs = (read_json(folder / "drafter/config.json") for folder in (run, finished))
-    assert ours["drafter"] | theirs["drafter"] == ours["drafter"]
-    assert ours["training"]["steps"] == theirs["training"]["steps"]
+    ours = open_drafter(run)
+    theirs = open_drafter(finished)
+    assert ours.network.config == theirs.network.config
+    assert ours.training.steps == theirs.training.steps
     for line, expected in zip(metrics(run), metrics(finished), strict=True):
         assert (line["step"], line["tokens"]) == (expected["step"], expected["tokens"])
         assert line["learning_rate"] == pytest.approx(expected["learning_rate"])

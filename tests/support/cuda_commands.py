@@ -8,7 +8,7 @@ import sys
 from contextlib import nullcontext
 
 from drafthead.models.device import process_state
-from support.commands import call
+from support.commands import run_command
 from support.runs import dying_at
 
 simulation = sys.modules.get("support.simulated_cuda")
@@ -17,10 +17,10 @@ simulation = sys.modules.get("support.simulated_cuda")
 def run(arguments):
     if arguments[0].startswith("kill="):
         with dying_at(int(arguments[0].removeprefix("kill="))):
-            call(arguments[1:], {})
+            run_command(arguments[1:], {})
         return {}
     with simulation.counting() if simulation else nullcontext() as tally:
-        said = call(arguments, {})
+        said = run_command(arguments, {})
     if not tally:
         return said
     counts = {"flash": tally.operators["_flash_attention_forward"], "overlapped_bytes": tally.overlapped_bytes}

@@ -121,12 +121,15 @@ def parse(words):
             assert given.module
             assert (ROOT / (given.config_file or ".")).exists()
             parse([*given.training_script.split("."), *given.training_script_args])
-        case ["make", target, *settings]:
+        case ["make", *arguments]:
             makefile = (ROOT / "Makefile").read_text()
-            assert re.search(rf"^{target}:", makefile, re.MULTILINE), f"no make target {target}"
-            for name, _, value in (setting.partition("=") for setting in settings):
+            targets = [argument for argument in arguments if "=" not in argument]
+            settings = dict(argument.split("=", 1) for argument in arguments if "=" in argument)
+            for target in targets:
+                assert re.search(rf"^{target}:", makefile, re.MULTILINE), f"no make target {target}"
+            for name, value in settings.items():
                 assert f"$({name})" in makefile
-                if target == "quickstart":
+                if "quickstart" in targets:
                     parse(*commands_in(f"drafthead run quickstart {value}"))
         case ["python" | ".venv/bin/python", script, *arguments]:
             source = (ROOT / script).read_text()

@@ -100,12 +100,6 @@ def _release(serving: Serving) -> NeuronRelease:
 
 def _server_cautions(record: Record, serving: Serving, places: Places) -> list[str]:
     cautions = [NEVER_RUN]
-    cores_per_machine = serving.engine.devices_per_machine
-    if serving.tensor_parallel > cores_per_machine:
-        cautions.append(
-            f"It asks for {serving.tensor_parallel} cores, and the Trainium2 machine that its manifests claim has "
-            f"{cores_per_machine} logical ones. To serve it there, lower export.nxdi.tensor_parallel."
-        )
     if nxdi_settings(serving).generation == 2 and serving.method != "eagle":
         cautions.append("AWS documents this method only for inference_demo. Its vLLM command follows from the source.")
         cautions += map(str, path_findings(serving.method, places.export))

@@ -61,7 +61,7 @@ def mock():
 
 def client(url, tokenizer=TOKENIZER, stops=(0,), generation=(), seed=0, is_base=False, end_of_turn=0, **settings):
     generation = GenerationSettings(**dict(generation))
-    chat = SimpleNamespace(tokenizer=tokenizer, stop_tokens=frozenset(stops), arguments=generation.template_args)
+    chat = SimpleNamespace(tokenizer=tokenizer, stop_tokens=frozenset(stops), template_args=generation.template_args)
     chat.is_base = is_base
     chat.end_of_turn = end_of_turn
     return Server(ServerSettings(url=url, **{"concurrency": 8} | settings), generation, seed, chat)

@@ -122,7 +122,7 @@ def test_evaluation_leaves_out_a_refused_prompt_and_says_so_if_none_is_left(targ
     refusal = "{{ raise_exception('No system turn') if messages[0].role == 'system' }}"
     monkeypatch.setattr(target.tokenizer, "chat_template", refusal + tiny.TEMPLATE)
     refused = Conversation(tuple(Message(*message) for message in TWO_TURNS))
-    assert [turn.conversation for turn in evaluated(target, refused, Conversation.of_prompt(" ban ?"))] == [1]
+    assert [turn.prompt_index for turn in evaluated(target, refused, Conversation.of_prompt(" ban ?"))] == [1]
     with pytest.raises(InputError, match="No system turn"):
         evaluated(target, refused)
 

@@ -157,7 +157,7 @@ def test_a_vocabulary_that_misses_the_replies_is_refused_before_training(train, 
 
 
 def test_a_loss_of_zero_in_every_step_is_a_failure_each_time(recipe, target, tmp_path, monkeypatch):
-    monkeypatch.setattr(initialize, "draft_vocabulary", lambda *_: initialize.torch.arange(350, 382))
+    monkeypatch.setattr(initialize, "draft_vocabulary", lambda *_, **__: initialize.torch.arange(350, 382))
     plan = plan_run(recipe("train.max_steps=7"), target)
     prepare_data(plan)
     for _ in range(2):

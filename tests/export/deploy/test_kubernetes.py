@@ -91,16 +91,6 @@ def test_a_405b_target_gets_one_whole_trainium_machine(deep_run, tmp_path):
     assert claim["spec"]["spec"]["devices"]["requests"][0]["exactly"]["count"] == 16
 
 
-def test_more_cores_than_a_trainium_machine_has_are_a_caution(deep_run, tmp_path):
-    drafter = open_drafter(deep_run("draft_model"))
-    target = drafter.record.target.model_copy(update={"num_heads": 128})
-    drafter = TrainedDrafter(drafter.network, drafter.record.model_copy(update={"target": target}))
-    export = export_drafter(drafter, "nxdi", tmp_path, settings=ExportSettings(nxdi={"tensor_parallel": 128}))
-    assert any("asks for 128 cores" in caution for caution in export.cautions)
-    claim = read_resources(tmp_path, "speculative")["ResourceClaimTemplate"]
-    assert claim["spec"]["spec"]["devices"]["requests"][0]["exactly"]["count"] == 16
-
-
 def test_a_long_rope_target_is_served_at_its_whole_length(deep_run, tmp_path):
     drafter = open_drafter(deep_run("eagle3"))
     target = drafter.record.target.model_copy(update={"long_rope": True})
