@@ -19,7 +19,7 @@ def usual_reply(prompt):
 
 def shorten_retry_pauses(monkeypatch):
     """Make the `openai` client retry at once. It has no public setting for that."""
-    monkeypatch.setattr("openai._base_client.INITIAL_RETRY_DELAY", 0.001)
+    monkeypatch.setattr("openai._base_client.MAX_RETRY_DELAY", 0.001)
 
 
 @dataclass

@@ -147,7 +147,7 @@ def test_every_passing_fault_is_retried(mock, write):
 
 def test_pauses_double_with_jitter_and_follow_retry_after(mock, write, monkeypatch):
     pauses = []
-    monkeypatch.setattr("openai._base_client.INITIAL_RETRY_DELAY", 0.5)
+    monkeypatch.setattr("openai._base_client.MAX_RETRY_DELAY", 8)
     monkeypatch.setattr(time, "sleep", pauses.append)
     faults = [(429, "", {"Retry-After": "30"}), 503, 503, 503, 503, 503, None]
     assert write(mock(fault=lambda request: faults[request.earlier]), REQUESTS[:1]) == EXPECTED[:1]
@@ -217,8 +217,7 @@ def test_one_prompt_that_is_always_refused_is_skipped(mock, write, fault):
 
 
 @pytest.mark.parametrize(("status", "num_requests"), [(409, 2), (500, 42)])
-def test_how_often_a_prompt_that_is_always_refused_is_sent(mock, write, monkeypatch, status, num_requests):
-    monkeypatch.setattr("openai._base_client.MAX_RETRY_DELAY", 0.001)
+def test_how_often_a_prompt_that_is_always_refused_is_sent(mock, write, status, num_requests):
     served = mock(fault=lambda _: status)
     assert write(served, REQUESTS[:1]) == [SKIPPED]
     assert len(served.seen) == num_requests
