@@ -75,6 +75,7 @@ def test_the_trainer_samples_its_anchors_and_weighs_its_depths(recipe, tmp_path,
     assert whole[0]["loss"] == pytest.approx(float(losses @ weights / weights.sum()), rel=1e-4)
 
 
+@pytest.mark.slow
 def test_a_toy_method_resumed_on_two_ranks_in_micro_batches_trains_as_on_one(recipe, recipe_file, target, tmp_path):
     overrides = [f"drafter.method={NAME}", "drafter.anchors=8", "train.batch_tokens=70", "export.engines=[]"]
     job.train(plan_run(recipe(*overrides, f"output={tmp_path / 'one'}"), target))
@@ -132,6 +133,7 @@ def test_a_toy_method_generates_the_targets_own_text(cli, toy_run, target):
     assert cli("generate", toy_run, prompt, "--max-new-tokens", 12).out.strip() == expected.strip()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("hardware", ["H100", "Trainium2", "local"])
 def test_a_method_is_evaluated_for_hardware_whose_engine_does_not_serve_it(cli, toy_run, hardware):
     options = ["--limit", 2, "--max-new-tokens", 8, "--temperature", 1, "--drafts", "sampled"]

@@ -60,6 +60,7 @@ def git(folder, *arguments):
     subprocess.run(command, cwd=folder, env=unconfigured, check=True, capture_output=True)
 
 
+@pytest.mark.slow
 def test_installed_from_git_or_a_wheel_it_is_whole_and_runs_the_quickstart(target_folder, tmp_path):
     clone, sites, expected = tmp_path / "clone", [], {}
     litter = shutil.ignore_patterns("__pycache__", ".*")

@@ -92,6 +92,7 @@ class ToyServer(MockServer):
         )
 
 
+@pytest.mark.slow
 def test_an_outside_engines_counters_reach_the_result_once_it_is_registered(bench, tmp_path):
     def figures_of(done, side):
         figures = done.json["loads"][0]["figures"]
@@ -295,6 +296,7 @@ def test_bad_input_is_refused_before_any_request(bench, server, tmp_path, option
     assert KEY not in done.err
 
 
+@pytest.mark.slow
 def test_ctrl_c_ends_it_quietly_and_torch_was_never_loaded(tmp_path):
     with MockServer(fault=lambda _: "stall") as stuck, (tmp_path / "log").open("w") as log:
         command = [sys.executable, "-X", "importtime", "-m", "drafthead", "bench", "--baseline", stuck.url]
@@ -314,6 +316,7 @@ def test_ctrl_c_ends_it_quietly_and_torch_was_never_loaded(tmp_path):
     assert " torch\n" not in message
 
 
+@pytest.mark.slow
 @needs_browser
 def test_the_report_in_a_browser(bench, server, tmp_path):
     write_jsonl(tmp_path / "prompts.jsonl", [{"prompt": MARKUP, "task": MARKUP}, {"prompt": "plain"}])

@@ -37,6 +37,7 @@ def prompts(tmp_path):
     return ["--prompts", tiny.write_jsonl(tmp_path / "p.jsonl", tiny.prompts(20, seed=35))]
 
 
+@pytest.mark.slow
 def test_replay_decoding_and_the_export_all_give_the_runs_figures(cli, finished_run, tmp_path):
     stored = figures((finished_run / "eval/eval.json").read_text())
     assert 1.3 < stored["acceptance_length"] < 3.9
@@ -48,6 +49,7 @@ def test_replay_decoding_and_the_export_all_give_the_runs_figures(cli, finished_
     assert figures((tmp_path / "eval/eval.json").read_text()) == stored
 
 
+@pytest.mark.slow
 def test_eval_by_task_and_beyond_the_trained_depth(cli, finished_run, method, tmp_path):
     records = [{"turns": [text, "unused"], "category": "ab"[i % 2]} for i, text in enumerate(tiny.prompts(9, 20))]
     command = ["eval", finished_run, "--prompts", tiny.write_jsonl(tmp_path / "p.jsonl", records), "--json"]
@@ -61,6 +63,7 @@ def test_eval_by_task_and_beyond_the_trained_depth(cli, finished_run, method, tm
         assert figures(cli(*command, "--depth", 5).out) == figures(cli(*command, "--depth", 5, "--decode").out)
 
 
+@pytest.mark.slow
 def test_drafters_share_one_text_and_are_paired_with_the_first(cli, whole_run, prompts, written, tmp_path):
     weak = whole_run("drafter.method=medusa", "drafter.vocab_size=8")
     strong = whole_run("drafter.method=eagle3")
@@ -82,6 +85,7 @@ def test_drafters_share_one_text_and_are_paired_with_the_first(cli, whole_run, p
     assert f"**{second['acceptance_length']:.3f}**" in (tmp_path / "served/README.md").read_text()
 
 
+@pytest.mark.slow
 @one_method
 def test_replies_are_reused_only_while_they_would_be_the_same(cli, finished_run, prompts, written, tmp_path):
     def answered(*more):
@@ -167,6 +171,7 @@ def test_what_is_left_out_or_has_no_effect_is_noted(cli, finished_run, tmp_path)
         assert words in result.err
 
 
+@pytest.mark.slow
 def test_two_ranks_compare_as_one_does(cli, whole_run, prompts):
     runs = [whole_run(f"drafter.method={method}") for method in ("medusa", "eagle3")]
     command = ["eval", *runs, *prompts, "--limit", 5, "--tree", 6, "--decode", "--json"]

@@ -103,6 +103,7 @@ def test_the_choice_of_engines_is_read_when_a_command_runs(cli, command, monkeyp
     assert_one_message(cli(*arguments), "no such folder")
 
 
+@pytest.mark.slow
 def test_a_targets_own_code_runs_only_when_asked_for(cli, recipe_file, target_folder, tmp_path, monkeypatch):
     folder = shutil.copytree(target_folder, tmp_path / "model")
     run = tmp_path / "run"

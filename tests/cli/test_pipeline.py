@@ -3,6 +3,8 @@
 import json
 import shutil
 
+import pytest
+
 from drafthead.cli import evaluate as evaluate_command
 from drafthead.configs.loader import load_recipe
 from drafthead.export.opening import open_drafter
@@ -22,6 +24,7 @@ def test_a_run_ends_with_its_result_its_files_and_what_to_do_next(cli, recipe_fi
     assert load_recipe(output / "recipe.yaml").train.learning_rate is not None
 
 
+@pytest.mark.slow
 def test_a_second_run_keeps_finished_stages_and_redoes_a_changed_one(cli, recipe_file, tmp_path):
     command = ["run", recipe_file, f"output={tmp_path}", "--json"]
     first = cli(*command)
@@ -38,6 +41,7 @@ def test_a_second_run_keeps_finished_stages_and_redoes_a_changed_one(cli, recipe
     assert "on 1 prompts" in (tmp_path / "export/vllm/README.md").read_text()
 
 
+@pytest.mark.slow
 def test_an_evaluation_that_names_its_drafter_by_the_old_fingerprint_is_current_and_reaches_the_card(
     cli, recipe_file, tmp_path
 ):
@@ -57,6 +61,7 @@ def test_an_evaluation_that_names_its_drafter_by_the_old_fingerprint_is_current_
     assert "per token at concurrency 1" in (tmp_path / "export/README.md").read_text()
 
 
+@pytest.mark.slow
 def test_a_second_run_drops_an_engines_refusal_once_its_cure_is_applied(cli, recipe_file, tmp_path):
     def run_with(max_model_len):
         overrides = ["drafter.method=eagle", "eval.accelerator=Trainium2", f"export.nxdi.max_model_len={max_model_len}"]
@@ -69,6 +74,7 @@ def test_a_second_run_drops_an_engines_refusal_once_its_cure_is_applied(cli, rec
     assert "cannot compile" not in cured.out
 
 
+@pytest.mark.slow
 def test_a_second_run_keeps_edited_papers_and_restores_missing_ones(cli, recipe_file, tmp_path):
     command = ["run", recipe_file, f"output={tmp_path}"]
     export = tmp_path / "export/vllm"
@@ -88,6 +94,7 @@ def test_a_saved_recipe_leaves_the_methods_defaults_to_the_method(whole_run):
     assert load_recipe(saved, ["drafter.method=eagle"]).with_method_defaults().train.regression_weight > 0
 
 
+@pytest.mark.slow
 def test_a_stage_that_fails_leaves_earlier_stages_whole(cli, recipe_file, tmp_path, monkeypatch):
     def full_disk(*_, **__):
         raise OSError(28, "No space left on device", "eval.json")

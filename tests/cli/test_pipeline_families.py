@@ -19,6 +19,8 @@ from drafthead.export.opening import open_drafter
 from drafthead.train.optimizer import Optimizer
 from support import tiny
 
+pytestmark = pytest.mark.slow
+
 WINDOW = {"sliding_window": 5}  # the shortest text has 12 tokens
 ALTERNATING = {**WINDOW, "layer_types": ["sliding_attention", "full_attention"]}
 FAMILIES = {

@@ -11,6 +11,8 @@ from support import tiny
 from support.cuda import NEEDS_SIMULATION, ON_GPU, commands, on_gpu, simulated
 from support.runs import VARIANTS, last_weights, metrics
 
+pytestmark = pytest.mark.slow
+
 FLOAT32 = ["target.dtype=float32", "train.precision=float32"]
 SHORT = ["data.max_samples=12", "train.max_steps=5", "eval.trees=[]", "eval.max_new_tokens=8"]
 METHODS = VARIANTS | {"joint": [*VARIANTS["joint"], "train.joint.max_kl=9", "train.joint.min_agreement=0"]}

@@ -1,6 +1,10 @@
 """The simulated device notices what it is there to notice."""
 
+import pytest
+
 from support.cuda import NEEDS_SIMULATION, simulated
+
+pytestmark = pytest.mark.slow
 
 CHECKS = """
 import pytest, torch

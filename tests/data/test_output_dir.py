@@ -37,6 +37,7 @@ def test_new_data_spares_the_users_files_and_its_own_source(command, tmp_path):
     assert contents(tmp_path) == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("stage", "change"), [("data", "data.seed=1"), ("train", "drafter.method=medusa")])
 def test_force_sets_all_that_was_trained_aside(command, tmp_path, stage, change):
     command("run")
@@ -51,6 +52,7 @@ def test_force_sets_all_that_was_trained_aside(command, tmp_path, stage, change)
     assert (run / "replaced/drafter/model.safetensors").read_bytes() == weights
 
 
+@pytest.mark.slow
 def test_checkpoints_without_their_record_are_not_discarded(command, tmp_path):
     command("train")
     shutil.rmtree(tmp_path / "run/drafter")
@@ -58,6 +60,7 @@ def test_checkpoints_without_their_record_are_not_discarded(command, tmp_path):
     assert "--force" in command("train").err
 
 
+@pytest.mark.slow
 def test_a_run_recovers_from_lost_and_damaged_results(command, tmp_path):
     first = command("run", "--json")
     (tmp_path / "run/drafter/config.json").unlink()
@@ -68,6 +71,7 @@ def test_a_run_recovers_from_lost_and_damaged_results(command, tmp_path):
     assert weights.stat().st_size
 
 
+@pytest.mark.slow
 def test_a_moved_target_is_named_and_then_recorded(command, cli, target_folder, tmp_path):
     old = shutil.copytree(target_folder, tmp_path / "old")
     new = tmp_path / "new"

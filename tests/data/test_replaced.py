@@ -45,6 +45,7 @@ def held(run):
     return set(contents(run).values())
 
 
+@pytest.mark.slow
 def test_every_drafter_and_every_file_of_the_user_outlives_any_number_of_forced_runs(command, run):
     assert command("train").code == 0
     precious = put(run, "replaced/notes.txt", "replaced/mine/model.bin", "replaced/eval/mine", "data/notes.txt")
@@ -60,6 +61,7 @@ def test_every_drafter_and_every_file_of_the_user_outlives_any_number_of_forced_
     assert (run / "data/notes.txt").exists()
 
 
+@pytest.mark.slow
 def test_an_unfinished_training_displaces_no_checkpoint_and_no_drafter(command, run):
     command("train")
     first = (run / "drafter/model.safetensors").read_bytes()
@@ -125,6 +127,7 @@ def test_bench_replaces_its_own_files(cli, run, tmp_path):
     assert contents(run)[run / "baseline.json"] != first[run / "baseline.json"]
 
 
+@pytest.mark.slow
 def test_a_run_replaces_its_own_report_even_if_cut_short_but_not_the_users(command, run):
     command("run", "export.engines=[]")
     for path, whole in contents(run / "eval").items():
@@ -137,6 +140,7 @@ def test_a_run_replaces_its_own_report_even_if_cut_short_but_not_the_users(comma
     assert mine <= held(run)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "rewritten"),
     [
@@ -188,6 +192,7 @@ def test_the_cure_for_a_damaged_or_missing_manifest_costs_no_reply(command, run,
     assert command("data").code == 0
 
 
+@pytest.mark.slow
 def test_the_users_files_outlive_a_drafter_that_is_saved_again(command, run, target_folder, tmp_path):
     command("train")
     mine = put(run, "drafter/README.md", "drafter/.git/HEAD")

@@ -66,6 +66,7 @@ def test_sampled_drafts_keep_the_targets_distribution(limits):
     assert markov_surprise(rejection(Rejection, settings), Tree.chain(2), settings) < 3
 
 
+@pytest.mark.slow
 def test_a_tree_of_greedy_drafts_keeps_it_too():
     settings = GenerationSettings(temperature=0.8, top_k=3)
     tree = Tree.of([[0], [1], [0, 0], [1, 1]])
@@ -88,6 +89,7 @@ def test_the_law_applies_temperature_then_top_k_then_top_p():
     assert probs.tolist() == [pytest.approx([0, 4 / 7, 0, 3 / 7])]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["eagle3"], indirect=True)
 def test_the_whole_decoder_follows_the_targets_distribution(target, drafter):
     settings = GenerationSettings(temperature=2.5, top_k=3)
@@ -105,6 +107,7 @@ def test_the_whole_decoder_follows_the_targets_distribution(target, drafter):
     assert surprise(Counter(tuple(token for tokens in rounds for token in tokens) for rounds in replies), exact) < 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["eagle3"], indirect=True)
 def test_sampled_replay_agrees_with_sampled_decoding(target, trained):
     prompts = list(map(Conversation.of_prompt, tiny.prompts(120, seed=21)))

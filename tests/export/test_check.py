@@ -213,6 +213,7 @@ def test_the_targets_config_is_enough(check, copy, deep_folder, tmp_path):
     assert check(copy("eagle3", "vllm"), "vllm", "--target", tmp_path) == (set(), set(), None)
 
 
+@pytest.mark.slow
 def test_the_probe_tells_broken_from_weak(check, copy, whole_run, deep_run, deep_folder):
     options = ["--target", deep_folder, "--prompts", deep_run("eagle3") / "data/held_out.jsonl"]
     folder = copy("eagle3", "vllm")

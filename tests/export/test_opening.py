@@ -29,6 +29,7 @@ def logits(path, target):
     return twins.chain_logits(drafter.network, target, TEXT, 5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("writer", foreign.WRITERS)
 def test_anyones_drafter_is_scored_and_converted(cli, written, deep_run, deep_target, deep_folder, writer, tmp_path):
     run = deep_run(foreign.WRITERS[writer])

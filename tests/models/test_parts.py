@@ -14,6 +14,7 @@ from support.cuda import NEEDS_GPU, on_gpu
 from support.runs import assert_same_training, metrics
 
 
+@pytest.mark.slow
 def test_compiled_training_equals_plain_training_and_compiles_no_batch_anew(recipe, target, tmp_path, monkeypatch):
     """It goes through the compiler's tracing and autograd. Generating code would need a C++ compiler."""
     graphs = []

@@ -135,6 +135,7 @@ def test_a_finished_run_keeps_its_replies_split_drafter_and_values(stored, run_a
     assert expected["drafter"] in open_drafter(run / "export/vllm").fingerprints
 
 
+@pytest.mark.slow
 def test_a_run_that_was_killed_in_training_goes_on_from_its_checkpoint(stored, run_again, work):
     run, finished = stored / "killed_in_training", stored / "finished"
     data, training = prepared(run), read_json(run / "checkpoints/training.json")["id"]
@@ -146,6 +147,7 @@ def test_a_run_that_was_killed_in_training_goes_on_from_its_checkpoint(stored, r
     assert_trained_as(run, finished)
 
 
+@pytest.mark.slow
 def test_a_run_that_was_killed_in_the_data_stage_writes_only_the_rest_of_its_split(stored, run_again, work):
     run, finished = stored / "killed_in_data", stored / "finished"
     data = prepared(run)

@@ -41,6 +41,7 @@ def assert_same_file(name, output, other_output):
     assert_close(load_file(output / name), load_file(other_output / name), atol=0, rtol=0)
 
 
+@pytest.mark.slow
 def test_training_goes_on_while_a_checkpoint_is_written_and_does_not_change_it(train, tmp_path, monkeypatch):
     overrides = ["train.max_steps=5", "train.keep_checkpoints=2"]
     train(*overrides, f"output={tmp_path / 'plain'}")
@@ -58,6 +59,7 @@ def test_training_goes_on_while_a_checkpoint_is_written_and_does_not_change_it(t
         assert_same_file(f"checkpoints/step-00000003/{file}", tmp_path / "run", tmp_path / "plain")
 
 
+@pytest.mark.slow
 def test_a_kill_while_saving_resumes_from_the_checkpoint_before(train, tmp_path, monkeypatch):
     write_versioned = checkpoints.write_versioned
     train_step = Trainer._train_step
@@ -81,6 +83,7 @@ def test_a_kill_while_saving_resumes_from_the_checkpoint_before(train, tmp_path,
     assert trained_steps[0] == 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("number", "step"), [(signal.SIGTERM, 2), (signal.SIGINT, 5)])
 def test_a_signal_saves_the_step_and_changes_nothing(command, tmp_path, monkeypatch, number, step):
     # Acceptance falls with each step, so a validation out of turn would pick another checkpoint.
@@ -95,6 +98,7 @@ def test_a_signal_saves_the_step_and_changes_nothing(command, tmp_path, monkeypa
     assert_close(weights_and_best_step(tmp_path / "run"), weights_and_best_step(tmp_path / "calm"), atol=0, rtol=0)
 
 
+@pytest.mark.slow
 def test_a_signal_during_the_last_save_is_not_lost(command, monkeypatch):
     save = Trainer._save
 
@@ -106,6 +110,7 @@ def test_a_signal_during_the_last_save_is_not_lost(command, monkeypatch):
     assert command("run", "train.max_steps=1").code == 143
 
 
+@pytest.mark.slow
 def test_a_second_ctrl_c_does_not_wait(command, tmp_path):
     def press_twice():
         signal.raise_signal(signal.SIGINT)
@@ -131,6 +136,7 @@ def test_a_signal_in_the_data_stage_keeps_the_finished_shards(command, tmp_path,
     assert [path.name for path in tmp_path.glob("run/data/train-*.json")] == ["train-00000.json"]
 
 
+@pytest.mark.slow
 def test_a_signal_to_the_launcher_saves_on_two_ranks(recipe_file, tmp_path):
     def has_logged():
         return (tmp_path / "metrics.jsonl").exists() and metrics(tmp_path)
@@ -146,6 +152,7 @@ def test_a_signal_to_the_launcher_saves_on_two_ranks(recipe_file, tmp_path):
     assert f"Step {saved_steps(tmp_path)[-1]} of 100000 is saved" in stderr.decode()
 
 
+@pytest.mark.slow
 def test_twenty_kills_end_in_the_same_drafter(recipe_file, tmp_path):
     overrides = ["data.batch_size=5", "train.epochs=4", "train.save_every=2", "eval.trees=[]"]
     arguments = ["-m", "support.killer", 20, recipe_file, tmp_path, *overrides]
@@ -163,6 +170,7 @@ def test_twenty_kills_end_in_the_same_drafter(recipe_file, tmp_path):
         assert [path.name for path in output.rglob(".*")] == [".lock"]
 
 
+@pytest.mark.slow
 def test_a_full_disk_keeps_the_last_checkpoint(command, tmp_path):
     soft_limit, hard_limit = resource.getrlimit(resource.RLIMIT_FSIZE)
 
@@ -185,6 +193,7 @@ def test_a_full_disk_keeps_the_last_checkpoint(command, tmp_path):
     assert "Resuming after step 3" in command("train").err
 
 
+@pytest.mark.slow
 def test_running_out_of_memory_names_the_cure_of_its_stage(command, tmp_path, monkeypatch):
     def allocate_too_much(*_):
         torch.empty(2**60, dtype=torch.uint8)
@@ -200,6 +209,7 @@ def test_running_out_of_memory_names_the_cure_of_its_stage(command, tmp_path, mo
     assert "Resuming after step 3" in command("train", "train.micro_batch_tokens=40").err
 
 
+@pytest.mark.slow
 def test_weights_that_are_not_finite_never_replace_a_checkpoint(command, tmp_path, monkeypatch):
     monkeypatch.setattr("drafthead.train.trainer.learning_rate", lambda step, *_: 1e-3 if step < 6 else float("inf"))
     assert "weights are not finite at step 6" in command("train").err
@@ -213,6 +223,7 @@ def test_old_checkpoints_are_pruned_but_for_the_best(command, tmp_path, monkeypa
     assert saved_steps(tmp_path / "run") == [2, 5, 6, 7]
 
 
+@pytest.mark.slow
 def test_a_second_run_on_a_folder_is_refused(command, recipe_file, tmp_path):
     command("data")
     files_before = contents(tmp_path)

@@ -10,6 +10,7 @@ from support import contracts, twins
 from support.runs import assert_same_training, contents, last_weights, metrics, python
 
 
+@pytest.mark.slow
 def test_accelerate_launch_is_the_same_job(train, recipe_file, tmp_path):
     train()
     launch = ["-m", "accelerate.commands.launch", "--cpu", "--num_processes=1", "-m", "drafthead.train"]
@@ -28,6 +29,7 @@ def test_the_launchers_settings_change_nothing(train, tmp_path, monkeypatch):
     assert metrics(tmp_path / "run")[0]["gradient_norm"] == metrics(tmp_path / "plain")[0]["gradient_norm"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", ["drafter.vocab_size=40", "data.max_new_tokens=9", "generation.temperature=1"])
 def test_a_drafter_of_other_settings_is_replaced_only_by_force(train, tmp_path, change):
     first = train()
@@ -42,6 +44,7 @@ def test_a_drafter_of_other_settings_is_replaced_only_by_force(train, tmp_path, 
     assert_close(forced.network.state_dict(), fresh.network.state_dict(), atol=0, rtol=0)
 
 
+@pytest.mark.slow
 def test_fewer_taps_are_folded_into_those_that_nxdi_reads(whole_run, deep_folder, deep_target):
     settings = [f"target.model={deep_folder}", "export.engines=[vllm, nxdi]", "export.nxdi.max_model_len=128"]
     run = whole_run(*settings, "drafter.taps=[5, 2]", "train.epochs=2")

@@ -80,6 +80,7 @@ def test_the_adapters_moments_are_stored_in_the_order_of_its_names(joint_run):
     assert moment_shapes[-len(adapter_shapes) :] == adapter_shapes
 
 
+@pytest.mark.slow
 def test_evaluation_runs_the_adapted_target(cli, joint_run, target_folder):
     stored = json.loads((joint_run / "eval/eval.json").read_text())
     for options in ([], ["--decode"], ["--target", joint_run / "export/vllm/target"], ["--target", target_folder]):
@@ -111,6 +112,7 @@ def test_the_drift_is_that_of_the_served_model_on_its_own_replies(joint_run, tar
     assert drift.kl > 0.01
 
 
+@pytest.mark.slow
 def test_beyond_the_limit_nothing_is_exported_until_it_is_accepted(cli, recipe_file, tmp_path):
     command = ["run", recipe_file, MEDUSA, STRONG, f"output={tmp_path}"]
     refused = cli(*command, "train.joint.max_kl=0.0001")
@@ -187,6 +189,7 @@ def test_an_export_converts_without_the_original_model(cli, joint_run, tmp_path)
     assert_close(exported, load_file(merged / "model.safetensors"), atol=0, rtol=0)
 
 
+@pytest.mark.slow
 def test_a_target_trained_in_float16_keeps_its_adapter_in_float32(whole_run):
     run = whole_run(MEDUSA, STRONG, "target.dtype=float16", "train.max_steps=2", "data.max_samples=8")
     assert open_drafter(run).load_target().adapter
@@ -210,6 +213,7 @@ def user_adapter(target_folder, tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_any_drafter_is_trained_for_a_users_adapter(whole_run, target, target_folder, user_adapter, method):
     settings = []
     if method == "eagle":  # whose export for NxDI holds a copy of the head

@@ -23,6 +23,7 @@ def train(recipe):
     return lambda *overrides: job.train(plan_run(recipe(*overrides)))
 
 
+@pytest.mark.slow
 def test_a_sharded_target_trains_as_a_whole_one(train, recipe_file, completed, tmp_path):
     """The ranks start from a fresh folder, and shard because the launcher asks or the target takes all devices."""
     launcher = {"ACCELERATE_USE_FSDP": "true", "FSDP_VERSION": "2", "FSDP_CPU_RAM_EFFICIENT_LOADING": "true"}
@@ -43,6 +44,7 @@ def test_a_sharded_target_trains_as_a_whole_one(train, recipe_file, completed, t
         assert (tmp_path / method / "two/export/vllm").exists()
 
 
+@pytest.mark.slow
 def test_each_rank_holds_half_of_the_layers_and_waits_beyond_the_launchers_limit(tmp_path):
     """Bloom and Gemma 2 take padded passes, of which the two ranks need unequal numbers."""
     sliding = {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
@@ -83,6 +85,7 @@ def test_activation_checkpointing_keeps_less_and_changes_nothing(train, tmp_path
     assert_close(last_weights(tmp_path / "True"), last_weights(tmp_path / "False"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("offloaded", ["model.layers", "model.layers.1 model.embed_tokens lm_head"])
 def test_a_device_map_that_offloads_gives_the_same_drafter(recipe, deep_folder, tmp_path, offloaded):
     parts = [
@@ -102,6 +105,7 @@ def test_a_device_map_that_offloads_gives_the_same_drafter(recipe, deep_folder, 
     assert_close(spread.network.state_dict(), plain.network.state_dict())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bits", ["4bit", "8bit"])
 def test_a_quantised_target_is_trained_on_and_evaluated_as_such(cli, recipe_file, tmp_path, bits):
     pytest.importorskip("bitsandbytes")

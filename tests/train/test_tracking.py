@@ -71,6 +71,7 @@ def no_login(tmp_path, monkeypatch):
     wandb.teardown()
 
 
+@pytest.mark.slow
 def test_a_resumed_run_continues_the_same_run_and_logs_everything(recipe, tmp_path, no_login):
     tracked = recipe("tracking.wandb=offline", "tracking.upload_drafter=true", "tracking.project=mine")
     with dying_at(6):
@@ -110,6 +111,7 @@ def test_a_resumed_run_continues_the_same_run_and_logs_everything(recipe, tmp_pa
     assert {entry.path for entry in model.manifest.contents} == {"config.json", "model.safetensors"}
 
 
+@pytest.mark.slow
 def test_the_drafter_is_uploaded_only_on_request(recipe, tmp_path, no_login):
     run(recipe("tracking.wandb=offline"))
     (folder,) = (tmp_path / "run/wandb").glob("offline-run-*")
@@ -158,6 +160,7 @@ def opened(files, folder):
     return open_drafter(folder)
 
 
+@pytest.mark.slow
 def test_nothing_of_the_user_or_the_machine_reaches_wandb(
     recipe, target_folder, tmp_path, default_staging, monkeypatch
 ):
@@ -196,6 +199,7 @@ def test_nothing_of_the_user_or_the_machine_reaches_wandb(
     assert opened(drafter, tmp_path / "downloaded").fingerprint == open_drafter(home / "run").fingerprint
 
 
+@pytest.mark.slow
 def test_a_joint_adapter_is_uploaded_and_the_users_own_is_not(recipe, target_folder, tmp_path, default_staging):
     tracked = ["tracking.wandb=offline", "tracking.upload_drafter=true", "train.max_steps=2", "data.max_samples=8"]
     joint = train(plan_run(recipe(*tracked, *VARIANTS["joint"])))
@@ -229,6 +233,7 @@ main()
 """
 
 
+@pytest.mark.slow
 def test_with_no_login_it_neither_prompts_nor_connects_and_still_writes_metrics(recipe_file, tmp_path, no_login):
     result = python("-c", WATCHED, "run", recipe_file, "tracking.wandb=auto", f"output={tmp_path / 'run'}")
     assert result.returncode == 0, result.stderr

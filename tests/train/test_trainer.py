@@ -72,12 +72,14 @@ def test_resumed_equals_uninterrupted(train, variant, tmp_path):
     assert [line["step"] for line in metrics(tmp_path / "run")] == list(range(1, steps + 1))
 
 
+@pytest.mark.slow
 def test_micro_batches_give_the_gradient_of_one_batch(train, variant, tmp_path):
     train(*variant, f"output={tmp_path / 'whole'}")
     train(*variant, "train.micro_batch_tokens=20")  # the longer documents go in pieces
     assert_same_training(tmp_path / "run", tmp_path / "whole")
 
 
+@pytest.mark.slow
 def test_two_ranks_equal_one(train, recipe_file, completed, tmp_path):
     """The ranks start from a fresh folder, and some steps have more micro-batches than documents."""
     commands = []
@@ -92,6 +94,7 @@ def test_two_ranks_equal_one(train, recipe_file, completed, tmp_path):
         assert json.loads(result.out)["prompts"] == len(held_out), name
 
 
+@pytest.mark.slow
 def test_a_run_begun_on_one_rank_resumes_on_two(train, recipe_file, tmp_path):
     one_document_a_step = ["train.batch_tokens=20", "train.epochs=1"]
     train(*one_document_a_step, f"output={tmp_path / 'one'}")
@@ -136,6 +139,7 @@ def test_live_features_that_are_not_finite_name_their_document(recipe):
         job.train(context)
 
 
+@pytest.mark.slow
 def test_eagle_trains_one_step_unless_told_and_each_of_its_settings_counts(train, tmp_path):
     settings = ["train.seed=0", "train.unroll_depth=3", "train.feature_noise=0", "train.regression_weight=0"]
     first_lines = []
@@ -147,6 +151,7 @@ def test_eagle_trains_one_step_unless_told_and_each_of_its_settings_counts(train
     assert len({line["loss"] for line in first_lines}) == 4
 
 
+@pytest.mark.slow
 def test_a_bfloat16_target_leaves_weights_and_moments_in_float32(recipe, variant, tmp_path):
     context = plan_run(recipe(*variant, "target.dtype=bfloat16", "train.precision=bfloat16"))
     assert context.target.whole().model.dtype == torch.bfloat16
@@ -159,6 +164,7 @@ def test_a_bfloat16_target_leaves_weights_and_moments_in_float32(recipe, variant
     assert dtypes == {torch.float32, torch.int64}
 
 
+@pytest.mark.slow
 def test_resumed_on_a_bfloat16_target_norms_move_and_rotary_frequencies_are_exact(recipe, target, finished_trainers):
     context = plan_run(recipe("target.dtype=bfloat16", "train.precision=bfloat16", "train.learning_rate=1e-4"))
     with dying_at(5):
@@ -182,6 +188,7 @@ def test_the_optimiser_holds_no_weight_of_the_target(train, target, finished_tra
     assert target_addresses.isdisjoint(weight.data_ptr() for weight in weights)
 
 
+@pytest.mark.slow
 def test_overfitted_on_one_sample_the_export_decodes_it_almost_perfectly(train, target, method, tmp_path):
     source = tiny.write_jsonl(tmp_path / "one.jsonl", tiny.prompts(1, seed=3))
     overrides = ["train.max_steps=80", "train.learning_rate=0.01", "train.save_every=80", "data.max_new_tokens=13"]

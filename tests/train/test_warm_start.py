@@ -39,6 +39,7 @@ def test_it_starts_as_the_drafter_that_it_continues(train_from, finished_run, dr
     assert_close(logits(continued, target), logits(drafter, target), atol=1e-3, rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_it_trains_on_from_a_lower_loss_than_a_new_one(train, train_from, whole_run, tmp_path):
     start = whole_run("drafter.method=eagle3")
     before = open_drafter(start).network
@@ -76,6 +77,7 @@ def test_what_contradicts_the_start_is_refused(train_from, finished_run, overrid
         train_from(finished_run, override)
 
 
+@pytest.mark.slow
 def test_frozen_copies_of_the_targets_tensors_are_borrowed_again(recipe, deep_run, deep_target):
     start = deep_run("eagle") / "export/nxdi"
     context = plan_run(recipe(f"target.model={deep_target.identity.model}", f"drafter.init={start}", *STANDSTILL))

@@ -71,6 +71,7 @@ def test_the_layers_that_wrote_the_cache_are_freed_before_training(recipe, monke
     assert alive == [False]
 
 
+@pytest.mark.slow
 def test_the_optimiser_is_freed_before_the_evaluation(recipe, monkeypatch):
     optimizers = []
     alive = []
@@ -182,6 +183,7 @@ CHANGES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_target_that_changed_in_place_leaves_nothing_stale(recipe, target_folder, tmp_path, change):
     folder = shutil.copytree(target_folder, tmp_path / "model")

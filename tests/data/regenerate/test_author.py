@@ -116,12 +116,14 @@ def test_among_many_models_the_target_is_found_by_where_it_was_loaded_from(comma
     assert asked(server) == {"alias"}
 
 
+@pytest.mark.slow
 def test_half_precision_and_sampling_raise_no_false_alarm(command, serve, reply_of, target_folder, folder):
     done = command(serve({"alias": reply_of(target_folder, "bfloat16")}), "generation.temperature=1.5")
     assert "not the target" not in done.err
     assert "data.author" not in folder.settings()
 
 
+@pytest.mark.slow
 def test_of_several_other_models_none_writes_unless_it_is_named(command, serve, reply_of, small_folder, folder):
     server = serve({"other-model": usual_reply, "sibling": reply_of(small_folder)})
     message = " ".join(command(server, code=2).err.split())
@@ -132,6 +134,7 @@ def test_of_several_other_models_none_writes_unless_it_is_named(command, serve, 
     assert folder.settings()["data.author"] == "sibling"
 
 
+@pytest.mark.slow
 def test_a_servers_only_model_writes_under_its_own_name_until_the_target_is_served(
     command, serve, target_reply, folder
 ):
@@ -143,6 +146,7 @@ def test_a_servers_only_model_writes_under_its_own_name_until_the_target_is_serv
     assert "data.author" not in folder.settings()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cure", ["another URL", "the same URL", "no server"])
 def test_another_models_replies_give_way_to_the_targets_and_are_kept_aside(command, serve, target_reply, folder, cure):
     wrong = serve({"/home/someone/target": usual_reply})
@@ -160,6 +164,7 @@ def test_another_models_replies_give_way_to_the_targets_and_are_kept_aside(comma
     assert not moved.seen
 
 
+@pytest.mark.slow
 def test_a_drafter_of_another_models_replies_says_so_and_force_replaces_them(
     command, serve, target_reply, folder, tmp_path
 ):
@@ -201,6 +206,7 @@ def test_empty_replies_stop_the_run_and_are_asked_again(command, serve, target_r
     assert is_written_by(target_reply, folder)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("goes_on", ["elsewhere", "here"])
 def test_a_few_empty_replies_are_asked_again_until_training_begins(
     command, serve, target_reply, folder, tmp_path, goes_on
@@ -275,6 +281,7 @@ def test_replies_of_the_first_release_are_judged_once_their_server_is_dropped(
         assert (folder.counts("train").written_tokens is None) == is_target
 
 
+@pytest.mark.slow
 def test_logged_calls_do_not_make_the_first_releases_replies_look_foreign(
     command, serve, target_reply, folder, tmp_path
 ):

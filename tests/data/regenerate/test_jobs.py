@@ -4,6 +4,8 @@ import json
 import re
 from collections import Counter
 
+import pytest
+
 from drafthead.data.shards import DataFolder
 from drafthead.models.target import manager
 from support import tiny
@@ -22,6 +24,7 @@ def serving(**options):
     return MockWriter(tiny.tokenizer(), models={"target": None}, **options)
 
 
+@pytest.mark.slow
 def test_a_server_that_goes_down_costs_no_reply_and_doubles_none(cli, recipe_file, tmp_path, monkeypatch):
     shorten_retry_pauses(monkeypatch)
     arguments = ["data", recipe_file, f"output={tmp_path}", "data.batch_size=5", "data.server.retries=1", "--json"]
@@ -38,6 +41,7 @@ def test_a_server_that_goes_down_costs_no_reply_and_doubles_none(cli, recipe_fil
     assert not list(tmp_path.glob("data/*.replies.jsonl"))
 
 
+@pytest.mark.slow
 def test_no_key_reaches_a_file_the_terminal_or_wandb(recipe_file, tmp_path):
     with serving(fault=lambda request: 400 if request.prompt[1] % 9 == 0 else None) as server:
         overrides = [f"output={tmp_path}", f"data.server={server.url}", "tracking.wandb=offline", "data.max_unusable=1"]
@@ -50,6 +54,7 @@ def test_no_key_reaches_a_file_the_terminal_or_wandb(recipe_file, tmp_path):
     assert not [path for path, content in written.items() if re.search("|".join(SECRETS.values()).encode(), content)]
 
 
+@pytest.mark.slow
 def test_refused_prompts_are_counted_and_asked_again_once_they_stop_the_run(cli, recipe_file, tmp_path):
     source = tiny.write_jsonl(tmp_path / "s.jsonl", [{"turns": [text, " ban ?"]} for text in tiny.prompts(40, seed=5)])
     arguments = ["data", recipe_file, f"output={tmp_path / 'run'}", f"data.sources={source}", "--json"]

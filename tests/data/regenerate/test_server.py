@@ -407,6 +407,7 @@ with stopping_at_once(), Server(ServerSettings(url=url, concurrency=4), Generati
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stop_signal", [signal.SIGKILL, signal.SIGTERM, signal.SIGINT])
 def test_after_kill_9_nothing_is_lost_or_asked_twice(mock, write, tmp_path, stop_signal):
     """The signals that can be handled must end the process too, although every request is stalled."""

@@ -61,12 +61,14 @@ def test_no_ancestor_was_trained_on_a_measured_prompt_even_if_its_run_is_gone(tr
     assert trained_on(third, as_prompts([*seen, *measured])) == [True] * len(seen) + [False] * 24
 
 
+@pytest.mark.slow
 def test_a_child_of_all_the_data_is_measured_on_what_its_parent_left_out(train):
     parent = train("parent", ALL)
     child = train("child", ALL, f"drafter.init={parent}", "data.seed=1", "data.held_out_samples=30")
     assert measured_prompts(child) == measured_prompts(parent)
 
 
+@pytest.mark.slow
 def test_a_child_that_writes_its_own_prompts_validates_on_new_ones(train, target):
     parent = train("parent", "data.sources=[]", "data.max_samples=37", "data.validation_samples=0")
     child = train(

@@ -51,6 +51,7 @@ def test_reading_a_pool_leaves_its_text_out_of_memory():
     assert psutil.Process().memory_info().rss - before < 30_000_000
 
 
+@pytest.mark.slow
 def test_a_pool_takes_a_few_times_the_memory_of_a_long_prompt():
     prompt = Conversation.of_prompt("ab cd " * 400_000)
     Pool.of_conversations([Conversation.of_prompt("loads the libraries")], DataSettings())

@@ -174,6 +174,7 @@ def test_pooling_alone_leaves_no_file(source, folder, tmp_path, monkeypatch):
     assert contents(temporary) == {}
 
 
+@pytest.mark.slow
 def test_one_rank_reads_for_both_and_bad_input_stops_both(source, tmp_path):
     temporary = tmp_path / "temporary"
     temporary.mkdir()

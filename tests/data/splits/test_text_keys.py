@@ -52,6 +52,7 @@ def whole_word_key(text):
     return int(digest(words or text), 16) >> 1
 
 
+@pytest.mark.slow
 @given(st.text(st.sampled_from("ab ,\u00e9\u0301\u4f60\ufb01\U0001d400")) | st.text(), st.integers(0, 8))
 def test_the_stored_key_of_a_text_in_pieces_is_that_of_the_whole(text, shift):
     for whole in (text, " " * (2**17 - shift) + text):

@@ -24,6 +24,7 @@ from support.evaluating import one_method
 TREE = Tree.of([[0], [1], [2], [4], [0, 0], [0, 1], [2, 0], [4, 0], [0, 0, 0], [0, 1, 0], [0, 1, 1], [2, 0, 0]])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", [GenerationSettings(), GenerationSettings(temperature=1.5, top_k=5)])
 def test_tree_replay_equals_tree_decoding_and_the_text_is_the_targets(target, drafter, settings):
     requests = [Request(prompt, 14 + i % 5) for i, prompt in enumerate(twins.encoded(target, 24, seed=11))]

@@ -7,6 +7,7 @@ from support import bench_simulation
 from support.bench_simulation import TRIALS, SimulatedServer
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scatter", [0.03, 0.10, 0.15])
 def test_a_candidate_30_percent_slower_gets_no_go(scatter):
     counts, _ = bench_simulation.outcomes("30% slower", scatter)
@@ -14,6 +15,7 @@ def test_a_candidate_30_percent_slower_gets_no_go(scatter):
     assert counts["no-go"] >= 0.9 * TRIALS
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scatter", [0.03, 0.10])
 def test_a_candidate_30_percent_faster_gets_a_go(scatter):
     counts, _ = bench_simulation.outcomes("30% faster", scatter)

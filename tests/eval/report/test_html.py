@@ -10,6 +10,7 @@ from support.browser import MARKUP, needs_browser, opened
 from support.evaluating import one_method
 
 
+@pytest.mark.slow
 @needs_browser
 @one_method
 def test_the_report_opens_with_the_verdict_and_keeps_users_text_as_text(cli, finished_run, target, tmp_path):
@@ -34,6 +35,7 @@ def test_the_report_opens_with_the_verdict_and_keeps_users_text_as_text(cli, fin
     assert question not in (tmp_path / "eval.json").read_text()
 
 
+@pytest.mark.slow
 @needs_browser
 def test_a_comparisons_report_names_every_drafter(cli, whole_run, tmp_path):
     runs = [whole_run(f"drafter.method={method}") for method in ("medusa", "eagle")]

@@ -141,6 +141,7 @@ def test_prompts_that_differ_too_much_do_not_make_a_drafter_worth_serving(predic
     assert verdict(evaluation).headline.startswith("Promising, but these prompts differ too much")
 
 
+@pytest.mark.slow
 def test_coverage_and_long_contexts_are_warned_of(cli, whole_run, tmp_path):
     medusa_run = whole_run("drafter.method=medusa", "drafter.vocab_size=8")
     prompts = tiny.write_jsonl(tmp_path / "long.jsonl", ["".join(tiny.prompts(40, seed=1)), *tiny.prompts(5, seed=34)])
@@ -151,6 +152,7 @@ def test_coverage_and_long_contexts_are_warned_of(cli, whole_run, tmp_path):
     assert f"the longest in training had {evaluation['trained_length']}." in result.out
 
 
+@pytest.mark.slow
 @one_method
 def test_prompts_that_were_trained_on_are_counted_everywhere_and_fail_the_gate(
     cli, finished_run, trained, target, tmp_path, monkeypatch
@@ -210,6 +212,7 @@ def test_the_verdict_rests_on_the_replies_that_do_not_loop(trained, target, monk
     assert verdict(with_loops(trained, target, prompts, 8)).headline.startswith("Promising, but on fewer than 10")
 
 
+@pytest.mark.slow
 def test_a_target_that_only_repeats_one_token_gets_no_verdict_and_fails_the_gate(cli, recipe, tmp_path, monkeypatch):
     use_costs(monkeypatch, FixedCosts())
     model = tiny.random_model(tie_word_embeddings=False)
@@ -241,6 +244,7 @@ def test_a_tree_is_called_served_only_for_a_target_that_nxdi_serves_it_for(train
     assert finding().endswith("No engine serves this drafter with a tree.")
 
 
+@pytest.mark.slow
 @one_method
 def test_where_the_drafter_does_not_pay_the_last_line_serves_something_else(
     cli, finished_run, recipe_file, target_folder, tmp_path, monkeypatch

@@ -95,6 +95,7 @@ def served_depth(export):
     return json.loads(command[command.index("--speculative-config") + 1])["num_speculative_tokens"]
 
 
+@pytest.mark.slow
 def test_each_export_takes_the_depth_of_its_own_hardware(recipe, deep_folder, tmp_path, monkeypatch):
     def slow_drafts_on_trainium(accelerator, *_):
         return FixedCosts(device=accelerator, draft_seconds=5.0 if accelerator == "Trainium2" else 0.0)

@@ -73,6 +73,7 @@ def test_any_word_stays_text_in_a_manifest(word):
         assert container["env"][0] == {"name": "NAME", "value": word}
 
 
+@pytest.mark.slow
 def test_a_recipes_own_chat_template_is_served_too(whole_run, target, tmp_path):
     template = "{# mine #}" + target.tokenizer.chat_template
     (tmp_path / "own.jinja").write_text(template)

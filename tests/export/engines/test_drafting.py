@@ -41,6 +41,7 @@ def test_an_export_takes_the_best_depth_unless_one_is_set(cli, finished_run, exp
     assert "Not measured" in (tmp_path / "vllm/README.md").read_text()
 
 
+@pytest.mark.slow
 def test_a_run_exports_at_its_best_depth(cli, recipe_file, tmp_path):
     result = cli("run", recipe_file, *UNFIXED, "drafter.depth=9", f"output={tmp_path}")
     best = json.loads((tmp_path / "eval/eval.json").read_text())["speedup"]["best_depth"]
@@ -56,6 +57,7 @@ def predict_for_tree(evaluation, over_chain):
     (evaluation / "eval.json").write_text(json.dumps(stored))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["medusa", "eagle"], indirect=True)
 def test_nxdi_gets_the_searched_tree_and_vllm_a_chain(cli, deep_run, method, exported, tmp_path):
     run = deep_run(method)
@@ -92,6 +94,7 @@ def test_nxdi_gets_the_searched_tree_and_vllm_a_chain(cli, deep_run, method, exp
     assert exported(run, "vllm", "--evaluation", tmp_path / "eval")["num_speculative_tokens"] <= 5
 
 
+@pytest.mark.slow
 def test_sampled_drafts_reach_vllms_command_and_are_refused_where_no_engine_has_them(
     cli, deep_run, exported, recipe_file, tmp_path
 ):

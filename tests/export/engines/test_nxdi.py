@@ -33,6 +33,7 @@ def test_the_files_run_by_the_engines_contract_give_the_same_proposals(deep_run,
     twins.assert_engine_agrees(contracts.nxdi, deep_run(method) / "export/nxdi", deep_target, drafter.network)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("source", "engine"), [("vllm", "nxdi"), ("nxdi", "vllm")])
 def test_one_engines_export_converts_to_the_others(cli, deep_run, deep_target, method, source, engine, tmp_path):
     run = deep_run(method)
@@ -123,6 +124,7 @@ def test_shared_tensors_are_found_in_any_layout(kind, tied, shard_size, tmp_path
     assert torch.equal(files.head(), model.get_output_embeddings().weight)
 
 
+@pytest.mark.slow
 def test_what_nxdi_cannot_serve_is_refused_and_nothing_is_written(cli, whole_run, tmp_path):
     result = cli("export", whole_run("drafter.method=eagle3"), "--engine", "nxdi", "--output", tmp_path / "out")
     assert result.code == 2
@@ -133,6 +135,7 @@ def test_what_nxdi_cannot_serve_is_refused_and_nothing_is_written(cli, whole_run
     assert cli(*command, "export.nxdi.generation=3").code == 0
 
 
+@pytest.mark.slow
 def test_an_unrelated_models_tensors_are_not_copied(cli, whole_run, target_folder, tmp_path):
     model = shutil.copytree(target_folder, tmp_path / "model")
     run = whole_run(f"target.model={model}", "drafter.method=eagle", "train.max_steps=1")

@@ -37,6 +37,7 @@ def test_the_file_run_by_the_engines_contract_gives_the_same_proposals(finished_
     twins.assert_engine_agrees(contracts.vllm, folder, target, drafter)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["eagle", "eagle3", "medusa"], indirect=True)
 def test_so_does_one_with_the_full_vocabulary(recipe, target, method, tmp_path):
     trained = train(build_context(recipe(f"drafter.method={method}", "drafter.vocab_size=9999"), target))

@@ -24,6 +24,7 @@ def test_no_file_of_an_export_names_a_local_folder(deep_run, deep_folder, method
     assert not list((run / "export").rglob("trained_on*"))
 
 
+@pytest.mark.slow
 def test_nor_does_a_merged_target_or_its_adapter(whole_run, target_folder, tmp_path):
     model = shutil.copytree(target_folder, tmp_path / "secret-client" / "model")
     edit_json(model / "tokenizer_config.json", name_or_path="../secret-client/base")

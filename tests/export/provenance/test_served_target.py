@@ -30,6 +30,7 @@ def fine_tune(folder):
     save_file(tensors | changed, folder / "model.safetensors", metadata={"format": "pt"})
 
 
+@pytest.mark.slow
 def test_weights_that_changed_in_place_are_named_and_lose_the_old_figures(cli, run, deep_folder, tmp_path):
     model = shutil.copytree(deep_folder, tmp_path / "model")
     stored = json.loads((run / "drafter/config.json").read_text())

@@ -25,6 +25,7 @@ def scored(cli, drafter, *options):
     return json.loads(result.out)
 
 
+@pytest.mark.slow
 def test_a_plain_lm_is_scored_as_it_is_and_distillation_improves_it(cli, whole_run, small_folder, target_folder):
     run = whole_run(DRAFT_MODEL)
     untrained = [small_folder, "--target", target_folder, "--prompts", run / "data/held_out.jsonl"]
@@ -40,6 +41,7 @@ def test_the_target_drafts_perfectly_for_itself(cli, whole_run, target_folder):
     assert scores["tokens"] >= 2 * scores["rounds"] - scores["prompts"]  # only a last round is cut short
 
 
+@pytest.mark.slow
 def test_lora_trains_an_adapter_alone_and_leaves_a_plain_model(whole_run, small_folder):
     run = whole_run(DRAFT_MODEL, "train.lora={rank: 4}", "train.epochs=1")
     assert all("lora_" in name for name in set(last_weights(run)) - {"vocabulary"})

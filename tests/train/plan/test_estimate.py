@@ -50,6 +50,7 @@ def tensor_bytes(*files):
     return sum(tensor.nbytes for file in files for tensor in load_file(file).values())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "overrides",
     [
@@ -122,6 +123,7 @@ def test_qwen3_32b_needs_more_than_one_card_and_fits_eight(large, overrides):
     assert not large(*overrides, "data.features=cached", devices=8)["fsdp"]
 
 
+@pytest.mark.slow
 def test_every_cure_cures(large):
     cures = large()["stages"]["training"]["cures"]
     assert {"train.fsdp", "data.features", "target.device_map"} <= {cure.partition("=")[0] for cure in cures}
@@ -130,6 +132,7 @@ def test_every_cure_cures(large):
         assert large(*(word for word in words if "=" in word), devices=devices)["stages"]["training"]["fits"], words
 
 
+@pytest.mark.slow
 def test_quantized_weights_and_experts_are_counted_as_published(large):
     def gigabytes(plan):
         return plan["stages"]["data"]["parts"]["target"] / 1e9
@@ -143,6 +146,7 @@ def test_quantized_weights_and_experts_are_counted_as_published(large):
     assert mixture["parameters"]["active"] - head == pytest.approx(3.6e9, rel=0.01)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("room", "overrides", "features", "fits"),
     [
@@ -238,6 +242,7 @@ def test_prepared_data_is_counted_only_while_its_settings_hold(whole_run):
     assert (same["samples"], other["samples"]) == (80, 9)
 
 
+@pytest.mark.slow
 def test_the_command_needs_only_a_config_and_writes_nothing(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     arguments = ["plan", "qwen3-8b", f"target.model={config_only(tmp_path / 'target', **QWEN_32B)}"]
