@@ -5,7 +5,7 @@ import pytest
 from drafthead.eval.speedup import timing
 from support.runs import metrics
 
-pytestmark = pytest.mark.real_model
+pytestmark = [pytest.mark.real_model, pytest.mark.slow]
 
 
 def test_the_quickstart_small(cli, tmp_path, monkeypatch):

@@ -6,7 +6,7 @@ import pytest
 
 from support.cuda import NEEDS_SIMULATION, last_json, simulated
 
-pytestmark = NEEDS_SIMULATION
+pytestmark = [NEEDS_SIMULATION, pytest.mark.slow]
 CASES = [(8, 512), (32, 128), (128, 32)]  # documents, and the tokens of each
 
 
