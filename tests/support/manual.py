@@ -198,7 +198,9 @@ class Reader:
             source.write(text)
 
     def text(self, text):
-        """The only plain text is the synopsis, and each command has the options that it shows."""
+        """Plain text is a diagram, or else the synopsis, in which each command has the options that it shows."""
+        if "──►" in text:
+            return
         assert self.name == "commands", f"no rule for this block:\n{text}"
         for name, flags in flags_in_synopsis(text).items():
             assert flags <= flags_of(name), name
