@@ -1,11 +1,16 @@
-"""The product's own training, writing and verification, timed on this GPU."""
+"""Time drafthead's own training, writing of replies and verification of drafts on this GPU.
+
+Each measurement takes the command line of `run.py` as `args`, and returns its part of the JSON file.
+"""
 
 import json
 import random
 import shutil
 import time
+from typing import NamedTuple
 
 import torch
+from inputs import FIRST_WORD_ID
 
 from drafthead.configs.accelerators import ACCELERATORS
 from drafthead.configs.loader import load_recipe
@@ -13,7 +18,7 @@ from drafthead.configs.sections.drafter import DrafterSettings
 from drafthead.configs.sections.target import GenerationSettings
 from drafthead.data.prepare import prepare_data
 from drafthead.data.regenerate.local import LocalGenerator, Request
-from drafthead.eval.speedup.cost_model import TARGET, Pass
+from drafthead.eval.speedup.cost_model import Pass
 from drafthead.eval.speedup.roofline import Roofline
 from drafthead.eval.speedup.timing import Timing
 from drafthead.models.costs.sizes import model_size, served_drafter_size
@@ -26,85 +31,159 @@ from drafthead.train.plan.estimate import estimate
 from drafthead.train.warm_start import plan_run
 
 
-def training(folder, features, given):
-    """Train EAGLE-3 with the defaults. The first half of the steps warms the device up, and the second is timed."""
-    data = {"sources": [str(folder / "conversations.jsonl")], "regenerate": False, "features": features}
-    keys = {
+class StepTotals(NamedTuple):
+    """The work and the time of several training steps together."""
+
+    steps: int
+    tokens: int
+    flops: float
+    seconds: float
+
+
+def measure_training(folder, features, args):
+    """Train EAGLE-3 with the defaults, and return its speed and memory beside those that `drafthead plan` gives.
+
+    `folder` holds the target and the conversations, and `features` is "live" or "cached". The first half of the steps
+    warms the device up, and the second is timed.
+    """
+    recipe = _write_recipe(folder, features, args)
+    try:
+        context = plan_run(recipe)
+        is_cached = not prepare_data(context).hidden_states.runs_target
+        if is_cached:
+            context.target.release()  # its weights would count in the peak, though training does not need them
+        torch.cuda.reset_peak_memory_stats()
+        job.train(context)
+        peak_bytes = torch.cuda.max_memory_allocated()
+        plan = estimate(recipe, args.data_sheet)
+        metrics_lines = RunFolder(recipe.output).metrics.read_text().splitlines()
+    finally:
+        shutil.rmtree(folder / "run", ignore_errors=True)
+
+    timed = _second_half([json.loads(line) for line in metrics_lines])
+    share_of_peak = None
+    if args.data_sheet:
+        share_of_peak = timed.flops / timed.seconds / ACCELERATORS[args.data_sheet].flops
+    planned_stage = plan["stages"]["training"]
+    return {
+        "features": "cached" if is_cached else "live",
+        "packed": None if is_cached else context.target.loaded().batching is PACKED,
+        "tokens_per_second": timed.tokens / timed.seconds,
+        "planned_tokens_per_second": _planned_tokens_per_second(plan, timed),
+        "share_of_peak": share_of_peak,
+        "peak_bytes": peak_bytes,
+        "planned_bytes": planned_stage["bytes"] - planned_stage["parts"]["process"],  # torch does not count CUDA's own
+    }
+
+
+def measure_replies(target, args):
+    """Write greedy replies to random prompts, and return how fast that was."""
+    rng = random.Random(0)
+    word_ids = range(FIRST_WORD_ID, len(target.embedding))
+    requests = []
+    for _ in range(args.prompts):
+        prompt = rng.choices(word_ids, k=rng.randint(16, 128))
+        # A random target hardly ever stops, so each reply gets a limit of its own, to make their lengths uneven.
+        requests.append(Request(prompt, max_new_tokens=rng.randint(2, args.new_tokens)))
+
+    generator = LocalGenerator(target, GenerationSettings())
+    generator.write([Request(requests[0].prompt, max_new_tokens=4)])  # a warm-up
+    started = time.perf_counter()
+    replies = generator.write(requests)
+    seconds = time.perf_counter() - started
+
+    num_tokens = sum(len(reply.tokens) for reply in replies)
+    return {
+        "replies": len(replies),
+        "mean_tokens": num_tokens / len(replies),
+        "replies_per_second": len(replies) / seconds,
+        "tokens_per_second": num_tokens / seconds,
+        "fused": not DecodingBatch(target, taps=()).masked,
+    }
+
+
+def measure_verification(target, args):
+    """Return the time of the target's pass over a chain of drafts, beside the roofline's estimate of it.
+
+    There is a row for each batch size that fits and each depth. Depth 0 is a step of plain decoding.
+    """
+    drafter = build(configure(DrafterSettings(), target.identity, target.layer_config))
+    drafter.tie_to_target(target.embedding, target.teacher.weight)
+    timing = Timing(target, drafter, GenerationSettings(), args.length)
+    roofline = None
+    if args.data_sheet:
+        drafter_size = served_drafter_size(drafter, reduced_head=True)
+        roofline = Roofline(args.data_sheet, model_size(target.model), drafter_size, args.length)
+
+    rows = []
+    for batch_size in args.batches:
+        if batch_size > timing.max_concurrency:
+            continue
+        passes = {depth: _verification_pass(batch_size, args.length, depth) for depth in (0, *args.depths)}
+        measured_seconds = timing.seconds(passes.values())
+        estimated_seconds = roofline.seconds(passes.values()) if roofline else {}
+        for depth, forward in passes.items():
+            row = {
+                "batch": batch_size,
+                "depth": depth,
+                "seconds": measured_seconds[forward],
+                "model_seconds": estimated_seconds.get(forward),
+            }
+            rows.append(row)
+    return rows
+
+
+def _write_recipe(folder, features, args):
+    """Write the recipe of a short run that logs every step, and return it as loaded."""
+    sections = {
         "target": {"model": str(folder / "target")},
-        "data": data | {"validation_samples": 0, "held_out_samples": 0},
-        "train": {"max_steps": given.steps, "batch_tokens": given.batch_tokens, "log_every": 1},
+        "data": {
+            "sources": [str(folder / "conversations.jsonl")],
+            "regenerate": False,
+            "features": features,
+            "validation_samples": 0,
+            "held_out_samples": 0,
+        },
+        "train": {"max_steps": args.steps, "batch_tokens": args.batch_tokens, "log_every": 1},
         "tracking": {"wandb": "off"},
         "output": str(folder / "run"),
     }
-    (folder / "recipe.yaml").write_text(json.dumps(keys))
-    recipe = load_recipe(folder / "recipe.yaml", [])
-    try:
-        plan = plan_run(recipe)
-        cached = not prepare_data(plan).hidden_states.runs_target
-        if cached:
-            plan.target.release()
-        torch.cuda.reset_peak_memory_stats()
-        job.train(plan)
-        peak, planned = torch.cuda.max_memory_allocated(), estimate(recipe, given.data_sheet)
-        lines = list(map(json.loads, RunFolder(recipe.output).metrics.read_text().splitlines()))
-    finally:
-        shutil.rmtree(folder / "run", ignore_errors=True)
-    halfway, end = map(totals, (lines[len(lines) // 2 - 1], lines[-1]))
-    tokens, flops, seconds = (after - before for before, after in zip(halfway, end, strict=True))
-    stage = planned["stages"]["training"]
-    planned_tokens = planned["tokens"]["steps"] * tokens / (len(lines) - len(lines) // 2)
-    return {
-        "features": "cached" if cached else "live",
-        "packed": None if cached else plan.target.loaded().batching is PACKED,
-        "tokens_per_second": tokens / seconds,
-        "planned_tokens_per_second": stage["hours"] and planned_tokens / stage["hours"] / 3600,
-        "share_of_peak": given.data_sheet and flops / seconds / ACCELERATORS[given.data_sheet].flops,
-        "peak_bytes": peak,
-        "planned_bytes": stage["bytes"] - stage["parts"]["process"],  # torch does not count CUDA's own
-    }
+    path = folder / "recipe.yaml"
+    path.write_text(json.dumps(sections))  # JSON is valid YAML
+    return load_recipe(path)
 
 
-def totals(line):
-    """Return the tokens, FLOPs and seconds of all steps up to a logged one. Its rates are means since the start."""
-    seconds = line["tokens"] / line["tokens_per_second"]
-    return line["tokens"], line["flops_per_second"] * seconds, seconds
-
-
-def replies(target, given):
-    """Write greedy replies. A random target hardly ever stops, so each has a limit of its own, to make them uneven."""
-    rng = random.Random(0)
-    requests = [
-        Request(rng.choices(range(2, len(target.embedding)), k=rng.randint(16, 128)), rng.randint(2, given.new_tokens))
-        for _ in range(given.prompts)
-    ]
-    writer = LocalGenerator(target, GenerationSettings())
-    writer.write([Request(requests[0].prompt, 4)])  # a warm-up
-    started = time.perf_counter()
-    written = writer.write(requests)
-    seconds, tokens = time.perf_counter() - started, sum(len(reply.tokens) for reply in written)
-    return {
-        "replies": len(written),
-        "mean_tokens": tokens / len(written),
-        "replies_per_second": len(written) / seconds,
-        "tokens_per_second": tokens / seconds,
-        "fused": not DecodingBatch(target, ()).masked,
-    }
-
-
-def verification(target, given):
-    """Time the target's pass over a chain of drafts, beside the speed-up model's figure. Depth 0 is a plain step."""
-    drafter = build(configure(DrafterSettings(), target.identity, target.layer_config))
-    drafter.tie_to_target(target.embedding, target.teacher.weight)
-    timing, sizes = Timing(target, drafter, GenerationSettings(), given.length), model_size(target.model)
-    model = given.data_sheet and Roofline(
-        given.data_sheet, sizes, served_drafter_size(drafter, reduced_head=True), given.length
+def _second_half(metrics_by_step):
+    """Return the totals of the second half of the steps."""
+    halfway = _first_steps(metrics_by_step, len(metrics_by_step) // 2)
+    end = _first_steps(metrics_by_step, len(metrics_by_step))
+    return StepTotals(
+        steps=end.steps - halfway.steps,
+        tokens=end.tokens - halfway.tokens,
+        flops=end.flops - halfway.flops,
+        seconds=end.seconds - halfway.seconds,
     )
-    rows = []
-    for batch in (batch for batch in given.batches if batch <= timing.max_concurrency):
-        passes = {depth: Pass(TARGET, batch, given.length, depth + 1, depth + 1) for depth in (0, *given.depths)}
-        measured, modelled = timing.seconds(passes.values()), model.seconds(passes.values()) if model else {}
-        rows += [
-            {"batch": batch, "depth": depth, "seconds": measured[one], "model_seconds": modelled.get(one)}
-            for depth, one in passes.items()
-        ]
-    return rows
+
+
+def _first_steps(metrics_by_step, num_steps):
+    """Return the totals of the first `num_steps` steps."""
+    metrics = metrics_by_step[num_steps - 1]  # its tokens are a sum, and its rates are means, since the first step
+    seconds = metrics["tokens"] / metrics["tokens_per_second"]
+    flops = metrics["flops_per_second"] * seconds
+    return StepTotals(steps=num_steps, tokens=metrics["tokens"], flops=flops, seconds=seconds)
+
+
+def _planned_tokens_per_second(plan, timed):
+    """Return the plan's speed for steps as large as the timed ones. Without a data sheet, a plan has none."""
+    hours = plan["stages"]["training"]["hours"]
+    if hours is None:
+        return None
+    num_tokens = plan["tokens"]["steps"] * timed.tokens / timed.steps
+    return num_tokens / hours / 3600
+
+
+def _verification_pass(batch_size, context_length, depth):
+    num_tokens = depth + 1  # the last accepted token, and the drafts
+    return Pass.of_target(
+        num_sequences=batch_size, context_length=context_length, num_tokens=num_tokens, num_scored=num_tokens
+    )

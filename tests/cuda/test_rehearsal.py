@@ -28,19 +28,22 @@ def test_the_measurements_fill_one_json_file(tmp_path):
     options = ["--target", tmp_path / "config.json", "--output", tmp_path / "gpu.json", "--no-tests"]
     done = simulated(SCRIPT, *options, *sizes.split())
     assert done.returncode == 0, done.stderr
-    found = json.loads((tmp_path / "gpu.json").read_text())
-    assert found["data_sheet"] == "H100"
-    assert found["failed"] == []
-    assert found["live"]["packed"]
-    for way in ("live", "cached"):
-        assert found[way]["features"] == way
-        assert all(found[way][key] > 0 for key in ("tokens_per_second", "share_of_peak", "peak_bytes", "planned_bytes"))
-    assert found["replies"]["replies"] == 6
-    assert found["replies"]["fused"]
-    assert found["replies"]["replies_per_second"] > 0
-    passes = [(one["batch"], one["depth"]) for one in found["verification"]]
+    results = json.loads((tmp_path / "gpu.json").read_text())
+    assert results["data_sheet"] == "H100"
+    assert results["failed"] == []
+    assert results["live"]["packed"]
+    for features in ("live", "cached"):
+        assert results[features]["features"] == features
+        for key in ("tokens_per_second", "planned_tokens_per_second", "share_of_peak", "peak_bytes", "planned_bytes"):
+            assert results[features][key] > 0, key
+    assert results["replies"]["replies"] == 6
+    assert results["replies"]["fused"]
+    assert results["replies"]["replies_per_second"] > 0
+    passes = [(row["batch"], row["depth"]) for row in results["verification"]]
     assert passes == [(batch, depth) for batch in (1, 2) for depth in (0, 1, 3)]
-    assert all(one["seconds"] > 0 and one["model_seconds"] > 0 for one in found["verification"])
+    for row in results["verification"]:
+        assert row["seconds"] > 0
+        assert row["model_seconds"] > 0
 
 
 def test_without_a_gpu_it_says_so_and_writes_nothing(tmp_path):
