@@ -1,4 +1,7 @@
-"""The target, and the files from which every trainer reads the same work."""
+"""Open the target, and write the cases: the files from which every trainer reads the same documents and features.
+
+A trainer's process reads them with `worker.Case`.
+"""
 
 import copy
 import json
@@ -18,39 +21,49 @@ from drafthead.models.drafters.eagle3 import Eagle3
 from drafthead.models.target.model import Target, load_target
 from drafthead.train.initialize import draft_vocabulary
 
-SUPERVISED = 0.7  # the share of each document that is its reply
-PROMPTS = [json.loads(line)["prompt"] for line in (files("drafthead.data") / "prompts/seeds.jsonl").open()]
+REPLY_SHARE = 0.7  # of each document's tokens
+SEED_PROMPTS_FILE = files("drafthead.data") / "prompts/seeds.jsonl"
+PROMPTS = [json.loads(line)["prompt"] for line in SEED_PROMPTS_FILE.open()]
 
 
 def open_target(name, device, precision):
     """Load a model. For a config.json, make one of that shape with random weights, which needs no network."""
     if not name.endswith(".json"):
         return load_target(TargetSettings(model=name, dtype=precision), on_cpu=device.type == "cpu")
+    config = AutoConfig.from_pretrained(name)
     torch.manual_seed(0)
     with device:
-        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(name), dtype=getattr(torch, precision))
-    words = Tokenizer(models.WordLevel(unk_token="?"))
-    words.pre_tokenizer = pre_tokenizers.Whitespace()
-    vocab_size = model.config.get_text_config().vocab_size
-    words.train_from_iterator(PROMPTS, trainers.WordLevelTrainer(vocab_size=vocab_size, special_tokens=["<end>", "?"]))
+        model = AutoModelForCausalLM.from_config(config, dtype=getattr(torch, precision))
+    return Target(model, _word_tokenizer(model.config.get_text_config().vocab_size), name)
+
+
+def _word_tokenizer(vocab_size):
+    """Return a tokenizer whose tokens are the words of the seed prompts."""
+    tokenizer = Tokenizer(models.WordLevel(unk_token="?"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    trainer = trainers.WordLevelTrainer(vocab_size=vocab_size, special_tokens=["<end>", "?"])
+    tokenizer.train_from_iterator(PROMPTS, trainer)
     template = "{{ messages[0].content }}"
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<end>", chat_template=template)
-    return Target(model, tokenizer, name)
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<end>", chat_template=template)
 
 
 def taps_of(target):
-    """Return the layers that EAGLE-3 reads of this target."""
+    """Return the layers of this target whose hidden states EAGLE-3 reads."""
     return Eagle3.architecture(DrafterSettings(), target.layer_config)["taps"]
 
 
-def texts(target, count, length):
-    """Return tokens [count, length]: the shipped seed prompts, end to end."""
+def sample_tokens(target, count, length):
+    """Return tokens [count, length], filled with the shipped seed prompts end to end, and repeated if need be."""
     tokens = torch.tensor(target.tokenizer.encode(" ".join(PROMPTS), verbose=False))
-    return tokens[torch.arange(count * length) % len(tokens)].view(count, length)
+    positions = torch.arange(count * length) % len(tokens)
+    return tokens[positions].view(count, length)
 
 
 def write_target(folder, target, vocab_size=0):
-    """Write what the trainers read of a target, and return the folder. A larger vocabulary repeats its rows."""
+    """Write the target's config, embedding, last norm and head, which is all that the trainers read of it.
+
+    For a `vocab_size` above the target's, the rows of the embedding and the head are repeated. It returns the folder.
+    """
     vocab_size = max(vocab_size, len(target.embedding))
     config = copy.deepcopy(target.config)
     config.update({"vocab_size": vocab_size, "tie_word_embeddings": False})
@@ -65,25 +78,30 @@ def write_target(folder, target, vocab_size=0):
     return str(folder)
 
 
-def as_peers_store(features):
-    """Join the features of several texts, with the taps side by side."""
-    taps = torch.cat([torch.cat(list(part.taps.values()), dim=-1) for part in features])
-    return {"taps": taps.cpu(), "final": torch.cat([part.final for part in features]).cpu()}
+def join_features(features):
+    """Concatenate the features of several texts in the peers' layout, where a token's taps lie side by side."""
+    taps_by_text = [torch.cat(list(part.taps.values()), dim=-1) for part in features]
+    final_by_text = [part.final for part in features]
+    return {"taps": torch.cat(taps_by_text).cpu(), "final": torch.cat(final_by_text).cpu()}
 
 
-def features_of(target, tokens):
-    """Return `tokens` [count, length] together with their features."""
-    return {"tokens": tokens, **as_peers_store([target.run(row[None], taps_of(target)) for row in tokens])}
+def with_features(target, tokens):
+    """Run the target on `tokens` [count, length], and return them with their features: `tokens`, `taps` and `final`."""
+    taps = taps_of(target)
+    features = [target.run(row[None], taps) for row in tokens]
+    return {"tokens": tokens, **join_features(features)}
 
 
-def write_case(folder, features, *, length, num_tokens, vocab_size, draft_vocab_size):
-    """Write so many tokens as documents of one length, and return the documents.
+def write_case(folder, sample, *, length, num_tokens, vocab_size, draft_vocab_size):
+    """Write a case of `num_tokens` tokens in documents of one length, and return the documents.
 
-    Speed does not depend on the text, so `features` are repeated to fill them.
+    `sample` comes from `with_features`. Speed does not depend on the text, so it is repeated to fill the documents.
     """
-    rows = (torch.arange(num_tokens) % features["tokens"].numel()).view(-1, length)
-    tensors = {name: tensor.flatten(0, 1)[rows] for name, tensor in features.items()}
-    tensors["supervised"] = (torch.arange(length) >= (1 - SUPERVISED) * length).repeat(len(rows), 1)
+    positions = torch.arange(num_tokens) % sample["tokens"].numel()
+    positions = positions.view(-1, length)  # [documents, length]
+    tensors = {name: tensor.flatten(0, 1)[positions] for name, tensor in sample.items()}
+    is_reply = torch.arange(length) >= (1 - REPLY_SHARE) * length
+    tensors["supervised"] = is_reply.repeat(len(positions), 1)
     documents = list(map(Document, tensors["tokens"], tensors["supervised"]))
     tensors["vocabulary"] = draft_vocabulary(documents, vocab_size, draft_vocab_size)
     folder.mkdir(parents=True)

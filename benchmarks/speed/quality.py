@@ -2,9 +2,11 @@
 
     python benchmarks/speed/quality.py RECIPE [key=value ...] --prompts FILE [--rates RATE ...]
 
-The peer trains once at each rate, on the recipe's steps, and its best on the validation prompts is scored on --prompts
-beside two of ours: one from the same steps, and one from as many steps as fit the peer's CPU time. Trainings are kept
-in OUTPUT/quality, so the command resumes. It needs the peer: `sh scripts/install-peers.sh python3`.
+The peer trains once at each learning rate, on the recipe's steps. Its best drafter on the validation prompts is then
+scored on --prompts beside two of drafthead's: one trained on the same steps, and one on as many steps as fit in the
+peer's CPU time.
+
+Trainings are kept in OUTPUT/quality, so the command resumes. It needs the peer: `sh scripts/install-peers.sh python3`.
 """
 
 import argparse
@@ -16,9 +18,9 @@ import time
 from pathlib import Path
 
 import torch
-from cases import as_peers_store, write_target
+from cases import join_features, write_target
 from safetensors.torch import save_file
-from steps import HERE, peer_python
+from steps import HERE, trainer_python
 from tables import print_table
 
 from drafthead.cli.terminal import TerminalProgress
@@ -33,17 +35,21 @@ from drafthead.train.initialize import draft_vocabulary
 from drafthead.train.job import train
 from drafthead.train.sampler import plan_steps
 
-# One validation, at the end: the peer's time holds none.
+# The large save_every leaves one validation, at the end, as the peer's time includes none.
 OVERRIDES = ["drafter.method=eagle3", "data.features=cached", "train.save_every=1000000", "tracking.wandb=off"]
 
 
 def write_peer_case(context, dataset, folder):
-    """Write the cached features end to end. A document's last token has none, as nothing after it could be taught."""
+    """Write the training documents and their cached features end to end for the peer, with the plan of its steps.
+
+    A document's last token is left out. It has no features, as there is nothing after it to predict.
+    """
     recipe = context.recipe
     target = context.target.whole()
     documents = list(dataset)
+    features = [dataset.batch([index], depth=1).features for index in range(len(dataset))]
     tensors = {
-        **as_peers_store([dataset.batch([index], 1).features for index in range(len(dataset))]),
+        **join_features(features),
         "tokens": torch.cat([document.tokens[:-1] for document in documents]),
         "supervised": torch.cat([document.supervised[:-1] for document in documents]),
         "lengths": torch.tensor(dataset.lengths) - 1,
@@ -64,13 +70,17 @@ def train_peer(folder, rate):
     """Train the peer at this learning rate, unless that is done, and return its drafter's folder."""
     output = folder / f"speculators-{rate:g}"
     if not (output / "cost.json").exists():
-        command = [peer_python("speculators"), HERE / "train_speculators.py", folder / "case.json", str(rate), output]
+        script = HERE / "train_speculators.py"
+        command = [trainer_python("speculators"), script, folder / "case.json", str(rate), output]
         subprocess.run(command, stdout=sys.stderr, check=True)
-    return output / "0"
+    return output / "0"  # its checkpointer names the folder after the epoch
 
 
 def train_ours(recipe, output):
-    """Train on the run's data in a folder of its own. The time includes the initialisation and one validation."""
+    """Train drafthead's drafter in `output` on the run's data, unless that is done, and return the drafter's folder.
+
+    The time that is saved with it includes the initialisation and one validation.
+    """
     if not (output / "cost.json").exists():
         shutil.rmtree(output, ignore_errors=True)  # a resumed training would seem cheaper than it is
         output.mkdir()
@@ -78,11 +88,12 @@ def train_ours(recipe, output):
         context = build_context(recipe.changed(output=str(output)))
         started = time.process_time()
         steps = train(context, progress=TerminalProgress()).training.steps
-        write_json(output / "cost.json", {"steps": steps, "seconds": time.process_time() - started})
+        seconds = time.process_time() - started
+        write_json(output / "cost.json", {"steps": steps, "seconds": seconds})
     return RunFolder(output).drafter
 
 
-def cost(drafter):
+def read_cost(drafter):
     """Return the steps and the CPU seconds that the drafter in this folder took."""
     return json.loads((drafter.parent / "cost.json").read_text())
 
@@ -91,8 +102,9 @@ def evaluate(drafters, target, prompts):
     """Return the JSON of each drafter's evaluation on the same replies."""
     command = [sys.executable, "-m", "drafthead", "eval", *drafters, "--target", target, "--prompts", prompts]
     command += ["--turns", "1", "--accelerator", "H100", "--json"]  # naming one spares the timing of this device
-    output = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
-    return output.get("drafters", [output])
+    process = subprocess.run(command, stdout=subprocess.PIPE, check=True)
+    output = json.loads(process.stdout)
+    return output.get("drafters", [output])  # a single drafter's evaluation is not put in a list
 
 
 def best_peer(recipe, folder, rates):
@@ -100,7 +112,8 @@ def best_peer(recipe, folder, rates):
     drafters = [train_peer(folder, rate) for rate in rates]
     evaluations = evaluate(drafters, recipe.target.model, Path(recipe.output, "data/validation.jsonl"))
     lengths = [evaluation["acceptance_length"] for evaluation in evaluations]
-    print_table([{"Rate": f"{rate:g}", "Validation": f"{tau:.3f}"} for rate, tau in zip(rates, lengths, strict=True)])
+    rows = [{"Rate": f"{rate:g}", "Validation": f"{length:.3f}"} for rate, length in zip(rates, lengths, strict=True)]
+    print_table(rows)
     return drafters[lengths.index(max(lengths))]
 
 
@@ -108,34 +121,46 @@ def result_row(name, drafter, evaluation, peer_evaluation):
     """Return one drafter's row of the final table."""
     length = evaluation["acceptance_length"]
     low, high = evaluation["ci95"]
+    cost = read_cost(drafter)
+    # One token of each round is the target's own, and the rest are accepted drafts.
+    accepted_drafts = length - 1
+    peer_accepted_drafts = peer_evaluation["acceptance_length"] - 1
     return {
         "Drafter": name,
-        "Steps": str(cost(drafter)["steps"]),
-        "CPU seconds": f"{cost(drafter)['seconds']:.0f}",
+        "Steps": str(cost["steps"]),
+        "CPU seconds": f"{cost['seconds']:.0f}",
         "Acceptance length": f"{length:.3f} ({low:.2f} to {high:.2f})",
         "Gain (paired)": str(Gain(**evaluation["gain"])) if evaluation.get("gain") else "",
-        "Accepted drafts": f"{(length - 1) / (peer_evaluation['acceptance_length'] - 1):.2f}x",
+        "Accepted drafts": f"{accepted_drafts / peer_accepted_drafts:.2f}x",
     }
 
 
-def main():
+def parse_args():
+    """Return the command line's arguments."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("recipe")
     parser.add_argument("overrides", nargs="*")
-    parser.add_argument("--prompts", required=True)
-    parser.add_argument("--rates", nargs="+", type=float, default=[1e-3, 3e-3, 1e-2])
-    args = parser.parse_args()
+    parser.add_argument("--prompts", required=True, help="the prompts of the final table")
+    parser.add_argument("--rates", nargs="+", type=float, default=[1e-3, 3e-3, 1e-2], help="the peer's learning rates")
+    return parser.parse_args()
+
+
+def main():
+    """Train the peer's drafters and drafthead's, and print how each is accepted."""
+    args = parse_args()
     context = build_context(load_recipe(args.recipe, [*OVERRIDES, *args.overrides]))
     recipe = context.recipe
     data = prepare_data(context, progress=TerminalProgress())
-    key = digest([context.settings, recipe.model_dump(include={"drafter", "train"})])
-    folder = Path(recipe.output, "quality", key).resolve()
+    settings_digest = digest([context.settings, recipe.model_dump(include={"drafter", "train"})])
+    folder = Path(recipe.output, "quality", settings_digest).resolve()
     if not (folder / "case.json").exists():
         write_peer_case(context, data.train, folder)
 
     same_tokens = train_ours(recipe, folder / "same-tokens")
     peer = best_peer(recipe, folder, args.rates)
-    steps = int(cost(same_tokens)["steps"] * cost(peer)["seconds"] / cost(same_tokens)["seconds"])
+    our_cost = read_cost(same_tokens)
+    peer_cost = read_cost(peer)
+    steps = int(our_cost["steps"] * peer_cost["seconds"] / our_cost["seconds"])
     same_time = train_ours(recipe.with_value("train.max_steps", steps), folder / f"steps-{steps}")
 
     drafters = {peer.parent.name: peer, "drafthead, same tokens": same_tokens, "drafthead, same time": same_time}

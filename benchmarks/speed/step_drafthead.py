@@ -1,4 +1,4 @@
-"""drafthead's training step: the objective that its loop calls."""
+"""The worker that times drafthead's training step: the objective that its loop calls, and the backward pass."""
 
 import torch
 from transformers import AutoConfig
@@ -15,15 +15,15 @@ from drafthead.train.sampler import micro_batch_tokens, split_into_micro_batches
 from drafthead.train.target import TrainingTarget
 
 
-def new_drafter(target, depth, vocab_size, draft_vocab_size):
+def new_drafter(target_config, depth, vocab_size, draft_vocab_size):
     """Return an untrained EAGLE-3 for a target with this config."""
     config = EagleConfig(
         method="eagle3",
         depth=depth,
-        hidden_size=target.hidden_size,
+        hidden_size=target_config.hidden_size,
         vocab_size=vocab_size,
         draft_vocab_size=draft_vocab_size,
-        **Eagle3.architecture(DrafterSettings(), target),
+        **Eagle3.architecture(DrafterSettings(), target_config),
     )
     return Eagle3(config)
 
@@ -34,13 +34,17 @@ def micro_batches(case, taps, settings):
     documents = list(map(Document, tensors["tokens"].cpu(), tensors["supervised"].cpu()))
     features = []
     for final, joined_taps in zip(tensors["final"], tensors["taps"], strict=True):
-        by_layer = dict(zip(taps, joined_taps.chunk(len(taps), -1), strict=True))
-        features.append(Features(final, by_layer)[:-1])
-    lengths = list(map(len, documents))
-    [groups] = split_into_micro_batches(range(len(documents)), lengths, 1, micro_batch_tokens(settings, case.device))
+        states_by_tap = dict(zip(taps, joined_taps.chunk(len(taps), dim=-1), strict=True))
+        features.append(Features(final, states_by_tap)[:-1])  # drafthead keeps none for a document's last token
+
+    lengths = [len(document) for document in documents]
+    max_tokens = micro_batch_tokens(settings, case.device)
+    [groups] = split_into_micro_batches(range(len(documents)), lengths, num_ranks=1, micro_batch_tokens=max_tokens)
     batches = []
-    for group in groups:
-        batches.append(pack([documents[i] for i in group], [features[i] for i in group], case.depth, case.device))
+    for indices in groups:
+        group_documents = [documents[index] for index in indices]
+        group_features = [features[index] for index in indices]
+        batches.append(pack(group_documents, group_features, case.depth, case.device))
     return batches
 
 
@@ -48,22 +52,26 @@ def prepare(case, mode):
     """Return the trained weights, and a function that runs one step."""
     head = case.target_weight("lm_head")
     vocabulary = case.tensors["vocabulary"]
-    drafter = new_drafter(AutoConfig.from_pretrained(case.target), case.depth, len(head), len(vocabulary))
+    target_config = AutoConfig.from_pretrained(case.target)
+    drafter = new_drafter(target_config, case.depth, vocab_size=len(head), draft_vocab_size=len(vocabulary))
     drafter.tie_to_target(case.target_weight("model.embed_tokens"), head)
     drafter.vocabulary.copy_(vocabulary)
     drafter.lm_head.weight.data.copy_(head[vocabulary])
     drafter.lm_head.requires_grad_("trained head" in mode)
-    settings = TrainSettings(precision=str(case.dtype).removeprefix("torch."), compile="compiled" in mode)
+
+    precision = str(case.dtype).removeprefix("torch.")
+    settings = TrainSettings(precision=precision, compile="compiled" in mode)
     teacher = Teacher(head, bias=None, scale=1, soft_cap=None)
     objective = Objective(drafter, TrainingTarget(data=None), teacher, drafter.vocabulary, settings)
     batches = micro_batches(case, drafter.config.taps, settings)
-    scales = torch.ones(case.depth + 1, device=case.device) / sum(len(batch.anchors) for batch in batches)
+    num_anchors = sum(len(batch.anchors) for batch in batches)
+    loss_scales = torch.ones(case.depth + 1, device=case.device) / num_anchors  # each depth's, and then the target's
 
     def step():
         with objective.compiled_or_recomputed():
             for batch in batches:
                 for piece in objective.pieces(batch):
-                    loss, _ = objective(piece, scales)
+                    loss, _ = objective(piece, loss_scales)
                     loss.backward()
 
     return [weight for weight in drafter.parameters() if weight.requires_grad], step

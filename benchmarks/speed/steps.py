@@ -1,4 +1,7 @@
-"""The training step: beside the peers' steps, and as the work grows."""
+"""Measure drafthead's training step beside the peers' steps, and as its work grows.
+
+Each trainer runs in a process of its own, `step_<trainer>.py`, which answers requests as `worker.py` describes.
+"""
 
 import json
 import math
@@ -10,16 +13,19 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from cases import features_of, texts, write_case, write_target
+from cases import sample_tokens, with_features, write_case, write_target
 from step_drafthead import new_drafter
 
 from drafthead.models.costs.flops import drafter_flops, matmul_flops
 from drafthead.models.costs.text import Text
 
 HERE = Path(__file__).parent
-TOKENS = 2048
-LENGTH = 256
+REPOSITORY = HERE.parents[1]
+# A step has this size, unless a measurement varies it.
+STEP_TOKENS = 2048
+DOCUMENT_LENGTH = 256
 DEPTH = 3
+# A worker looks for phrases such as "compiled" in its mode's name.
 # A peer's first mode is its default, as far as that runs on the device. drafthead's default is to train the head.
 MODES = {
     "drafthead": ["frozen head", "frozen head, compiled", "trained head"],
@@ -31,18 +37,19 @@ MODES = {
         "by document, compiled, compact teacher",
     ],
 }
+PEERS = [trainer for trainer in MODES if trainer != "drafthead"]
 
 
-class Work(NamedTuple):
-    """One step's work."""
+class Workload(NamedTuple):
+    """The inputs of one step, and the arithmetic that its loss and gradients need."""
 
     case: dict  # the arguments of a worker's `Case`
     num_tokens: int
-    frozen_head_flops: float  # that the loss needs
+    frozen_head_flops: float
     trained_head_flops: float
 
     def flops(self, mode):
-        """Return the useful arithmetic in this mode."""
+        """Return the FLOPs that a step needs in this mode. What a trainer computes beyond them does not count."""
         return self.trained_head_flops if "trained head" in mode else self.frozen_head_flops
 
 
@@ -53,9 +60,22 @@ class Contender(NamedTuple):
     mode: str
 
 
-def peer_python(name):
+def trainer_python(trainer):
     """Return the interpreter of the environment that a trainer is installed in."""
-    return Path(sys.executable) if name == "drafthead" else HERE.parents[1] / f".venv-{name}" / "bin" / "python"
+    if trainer == "drafthead":
+        return Path(sys.executable)
+    return REPOSITORY / f".venv-{trainer}" / "bin" / "python"
+
+
+def choose_contenders(peers, with_compiled):
+    """Return the modes of drafthead and these peers. A trainer's first mode is always there, even if it compiles."""
+    contenders = []
+    for trainer in ["drafthead", *peers]:
+        first_mode = MODES[trainer][0]
+        for mode in MODES[trainer]:
+            if with_compiled or "compiled" not in mode or mode == first_mode:
+                contenders.append(Contender(trainer, mode))
+    return contenders
 
 
 def mebibytes(answer):
@@ -63,71 +83,67 @@ def mebibytes(answer):
     return f"{answer['bytes'] / 2**20:,.0f}"
 
 
-class Steps(ExitStack):
-    """Measures steps. It holds a process for each trainer, of which one works at a time."""
+class StepBenchmark(ExitStack):
+    """Measures training steps, and returns the results as the rows of tables.
+
+    It starts a process for each trainer, of which one works at a time. Use it in a `with` block, which ends them.
+    """
 
     def __init__(self, target, folder, args):
         super().__init__()
         self.target = target
         self.folder = folder
         self.args = args
-        self.workers = {}
-        self.features = features_of(target, texts(target, TOKENS // LENGTH, LENGTH))
-        self.contenders = []
-        for trainer in ["drafthead", *args.peers]:
-            for mode in MODES[trainer]:
-                if args.compile or "compiled" not in mode or mode == MODES[trainer][0]:
-                    self.contenders.append(Contender(trainer, mode))
+        self.workers = {}  # by trainer
+        tokens = sample_tokens(target, count=STEP_TOKENS // DOCUMENT_LENGTH, length=DOCUMENT_LENGTH)
+        self.sample = with_features(target, tokens)
+        self.contenders = choose_contenders(args.peers, with_compiled=args.compile)
 
-    def compare(self):
+    def compare_speed(self):
         """Return a row with each mode's median speed, over rounds in which all take turns with `torch.mm`."""
-        work = self._work()
-        answers = {}
-        for contender in self.contenders:
-            warm_up = self._ask(contender, work)
-            if "error" in warm_up:
-                print(f"{contender.trainer}, {contender.mode}, does not run here: {warm_up['error']}\n")
-            else:
-                answers[contender] = self._ask_or_exit(contender, work, memory=True)
+        workload = self._write_workload()
+        answers = self._warm_up_and_measure_memory(workload)
 
-        peaks = []
-        seconds = {contender: [] for contender in answers}
+        matmul_speeds = []
+        timings = {contender: [] for contender in answers}
         for _ in range(self.args.rounds):
             for contender in answers:
-                peaks.append(self._matmul_flops())
-                seconds[contender].append(self._ask_or_exit(contender, work)["seconds"])
-        peak = statistics.median(peaks)
-        medians = {contender: statistics.median(times) for contender, times in seconds.items()}
-        useful = work.frozen_head_flops / work.num_tokens
-        print(f"torch.mm: {peak / 1e9:,.0f} GFLOP/s. Useful work: {useful / 1e6:,.0f} MFLOP a token.\n")
+                matmul_speeds.append(self._time_matmul())
+                answer = self._run_step_or_exit(contender, workload)
+                timings[contender].append(answer["seconds"])
+        matmul_speed = statistics.median(matmul_speeds)
+        mflops_per_token = workload.frozen_head_flops / workload.num_tokens / 1e6
+        print(f"torch.mm: {matmul_speed / 1e9:,.0f} GFLOP/s. Useful work: {mflops_per_token:,.0f} MFLOP a token.\n")
 
+        medians = {contender: statistics.median(seconds) for contender, seconds in timings.items()}
         rows = []
         for contender, answer in answers.items():
-            speeds = [work.num_tokens / time for time in seconds[contender]]
+            median_seconds = medians[contender]
+            speeds = [workload.num_tokens / seconds for seconds in timings[contender]]
             row = {
                 "Trainer": contender.trainer,
                 "Mode": contender.mode,
                 "Trained weights": f"{answer['trained']:,}",
-                "Tokens/s": f"{work.num_tokens / medians[contender]:,.0f}",
+                "Tokens/s": f"{workload.num_tokens / median_seconds:,.0f}",
                 "Range": f"{min(speeds):,.0f} to {max(speeds):,.0f}",
-                "Time against the fastest": f"{medians[contender] / min(medians.values()):.2f}x",
-                "Share of torch.mm": f"{work.flops(contender.mode) / medians[contender] / peak:.0%}",
+                "Time against the fastest": f"{median_seconds / min(medians.values()):.2f}x",
+                "Share of torch.mm": f"{workload.flops(contender.mode) / median_seconds / matmul_speed:.0%}",
                 "Step MiB": mebibytes(answer),
             }
             rows.append(row)
         return rows
 
-    def long_document(self):
+    def compare_memory(self):
         """Return a row with each mode's memory for one long document."""
-        work = self._work(length=self.args.long, num_tokens=self.args.long)
+        workload = self._write_one_document(self.args.long)
         answers = {}
         for contender in self.contenders:
             if contender.trainer != "drafthead" and "by document" not in contender.mode:
-                continue
-            # The memory of a first import or of the compiler is not the step's.
+                continue  # with a single document, a peer's other modes do the same work
+            # The memory of a first import or of the compiler is not the step's, so a warm-up takes it.
             if "compiled" in contender.mode or contender.trainer not in self.workers:
-                self._ask(contender, work)
-            answers[contender] = self._ask(contender, work, memory=True)
+                self._run_step(contender, workload)
+            answers[contender] = self._run_step(contender, workload, with_memory=True)
 
         first_bytes = answers[self.contenders[0]].get("bytes", math.nan)
         return [
@@ -140,50 +156,80 @@ class Steps(ExitStack):
             for contender, answer in answers.items()
         ]
 
-    def growth(self):
-        """Return rows that show how drafthead's step grows. Each is one step, as the longest take a minute on a CPU."""
-        contender = Contender("drafthead", "trained head")
-        self._ask(contender, self._work())
-        args = self.args
-        return [
-            *self._grow(contender, "length", args.lengths, lambda size: self._work(length=size, num_tokens=size)),
-            *self._grow(contender, "vocabulary", args.vocabularies, lambda size: self._work(draft_vocab_size=size)),
-            *self._grow(contender, "depth", args.depths, lambda depth: self._work(depth=depth)),
-        ]
+    def measure_growth(self):
+        """Return rows that show how drafthead's step grows with the length, the draft vocabulary and the depth.
 
-    def _grow(self, contender, varied, values, work_for):
+        Each row is a single step, as the longest take a minute on a CPU.
+        """
+        contender = Contender("drafthead", "trained head")
+        self._run_step(contender, self._write_workload())  # a warm-up
+        args = self.args
+        rows = self._vary(contender, "length", args.lengths, self._write_one_document)
+        rows += self._vary(
+            contender, "vocabulary", args.vocabularies, lambda size: self._write_workload(draft_vocab_size=size)
+        )
+        rows += self._vary(contender, "depth", args.depths, lambda depth: self._write_workload(depth=depth))
+        return rows
+
+    def _warm_up_and_measure_memory(self, workload):
+        """Return an answer with the step's memory for each contender that runs here, and print why others do not."""
+        answers = {}
+        for contender in self.contenders:
+            warm_up = self._run_step(contender, workload)
+            if "error" in warm_up:
+                print(f"{contender.trainer}, {contender.mode}, does not run here: {warm_up['error']}\n")
+            else:
+                answers[contender] = self._run_step_or_exit(contender, workload, with_memory=True)
+        return answers
+
+    def _vary(self, contender, size_name, values, write_workload):
+        """Return a row for each value of one size. `write_workload(value)` makes the step that has this value."""
+        rows = []
         first_answer = None
         for value in values:
-            work = work_for(value)
-            answer = self._ask(contender, work, memory=True)
-            row = {"Varied": varied, "Value": f"{value:,}"}
+            workload = write_workload(value)
+            answer = self._run_step(contender, workload, with_memory=True)
+            row = {"Varied": size_name, "Value": f"{value:,}"}
             if "error" in answer:
-                yield row | {"Step MiB": answer["error"]}
-                continue
-            first_answer = first_answer or answer
-            yield row | {
-                "Step MiB": mebibytes(answer),
-                "Against the first": f"{answer['bytes'] / first_answer['bytes']:.2f}x",
-                "Tokens/s": f"{work.num_tokens / answer['seconds']:,.0f}",
-                "Share of torch.mm": f"{work.flops(contender.mode) / answer['seconds'] / self._matmul_flops():.0%}",
-            }
+                row["Step MiB"] = answer["error"]
+            else:
+                first_answer = first_answer or answer
+                flops_per_second = workload.flops(contender.mode) / answer["seconds"]
+                row["Step MiB"] = mebibytes(answer)
+                row["Against the first"] = f"{answer['bytes'] / first_answer['bytes']:.2f}x"
+                row["Tokens/s"] = f"{workload.num_tokens / answer['seconds']:,.0f}"
+                row["Share of torch.mm"] = f"{flops_per_second / self._time_matmul():.0%}"
+            rows.append(row)
+        return rows
 
-    def _work(self, length=LENGTH, draft_vocab_size=None, depth=DEPTH, num_tokens=TOKENS):
-        """Write the files of a step of this size."""
-        draft_vocab_size = draft_vocab_size or min(self.args.vocabulary, len(self.target.embedding))
-        vocab_size = max(draft_vocab_size, len(self.target.embedding))
+    def _write_one_document(self, length):
+        return self._write_workload(length=length, num_tokens=length)
+
+    def _write_workload(self, length=DOCUMENT_LENGTH, draft_vocab_size=None, depth=DEPTH, num_tokens=STEP_TOKENS):
+        """Write the files of a step of this size, and return its workload."""
+        target_vocab_size = len(self.target.embedding)
+        draft_vocab_size = draft_vocab_size or min(self.args.vocabulary, target_vocab_size)
+        vocab_size = max(draft_vocab_size, target_vocab_size)  # the target's is enlarged to hold a larger draft one
         target_folder = self.folder / f"target-{vocab_size}"
-        case_folder = self.folder / f"case-{len(list(self.folder.iterdir()))}"
+        num_folders = len(list(self.folder.iterdir()))
+        case_folder = self.folder / f"case-{num_folders}"  # a worker tells cases apart by their folders
         if not target_folder.exists():
             write_target(target_folder, self.target, vocab_size)
-        sizes = {"vocab_size": vocab_size, "draft_vocab_size": draft_vocab_size}
-        documents = write_case(case_folder, self.features, length=length, num_tokens=num_tokens, **sizes)
+        documents = write_case(
+            case_folder,
+            self.sample,
+            length=length,
+            num_tokens=num_tokens,
+            vocab_size=vocab_size,
+            draft_vocab_size=draft_vocab_size,
+        )
+
         num_anchors = sum(int(document.valid(1).sum()) for document in documents)
         text = Text(rows=length * len(documents), anchors=num_anchors, length=length)
-        with torch.device("meta"):
-            drafter = new_drafter(self.target.layer_config, depth, **sizes)
+        with torch.device("meta"):  # counting FLOPs needs only the shapes
+            drafter = new_drafter(self.target.layer_config, depth, vocab_size, draft_vocab_size)
 
-        def flops(trains_head):
+        def count_flops(trains_head):
             drafter.lm_head.requires_grad_(trains_head)
             return drafter_flops(drafter, depth, draft_vocab_size, drafter.config.hidden_size, text)
 
@@ -194,28 +240,39 @@ class Steps(ExitStack):
             "device": str(self.args.device),
             "precision": self.args.precision,
         }
-        return Work(case, text.rows, frozen_head_flops=flops(False), trained_head_flops=flops(True))
+        return Workload(
+            case=case,
+            num_tokens=text.rows,
+            frozen_head_flops=count_flops(trains_head=False),
+            trained_head_flops=count_flops(trains_head=True),
+        )
 
-    def _ask(self, contender, work, memory=False):
-        """Have the trainer's process run one step, and return its answer, which may be an error."""
-        trainer, mode = contender
+    def _worker(self, trainer):
+        """Return a trainer's process, which is started when it is first needed."""
         if trainer not in self.workers:
-            command = [peer_python(trainer), HERE / f"step_{trainer}.py"]
+            command = [trainer_python(trainer), HERE / f"step_{trainer}.py"]
             process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, bufsize=1)
             self.workers[trainer] = self.enter_context(process)
-        worker = self.workers[trainer]
-        print(json.dumps({"case": work.case, "mode": mode, "memory": memory}), file=worker.stdin)
+        return self.workers[trainer]
+
+    def _run_step(self, contender, workload, with_memory=False):
+        """Have the trainer's process run one step, and return its answer, which may be an error."""
+        trainer, mode = contender
+        worker = self._worker(trainer)
+        request = {"case": workload.case, "mode": mode, "memory": with_memory}
+        print(json.dumps(request), file=worker.stdin)
         answer = worker.stdout.readline()
         if not answer:
             sys.exit(f"The process of {trainer} ended in the mode `{mode}`: see above, or leave it out with --peers.")
         return json.loads(answer)
 
-    def _ask_or_exit(self, contender, work, memory=False):
-        answer = self._ask(contender, work, memory)
+    def _run_step_or_exit(self, contender, workload, with_memory=False):
+        answer = self._run_step(contender, workload, with_memory)
         if "error" in answer:
             trainer, mode = contender
             sys.exit(f"{trainer} failed in the mode `{mode}`: {answer['error']}. Try smaller sizes, or fewer --peers.")
         return answer
 
-    def _matmul_flops(self):
+    def _time_matmul(self):
+        """Time `torch.mm` now, and return its FLOPs a second."""
         return matmul_flops(self.args.device, getattr(torch, self.args.precision))

@@ -1,4 +1,4 @@
-"""Results as Markdown."""
+"""Print results as Markdown tables."""
 
 
 def print_table(rows):
