@@ -2,8 +2,9 @@
 
     python benchmarks/ablation.py RECIPE [key=value ...] [--arms NAME ...] [--arm NAME 'key=value ...']
 
-Each arm is scored on the recipe's validation prompts and compared with the first, with paired intervals. Finished arms
-are kept in OUTPUT/ablation, so the command resumes. Set train.max_steps to keep them short.
+An arm is one variant of the settings. Each is scored on the recipe's validation prompts, and compared with the first by
+a paired interval. Finished arms are kept in OUTPUT/ablation, so the command resumes. Set train.max_steps to keep them
+short.
 """
 
 import argparse
@@ -99,9 +100,11 @@ def train_arm(context, frozen_head):
 def arm_result(name, context):
     """Return the stored result of an arm, training it first if there is none."""
     settings = context.recipe.with_method_defaults().model_dump(include={"drafter", "train"})
-    path = Path(context.recipe.output, "ablation", f"{digest([name, context.settings, settings])}.json")
+    settings_digest = digest([name, context.settings, settings])
+    path = Path(context.recipe.output, "ablation", f"{settings_digest}.json")
     if not path.exists():
-        write_json(path, {"arm": name, **train_arm(context, frozen_head=name == FROZEN_HEAD)})
+        result = train_arm(context, frozen_head=name == FROZEN_HEAD)
+        write_json(path, {"arm": name, **result})
     return json.loads(path.read_text())
 
 

@@ -49,7 +49,10 @@ class DecodingTotals:
 
 
 def decode_with_each(trees, drafter, target, prompts, options):
-    """Return the totals of each tree. They take turns on each prompt, so that a slow moment hits all alike."""
+    """Decode the prompts with each tree, and return each tree's totals.
+
+    The trees take turns on each prompt, so that a slow moment of the machine hits all alike.
+    """
     chat = Chat(target, GREEDY)
     totals = [DecodingTotals() for _ in trees]
     for prompt in prompts:
@@ -100,12 +103,12 @@ def compare_speedup(drafter, target, prompts, options):
         return f"{predicted:.2f}, {measured:.2f} ({predicted / measured - 1:+.1%})"
 
     (evaluation,) = compare([drafter], target, prompts, replace(options, depth=3))
-    load = predict(evaluation, target, drafter.network, "local").chosen_load
+    prediction = predict(evaluation, target, drafter.network, "local").chosen_load
     chains = [Tree.chain(depth) for depth in range(4)]  # depth 0 is plain decoding
     plain, *totals = decode_with_each(chains, drafter, target, prompts, options)
     print_header("Method", "Depth", "Per token: predicted, measured", "End to end: predicted, measured")
     for depth, total in enumerate(totals, start=1):
-        predicted = load.chain(depth)
+        predicted = prediction.chain(depth)
         per_token = cell(predicted.per_token, plain.decoding_seconds / total.decoding_seconds)
         end_to_end = cell(predicted.end_to_end, plain.seconds / total.seconds)
         print_row(evaluation.method, depth, per_token, end_to_end)
@@ -113,19 +116,21 @@ def compare_speedup(drafter, target, prompts, options):
 
 def compare_trees(drafter, target, prompts, options, published_paths, store):
     """Print the acceptance length of searched trees beside that of the first paths of a published one."""
-    depth = min(max(map(len, published_paths)), drafter.network.config.max_depth)
+    published_depth = max(len(path) for path in published_paths)
+    depth = min(published_depth, drafter.network.config.max_depth)
     paths = [path for path in published_paths if len(path) <= depth]
     published_trees = {size: Tree.of(paths[:size]) for size in (*TREE_SIZES, len(paths))}
 
-    scorer = Scorer([drafter], target, replace(options, depth=depth, trees=list(published_trees)), store, SILENT)
+    options = replace(options, depth=depth, trees=list(published_trees))
+    scorer = Scorer([drafter], target, options, store, SILENT)
     (searched_trees,) = scorer.search_trees(prompts)
-    (tables,) = scorer.tabulate(prompts, task_name="Evaluating")
-    chain = group_by_prompt(walk_chain(tables, depth))
+    (rank_tables,) = scorer.tabulate(prompts, task_name="Evaluating")
+    chain = group_by_prompt(walk_chain(rank_tables, depth))
     print(f"Chain of {depth}: {pooled_acceptance_length(chain):.3f}")
     print_header("Nodes", "Published", "Searched", "Over the published (paired 95%)", "Over the chain")
     for size in published_trees:
-        published = group_by_prompt(walk_tree(tables, published_trees[size]))
-        searched = group_by_prompt(walk_tree(tables, searched_trees[size]))
+        published = group_by_prompt(walk_tree(rank_tables, published_trees[size]))
+        searched = group_by_prompt(walk_tree(rank_tables, searched_trees[size]))
         lengths = [f"{pooled_acceptance_length(rounds):.3f}" for rounds in (published, searched)]
         print_row(size, *lengths, paired_gain(published, searched), paired_gain(chain, searched))
 
@@ -160,7 +165,8 @@ def main():
         compare_speedup(drafter, target, prompts, options)
     else:
         store = ReplyStore.load([arguments.replies] if arguments.replies else [])
-        compare_trees(drafter, target, prompts, options, json.loads(arguments.published.read_text()), store)
+        published_paths = json.loads(arguments.published.read_text())
+        compare_trees(drafter, target, prompts, options, published_paths, store)
 
 
 if __name__ == "__main__":

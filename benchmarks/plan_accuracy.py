@@ -2,8 +2,9 @@
 
     python benchmarks/plan_accuracy.py [key=value ...]
 
-The keys change the quickstart recipe, after those below. "before" is the plan for an empty folder, in which replies
-are taken to reach their limit; "after" is the plan once the data is there to be counted. Memory is peak resident size.
+The run is the quickstart recipe, made smaller by SMALL_RUN and then changed by your keys. "before" is the plan for an
+empty folder, which assumes that every reply reaches its limit. "after" is the plan once the data is there to be
+counted. Memory is the peak resident size.
 """
 
 import json
@@ -29,9 +30,10 @@ MAXRSS_UNIT = 1 if sys.platform == "darwin" else 1024  # bytes
 def run_command(command, overrides):
     """Run a command of drafthead on the CPU, and return its JSON and its peak memory in bytes."""
     arguments = [sys.executable, "-m", "drafthead", command, "quickstart", *overrides, "--json"]
-    with subprocess.Popen(arguments, stdout=subprocess.PIPE, env=os.environ | {"ACCELERATE_USE_CPU": "true"}) as child:
+    environment = os.environ | {"ACCELERATE_USE_CPU": "true"}
+    with subprocess.Popen(arguments, stdout=subprocess.PIPE, env=environment) as child:
         output = child.stdout.read()
-        _, status, usage = os.wait4(child.pid, 0)
+        _, status, usage = os.wait4(child.pid, 0)  # unlike `child.wait`, this gives the process's peak memory
     if status:
         sys.exit(f"drafthead {command} failed")
     return json.loads(output), usage.ru_maxrss * MAXRSS_UNIT
@@ -45,7 +47,7 @@ def folder_bytes(folder):
 def planned_bytes(plan):
     """Return the plan's figure for each row of the comparison."""
     disk = plan["disk"]["parts"]
-    data = disk["tokens"] + disk["features"] + disk["ends"]
+    data = disk["tokens"] + disk["features"] + disk["ends"]  # "ends" is the target's embedding and head
     return {
         "data folder": data,
         "one checkpoint": plan["disk"]["checkpoint"],
@@ -66,8 +68,10 @@ def print_comparison(real_bytes, plan_before, plan_after):
             planned = planned_bytes(plan)[name]
             row += f"{planned / 1e6:>9.1f}{planned / real:>7.2f}"
         print(row)
-    for name, need in (plan_after["stages"] | {"disk": plan_after["disk"]}).items():
-        print(f"{name}:", ", ".join(f"{part} {size / 1e6:.0f}" for part, size in need["parts"].items()))
+    sections = plan_after["stages"] | {"disk": plan_after["disk"]}
+    for name, section in sections.items():
+        parts = [f"{part} {num_bytes / 1e6:.0f}" for part, num_bytes in section["parts"].items()]
+        print(f"{name}: {', '.join(parts)}")
 
 
 def main():
@@ -79,9 +83,10 @@ def main():
         plan_after, _ = run_command("plan", overrides)
         _, training_memory = run_command("train", overrides)
         run = Path(folder)
+        last_checkpoint = max(run.glob("checkpoints/step-*"))
         real_bytes = {
             "data folder": folder_bytes(run / "data"),
-            "one checkpoint": folder_bytes(max(run.glob("checkpoints/step-*"))),
+            "one checkpoint": folder_bytes(last_checkpoint),
             "drafter": folder_bytes(run / "drafter"),
             "run folder": folder_bytes(run),
             "memory, data": data_memory,

@@ -1,4 +1,4 @@
-"""How the data stage's time and peak memory grow with what it is given, when the answers are kept.
+"""Measure how the data stage's time and peak memory grow with its input, when the source's own answers are kept.
 
     python benchmarks/preparation.py SOURCE [key=value ...] [--sizes 20000 200000]
     python benchmarks/preparation.py [key=value ...] --turns 80 800 8000
@@ -27,8 +27,9 @@ from typing import NamedTuple
 from drafthead.data.reader import read_conversations
 from drafthead.errors import InputError
 
-# No features and a token validation set: the target's own time would hide the growth.
+# No features are cached and only one sample validates, as the target's own time would hide the growth.
 SETTINGS = ["data.regenerate=false", "data.max_samples=null", "data.features=live", "data.validation_samples=1"]
+MAXRSS_UNIT = 1 if sys.platform == "darwin" else 1024  # bytes
 HUGE_CHARACTERS = 15_000_000
 # Each file's first bytes, and the row that it then repeats.
 ENDLESS_FILES = {
@@ -49,7 +50,7 @@ class Cost(NamedTuple):
 
 
 def write_source(path, conversations, size):
-    """Write so many distinct conversations, by repeating these with a number before each."""
+    """Write `size` distinct conversations, by repeating these with a number before each."""
     with path.open("w", encoding="utf-8") as file:
         for number, conversation in zip(range(size), cycle(conversations)):
             messages = [message.as_openai() for message in conversation.messages]
@@ -57,26 +58,26 @@ def write_source(path, conversations, size):
             file.write(json.dumps({"messages": messages}) + "\n")
 
 
-def measure(source, overrides):
+def run_data_command(source, overrides):
     """Run the data command on a source in a process of its own, and return its cost."""
     command = [sys.executable, "-m", "drafthead", "data", "quickstart", *SETTINGS, *overrides, "--json"]
     command += [f"data.sources={source}", f"output={source.with_suffix('')}"]
     started = time.perf_counter()
     with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
         counts = json.load(process.stdout)
-        _, _, usage = os.wait4(process.pid, 0)
-    bytes_per_unit = 1 if sys.platform == "darwin" else 1024
-    return Cost(seconds=time.perf_counter() - started, peak_bytes=usage.ru_maxrss * bytes_per_unit, counts=counts)
+        _, _, usage = os.wait4(process.pid, 0)  # unlike `process.wait`, this gives its peak memory
+    seconds = time.perf_counter() - started
+    return Cost(seconds=seconds, peak_bytes=usage.ru_maxrss * MAXRSS_UNIT, counts=counts)
 
 
-def many_conversations(folder, source, sizes, overrides):
+def measure_many_conversations(folder, source, sizes, overrides):
     """Print the cost of each number of conversations, and its ratio to that of the first."""
     conversations = read_conversations(source)
     first = None
     for size in sizes:
         path = folder / f"{size}.jsonl"
         write_source(path, conversations, size)
-        cost = measure(path, overrides)
+        cost = run_data_command(path, overrides)
         first = first or cost
         print(
             f"{cost.counts['samples']:,} samples, {cost.counts['tokens']:,} tokens: "
@@ -85,7 +86,7 @@ def many_conversations(folder, source, sizes, overrides):
         )
 
 
-def many_turns(sizes, overrides):
+def measure_many_turns(sizes, overrides):
     """Print the CPU time that masking one conversation takes, for each number of turns."""
     # Imported here, as a command's peak memory starts from that of the process that starts it.
     from drafthead.configs.loader import load_recipe
@@ -100,11 +101,13 @@ def many_turns(sizes, overrides):
     settings = recipe.data.changed(max_length=10**9, max_new_tokens=16)
     reply = Reply([*chat.encode("Yes."), chat.end_of_turn], finished=True, features=None)
 
-    class FreeGenerator:
+    class InstantGenerator:
+        """Gives the same reply to every request, so that only the work around the writing is timed."""
+
         def write(self, requests, advance):
             return [reply] * len(requests)
 
-    for name, generator in [("given", None), ("regenerated", FreeGenerator())]:
+    for name, generator in [("given", None), ("regenerated", InstantGenerator())]:
         previous_seconds = None
         for size in sizes:
             messages = []
@@ -119,9 +122,10 @@ def many_turns(sizes, overrides):
             previous_seconds = seconds
 
 
-def huge_texts(folder, overrides):
-    """Print the cost of a source that has one huge text, for each place where that can stand."""
-    text = " ".join(f"word{number % 9973}" for number in range(HUGE_CHARACTERS // 8))[:HUGE_CHARACTERS]
+def measure_huge_texts(folder, overrides):
+    """Print the cost of a source that has one huge text, for each place in a conversation that the text can take."""
+    words = (f"word{number % 9973}" for number in range(HUGE_CHARACTERS // 8))  # they average over 8 characters
+    text = " ".join(words)[:HUGE_CHARACTERS]
     tool_turns = [{"role": "assistant", "content": "I will look."}, {"role": "tool", "content": text}]
     records = {
         "none": {"prompt": "Say little.", "completion": "I will."},
@@ -139,19 +143,19 @@ def huge_texts(folder, overrides):
     for name, record in records.items():
         source = folder / f"{name}.jsonl"
         source.write_text("".join(json.dumps(row) + "\n" for row in [record, *short_rows]))
-        cost = measure(source, ["data.validation_samples=0", "data.held_out_samples=0", *overrides])
+        cost = run_data_command(source, ["data.validation_samples=0", "data.held_out_samples=0", *overrides])
         print(
             f"{name}: {cost.counts['tokens']:,} tokens, {cost.seconds:.0f} s, {cost.peak_bytes / 1e6:,.0f} MB",
             flush=True,
         )
 
 
-def endless_rows(folder):
+def measure_endless_rows(folder):
     """Print how soon each file with a gigabyte of useless rows is refused."""
-    for name, (start, row) in ENDLESS_FILES.items():
+    for name, (header, row) in ENDLESS_FILES.items():
         path = folder / f"{name}.gz"
         megabyte_of_rows = gzip.compress(row * (10**6 // len(row)))
-        path.write_bytes(gzip.compress(start) + megabyte_of_rows * 1000)
+        path.write_bytes(gzip.compress(header) + megabyte_of_rows * 1000)  # joined gzip streams read as one
         started = time.process_time()
         try:
             read_conversations(path)
@@ -170,13 +174,14 @@ def main():
     options = parser.parse_intermixed_args()
     with tempfile.TemporaryDirectory() as folder:
         if options.turns:
-            many_turns(options.turns, options.arguments)
+            measure_many_turns(options.turns, options.arguments)
         elif options.huge:
-            huge_texts(Path(folder), options.arguments)
+            measure_huge_texts(Path(folder), options.arguments)
         elif options.endless:
-            endless_rows(Path(folder))
+            measure_endless_rows(Path(folder))
         elif options.arguments:
-            many_conversations(Path(folder), options.arguments[0], options.sizes, options.arguments[1:])
+            source, *overrides = options.arguments
+            measure_many_conversations(Path(folder), source, options.sizes, overrides)
         else:
             parser.error("name a SOURCE, or one of the other measurements")
 

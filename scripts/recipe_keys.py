@@ -1,7 +1,8 @@
 """Write the tables of docs/recipe.md from the recipe's schema: `make docs`.
 
-A key's meaning is the docstring under its field. One that ends in "Default: WORDS." puts those words in the place
-of the field's value. The docstrings are read from the source here, so that no command pays for them when it starts.
+A key's meaning is the docstring under its field. If that ends in "Default: WORDS.", the table shows those words in
+place of the field's default. The docstrings are read from the source here, so that no command pays for them when it
+starts.
 """
 
 import ast
@@ -24,32 +25,33 @@ from drafthead.configs.sections.drafter import DrafterSettings
 from drafthead.configs.sections.export import ExportSettings
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "recipe.md"
+# A generated table stands between two markers, and the first names its sections: `<!-- make docs: data eval -->`.
 TABLE = re.compile(r"(?P<start><!-- make docs: (?P<sections>[\w ]+) -->\n).*?(?P<end><!-- end -->)", re.DOTALL)
 HEADER = "| Key | Default | Meaning |\n|---|---|---|\n"
-# The keys whose choices are the rows of a table, and so are not in their types.
-TABLE_CHOICES = {"drafter.method": METHODS, "export.engines": ENGINE_SPECS}
+# The choices of these keys come from a registry, and so are not in their types.
+REGISTERED_CHOICES = {"drafter.method": METHODS, "export.engines": ENGINE_SPECS}
 
 
 def written(page: str, recipe: type[BaseModel] = Recipe) -> str:
-    """Return the page with a table between each pair of markers, of the sections that the first marker names."""
-    placed = [section for marker in TABLE.finditer(page) for section in marker["sections"].split()]
-    if sorted(placed) != sorted(recipe.model_fields):
+    """Return the page with each of its generated tables written anew."""
+    marked_sections = [section for marker in TABLE.finditer(page) for section in marker["sections"].split()]
+    if sorted(marked_sections) != sorted(recipe.model_fields):
         raise SystemExit(f"The markers of {PAGE.name} must name each of these once: {', '.join(recipe.model_fields)}")
     row_by_key = dict(rows(recipe))
 
-    def table(marker: re.Match[str]) -> str:
+    def render_table(marker: re.Match[str]) -> str:
         sections = marker["sections"].split()
         body = "".join(row for key, row in row_by_key.items() if key.partition(".")[0] in sections)
         return f"{marker['start']}\n{HEADER}{body}\n{marker['end']}"
 
-    return TABLE.sub(table, page)
+    return TABLE.sub(render_table, page)
 
 
 def rows(model: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, str]]:
     """Yield each dotted key of a section and of those inside it, with its row of the table."""
     for name, field in model.model_fields.items():
         key = prefix + name
-        sections = list(filter(is_section, nested_types(field.annotation)))
+        sections = [nested for nested in nested_types(field.annotation) if is_section(nested)]
         if docstring := field_docstrings(model).get(name):
             yield key, table_row(key, field, docstring)
         elif not sections:
@@ -68,12 +70,13 @@ def rows(model: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, str]]:
 
 def table_row(key: str, field: FieldInfo, docstring: str) -> str:
     """Return the Markdown row of one key."""
-    meaning, _, default = docstring.partition(" Default: ")
-    default = default.removesuffix(".") or default_value(field)
-    choices = [f"`{choice}`" for choice in TABLE_CHOICES.get(key) or literal_values(field.annotation)]
+    meaning, _, default_in_words = docstring.partition(" Default: ")
+    default = default_in_words.removesuffix(".") or default_value(field)
+    choices = REGISTERED_CHOICES.get(key) or literal_values(field.annotation)
     if len(choices) > 1:
         how_many = "any" if get_origin(field.annotation) is list else "one"
-        meaning = f"{meaning} It takes {how_many} of {', '.join(choices)}."
+        listed = ", ".join(f"`{choice}`" for choice in choices)
+        meaning = f"{meaning} It takes {how_many} of {listed}."
     return f"| `{key}` | {default} | {meaning} |\n"
 
 
@@ -83,7 +86,7 @@ def default_value(field: FieldInfo) -> str:
         return "required"
     if field.default is None:
         return "none"
-    first_line = yaml.safe_dump(field.default, default_flow_style=True).splitlines()[0]
+    first_line = yaml.safe_dump(field.default, default_flow_style=True).splitlines()[0]  # "..." may follow
     return f"`{first_line}`"
 
 
@@ -96,7 +99,7 @@ def field_docstrings(model: type[BaseModel]) -> dict[str, str]:
     assert isinstance(definition, ast.ClassDef)
     docstrings = dict(field_docstrings(model.__bases__[0]))
     for statements in pairwise(definition.body):
-        match statements:
+        match statements:  # a field, followed by a string
             case ast.AnnAssign(target=ast.Name(id=name)), ast.Expr(value=ast.Constant(value=str(text))):
                 docstrings[name] = " ".join(text.split())
     return docstrings
@@ -122,4 +125,5 @@ def is_section(annotation: Any) -> bool:
 
 
 if __name__ == "__main__":
-    PAGE.write_text(written(PAGE.read_text(encoding="utf-8")), encoding="utf-8")
+    old_page = PAGE.read_text(encoding="utf-8")
+    PAGE.write_text(written(old_page), encoding="utf-8")
