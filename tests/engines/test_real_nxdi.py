@@ -63,7 +63,8 @@ def assert_nxdi_agrees(drafter, prompt, folder):
     network = drafter.network
     drafter.attach(target)
     reply = twins.greedy(target, prompt, 24)
-    export_drafter(drafter, "nxdi", folder, settings=ExportSettings(nxdi={"max_model_len": 256}))
+    # Without a depth, the export would take the one that the run's evaluation predicts to be fastest.
+    export_drafter(drafter, "nxdi", folder, settings=ExportSettings(nxdi={"max_model_len": 256, "depth": 3}))
     report, theirs = run_in_nxdi(folder, prompt + reply, len(prompt))
     assert_loaded_whole(report)
     ours = twins.chain_logits(network, target, prompt + reply, len(prompt))
