@@ -77,6 +77,10 @@ def check(
     artifact = Artifact(path)
     target_files = TargetFiles(target) if target else None
     findings = check_files(artifact, engine, version, target_files)
+    exported_for = artifact.manifest.engine if artifact.manifest else engine
+    if exported_for != engine and _error_topics(findings):
+        problem = f"This export was made for {exported_for}, and {spec.title} cannot serve it as it is"
+        findings.insert(0, error("format", problem, f"Convert it with `drafthead export --engine {engine}`."))
     acceptance = None
     if target_files and probe and _error_topics(findings).isdisjoint(MISMATCH_TOPICS) and target_files.weights:
         findings += check_target_weights(artifact, target_files)

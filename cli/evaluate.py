@@ -19,7 +19,6 @@ from drafthead.eval.report.training_curve import read_curve
 from drafthead.eval.result import FILE_NAME, Evaluation
 from drafthead.eval.scorer import common_depth
 from drafthead.eval.speedup import with_predictions
-from drafthead.eval.wording import count_of
 from drafthead.export.opening import import_cautions, open_drafter
 from drafthead.export.provenance.stored import stored_settings
 from drafthead.files import FORMAT_VERSION, write_json
@@ -28,6 +27,7 @@ from drafthead.models.drafters.checkpoint import TrainedDrafter
 from drafthead.models.target.model import Target
 from drafthead.progress import Progress
 from drafthead.run_dir import RunFolder
+from drafthead.wording import count_of
 
 
 @dataclass(frozen=True, kw_only=True)

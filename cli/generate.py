@@ -13,9 +13,9 @@ from drafthead.eval.acceptance.statistics import summarize
 from drafthead.eval.decoding import decode, require_decodable
 from drafthead.eval.references import ReplyStore, request_for, text_pieces
 from drafthead.eval.scorer import Scorer
-from drafthead.eval.wording import count_of
 from drafthead.progress import Progress
 from drafthead.run_dir import RunFolder
+from drafthead.wording import count_of
 
 
 def generate_reply(

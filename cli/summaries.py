@@ -22,10 +22,10 @@ from drafthead.eval.acceptance.statistics import Acceptance
 from drafthead.eval.report.render import REPORT, Verdict
 from drafthead.eval.report.verdict import ranking, verdict
 from drafthead.eval.result import Evaluation
-from drafthead.eval.wording import count_of
 from drafthead.export.exporter import Export
 from drafthead.models.drafters.checkpoint import TrainedDrafter
 from drafthead.run_dir import RunFolder
+from drafthead.wording import count_of
 
 TONE_COLOURS = {"good": "green", "unsure": "yellow", "bad": "red"}
 MAX_SKIPPED_EXAMPLES = 3

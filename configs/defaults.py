@@ -4,8 +4,7 @@ from drafthead.configs.methods import METHOD_KEYS, method_settings_classes
 from drafthead.configs.schema import SIZED_KEYS, SMALL_WIDTH, Recipe
 from drafthead.configs.target_facts import TargetFacts
 
-# The keys that a run fills in. A saved recipe marks which of them were defaults.
-FILLED_KEYS = (
+_FILLED_FOR_EVERY_METHOD = (
     "data.max_new_tokens",
     "data.max_length",
     "eval.max_new_tokens",
@@ -13,7 +12,6 @@ FILLED_KEYS = (
     "drafter.method",
     "drafter.depth",
     "drafter.taps",
-    "drafter.norms",
     *SIZED_KEYS,
     *METHOD_KEYS,
 )
@@ -23,7 +21,7 @@ SHALLOW_DEPTH = 3
 def filled_keys() -> list[str]:
     """Return the keys that a run fills in. A saved recipe marks which of them were defaults."""
     method_keys = [f"drafter.{name}" for settings in method_settings_classes() for name in settings.model_fields]
-    return list(dict.fromkeys([*FILLED_KEYS, *method_keys]))
+    return list(dict.fromkeys([*_FILLED_FOR_EVERY_METHOD, *method_keys]))
 
 
 def evaluation_length(hidden_size: int, thinks: bool = False) -> int:
@@ -80,7 +78,7 @@ def with_resolved_defaults(recipe: Recipe, given: Recipe) -> Recipe:
     for key in recipe.foreign_keys():  # a key that the method does not take stays as it was
         complete = complete.with_value(key, recipe.value(key))
     defaults = {}
-    for key in FILLED_KEYS:
+    for key in filled_keys():
         value = complete.value(key)
         if value is not None and not given.is_given(key):
             defaults[key] = value

@@ -9,7 +9,7 @@ from typing import Any, TypeVar, get_args
 import yaml
 from pydantic import BaseModel, ValidationError
 
-from drafthead.configs.defaults import FILLED_KEYS
+from drafthead.configs.defaults import filled_keys
 from drafthead.configs.engines.fit import fit_engines
 from drafthead.configs.engines.registry import DEFAULT_ENGINE, ENGINE_SPECS
 from drafthead.configs.methods import method_settings_classes
@@ -147,7 +147,7 @@ def _pop_defaults(values: Values, locations: Locations) -> Values:
     defaults = values.pop(DEFAULTS_KEY, None)
     if defaults is None:
         return {}
-    if not isinstance(defaults, dict) or not set(defaults) <= set(FILLED_KEYS):
+    if not isinstance(defaults, dict) or not set(defaults) <= set(filled_keys()):
         cause = f"{locations.get(DEFAULTS_KEY, 'The recipe')}: `{DEFAULTS_KEY}` is not as drafthead wrote it"
         raise InputError(cause, "Delete it, and give each value under its own key.")
     return defaults
@@ -193,7 +193,7 @@ def _overridden_defaults(overrides: Sequence[str]) -> set[str]:
     for override in overrides:
         key, value = parse_override(override)
         assign(values, key, value)
-    return {key for key in FILLED_KEYS if _lookup(values, key) is not None}
+    return {key for key in filled_keys() if _lookup(values, key) is not None}
 
 
 def _lookup(values: Any, key: str) -> Any:

@@ -18,11 +18,11 @@ from drafthead.eval.acceptance.statistics import paired_gain, summarize
 from drafthead.eval.references import ReplyStore, Turn
 from drafthead.eval.result import ChainScore, Evaluation, NgramScore, Scores, TreeScore
 from drafthead.eval.scorer import Options, Scorer, TreesByBudget
-from drafthead.eval.wording import count_of
 from drafthead.models.decoding.tree import Tree
 from drafthead.models.drafters.checkpoint import TrainedDrafter
 from drafthead.models.target.model import Target
 from drafthead.progress import SILENT, Progress
+from drafthead.wording import count_of
 
 __all__ = ["Options", "compare", "evaluate"]
 

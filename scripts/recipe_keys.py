@@ -32,12 +32,12 @@ HEADER = "| Key | Default | Meaning |\n|---|---|---|\n"
 REGISTERED_CHOICES = {"drafter.method": METHODS, "export.engines": ENGINE_SPECS}
 
 
-def written(page: str, recipe: type[BaseModel] = Recipe) -> str:
+def render_page(page: str, recipe: type[BaseModel] = Recipe) -> str:
     """Return the page with each of its generated tables written anew."""
     marked_sections = [section for marker in TABLE.finditer(page) for section in marker["sections"].split()]
     if sorted(marked_sections) != sorted(recipe.model_fields):
         raise SystemExit(f"The markers of {PAGE.name} must name each of these once: {', '.join(recipe.model_fields)}")
-    row_by_key = dict(rows(recipe))
+    row_by_key = dict(table_rows(recipe))
 
     def render_table(marker: re.Match[str]) -> str:
         sections = marker["sections"].split()
@@ -47,7 +47,7 @@ def written(page: str, recipe: type[BaseModel] = Recipe) -> str:
     return TABLE.sub(render_table, page)
 
 
-def rows(model: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, str]]:
+def table_rows(model: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, str]]:
     """Yield each dotted key of a section and of those inside it, with its row of the table."""
     for name, field in model.model_fields.items():
         key = prefix + name
@@ -57,15 +57,15 @@ def rows(model: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, str]]:
         elif not sections:
             raise SystemExit(f"{key} has no meaning: write a docstring under {model.__name__}.{name}")
         for section in sections:
-            yield from rows(section, f"{key}.")
+            yield from table_rows(section, f"{key}.")
 
     # Methods and engines bring keys of their own.
     if model is DrafterSettings:
         for settings_class in method_settings_classes():
-            yield from rows(settings_class, prefix)
+            yield from table_rows(settings_class, prefix)
     if model is ExportSettings:
         for engine, spec in ENGINE_SPECS.items():
-            yield from rows(spec.settings_class, f"{prefix}{engine}.")
+            yield from table_rows(spec.settings_class, f"{prefix}{engine}.")
 
 
 def table_row(key: str, field: FieldInfo, docstring: str) -> str:
@@ -126,4 +126,4 @@ def is_section(annotation: Any) -> bool:
 
 if __name__ == "__main__":
     old_page = PAGE.read_text(encoding="utf-8")
-    PAGE.write_text(written(old_page), encoding="utf-8")
+    PAGE.write_text(render_page(old_page), encoding="utf-8")

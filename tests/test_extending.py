@@ -52,6 +52,14 @@ def test_a_toy_method_trains_and_is_exported_for_a_toy_engine(cli, toy_run):
     assert checked.code == 0, checked.out + checked.err
 
 
+def test_a_saved_recipe_marks_the_defaults_of_a_toy_methods_own_keys(recipe, target, tmp_path):
+    job.train(plan_run(recipe(f"drafter.method={NAME}", "train.max_steps=1", "export.engines=[]"), target))
+    saved = load_recipe(tmp_path / "run/recipe.yaml")
+    assert saved.value("drafter.anchors") == 6
+    assert not saved.as_given().is_given("drafter.anchors")
+    assert load_recipe(tmp_path / "run/recipe.yaml", ["drafter.anchors=6"]).as_given().is_given("drafter.anchors")
+
+
 def test_the_trainer_samples_its_anchors_and_weighs_its_depths(recipe, tmp_path, monkeypatch):
     anchors_by_document = []
     unroll = ToyDrafter.unroll

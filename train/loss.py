@@ -43,7 +43,7 @@ class Objective(torch.nn.Module):
     def __init__(
         self, drafter: Drafter, target: TrainingTarget, teacher: Teacher, vocabulary: Tensor, settings: TrainSettings
     ) -> None:
-        """`vocabulary` is the loss vocabulary: the target's ids of the tokens that are taught, ascending."""
+        """Set up the loss over `vocabulary`: the target's ids of the tokens that are taught, ascending."""
         super().__init__()
         self.drafter = drafter
         self.target = target

@@ -39,7 +39,7 @@ class Optimizer(torch.optim.AdamW):
     """
 
     def __init__(self, drafter: Drafter, adapter_weights: Iterable[nn.Parameter], settings: TrainSettings) -> None:
-        """`adapter_weights` are those that joint training adds to the target."""
+        """Group the drafter's weights, and the `adapter_weights` that joint training adds to the target."""
         weights = [weight for weight in drafter.parameters() if weight.requires_grad]
         muon_weights = _hidden_matrices(drafter) if settings.optimizer == "muon" else set()
         # Checkpoints know a parameter by its index, so the order of the groups must stay.

@@ -18,7 +18,7 @@ class ThroughputMeter:
     """Adds up the work of all ranks, and the time that it took, over the steps since this process started."""
 
     def __init__(self, context: RunContext, objective: Objective, depth: int, runs_target: bool) -> None:
-        """`depth` is how many depths are trained, and `runs_target` whether hidden states are computed live."""
+        """Start counting for a training of `depth` depths. With `runs_target`, the target's passes count too."""
         self._objective = objective
         self._depth = depth
         self._runs_target = runs_target

@@ -81,7 +81,7 @@ def parse_args():
     add("--depths", nargs="+", type=int, default=[1, 3, 5, 7], help="the drafts that are verified per request")
     args = parser.parse_args()
     if not torch.cuda.is_available():
-        parser.error("there is no CUDA device here. `make test` rehearses this on a simulated one")
+        parser.error("there is no CUDA device here. `make test-all` rehearses this on a simulated one")
     if not args.target.is_file():
         parser.error(f"{args.target} is not a file: give the path of a config.json")
     if args.steps < 2:

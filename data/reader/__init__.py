@@ -29,6 +29,7 @@ from drafthead.data.reader.values import is_blank
 from drafthead.data.skipped import Skipped
 from drafthead.errors import InputError, join_names
 from drafthead.files import user_path
+from drafthead.wording import count_of
 
 SEED_PROMPTS = Path(__file__).parents[1] / "prompts" / "seeds.jsonl"
 EVALUATION_PROMPTS = Path(__file__).parents[1] / "prompts" / "evaluation.jsonl"
@@ -117,7 +118,7 @@ class _Tally:
             return
         reason, count = self._unusable.most_common(1)[0]
         place, record = self._first_examples[reason]
-        cause = f"{place}: {reason}. Of {num_rows} rows read from {path}, {num_unusable} cannot be used"
+        cause = f"{place}: {reason}. Of {count_of(num_rows, 'row')} read from {path}, {num_unusable} cannot be used"
         if len(self._unusable) > 1:
             cause += f", {count} of them for this reason"
         cure = _cure(reason, record, in_recipe)

@@ -8,8 +8,8 @@ from drafthead.configs.engines.registry import ENGINE_SPECS, engines_with_trees
 from drafthead.eval.acceptance.statistics import Acceptance
 from drafthead.eval.report.render import Tone, Verdict
 from drafthead.eval.result import Evaluation
-from drafthead.eval.wording import count_of
 from drafthead.models.costs.speedup import Speedup, format_speedup
+from drafthead.wording import count_of
 
 MIN_WORTHWHILE_SPEEDUP = 1.15  # at the low end of the range; less would not make up for the memory and the upkeep
 MIN_PROMPTS = 10  # for a good verdict
@@ -135,16 +135,17 @@ def _headline(evaluation: Evaluation, speedup: Speedup) -> tuple[Tone, str]:
     else:
         result = f"{served.drafts_label}, as it is exported, gives {figures}."
 
+    # In these two cases the figures are not for what would run, so they decide nothing.
+    if evaluation.engine_refusal:
+        return "unsure", "No verdict, because the engine cannot serve this drafter as it is."
+    if _misses_served_depth(evaluation, speedup):
+        return "unsure", "No verdict, because the engine drafts deeper than this evaluation scored."
     if min(served.per_token, served.end_to_end) <= 1:
         return "bad", f"Slower than plain decoding: {result}"
     if served.low_end < MIN_WORTHWHILE_SPEEDUP:
         return "unsure", f"Too small a gain to count on: {result}"
     if evaluation.trained_on_prompts:
         return "unsure", f"No verdict, because the drafter was trained on prompts that it is scored on: {result}"
-    if evaluation.engine_refusal:
-        return "unsure", f"Promising, but the engine cannot serve this drafter as it is: {result}"
-    if _misses_served_depth(evaluation, speedup):
-        return "unsure", f"Promising, but not at the depth that would be served: {result}"
     if evaluation.judged.prompts < MIN_PROMPTS:
         return "unsure", f"Promising, but on fewer than {MIN_PROMPTS} prompts: {result}"
     lowest_acceptance_length, _ = served.ci95
@@ -176,7 +177,7 @@ def _loop_findings(evaluation: Evaluation) -> Iterator[str]:
 
 def _misses_served_depth(evaluation: Evaluation, speedup: Speedup) -> bool:
     """Return whether the engine always drafts to the trained depth, and the evaluation stopped short of that."""
-    return speedup.served.all_heads and speedup.served.depth < evaluation.trained_depth
+    return speedup.served.all_heads and len(evaluation.by_depth) < evaluation.trained_depth
 
 
 def _engine_findings(evaluation: Evaluation, speedup: Speedup) -> Iterator[str]:

@@ -101,7 +101,9 @@ def tensor_findings(
 ) -> Iterator[Finding]:
     """Yield one error for each kind of tensor that does not fit. `misshapen` gives the stored and the right shape."""
     if missing:
-        yield error("missing", f"It lacks {join_names(missing)}, which would be left unfilled or refused", RESTORE)
+        yield error(
+            "missing", f"The checkpoint lacks {join_names(missing)}, which an engine leaves random or refuses", RESTORE
+        )
     if extra:
         yield error(
             "extra",

@@ -28,7 +28,7 @@ class EagleBase(AutoregressiveDrafter):
     fc_scales: Tensor
 
     def __init__(self, config: EagleConfig, num_fc_inputs: int, num_attention_inputs: int) -> None:
-        """Each input of `fc` and of the attention is as wide as the hidden size."""
+        """Build the layers. Each input of `fc` and of the attention is as wide as the hidden size."""
         super().__init__(config)
         hidden_size = config.hidden_size
         layer = config.llama()

@@ -1,10 +1,13 @@
 """The script that compares training settings."""
 
+import pytest
+
 from support.runs import ROOT, python
 
 NO_GAIN = "+0.000 (+0.000 to +0.000)"
 
 
+@pytest.mark.slow
 def test_the_ablation_compares_arms_with_the_first(recipe_file, tmp_path):
     arms = ["--arms", "plain", "muon", "--arm", "again", "train.seed=0", "--arm", "taps", "drafter.taps=[1]"]
     result = python(ROOT / "benchmarks/ablation.py", recipe_file, f"output={tmp_path}", *arms)

@@ -6,6 +6,7 @@ from support import tiny
 from support.runs import ROOT, python
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads memory from /proc")
 def test_the_benchmark_runs_on_a_random_target_of_a_given_shape(tmp_path):
     """It judges no speed, and leaves out the peers."""

@@ -3,6 +3,8 @@
 import json
 import re
 
+import pytest
+
 from support import tiny
 from support.cuda import NEEDS_SIMULATION, simulated
 from support.runs import ROOT, python
@@ -11,6 +13,7 @@ SCRIPT = ROOT / "benchmarks/gpu/run.py"
 GPU_MARK = re.compile(r"marks?\s*=\s*ON_GPU|mark\.gpu")
 
 
+@pytest.mark.slow
 @NEEDS_SIMULATION
 def test_the_gpu_tests_pass():
     """Whole runs are left out: they have simulated twins, and compiling needs a real device."""
@@ -21,6 +24,7 @@ def test_the_gpu_tests_pass():
     assert re.search(r"^\d+ passed, \d+ deselected", done.stdout, re.MULTILINE), done.stdout
 
 
+@pytest.mark.slow
 @NEEDS_SIMULATION
 def test_the_measurements_fill_one_json_file(tmp_path):
     tiny.random_model(head_dim=16).config.save_pretrained(tmp_path)
@@ -46,6 +50,7 @@ def test_the_measurements_fill_one_json_file(tmp_path):
         assert row["model_seconds"] > 0
 
 
+@pytest.mark.slow
 def test_without_a_gpu_it_says_so_and_writes_nothing(tmp_path):
     done = python(SCRIPT, "--output", tmp_path / "gpu.json", CUDA_VISIBLE_DEVICES="")
     assert done.returncode == 2

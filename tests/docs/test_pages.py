@@ -34,7 +34,7 @@ def test_source_files_that_are_named_exist(page):
 
 
 def test_the_recipe_page_is_current():
-    assert SCRIPT["written"](RECIPE_PAGE) == RECIPE_PAGE, "Run `make docs`."
+    assert SCRIPT["render_page"](RECIPE_PAGE) == RECIPE_PAGE, "Run `make docs`."
 
 
 def test_the_recipe_page_lists_every_key_and_exactly_the_shipped_recipes():
@@ -55,6 +55,6 @@ class Wider(Recipe):
 
 def test_a_key_without_a_meaning_or_a_table_is_refused():
     with pytest.raises(SystemExit, match=r"Unexplained\.knob"):
-        list(SCRIPT["rows"](Unexplained))
+        list(SCRIPT["table_rows"](Unexplained))
     with pytest.raises(SystemExit, match="extra"):
-        SCRIPT["written"](RECIPE_PAGE, Wider)
+        SCRIPT["render_page"](RECIPE_PAGE, Wider)

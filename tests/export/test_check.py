@@ -171,6 +171,12 @@ def test_a_corruption_is_named(check, copy, deep_folder, name):
         assert topic in check(folder, engine, "--target", deep_folder).errors
 
 
+def test_another_engines_export_is_named_as_that_before_its_faults(cli, deep_run):
+    report = json.loads(cli("check", deep_run("eagle3") / "export/vllm", "--engine", "nxdi", "--json").out)
+    assert report["findings"][0]["problem"].startswith("This export was made for vllm")
+    assert "drafthead export --engine nxdi" in report["findings"][0]["cure"]
+
+
 @pytest.mark.parametrize("engine", ["vllm", "nxdi"])
 def test_a_sound_export_passes_without_its_record_too_and_fails_for_the_other_engine(check, copy, method, engine):
     folder = copy(method, engine)

@@ -19,6 +19,7 @@ from drafthead.train.plan.memory import data_memory, needs_sharding, training_me
 from drafthead.train.plan.meta_run import Machine, MetaRun
 
 DEFAULT_DISK_SPEED = 1e9  # bytes a second for all ranks together: that of a good network disk
+MIN_HOURS_FOR_A_SERVER = 0.25  # less writing than this does not repay starting one
 FALLBACK_ACCELERATOR: AcceleratorName = "H100"  # planned for in place of one that only serves
 SHOWN_KEYS = (
     "data.max_length",
@@ -183,7 +184,7 @@ def _server_advice(run: MetaRun, stages: dict[str, Report]) -> str | None:
     """Return the advice to use a server, if the target's own writing would take most of the hours."""
     writing_hours = stages["data"]["hours_by_cause"].get("replies", 0)
     total_hours = sum(stage["hours"] or 0 for stage in stages.values())
-    if not run.writes_replies or writing_hours <= total_hours / 2:
+    if not run.writes_replies or writing_hours <= max(total_hours / 2, MIN_HOURS_FOR_A_SERVER):
         return None
     return (
         f"Writing replies would take {writing_hours:,.2f} of the {total_hours:,.2f} hours. A serving engine writes "

@@ -50,7 +50,7 @@ class NxdiEngine(Engine):
             "target",
             "The target's config keeps RoPE under rope_parameters, which NxDI ignores: it would run wrongly",
             f"Add {without_braces} to the {CONFIG} of the copy that you serve. "
-            "A run takes a changed config for another target.",
+            "Leave the copy that you train with as it is, or drafthead will take it for another target.",
         )
 
 

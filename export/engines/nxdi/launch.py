@@ -103,6 +103,8 @@ def _server_cautions(record: Record, serving: Serving, places: Places) -> list[s
     if nxdi_settings(serving).generation == 2 and serving.method != "eagle":
         cautions.append("AWS documents this method only for inference_demo. Its vLLM command follows from the source.")
         cautions += map(str, path_findings(serving.method, places.export))
+    if not runs_without_nxdi(serving.settings):
+        cautions.append("num_speculative_tokens is one more than the drafts, as NxDI counts the target's token too.")
     return cautions + request_cautions(record)
 
 

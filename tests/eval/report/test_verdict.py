@@ -96,8 +96,10 @@ def test_a_drafter_is_not_worth_serving_on_an_engine_that_cannot_serve_it(predic
         assert verdict(predicted(draft_seconds=0.1, engines=["toy"])).tone == "good"
     with toy_engine("medusa"):
         conclusion = verdict(predicted(draft_seconds=0.1, engines=["toy"]))
+        too_slow = verdict(predicted(draft_seconds=2, engines=["toy"]))
     assert conclusion.tone == "unsure"
-    assert conclusion.headline.startswith("Promising, but the engine cannot serve this drafter")
+    assert conclusion.headline.startswith("No verdict, because the engine cannot serve this drafter")
+    assert too_slow.headline == conclusion.headline
     assert conclusion.findings[0].startswith("ToyServe has no eagle3")
     with toy_engine("eagle3", only_families=["qwen3"]):
         conclusion = verdict(predicted(draft_seconds=0.1, engines=["toy"]))
@@ -115,6 +117,14 @@ def test_a_drafter_is_not_worth_serving_at_a_depth_that_its_engine_cannot_stop_a
         conclusion = verdict(with_predictions(shallow, target, trained.network, export=ExportSettings(engines=["toy"])))
     assert conclusion.tone == "unsure"
     assert "always drafts to the trained depth of 3" in conclusion.findings[0]
+
+
+def test_medusa_gets_no_verdict_for_nxdi_from_fewer_heads_than_that_runs(cli, deep_run):
+    def headline(*options):
+        return " ".join(cli("eval", deep_run("medusa"), "--accelerator", "Trainium2", *options).out.split())
+
+    assert "No verdict, because the engine drafts deeper" in headline("--depth", 1)
+    assert "No verdict" not in headline()
 
 
 @one_method
