@@ -101,9 +101,8 @@ def tensor_findings(
 ) -> Iterator[Finding]:
     """Yield one error for each kind of tensor that does not fit. `misshapen` gives the stored and the right shape."""
     if missing:
-        yield error(
-            "missing", f"The checkpoint lacks {join_names(missing)}, which an engine leaves random or refuses", RESTORE
-        )
+        problem = f"The checkpoint lacks {join_names(missing)}, which an engine leaves random or refuses"
+        yield error("missing", problem, RESTORE)
     if extra:
         yield error(
             "extra",
