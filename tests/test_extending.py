@@ -60,6 +60,7 @@ def test_a_saved_recipe_marks_the_defaults_of_a_toy_methods_own_keys(recipe, tar
     assert load_recipe(tmp_path / "run/recipe.yaml", ["drafter.anchors=6"]).as_given().is_given("drafter.anchors")
 
 
+@pytest.mark.slow
 def test_the_trainer_samples_its_anchors_and_weighs_its_depths(recipe, tmp_path, monkeypatch):
     anchors_by_document = []
     unroll = ToyDrafter.unroll
@@ -126,6 +127,7 @@ def test_a_toy_method_is_planned_with_its_sampled_anchors(cli, recipe_file, toy_
     assert few["stages"]["training"]["flops"] < many["stages"]["training"]["flops"]
 
 
+@pytest.mark.slow
 def test_a_toy_methods_replay_equals_its_decoding(cli, toy_run):
     options = ["--limit", 6, "--max-new-tokens", 12, "--accelerator", "H100", "--json"]
     replayed = as_json(cli("eval", toy_run, *options))

@@ -138,6 +138,7 @@ def test_the_same_server_on_both_sides_is_no_difference(bench):
     assert "no difference" in done.json["summary"][0]
 
 
+@pytest.mark.slow
 def test_noise_takes_more_repeats_and_then_is_inconclusive(bench, cli, server, tmp_path):
     """A candidate whose replies are long and short by turns is noise that does not depend on the clock."""
     (tmp_path / "loose.yaml").write_text("reply_tokens: 5%")
@@ -161,6 +162,7 @@ def test_noise_takes_more_repeats_and_then_is_inconclusive(bench, cli, server, t
         assert sentence in page
 
 
+@pytest.mark.slow
 def test_an_interrupted_run_keeps_what_it_had_at_its_last_look(bench, cli, server, tmp_path, monkeypatch):
     (tmp_path / "loose.yaml").write_text("reply_tokens: 5%")
     repeat = runner._LiveSide.take_repeat

@@ -103,6 +103,7 @@ def test_replies_are_reused_only_while_they_would_be_the_same(cli, finished_run,
     assert answered() == (fresh, 20)
 
 
+@pytest.mark.slow
 @one_method
 def test_the_gate_exits_with_1_and_still_reports(cli, finished_run, tmp_path):
     length = json.loads((finished_run / "eval/eval.json").read_text())["acceptance_length"]
@@ -140,6 +141,7 @@ def test_eval_refuses_an_output_whose_links_loop(cli, finished_run, tmp_path):
     assert_one_message(cli("eval", finished_run, "--output", tmp_path / "loop/eval"), "form a loop")
 
 
+@pytest.mark.slow
 @one_method
 def test_eval_and_bench_leave_each_others_report(cli, finished_run, prompts, tmp_path):
     with MockServer() as server:

@@ -106,6 +106,7 @@ def test_the_saved_recipe_holds_the_resolved_values(saved):
     assert [keys["train"][name] for name in ("learning_rate", "optimizer", "loss")] == [8e-4, "muon", "soft"]
 
 
+@pytest.mark.slow
 def test_a_saved_recipe_is_reused_as_the_minimal_one_would_be(
     saved, minimal, wide_folder, target_folder, small_folder, whole_run
 ):

@@ -46,6 +46,7 @@ def test_the_target_writes_the_validation_replies_even_when_answers_are_kept(pre
         assert {"!!" in dataset.target.embed_head.tokenizer.decode(document.tokens) for document in dataset} == {kept}
 
 
+@pytest.mark.slow
 def test_with_no_source_the_target_writes_prompts(prepare):
     data = prepare("data.sources=[]", "data.max_samples=12")
     seeds = {seed.messages[0].content for seed in read_conversations(SEED_PROMPTS)}

@@ -74,6 +74,7 @@ def test_an_unfinished_training_displaces_no_checkpoint_and_no_drafter(command, 
     assert (run / "replaced/drafter/model.safetensors").read_bytes() == first
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("regenerate", ["true", "false"])
 def test_the_users_files_outlive_data_that_is_set_aside_and_brought_back(command, run, tmp_path, regenerate):
     source = tiny.write_jsonl(tmp_path / "answered.jsonl", tiny.answered_prompts(20, seed=4))
@@ -180,6 +181,7 @@ def test_the_cure_for_a_damaged_file_works_and_costs_only_its_share(command, run
     assert (run / "drafter/model.safetensors").read_bytes() == weights
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("damage", [lambda path: path.write_text('{"format_ver'), lambda path: path.unlink()])
 def test_the_cure_for_a_damaged_or_missing_manifest_costs_no_reply(command, run, monkeypatch, damage):
     command("data")
@@ -202,6 +204,7 @@ def test_the_users_files_outlive_a_drafter_that_is_saved_again(command, run, tar
     assert mine <= held(run / "drafter")
 
 
+@pytest.mark.slow
 def test_the_users_files_outlive_the_pruning_of_checkpoints(command, run):
     settings = ["train.save_every=1", "data.validation_samples=0"]  # so that the latest is always the best
     with dying_at(2):

@@ -60,6 +60,7 @@ def rejection(kind, settings):
     return lambda request, seed: kind(request, settings, seed, 2, DRAFT_VOCABULARY)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("limits", [{}, {"top_k": 3, "top_p": 0.75}])
 def test_sampled_drafts_keep_the_targets_distribution(limits):
     settings = GenerationSettings(temperature=0.8, **limits)

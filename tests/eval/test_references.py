@@ -30,6 +30,7 @@ def test_an_untagged_reply_gets_its_style_from_its_text(reply, style):
     assert guess_style(reply) == style
 
 
+@pytest.mark.slow
 @one_method
 def test_a_later_turn_follows_the_targets_own_answer(cli, finished_run, target, tmp_path):
     first, second, third = tiny.prompts(3, seed=33)

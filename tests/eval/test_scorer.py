@@ -1,5 +1,6 @@
 import json
 
+import pytest
 from transformers import AutoModelForCausalLM
 
 from drafthead.eval.evaluation import Options
@@ -20,6 +21,7 @@ def test_a_small_target_that_thinks_is_scored_beyond_its_thinking(trained, targe
     assert default_length() == 2048
 
 
+@pytest.mark.slow
 @one_method
 def test_one_evaluation_gives_every_depth_and_flags_those_beyond_the_trained(cli, finished_run):
     command = ["eval", finished_run, "--temperature", 1, "--drafts", "sampled", "--json"]

@@ -89,6 +89,7 @@ def test_an_eagle_with_a_head_of_its_own_keeps_it(deep_run, deep_target, deep_fo
         export_drafter(open_drafter(theirs, str(deep_folder)), "vllm", tmp_path / "out")
 
 
+@pytest.mark.slow
 def test_medusa_with_two_blocks_and_the_targets_head(deep_target, deep_folder, tmp_path):
     shapes = {"weight": (48, 48), "bias": (48,)}
     blocks = {}

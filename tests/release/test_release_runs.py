@@ -123,6 +123,7 @@ def test_the_export_passes_its_check(cli, stored):
     assert result.code == 0, result.out + result.err
 
 
+@pytest.mark.slow
 def test_a_finished_run_keeps_its_replies_split_drafter_and_values(stored, run_again, work):
     run = stored / "finished"
     data, weights = prepared(run), (run / "drafter/model.safetensors").read_bytes()

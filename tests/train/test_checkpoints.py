@@ -216,6 +216,7 @@ def test_weights_that_are_not_finite_never_replace_a_checkpoint(command, tmp_pat
     assert all(weight.isfinite().all() for weight in last_weights(tmp_path / "run").values())
 
 
+@pytest.mark.slow
 def test_old_checkpoints_are_pruned_but_for_the_best(command, tmp_path, monkeypatch):
     monkeypatch.setattr(Trainer, "validation_rounds", lambda trainer: [[1 if trainer.position.step == 2 else 0]])
     with dying_at(8):

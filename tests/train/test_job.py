@@ -19,6 +19,7 @@ def test_accelerate_launch_is_the_same_job(train, recipe_file, tmp_path):
     assert_same_training(tmp_path / "run", tmp_path / "launched")
 
 
+@pytest.mark.slow
 def test_the_launchers_settings_change_nothing(train, tmp_path, monkeypatch):
     overrides = ["train.micro_batch_tokens=40", "train.max_steps=3"]
     train(*overrides, f"output={tmp_path / 'plain'}")

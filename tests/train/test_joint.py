@@ -45,6 +45,7 @@ def joint_run(whole_run):
     return whole_run(MEDUSA, STRONG, "train.epochs=2", "export.engines=[vllm, nxdi]", "export.nxdi.max_model_len=128")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ["vllm", "nxdi"])
 def test_the_export_computes_what_was_trained(joint_run, target, target_folder, engine):
     folder = joint_run / "export" / engine
@@ -150,6 +151,7 @@ def test_the_targets_own_loss_and_its_gradient(recipe, target_folder, kind):
     assert_close(torch.autograd.grad(loss, weights), torch.autograd.grad(expected, weights), atol=1e-3, rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_two_stages_train_the_heads_first_on_the_datas_answers_and_leave_the_target_as_found(recipe, target, tmp_path):
     source = tiny.write_jsonl(tmp_path / "answers.jsonl", tiny.answered_prompts(40, seed=5))
     before = logits(target.model)

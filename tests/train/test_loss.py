@@ -231,6 +231,7 @@ def peak_bytes(method, num_tokens, vocab_size):
     return memory.peak
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["eagle3", "medusa"])
 def test_peak_memory_does_not_follow_tokens_times_vocabulary(kind):
     def cost_of_512_tokens(vocab_size):

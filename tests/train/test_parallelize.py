@@ -67,6 +67,7 @@ def test_each_rank_holds_half_of_the_layers_and_waits_beyond_the_launchers_limit
         assert comparison["error"] < 1e-5, kind
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["eagle3", "draft_model", "joint"])
 def test_activation_checkpointing_keeps_less_and_changes_nothing(train, tmp_path, name):
     def count_saved_values(checkpointing):

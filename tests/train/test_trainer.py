@@ -56,6 +56,7 @@ def fake_validations(monkeypatch, accepted):
     monkeypatch.setattr(Trainer, "validation_rounds", lambda _: [[next(remaining)]])
 
 
+@pytest.mark.slow
 def test_resumed_equals_uninterrupted(train, variant, tmp_path):
     whole = train(*variant, f"output={tmp_path / 'whole'}")
     steps = whole.record.training.steps
@@ -115,6 +116,7 @@ def test_the_drafter_is_the_best_checkpoint_and_not_the_last(train, tmp_path, mo
     assert_close(drafter.network.state_dict(), load_file(best / "model.safetensors"), atol=0, rtol=0)
 
 
+@pytest.mark.slow
 def test_if_the_best_checkpoint_is_deleted_the_latest_takes_its_place(train, tmp_path, monkeypatch):
     fake_validations(monkeypatch, accepted=[3, 1, 1, 0])
     with dying_at(8):

@@ -56,6 +56,7 @@ def test_training_from_the_cache_equals_live_and_never_loads_the_target(recipe, 
     assert_same_training(tmp_path / "live", tmp_path / "run")
 
 
+@pytest.mark.slow
 def test_the_layers_that_wrote_the_cache_are_freed_before_training(recipe, monkeypatch):
     plan = plan_run(recipe())
     alive = []
@@ -222,6 +223,7 @@ DAMAGED_FILES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "damage"), DAMAGED_FILES)
 def test_a_damaged_cache_is_rebuilt_and_every_reply_is_kept(recipe, disk, tmp_path, monkeypatch, name, damage):
     def prepared():

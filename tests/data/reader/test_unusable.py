@@ -75,6 +75,7 @@ def test_endless_rows_of_no_use_are_refused_before_the_end(tmp_path, monkeypatch
         first_messages(f"{name}.gz", max_unusable=max_unusable)
 
 
+@pytest.mark.slow
 def test_the_empty_rows_of_a_whole_spreadsheet_are_passed_over(tmp_path):
     (tmp_path / "f.csv").write_text("prompt,n\na,1\n" + ",\n" * (2**20 - 3) + "b,2\n")
     assert first_messages("f.csv", max_unusable=0) == ["a", "b"]
@@ -86,6 +87,7 @@ def test_a_record_just_within_the_limit_is_read(tmp_path, name, form):
     assert list(map(len, first_messages(name))) == [1, MAX_RECORD - 9]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ['{{"data": [{}"end"]}}', '{}"end"'], ids=["wrapped", "lines"])
 def test_memory_does_not_grow_with_the_file(tmp_path, form):
     (tmp_path / "f.json").write_text(form.format(f'"{"x" * 2000}",\n' * 10_000))

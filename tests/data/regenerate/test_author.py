@@ -98,6 +98,7 @@ def as_first_release(folder):
         path.write_text(json.dumps(counts))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["/models/target", "alias"])
 def test_of_several_models_the_target_is_asked(command, serve, target_reply, folder, name):
     server = serve({"other-model": usual_reply, name: target_reply})
@@ -180,6 +181,7 @@ def test_a_drafter_of_another_models_replies_says_so_and_force_replaces_them(
     assert is_written_by(target_reply, folder)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("goes_on", ["elsewhere", "here"])
 def test_the_targets_replies_are_kept_under_any_name_and_without_a_server(
     command, serve, target_reply, folder, goes_on
@@ -198,6 +200,7 @@ def test_the_targets_replies_are_kept_under_any_name_and_without_a_server(
     assert replies(folder) == stored
 
 
+@pytest.mark.slow
 def test_empty_replies_stop_the_run_and_are_asked_again(command, serve, target_reply, folder):
     empty = {"text": "", "token_ids": [], "finish_reason": "stop"}
     faulty = serve({"target": target_reply}, fault=lambda request: empty if request.prompt[1] % 2 else None)
@@ -243,6 +246,7 @@ def test_a_few_empty_replies_are_asked_again_until_training_begins(
     assert [request.prompt for request in fixed.seen] == (refused if goes_on == "elsewhere" else [])
 
 
+@pytest.mark.slow
 def test_the_first_releases_replies_of_another_model_give_way_once_their_server_has_the_target(
     command, serve, target_reply, folder
 ):
@@ -262,6 +266,7 @@ def test_the_first_releases_replies_of_another_model_give_way_once_their_server_
     assert is_written_by(target_reply, folder)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_target", [True, False])
 def test_replies_of_the_first_release_are_judged_once_their_server_is_dropped(
     command, serve, target_reply, folder, is_target
@@ -315,6 +320,7 @@ def test_written_and_logged_tokens_are_counted_apart(command, folder, tmp_path, 
     assert (counts["logged_tokens"], counts["written_tokens"], counts["supervised_tokens"]) == (None, None, supervised)
 
 
+@pytest.mark.slow
 def test_stored_data_of_nothing_but_empty_replies_is_asked_for_again(command, serve, target_reply, folder, monkeypatch):
     empty = {"text": "", "token_ids": [0], "finish_reason": "stop"}
     with monkeypatch.context() as first_release:
@@ -324,6 +330,7 @@ def test_stored_data_of_nothing_but_empty_replies_is_asked_for_again(command, se
     assert is_written_by(target_reply, folder)
 
 
+@pytest.mark.slow
 def test_an_empty_reply_that_the_target_gives_too_is_no_refusal(command, serve, target_reply, folder, tmp_path, target):
     """The template writes one prompt's whole reply, so that the target has nothing to add."""
     texts = tiny.prompts(8, seed=3)

@@ -136,6 +136,7 @@ def test_shards_share_the_slots_and_keep_their_order_when_answers_do_not(mock, t
     assert len(asking_threads) == 4
 
 
+@pytest.mark.slow
 def test_every_passing_fault_is_retried(mock, write):
     faults = [408, 429, 500, 502, 503, "drop", "cut", "stall", "garbage", "empty"]
     faults += [{"finish_reason": "abort"}, {"finish_reason": None}, {"token_ids": ["a"]}, {"text": 5}]

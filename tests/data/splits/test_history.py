@@ -44,6 +44,7 @@ def as_prompts(texts):
     return list(map(Conversation.of_prompt, texts))
 
 
+@pytest.mark.slow
 def test_no_ancestor_was_trained_on_a_measured_prompt_even_if_its_run_is_gone(train, target, tmp_path):
     first = train("first")
     seen = set(training_prompts(first, target))

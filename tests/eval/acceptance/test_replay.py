@@ -24,8 +24,12 @@ def make_all_logits_equal(drafter):
     drafter.logits = lambda states, *_: states.new_zeros(len(states), len(drafter.vocabulary))
 
 
-@pytest.mark.parametrize("settings", [GREEDY, GenerationSettings(temperature=0.8, top_k=5)], ids=["greedy", "sampled"])
-@pytest.mark.parametrize("depth", [1, 3])
+@pytest.mark.parametrize(
+    "settings",
+    [GREEDY, pytest.param(GenerationSettings(temperature=0.8, top_k=5), marks=pytest.mark.slow)],
+    ids=["greedy", "sampled"],
+)
+@pytest.mark.parametrize("depth", [pytest.param(1, marks=pytest.mark.slow), 3])
 def test_replay_equals_decoding_round_for_round(target, any_drafter, depth, settings):
     requests = [Request(prompt, 14 + i % 5) for i, prompt in enumerate(twins.encoded(target, 40, seed=11))]
     replies = LocalGenerator(target, settings).write(requests)

@@ -71,6 +71,7 @@ def test_ranks_are_counted_jointly():
     assert best_tree(count_paths(rows), 2).paths == ((0,), (0, 1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["medusa"], indirect=True)
 def test_a_searched_tree_beats_the_chain_on_other_prompts_and_decodes_as_replayed(cli, finished_run, tmp_path):
     prompts = tiny.write_jsonl(tmp_path / "p.jsonl", tiny.prompts(30, seed=31))

@@ -119,6 +119,7 @@ def test_a_drafter_is_not_worth_serving_at_a_depth_that_its_engine_cannot_stop_a
     assert "always drafts to the trained depth of 3" in conclusion.findings[0]
 
 
+@pytest.mark.slow
 def test_medusa_gets_no_verdict_for_nxdi_from_fewer_heads_than_that_runs(cli, deep_run):
     def headline(*options):
         return " ".join(cli("eval", deep_run("medusa"), "--accelerator", "Trainium2", *options).out.split())
@@ -202,6 +203,7 @@ def with_loops(trained, target, prompts, count):
     return with_predictions(evaluation, target, trained.network)
 
 
+@pytest.mark.slow
 @one_method
 def test_the_verdict_rests_on_the_replies_that_do_not_loop(trained, target, monkeypatch, capsys):
     use_costs(monkeypatch, FixedCosts())

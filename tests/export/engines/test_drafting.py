@@ -28,6 +28,7 @@ def exported(cli, tmp_path):
     return export
 
 
+@pytest.mark.slow
 def test_an_export_takes_the_best_depth_unless_one_is_set(cli, finished_run, exported, tmp_path):
     command = ["eval", finished_run, "--depth", 2, "--output", tmp_path / "eval", "--json"]
     scores = json.loads(cli(*command).out)

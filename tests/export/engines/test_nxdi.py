@@ -48,6 +48,7 @@ def test_one_engines_export_converts_to_the_others(cli, deep_run, deep_target, m
     assert "Acceptance length **" in (converted / "README.md").read_text()
 
 
+@pytest.mark.slow
 def test_the_config_is_transformers_4s(whole_run, tmp_path):
     rope = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
     rope["original_max_position_embeddings"] = 64
@@ -63,6 +64,7 @@ def test_the_config_is_transformers_4s(whole_run, tmp_path):
     assert any('"rope_theta": 700.0' in caution for caution in export.cautions)
 
 
+@pytest.mark.slow
 def test_each_generation_has_its_own_command(deep_run, tmp_path):
     chain = exported(deep_run("eagle"), tmp_path / "1", generation=1, tensor_parallel=4, depth=3)
     first = shlex.split(chain.serve_command)

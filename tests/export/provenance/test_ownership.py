@@ -103,6 +103,7 @@ def run(deep_run, tmp_path):
     return shutil.copytree(deep_run("eagle3"), tmp_path / "run")
 
 
+@pytest.mark.slow
 def test_a_run_goes_on_when_an_edited_export_is_outdated(cli, run):
     add("README.md")(run / "export/vllm")
     mine = (run / "export/vllm/README.md").read_text()

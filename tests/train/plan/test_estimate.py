@@ -105,6 +105,7 @@ def test_given_answers_are_counted_as_they_are(recipe, cli, recipe_file, tmp_pat
     assert (guess["samples"], guess["supervised_tokens"]) == (real["samples"], real["supervised_tokens"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("overrides", [[], EAGLE3], ids=["draft model", "eagle3"])
 def test_qwen3_32b_needs_more_than_one_card_and_fits_eight(large, overrides):
     single = large(*overrides)
