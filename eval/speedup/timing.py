@@ -27,7 +27,7 @@ class Timing:
     """The `CostModel` of drafthead's own decoder, on the device that the target is on."""
 
     estimated = False
-    error = 0.05  # against live decoding
+    error = 0.15  # the most that has been seen against live decoding
 
     def __init__(self, target: Target, drafter: Drafter, generation: GenerationSettings, context_length: int) -> None:
         self.target = target
