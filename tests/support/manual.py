@@ -125,6 +125,7 @@ def parse(words):
             makefile = (ROOT / "Makefile").read_text()
             targets = [argument for argument in arguments if "=" not in argument]
             settings = dict(argument.split("=", 1) for argument in arguments if "=" in argument)
+            assert targets
             for target in targets:
                 assert re.search(rf"^{target}:", makefile, re.MULTILINE), f"no make target {target}"
             for name, value in settings.items():
@@ -199,7 +200,7 @@ class Reader:
 
     def text(self, text):
         """Plain text is a diagram, or else the synopsis, in which each command has the options that it shows."""
-        if "──►" in text:
+        if self.name == "architecture" and "──►" in text:
             return
         assert self.name == "commands", f"no rule for this block:\n{text}"
         for name, flags in flags_in_synopsis(text).items():
