@@ -260,8 +260,10 @@ def _manifest(plan: _ExportPlan, written: Artifact) -> Manifest:
 
 def _public_summary(measured: EvaluationSummary) -> EvaluationSummary:
     """Return an evaluation's figures without the folders of its target and its prompts."""
-    prompt_set = Path(measured.prompt_set).name if measured.prompt_set else measured.prompt_set
-    return measured.model_copy(update={"target": public_place(measured.target), "prompt_set": prompt_set})
+    public_names = {"target": public_place(measured.target)}
+    if measured.prompt_set:
+        public_names["prompt_set"] = Path(measured.prompt_set).name
+    return measured.model_copy(update=public_names)
 
 
 def _without_local_paths(manifest: Manifest) -> Manifest:

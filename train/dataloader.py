@@ -2,8 +2,8 @@
 
 Reading runs on a thread, not in torch's `DataLoader`. That reads ahead only in worker processes, which copy each
 batch through shared memory. With cached hidden states, one micro-batch of an 8B target is twice the 64 MB that a
-container has there by default. Without workers it has nothing left to do: `sampler.py` batches, `pack` collates,
-and pinning is one call.
+container has there by default. A `DataLoader` without workers would add nothing, as `sampler.py` forms the batches
+and `pack` collates them.
 """
 
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence

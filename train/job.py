@@ -147,7 +147,8 @@ def _start_fingerprint(start: TrainedDrafter | None, stored_settings: Settings) 
     if start is None:
         return None
     stored = stored_settings.get("drafter.init")
-    return stored if stored in start.fingerprints else start.fingerprint
+    fingerprints = start.fingerprints  # this reads every weight, and today's comes first
+    return stored if stored in fingerprints else fingerprints[0]
 
 
 def _fit(

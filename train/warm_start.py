@@ -60,7 +60,7 @@ def _notes(user_recipe: Recipe, context: RunContext, start: TrainedDrafter) -> I
     place = user_recipe.drafter.init
     vocab_size = context.recipe.drafter.vocab_size
     if user_recipe.drafter.vocab_size not in (None, vocab_size):
-        if start.network.draft_head_names():
+        if start.network.vocabulary_weight_names():
             yield f"{place} keeps its {vocab_size} tokens: drafter.vocab_size needs drafter.rebuild_vocabulary."
         else:
             yield f"{place} keeps its {vocab_size} tokens."
@@ -88,7 +88,7 @@ def recipe_for_start(recipe: Recipe, start: Drafter, is_plain_language_model: bo
         raise InputError(
             f"{settings.init} can draft only to depth {config.max_depth}", f"Set drafter.depth={config.max_depth}."
         )
-    if settings.rebuild_vocabulary and not start.draft_head_names():
+    if settings.rebuild_vocabulary and not start.vocabulary_weight_names():
         raise InputError(f"{settings.init} has no token map to rebuild", "Unset drafter.rebuild_vocabulary.")
 
     # With the target's head, drafter.vocab_size limits only the loss, so it is free to differ.
@@ -136,7 +136,7 @@ def _weights_for_vocabulary(start: Drafter, vocabulary: Tensor, target: TargetEm
     new_target_rows = target.teacher.weight[vocabulary].float().cpu()
     heads = set(start.heads_of_all_depths())
     weights = {}
-    for name in start.draft_head_names():
+    for name in start.vocabulary_weight_names():
         weight = start.get_parameter(name)
         old_rows = weight.detach().cpu()
         if weight in heads:

@@ -5,7 +5,6 @@ A trainer's process reads them with `worker.Case`.
 
 import copy
 import json
-from importlib.resources import files
 from pathlib import Path
 
 import torch
@@ -15,6 +14,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 
 from drafthead.configs.sections.drafter import DrafterSettings
 from drafthead.configs.sections.target import TargetSettings
+from drafthead.data.reader import SEED_PROMPTS
 from drafthead.models.batch import Document
 from drafthead.models.causal_lm import decoder_of
 from drafthead.models.drafters.eagle3 import Eagle3
@@ -22,8 +22,7 @@ from drafthead.models.target.model import Target, load_target
 from drafthead.train.initialize import draft_vocabulary
 
 REPLY_SHARE = 0.7  # of each document's tokens
-SEED_PROMPTS_FILE = files("drafthead.data") / "prompts/seeds.jsonl"
-PROMPTS = [json.loads(line)["prompt"] for line in SEED_PROMPTS_FILE.open()]
+PROMPTS = [json.loads(line)["prompt"] for line in SEED_PROMPTS.open()]
 
 
 def open_target(name, device, precision):

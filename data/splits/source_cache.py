@@ -29,9 +29,9 @@ from drafthead.files import digest, remove, staged, write_text
 from drafthead.models import ranks
 from drafthead.models.device import process_state
 
-# Larger sources get no copy, and nor does a larger pool. It holds every prompt, however few the run trains on.
+# No copy is kept if the sources or the pool exceed this. A copy holds every prompt, however few the run trains on.
 MAX_BYTES = 2e9
-# Of the free disk. This is less than the error of `drafthead plan`, which therefore does not count the copy.
+# A copy takes at most this share of the free disk. That is within the error of `drafthead plan`, which ignores it.
 MAX_DISK_SHARE = 0.01
 # Raise this when a change to the reader or to the pool's file makes the same source give another pool.
 CACHE_VERSION = 1
@@ -73,7 +73,7 @@ class ParsedSources:
                 self._write_copy(folder, self.key)
 
     def _write_copy(self, folder: Path, key: str) -> None:
-        """Write the record before the copy gets its name, so that a failure leaves no copy that is of no use."""
+        """Write the copy and its record. The copy gets its name last, so that a failure leaves none unrecorded."""
         with staged(folder / SOURCE_CACHE_FILE) as partial:
             self.pool.file.copy_to(partial)
             record = _Record(
@@ -148,7 +148,9 @@ def _cache_key(settings: DataSettings) -> str | None:
         all_files = list(chain.from_iterable(files_by_source))
         has_hub_dataset = not all(files_by_source)
         has_pipe = not all(file.is_file() for file in all_files)
-        if has_hub_dataset or has_pipe or sum(file.stat().st_size for file in all_files) > MAX_BYTES:
+        if has_hub_dataset or has_pipe:
+            return None
+        if sum(file.stat().st_size for file in all_files) > MAX_BYTES:
             return None
         checksums = []
         for files in files_by_source:

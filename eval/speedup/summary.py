@@ -11,7 +11,7 @@ from drafthead.models.decoding.tree import Tree
 
 def summarize_speedup(
     evaluation: Evaluation,
-    model: ServerModel,
+    server_model: ServerModel,
     *,
     concurrency: int,
     serving: Serving | None,
@@ -20,24 +20,27 @@ def summarize_speedup(
 ) -> Speedup:
     """Return the whole prediction for one kind of hardware.
 
-    `model` prices a round. `serving` says what the engine lets an export draft. It is None for drafthead's own decoder.
+    `server_model` prices a round. `serving` says what the engine lets an export draft, and is None for drafthead's own
+    decoder.
     """
     scores = evaluation.judged
-    concurrency = min(concurrency, model.costs.max_concurrency)  # an engine would queue the other requests
-    loads = _sweep_concurrencies(model, scores, concurrency)
+    concurrency = min(concurrency, server_model.costs.max_concurrency)  # an engine would queue the other requests
+    loads = _sweep_concurrencies(server_model, scores, concurrency)
     best_depth = loads[concurrency].best_depth
     best_chain = loads[concurrency].chain(best_depth)
     pays_up_to = max((load.concurrency for load in loads.values() if load.chain(best_depth).pays), default=None)
     stops_paying_at = min((higher for higher in loads if higher > (pays_up_to or 0)), default=None)
 
     trees = [ScoredTree(Tree.of(score.paths), score.acceptance_length) for score in scores.trees]
-    trees_per_token = model.per_token_speedups(concurrency, trees)
+    trees_per_token = server_model.per_token_speedups(concurrency, trees)
 
     # The verdict is for what an export drafts, which need not be the best chain.
     tree, score = _exported_drafts(evaluation, serving, best_depth, trees_per_token)
     if tree.branches:
         scored = ScoredTree(tree, score.acceptance_length)
-        exported_figures = {load.concurrency: model.tree_speedup(load.concurrency, scored) for load in loads.values()}
+        exported_figures = {
+            load.concurrency: server_model.tree_speedup(load.concurrency, scored) for load in loads.values()
+        }
     else:
         exported_figures = {load.concurrency: load.chain(tree.depth) for load in loads.values()}
     served = ServedSpeedup(
@@ -52,10 +55,10 @@ def summarize_speedup(
 
     return Speedup(
         **best_chain.model_dump(),
-        device=model.costs.device,
+        device=server_model.costs.device,
         engine=serving.engine.name if serving else None,
-        estimated=model.costs.estimated,
-        error=model.costs.error,
+        estimated=server_model.costs.estimated,
+        error=server_model.costs.error,
         concurrency=concurrency,
         best_depth=best_depth,
         pays=best_chain.pays,
@@ -70,15 +73,17 @@ def summarize_speedup(
     )
 
 
-def _sweep_concurrencies(model: ServerModel, scores: Scores, chosen_concurrency: int) -> dict[int, SpeedupAtLoad]:
+def _sweep_concurrencies(
+    server_model: ServerModel, scores: Scores, chosen_concurrency: int
+) -> dict[int, SpeedupAtLoad]:
     """Return the chains' speed-ups by concurrency, ascending: those that the cost model offers, and the chosen one."""
     loads = {}
     concurrency: int | None = 1
     while concurrency is not None:
-        loads[concurrency] = model.chain_speedups(concurrency, scores.by_depth, scores.ngram)
-        concurrency = model.costs.next_concurrency(concurrency)
+        loads[concurrency] = server_model.chain_speedups(concurrency, scores.by_depth, scores.ngram)
+        concurrency = server_model.costs.next_concurrency(concurrency)
     if chosen_concurrency not in loads:
-        loads[chosen_concurrency] = model.chain_speedups(chosen_concurrency, scores.by_depth, scores.ngram)
+        loads[chosen_concurrency] = server_model.chain_speedups(chosen_concurrency, scores.by_depth, scores.ngram)
     return dict(sorted(loads.items()))
 
 

@@ -27,7 +27,7 @@ class Timing:
     """The `CostModel` of drafthead's own decoder, on the device that the target is on."""
 
     estimated = False
-    error = 0.15  # the most that has been seen against live decoding
+    error = 0.15  # against live decoding, on a machine that runs nothing else
 
     def __init__(self, target: Target, drafter: Drafter, generation: GenerationSettings, context_length: int) -> None:
         self.target = target

@@ -29,7 +29,7 @@ _EVALUATION_LEFT_OUT = (
 )
 
 
-class Served(NamedTuple):
+class TargetCheck(NamedTuple):
     """A drafter and its figures, as they hold for the target that will be served."""
 
     drafter: TrainedDrafter  # its record names that target
@@ -84,7 +84,7 @@ def with_moved_target(drafter: TrainedDrafter, target: str) -> TrainedDrafter:
     return replace(drafter, record=drafter.record.model_copy(update={"target": identity}))
 
 
-def check_served_target(drafter: TrainedDrafter, target: str | None, measured: EvaluationSummary | None) -> Served:
+def check_served_target(drafter: TrainedDrafter, target: str | None, measured: EvaluationSummary | None) -> TargetCheck:
     """Compare the target that will be served with the one that was trained for, and with the one that was measured.
 
     `target` takes the place of the recorded one. An unrelated model is refused, and a fine-tune gets a caution.
@@ -109,14 +109,14 @@ def check_served_target(drafter: TrainedDrafter, target: str | None, measured: E
 
     # An export with an adapter serves the model that it merges itself, and only from the right weights.
     if measured is None or drafter.adapter:
-        return Served(drafter, measured, cautions)
+        return TargetCheck(drafter, measured, cautions)
     if served_weights:
         measurement_holds = bool(served_weights & measured_weights)
     else:  # only the name is left to go by
         measurement_holds = public_name(measured.target) == public_name(drafter.record.target.model)
     if not measurement_holds:
-        return Served(drafter, None, [*cautions, _EVALUATION_LEFT_OUT])
-    return Served(drafter, measured, cautions)
+        return TargetCheck(drafter, None, [*cautions, _EVALUATION_LEFT_OUT])
+    return TargetCheck(drafter, measured, cautions)
 
 
 def _check_served_weights(drafter: TrainedDrafter, recorded: TargetIdentity) -> set[str]:

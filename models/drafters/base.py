@@ -105,7 +105,7 @@ class Drafter(nn.Module, ABC):
         drafter.load_state_dict({key: tensor for key, tensor in self.state_dict().items() if key != name})
         return drafter.eval()
 
-    def draft_head_names(self) -> list[str]:
+    def vocabulary_weight_names(self) -> list[str]:
         """Return the names of the weights with a row for each draft token. Without any, the vocabulary is fixed.
 
         By default these are the heads. A method must add any other, such as a table of its `logit_bias`, or a warm

@@ -71,7 +71,7 @@ class DraftModel(AutoregressiveDrafter):
         if lm.get_output_embeddings().weight is lm.get_input_embeddings().weight:
             lm.set_output_embeddings(None)  # a file may not hold one tensor twice
 
-    def draft_head_names(self) -> list[str]:
+    def vocabulary_weight_names(self) -> list[str]:
         return []  # it is served with the target's whole vocabulary
 
     def head(self, depth_index: int) -> Tensor:

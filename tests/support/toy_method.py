@@ -83,8 +83,8 @@ class ToyDrafter(Drafter):
         self.output.weight.copy_(head)
         self.successors.weight.mul_(0.01)
 
-    def draft_head_names(self):
-        return [*super().draft_head_names(), "successors.weight"]
+    def vocabulary_weight_names(self):
+        return [*super().vocabulary_weight_names(), "successors.weight"]
 
     def head(self, depth_index):
         return self.output.weight
