@@ -4,6 +4,7 @@ One rank may wait for days while another writes replies. The launcher's process 
 these calls use a group that does not. A rank that dies still ends the wait at once, as its connection closes.
 """
 
+import atexit
 from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar, copy_context
 from datetime import timedelta
@@ -78,3 +79,20 @@ def run_on_first_rank(work: Callable[[], Item]) -> Item:
 @cache
 def _long_wait_group() -> Any:
     return distributed.new_group(backend="gloo", timeout=TIMEOUT)
+
+
+@atexit.register
+def _stop_gloo_threads() -> None:
+    """Close the gloo groups while Python is still whole.
+
+    A gloo thread frees its tensors after the call that used them has returned. If Python is shutting down by then, the
+    process aborts, and the launcher reports a finished job as failed. A group's threads stop only once torch and
+    this module have both let go of it.
+    """
+    if not _long_wait_group.cache_info().currsize:
+        return
+    if distributed.is_initialized():
+        # NCCL's group is left open. After a failure, closing it could wait for ranks that are waiting for this one.
+        only_gloo = distributed.get_backend() == "gloo"
+        distributed.destroy_process_group(distributed.group.WORLD if only_gloo else _long_wait_group())
+    _long_wait_group.cache_clear()

@@ -1,10 +1,15 @@
-"""The first rank working alone. The other tests of ranks start real processes, in tests/train."""
+"""The first rank working alone, and how ranks end. Training on several ranks is tested in tests/train."""
 
+import json
+import sys
 from types import SimpleNamespace
 
 import pytest
 
 from drafthead.models import ranks
+from support.runs import ROOT, launcher, on_two_ranks, python
+
+needs_thread_names = pytest.mark.skipif(sys.platform != "linux", reason="reads the names of threads from /proc")
 
 
 @pytest.fixture
@@ -20,3 +25,22 @@ def test_the_first_rank_gets_all_the_work_only_inside_by_first(first_of_two_rank
     with pytest.raises(ZeroDivisionError):
         ranks.run_on_first_rank(lambda: 1 / 0)
     assert ranks.count() == 2
+
+
+@pytest.mark.slow
+@needs_thread_names
+def test_no_gloo_thread_is_left_to_abort_a_finished_program(tmp_path):
+    on_two_ranks("support.ending", tmp_path, 0)
+    for rank in range(2):
+        threads = json.loads((tmp_path / f"rank-{rank}.json").read_text())
+        assert threads["at_work"]
+        assert threads["at_exit"] == []
+
+
+@pytest.mark.slow
+@needs_thread_names
+def test_a_failed_rank_ends_although_another_waits_for_it(tmp_path):
+    arguments, environment = launcher("support.ending", tmp_path, 3)
+    result = python(*arguments, cwd=ROOT / "tests", **environment)
+    assert result.returncode != 0
+    assert json.loads((tmp_path / "rank-1.json").read_text())["at_exit"] == []

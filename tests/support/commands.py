@@ -27,4 +27,3 @@ if __name__ == "__main__":
     outputs = [run_command(arguments, environment) for arguments, environment in json.loads(sys.argv[1])]
     if os.environ["RANK"] == "0":
         print(json.dumps(outputs))
-    sys.modules["torch.distributed"].destroy_process_group()

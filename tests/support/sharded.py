@@ -58,4 +58,3 @@ if __name__ == "__main__":
     ranks.wait()
     if ranks.is_first():
         print(json.dumps(comparisons))
-    torch.distributed.destroy_process_group()  # otherwise its threads may abort the process as it ends
