@@ -347,6 +347,7 @@ def _set_up_output() -> None:
 
 
 def _leave_process_group() -> None:
+    """Close every group. This includes NCCL's, which `ranks` leaves open at exit in case the program has failed."""
     distributed = sys.modules.get("torch.distributed")  # not imported here, so that --help stays quick
     if distributed and distributed.is_initialized():
         distributed.destroy_process_group()

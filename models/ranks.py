@@ -83,16 +83,19 @@ def _long_wait_group() -> Any:
 
 @atexit.register
 def _stop_gloo_threads() -> None:
-    """Close the gloo groups while Python is still whole.
+    """Close the gloo groups before Python starts to shut down.
 
     A gloo thread frees its tensors after the call that used them has returned. If Python is shutting down by then, the
     process aborts, and the launcher reports a finished job as failed. A group's threads stop only once torch and
     this module have both let go of it.
     """
-    if not _long_wait_group.cache_info().currsize:
+    has_long_wait_group = _long_wait_group.cache_info().currsize > 0
+    if not has_long_wait_group:
         return
     if distributed.is_initialized():
-        # NCCL's group is left open. After a failure, closing it could wait for ranks that are waiting for this one.
-        only_gloo = distributed.get_backend() == "gloo"
-        distributed.destroy_process_group(distributed.group.WORLD if only_gloo else _long_wait_group())
+        if distributed.get_backend() == "gloo":
+            distributed.destroy_process_group()  # this closes every group
+        else:
+            # NCCL's group is left open. After a failure, closing it could wait for ranks that are waiting for this one.
+            distributed.destroy_process_group(_long_wait_group())
     _long_wait_group.cache_clear()

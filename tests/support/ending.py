@@ -15,12 +15,17 @@ def gloo_threads():
     return [name for name in names if "gloo" in name]
 
 
+def write_report(path, threads):
+    threads["at_exit"] = gloo_threads()
+    path.write_text(json.dumps(threads))
+
+
 if __name__ == "__main__":
     report = Path(sys.argv[1]) / f"rank-{os.environ['RANK']}.json"
     exit_code = int(sys.argv[2])
     threads = {}
     # Handlers run last to first, so this one must be registered before drafthead is imported.
-    atexit.register(lambda: report.write_text(json.dumps(threads | {"at_exit": gloo_threads()})))
+    atexit.register(write_report, report, threads)
 
     from drafthead.models import ranks
 
