@@ -91,9 +91,9 @@ def train_arm(context, frozen_head):
             position = trainer.run(TerminalProgress())
             seconds = time.process_time() - started
             return {
-                "rounds": trainer.validation_rounds(),
+                "rounds": trainer.validation().rounds,
                 "seconds": seconds,
-                "tokens": trainer.supervised_tokens(position.step),
+                "tokens": trainer.recorder.supervised_tokens(position.step),
             }
 
 

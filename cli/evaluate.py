@@ -54,9 +54,10 @@ class EvalJob:
     ) -> "EvalJob":
         """Return the job for these drafters, with its prompts read."""
         options = options_for(drafters, settings, drafting, export)
-        if len({drafter.record.adapter for drafter in drafters.values()}) > 1:
+        is_any_joint = any(drafter.drift for drafter in drafters.values())
+        if is_any_joint and len({drafter.record.adapter for drafter in drafters.values()}) > 1:
             raise InputError(
-                "These drafters run on targets with different adapters, which would not write the same text",
+                "A jointly trained drafter has a target of its own, which would not write the others' text",
                 "Evaluate each on its own.",
             )
         prompt_set, prompts = evaluation_prompts(settings, _first_run(drafters))
@@ -94,6 +95,7 @@ class EvalJob:
         """Return the first drafter's target, or `model` in its place: on the server at this URL, or else loaded."""
         drafters = list(self.drafters.values())
         run = _first_run(self.drafters)
+        self._note_whose_target(progress)
         needs_layers = self.options.decode or self.settings.accelerator == "local"
         if server_url and needs_layers:
             raise InputError(
@@ -110,6 +112,15 @@ class EvalJob:
                 "Name that with --server URL, or load the target here by naming it with --target.",
             )
         return drafters[0].load_target(model)
+
+    def _note_whose_target(self, progress: Progress) -> None:
+        """Say on which target drafters are compared, if some are for a model and some for its LoRA fine-tune."""
+        (first_path, first), *others = self.drafters.items()
+        if other_paths := [path for path, drafter in others if drafter.record.adapter != first.record.adapter]:
+            progress.note(
+                f"All drafters are scored on the target of {first_path}, which has "
+                f"{'its' if first.record.adapter else 'no'} adapter. Name {other_paths[0]} first to score on its own."
+            )
 
     def run(self, target: AnyTarget, output: Path | None, progress: Progress) -> dict[str, Evaluation]:
         """Score the drafters and predict their speed-ups. Every rank gets the results.

@@ -12,6 +12,7 @@ from drafthead import __version__
 from drafthead.cli import flags
 from drafthead.cli.bench import bench
 from drafthead.cli.errors import explain
+from drafthead.cli.forecast import forecast
 from drafthead.cli.plan import plan
 from drafthead.cli.terminal import TerminalProgress, console, print_json, safe_text
 from drafthead.configs.accelerators import ACCELERATORS
@@ -342,6 +343,7 @@ def check(
 
 app.command()(bench)
 app.command()(plan)
+app.command()(forecast)
 
 
 def main() -> None:

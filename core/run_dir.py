@@ -11,6 +11,7 @@ from drafthead.errors import InputError
 from drafthead.files import user_path
 
 TRAINING_RECORD = "training.json"  # in the folder of the checkpoints
+POSITION_FILE = "position.json"  # in each checkpoint
 _LOCK_FILE = ".lock"
 
 
@@ -26,6 +27,7 @@ class RunFolder:
         self.drafter = self.root / "drafter"
         self.eval = self.root / "eval"
         self.export = self.root / "export"
+        self.forecast = self.root / "forecast"
         self.replaced = self.root / "replaced"
 
     def parts(self) -> list[Path]:
@@ -34,14 +36,14 @@ class RunFolder:
 
     @staticmethod
     def containing(drafter: Path) -> "RunFolder":
-        """Return the run that a drafter folder or an export lies in. Any other folder is taken for the run itself."""
+        """Return the run that a drafter, a checkpoint or an export lies in. Any other folder is taken for the run."""
         folder = user_path(drafter).resolve()
         run_of_drafter = RunFolder(folder.parent)
         if run_of_drafter.drafter == folder:
             return run_of_drafter
-        run_of_export = RunFolder(folder.parent.parent)
-        if run_of_export.export == folder.parent:
-            return run_of_export
+        outer_run = RunFolder(folder.parent.parent)
+        if folder.parent == outer_run.export or (folder.parent / TRAINING_RECORD).exists():
+            return outer_run
         return RunFolder(drafter)
 
 

@@ -47,6 +47,7 @@ class PreparedData:
     hidden_states: HiddenStateSource  # of both datasets
     counts: Counts  # of the training set
     history: History  # the prompts that a drafter has seen once it is trained on this
+    seconds_per_reply_token: float | None = None  # when replies were last written. None if that was not timed
 
 
 def prepare_data(context: RunContext, force: bool = False, progress: Progress = SILENT) -> PreparedData:

@@ -23,6 +23,18 @@ def set_training_aside(run: RunFolder) -> None:
         _move_training(run, numbered_folder)
 
 
+def set_results_aside(run: RunFolder) -> RunFolder:
+    """Move the drafter of a training that goes on, with its evaluation and exports, and return where they now lie."""
+    earlier = RunFolder(_first_free_path(run.replaced, prefix="training-"))
+    earlier.root.mkdir(parents=True)
+    if run.metrics.exists():
+        shutil.copy(run.metrics, earlier.metrics)
+    for path in (run.export, run.eval, run.drafter):  # the drafter last, as it marks the training as finished
+        if _is_taken(path):
+            shutil.move(path, earlier.root / path.name)
+    return earlier
+
+
 def keep_users_recipe(run: RunFolder) -> None:
     """Copy a recipe that the user has put in the place of the saved one, which is about to be written there."""
     if not run.recipe.is_file() or is_saved_recipe(run.recipe):

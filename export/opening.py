@@ -22,13 +22,13 @@ from drafthead.models.files.hub import Repository
 from drafthead.models.files.license import read_license
 from drafthead.models.target.files import TargetFiles
 from drafthead.models.target.lora import fetch_adapter
-from drafthead.run_dir import RunFolder
+from drafthead.run_dir import POSITION_FILE, RunFolder
 
 
 def open_drafter(
     path: str | Path, target: str | None = None, revision: str | None = None, *, target_embedding: bool = False
 ) -> TrainedDrafter:
-    """Open a run folder, the drafter folder inside one, an export, or someone else's checkpoint or Hub id.
+    """Open a run folder, a drafter or checkpoint inside one, an export, or someone else's checkpoint or Hub id.
 
     `target` is needed for a checkpoint that does not name its own, and where a local target is not found.
     With `target_embedding`, a checkpoint's own embedding is left out, and the target's is used.
@@ -72,9 +72,17 @@ def trained_folder(path: str | Path) -> Path | None:
         fetch_adapter(repository)
         weights_file = repository.find(WEIGHTS)
         return weights_file.parent if weights_file else run.root
+    if (run.root / POSITION_FILE).exists() and (run.root / WEIGHTS).exists():
+        raise InputError(
+            f"The checkpoint {path} has no {CONFIG}. The first release wrote none, "
+            "and joint training writes one only for a step that it has validated",
+            "Let the run go on, and name a later checkpoint or the run itself.",
+        )
     if run.recipe.exists() and not repository.find(CONFIG):
         command = shlex.join(["drafthead", "run", str(run.recipe), f"output={run.root}"])
-        raise InputError(f"The run in {path} has no drafter yet", f"Finish it: {command}")
+        latest = max(run.checkpoints.glob(f"step-*/{CONFIG}"), default=None)
+        name_checkpoint = f"Name its latest checkpoint, {latest.parent}, or wait. " if latest else ""
+        raise InputError(f"The run in {path} has no drafter yet", f"{name_checkpoint}Finish it: {command}")
     return None
 
 

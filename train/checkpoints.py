@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from uuid import uuid4
 
 import torch
@@ -14,15 +14,16 @@ from torch import Tensor
 from drafthead.files import damaged_file_error, read_versioned, remove, staged, write_versioned
 from drafthead.models import ranks
 from drafthead.models.device import snapshot
-from drafthead.models.drafters.checkpoint import Drift, read_model
+from drafthead.models.drafters.checkpoint import ADAPTER, CONFIG, HISTORY, Drift, read_model
+from drafthead.models.drafters.stored_weights import FROZEN_WEIGHTS, WEIGHTS
 from drafthead.models.files.tensors import read_tensors, write_tensors
-from drafthead.run_dir import TRAINING_RECORD
+from drafthead.models.target.lora import Adapter
+from drafthead.run_dir import POSITION_FILE, TRAINING_RECORD
+from drafthead.train.schedule import Extension
 
-WEIGHTS_FILE = "model.safetensors"
 OPTIMIZER_FILE = "optimizer.safetensors"
-POSITION_FILE = "position.json"
 # A checkpoint that holds any other file is never deleted, as a user has put that there.
-DELETABLE_FILES = {WEIGHTS_FILE, OPTIMIZER_FILE, POSITION_FILE, ".DS_Store"}
+DELETABLE_FILES = {WEIGHTS, OPTIMIZER_FILE, POSITION_FILE, CONFIG, ADAPTER, ".DS_Store"}
 # What a process leaves behind if it is killed while it saves or deletes a checkpoint.
 LEFTOVER = re.compile(r"\.step-\d{8}\.(partial|previous)|\.discarded")
 
@@ -33,9 +34,17 @@ class TrainingPosition(BaseModel):
     step: int = 0
     best_step: int = 0
     best_acceptance_length: float | None = None
+    best_counts: list[tuple[int, int]] = []  # the rounds and the accepted drafts of each validation document
     best_drift: Drift | None = None
     has_learnt: bool = False  # whether any step had a loss other than 0
     awaits_validation: bool = False  # it was saved because the validation of this step could not be finished
+
+
+class Description(NamedTuple):
+    """What a checkpoint holds beside its weights so that it can be opened as a drafter."""
+
+    config: dict[str, Any]
+    adapter: Adapter | None  # of the target
 
 
 class Checkpoints:
@@ -55,12 +64,37 @@ class Checkpoints:
         """Record that a new training with these settings begins, and give it an id."""
         write_versioned(self._manifest_path, {"id": uuid4().hex[:12], "settings": settings})
 
+    def extend(self, settings: dict[str, Any], at: Extension) -> None:
+        """Record that the training goes on from this point with these settings. It keeps its id."""
+        extensions = [*(earlier for earlier in self.extensions() if earlier.step < at.step), at]
+        write_versioned(self._manifest_path, self.manifest() | {"settings": settings, "extensions": extensions})
+
+    def extensions(self) -> list[Extension]:
+        """Return the points at which the training was made longer."""
+        return [Extension(*point) for point in self.manifest().get("extensions", [])]
+
+    def save_common(self, frozen_weights: Mapping[str, Tensor], history: Mapping[str, Any]) -> None:
+        """Store once what all checkpoints need as drafters: the untrained weights, and the prompts' hashes."""
+        if frozen_weights and not (self.folder / FROZEN_WEIGHTS).exists():
+            write_tensors(self.folder / FROZEN_WEIGHTS, snapshot(frozen_weights))
+        if not (self.folder / HISTORY).exists():
+            write_versioned(self.folder / HISTORY, history)
+
+    def latest_position(self) -> TrainingPosition:
+        """Return the position of the latest checkpoint. There must be one."""
+        return read_model(TrainingPosition, self.saved()[-1] / POSITION_FILE)
+
     def saved(self) -> list[Path]:
         """Return the folders of the complete checkpoints, oldest first. A half-written one has another name."""
         return sorted(self.folder.glob("step-" + "[0-9]" * 8))
 
     def save(
-        self, position: TrainingPosition, weights: Mapping[str, Tensor], optimizer: torch.optim.Optimizer, keep: int
+        self,
+        position: TrainingPosition,
+        weights: Mapping[str, Tensor],
+        optimizer: torch.optim.Optimizer,
+        description: Description | None,
+        keep: int,
     ) -> None:
         """Copy the state to the host and start writing it. Afterwards the best and the latest `keep` remain."""
         self.wait()  # so that the host holds one copy at most
@@ -71,6 +105,7 @@ class Checkpoints:
             position=position.model_copy(),
             weights=snapshot(weights),
             optimizer_state=snapshot(_flat_state(optimizer)),
+            description=description,
             keep=keep,
         )
 
@@ -101,7 +136,7 @@ class Checkpoints:
         if not saved:
             return TrainingPosition()
         latest = saved[-1]
-        position = read_model(TrainingPosition, latest / POSITION_FILE)
+        position = self.latest_position()
         self.load_weights(weights, position.step)
         _load_flat_state(optimizer, read_tensors(latest / OPTIMIZER_FILE))
         if position.best_step and self._path(position.best_step) not in saved:
@@ -111,7 +146,7 @@ class Checkpoints:
 
     def load_weights(self, weights: Mapping[str, Tensor], step: int) -> None:
         """Copy the weights of this step's checkpoint into `weights`, in place."""
-        path = self._path(step) / WEIGHTS_FILE
+        path = self._path(step) / WEIGHTS
         stored = read_tensors(path)
         for name, weight in weights.items():
             if name not in stored or stored[name].shape != weight.shape:
@@ -122,13 +157,22 @@ class Checkpoints:
         return self.folder / f"step-{step:08d}"
 
     def _write(
-        self, position: TrainingPosition, weights: dict[str, Tensor], optimizer_state: dict[str, Tensor], keep: int
+        self,
+        position: TrainingPosition,
+        weights: dict[str, Tensor],
+        optimizer_state: dict[str, Tensor],
+        description: Description | None,
+        keep: int,
     ) -> None:
         """Write a checkpoint, and delete older ones only once it is complete."""
         with staged(self._path(position.step)) as staging:
-            write_tensors(staging / WEIGHTS_FILE, weights)
+            write_tensors(staging / WEIGHTS, weights)
             write_tensors(staging / OPTIMIZER_FILE, optimizer_state)
             write_versioned(staging / POSITION_FILE, position.model_dump())
+            if description:
+                write_versioned(staging / CONFIG, description.config)
+                if description.adapter:
+                    description.adapter.save(staging / ADAPTER)
         best = self._path(position.best_step)
         for path in self.saved()[:-keep]:
             if path != best and all(file.name in DELETABLE_FILES for file in path.iterdir()):

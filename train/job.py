@@ -1,4 +1,4 @@
-"""The training stage: prepare the data if need be, then train, resume, or keep a drafter that is finished."""
+"""The training stage: prepare the data if need be, then train, resume, continue, or keep a drafter that is finished."""
 
 from contextlib import nullcontext
 from dataclasses import replace
@@ -14,21 +14,19 @@ from drafthead.data.context import RunContext
 from drafthead.data.output_dir import must_replace, trained_settings
 from drafthead.data.prepare import PreparedData, prepare_data
 from drafthead.data.reader.media import describe_media
-from drafthead.data.reader.paths import source_name
 from drafthead.data.replaced import set_training_aside
 from drafthead.data.shards import Settings
 from drafthead.data.splits.selection import with_dotted_keys
-from drafthead.data.traffic import describe_traffic
 from drafthead.models import ranks
 from drafthead.models.device import explaining_out_of_memory, process_state
-from drafthead.models.drafters.checkpoint import Record, TrainedDrafter, Training, finished_settings
-from drafthead.models.files.hub import Repository
-from drafthead.models.files.license import read_license
+from drafthead.models.drafters.checkpoint import TrainedDrafter, finished_settings
 from drafthead.progress import SILENT, Progress
 from drafthead.run_dir import RunFolder, locked
+from drafthead.train import continuation
 from drafthead.train.checkpoints import Checkpoints
 from drafthead.train.initialize import check_coverage
 from drafthead.train.parallelize import place_target, require_placeable
+from drafthead.train.record import updated_record
 from drafthead.train.tracking import Tracking
 from drafthead.train.trainer import Trainer
 
@@ -56,6 +54,7 @@ class _Action(Enum):
     BEGIN = auto()  # there is none, or one with other settings, which is set aside
     RESTART = auto()  # it was stopped before its first checkpoint, and keeps its id
     RESUME = auto()  # it has checkpoints
+    EXTEND = auto()  # it has checkpoints, and is now to be longer
     KEEP = auto()  # it is finished
 
 
@@ -89,7 +88,7 @@ def _train_in_folder(context: RunContext, force: bool, progress: Progress, track
     run = RunFolder(context.recipe.output)
     checkpoints = Checkpoints(run.checkpoints)
     stored_settings = trained_settings(run)
-    settings = _training_settings(context, stored_settings or {})
+    settings = training_settings(context, stored_settings or {})
     action = _choose_action(run, checkpoints, stored=stored_settings, wanted=settings, force=force)
 
     data = prepare_data(context, force, progress)
@@ -100,7 +99,15 @@ def _train_in_folder(context: RunContext, force: bool, progress: Progress, track
     if action in (_Action.BEGIN, _Action.RESTART):
         check_coverage(context, data.train, progress)
 
+    extension = None
+    if action is _Action.EXTEND:
+        train_settings = context.recipe.with_method_defaults().train
+        extension = continuation.extension_for(run, checkpoints, train_settings, data.train.lengths)
+    ranks.wait()  # all ranks look before the first changes anything
+
     if ranks.is_first():
+        if extension:
+            continuation.extend(run, checkpoints, settings, extension, progress)
         save_recipe(context.recipe, run.recipe)
         if action is _Action.BEGIN:
             set_training_aside(run)
@@ -111,8 +118,8 @@ def _train_in_folder(context: RunContext, force: bool, progress: Progress, track
         progress.note(f"Keeping the finished drafter in {run.drafter}.")
         drafter = TrainedDrafter.load(run.drafter)
     else:
-        drafter = _fit(context, data, checkpoints, tracking, progress)
-    record = _updated_record(drafter.record, context, data)
+        drafter = fit(context, data, checkpoints, tracking, progress)
+    record = updated_record(drafter.record, context, data)
     ranks.wait()
 
     if ranks.is_first():
@@ -128,6 +135,9 @@ def _choose_action(
     run: RunFolder, checkpoints: Checkpoints, *, stored: Settings | None, wanted: Settings, force: bool
 ) -> _Action:
     """Return what to do with the run folder. `stored` is None if it has neither a drafter nor a checkpoint."""
+    if stored and not force and continuation.may_be_longer(stored, wanted):
+        continuation.require_checkpoint(run, checkpoints)
+        return _Action.EXTEND
     if must_replace(run, stored, wanted, force):
         return _Action.BEGIN
     if stored is None:
@@ -136,7 +146,7 @@ def _choose_action(
     return _Action.RESUME if finished_settings(run.drafter) is None else _Action.KEEP
 
 
-def _training_settings(context: RunContext, stored_settings: Settings) -> Settings:
+def training_settings(context: RunContext, stored_settings: Settings) -> Settings:
     """Return all settings that the trained weights depend on, by dotted key."""
     recipe = context.recipe.with_method_defaults()
     return {
@@ -156,7 +166,7 @@ def _start_fingerprint(start: TrainedDrafter | None, stored_settings: Settings) 
     return stored if stored in fingerprints else fingerprints[0]
 
 
-def _fit(
+def fit(
     context: RunContext, data: PreparedData, checkpoints: Checkpoints, tracking: Tracking, progress: Progress
 ) -> TrainedDrafter:
     """Train to the last step, and return the best checkpoint's drafter with the record of how it was made."""
@@ -167,53 +177,7 @@ def _fit(
         Trainer(context, data, build_accelerator(), checkpoints, tracking) as trainer,
     ):
         trainer.run(progress)
-        adapter = trainer.target.adapter()
+        drafter = trainer.result()
     if context.target.is_sharded:
         context.target.release()
-    recipe = context.recipe
-    record = Record(
-        target=context.target.embed_head.identity,
-        target_dtype=recipe.target.dtype,
-        target_quantization=recipe.target.quantization,
-        adapter=adapter.fingerprint if adapter else None,
-        chat_template=context.chat.template if recipe.target.chat_template else None,
-        generation=recipe.generation,
-        training=_training_record(context, trainer),
-    )
-    return TrainedDrafter(trainer.drafter, record, adapter)
-
-
-def _training_record(context: RunContext, trainer: Trainer) -> Training:
-    manifest = trainer.checkpoints.manifest()
-    position = trainer.position
-    init = context.recipe.drafter.init
-    return Training(
-        id=manifest["id"],
-        settings=manifest["settings"],
-        sources=[source_name(source) for source in context.recipe.data.sources],
-        steps=position.step,
-        best_step=position.best_step,
-        supervised_tokens=trainer.supervised_tokens(position.best_step),
-        written_tokens=trainer.data.counts.written_tokens,
-        logged_tokens=trainer.data.counts.logged_tokens,
-        longest_sample=max(trainer.lengths),
-        validation_acceptance_length=position.best_acceptance_length,
-        drift=position.best_drift,
-        init=Repository.at(init).public_name if init else None,
-    )
-
-
-def _updated_record(record: Record, context: RunContext, data: PreparedData) -> Record:
-    """Return the record with what training does not decide: the target's place and licence, traffic, drift limits."""
-    selection = context.selection
-    has_tools = bool(selection.pool.rows["uses_tools"][selection.usable].any())
-    traffic = describe_traffic(context.chat, data.train, has_tools=has_tools)
-    target = context.target.embed_head.identity
-    target_license = record.target_license or read_license(target)
-    record = record.model_copy(update={"target": target, "target_license": target_license, "traffic": traffic})
-    training = record.training
-    joint = context.recipe.train.joint
-    if not (training and training.drift and joint):
-        return record
-    drift = training.drift.model_copy(update=joint.model_dump(include=DRIFT_LIMITS))
-    return record.model_copy(update={"training": training.model_copy(update={"drift": drift})})
+    return drafter

@@ -59,6 +59,8 @@ class Objective(torch.nn.Module):
         # The teacher's logits are scaled, and divided by the temperature. A borrowed head gets the same factor, so that
         # a drafter which predicts the target's state exactly has the least loss.
         self.borrowed_head_scale = teacher.scale / self.temperature
+        # While this is a tensor [depth], each pass adds to it how often the likeliest draft was the written token.
+        self.hits: Tensor | None = None
         self.borrowed_head = None
         if drafter.config.borrows_head:
             self.borrowed_head = self.teacher.weight.float() * self.borrowed_head_scale
@@ -68,6 +70,11 @@ class Objective(torch.nn.Module):
         state = self.drafter.state_dict(keep_vars=True) | self.target.state_dict(keep_vars=True)
         frozen = {weight for weight in self.parameters() if not weight.requires_grad}
         return {name: tensor.detach() for name, tensor in state.items() if tensor not in frozen}
+
+    def frozen_state(self) -> dict[str, Tensor]:
+        """Return the drafter's weights that `trained_state` leaves out."""
+        trained = self.trained_state()
+        return {name: tensor for name, tensor in self.drafter.state_dict().items() if name not in trained}
 
     @contextmanager
     def compiled_or_recomputed(self) -> Iterator[None]:
@@ -118,15 +125,30 @@ class Objective(torch.nn.Module):
         inputs, target_loss = self.target(noisy or batch, fraction_done)
         with self.autocast():
             states = self.drafter.unroll(inputs)
-        heads = self._heads(batch.depth)
+        loss, sums = self._drafter_loss(
+            batch, states, depth_scales, self._heads(batch.depth), self._bias_weights(batch)
+        )
+        return loss + target_loss * target_scale, torch.cat([sums, target_loss.detach()[None]])
+
+    @torch.no_grad()
+    def summed_losses(self, batch: Batch, states: Tensor) -> Tensor:
+        """Return the drafter's summed loss at each depth for its unroll of a batch, with no gradient for any weight."""
+        heads = [head.detach() for head in self._heads(batch.depth)]
+        _, sums = self._drafter_loss(batch, states, states.new_ones(batch.depth).float(), heads, bias_weights=[])
+        return sums
+
+    def _drafter_loss(
+        self, batch: Batch, states: Tensor, depth_scales: Tensor, heads: list[Tensor], bias_weights: list[Tensor]
+    ) -> tuple[Tensor, Tensor]:
+        """Return the drafter's loss with the method's own terms, and its unscaled sum at each depth."""
         loss, sums, token_losses = _LogitLoss.apply(  # type: ignore[no-untyped-call]
-            self, batch, depth_scales, len(heads), states, *heads, *self._bias_weights(batch)
+            self, batch, depth_scales, len(heads), states, *heads, *bias_weights
         )
         for aux_loss in self.drafter.aux_losses(states, batch, token_losses, self.settings):
             aux_sums = aux_loss.weight * aux_loss.losses.where(batch.valid, 0).sum(0)
             loss = loss + aux_sums @ depth_scales
             sums = sums + aux_sums.detach()
-        return loss + target_loss * target_scale, torch.cat([sums, target_loss.detach()[None]])
+        return loss, sums
 
     def autocast(self) -> torch.autocast:
         """Return the context in which products are formed in the training precision."""
@@ -251,6 +273,8 @@ class _LogitLoss(torch.autograd.Function):
                 targets = objective.teacher_targets(batch.features.final[grid.rows[slots]], labels[slots])
             chunks.add(slots, targets, objective.logit_bias(previous_tokens[slots]), scales[slots])
 
+        if objective.hits is not None:  # a batch that only fills a rank's step has scales of 0
+            objective.hits += grid.by_depth(chunks.is_hit & (scales[..., 0] > 0)).sum(0)
         losses = chunks.losses * has_label
         sums = grid.by_depth(losses).sum(0)
         token_losses = grid.by_anchor(losses)
@@ -278,6 +302,7 @@ class _Chunks:
         self.objective = objective
         self.states = states
         self.losses = states.new_empty(states.shape[:2], dtype=torch.float32)
+        self.is_hit = states.new_empty(states.shape[:2], dtype=torch.bool)  # filled only if hits are counted
         self.state_gradients = states.new_empty(states.shape, dtype=torch.float32)
         self.head_gradients = [torch.zeros_like(head) if head.requires_grad else None for head in heads]
         self.heads = [head.to(objective.dtype) for head in heads]
@@ -302,6 +327,8 @@ class _Chunks:
             logits = torch.matmul(states.contiguous(), head.T, out=self.logits_buffer[: len(states)])
             if bias is not None:
                 logits += bias[:, None]
+            if self.objective.hits is not None:
+                self.is_hit[slots, columns] = logits.argmax(-1) == targets.labels[..., 0]
             self.losses[slots, columns], logit_gradients = self.objective.losses_and_gradients(logits, targets)
             # The scales go on the narrow side of each product, which spares a pass over the logits.
             self.state_gradients[slots, columns] = (logit_gradients @ head) * head_scales

@@ -1,6 +1,5 @@
-"""The optimizer, which is AdamW or Muon beside AdamW, and the schedule of its learning rate."""
+"""The optimizer, which is AdamW or Muon beside AdamW."""
 
-import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -13,23 +12,11 @@ from drafthead.models.device import DTYPES, training_precision
 from drafthead.models.drafters.base import Drafter
 from drafthead.train.sampler import share_evenly
 
-FINAL_RATE = 0.05  # as a share of the peak
 ADAMW_BETAS = (0.9, 0.95)
 MUON_RATE = 3.0  # times AdamW's
 MUON_MOMENTUM = 0.95
 NEWTON_SCHULZ_COEFFICIENTS = (3.4445, -4.7750, 2.0315)  # as published with Muon
 NEWTON_SCHULZ_ITERATIONS = 5
-
-
-def learning_rate(step: int, total_steps: int, settings: TrainSettings) -> float:
-    """Return the learning rate of a step, counted from 1: a linear warm-up, and then a cosine down to `FINAL_RATE`."""
-    peak = settings.learning_rate
-    assert peak is not None
-    warmup_steps = math.ceil(settings.warmup * total_steps)
-    if step <= warmup_steps:
-        return peak * step / warmup_steps
-    cosine = (1 + math.cos(math.pi * (step - warmup_steps - 1) / (total_steps - warmup_steps))) / 2
-    return peak * (FINAL_RATE + (1 - FINAL_RATE) * cosine)
 
 
 class Optimizer(torch.optim.AdamW):

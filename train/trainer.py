@@ -13,25 +13,28 @@ from torch import Tensor
 from drafthead.data.context import RunContext
 from drafthead.data.prepare import PreparedData
 from drafthead.errors import CheckError, InputError
-from drafthead.eval.acceptance.replay import Rounds, replay
-from drafthead.eval.acceptance.statistics import summarize
+from drafthead.eval.acceptance.statistics import round_counts, summarize
 from drafthead.models import ranks
 from drafthead.models.batch import Batch
 from drafthead.models.device import upload
-from drafthead.models.drafters.checkpoint import Drift
+from drafthead.models.drafters.checkpoint import Drift, TrainedDrafter, stored_config
+from drafthead.models.drafters.stored_weights import CheckpointLayout
 from drafthead.models.target.lora import add_lora
 from drafthead.progress import Progress
 from drafthead.signals import Stopped, stopping_later
-from drafthead.train.checkpoints import Checkpoints, TrainingPosition
+from drafthead.train.checkpoints import Checkpoints, Description, TrainingPosition
 from drafthead.train.dataloader import loaded_ahead, training_batches, with_noise
 from drafthead.train.initialize import initial_drafter
 from drafthead.train.joint import JointTarget
 from drafthead.train.loss import Objective
-from drafthead.train.optimizer import Optimizer, learning_rate, set_learning_rate
+from drafthead.train.optimizer import Optimizer, set_learning_rate
+from drafthead.train.record import Recorder, Score
 from drafthead.train.sampler import micro_batch_tokens, plan_steps, split_into_micro_batches
+from drafthead.train.schedule import Schedule
 from drafthead.train.target import TrainingTarget
 from drafthead.train.throughput import ThroughputMeter
 from drafthead.train.tracking import Tracking
+from drafthead.train.validation import Validation, validate
 
 Result = TypeVar("Result")
 Metrics = dict[str, float]
@@ -69,7 +72,10 @@ class Trainer:
         self.micro_batch_tokens = micro_batch_tokens(self.settings, accelerator.device)
         self.lengths = data.train.lengths
         self.steps = plan_steps(self.lengths, self.settings)
+        self.schedule = Schedule(self.settings, len(self.steps), checkpoints.extensions())
         self.position = TrainingPosition()
+        self.recorder = Recorder(context, data, self.steps)
+        self._latest_score = Score(step=0)
 
         self.drafter, loss_vocab = initial_drafter(recipe, context, data.train)
         self._drafter_lora = add_lora(self.drafter.lora_model(), self.settings.lora) if self.settings.lora else None
@@ -113,18 +119,19 @@ class Trainer:
             for step in remaining_steps:
                 position.step = step
                 documents = self._documents_of(step)
-                metrics = self._train_step(documents, batches, next(label_counts))
+                is_checkpoint = step % self.settings.save_every == 0 or step == total_steps
+                is_logged = is_checkpoint or step % self.settings.log_every == 0 or step == 1
+                metrics = self._train_step(documents, batches, next(label_counts), is_logged)
                 self.checkpoints.raise_if_failed()
                 tokens_seen += self._count_tokens(documents)
                 if metrics["loss/depth_1"] != 0:
                     position.has_learnt = True
 
-                is_checkpoint = step % self.settings.save_every == 0 or step == total_steps
                 if is_checkpoint:
                     self._require_learning()
                     metrics |= self._validate()
                     acceptance_length = metrics.get("validation/acceptance_length")
-                if is_checkpoint or step % self.settings.log_every == 0 or step == 1:
+                if is_logged:
                     self.tracking.log({"step": step, **metrics, "tokens": tokens_seen})
 
                 stop_signal = _signal_of_any_rank(pending_signal.number)
@@ -142,21 +149,23 @@ class Trainer:
             self._drafter_lora.merge_and_unload()
         return position
 
-    def supervised_tokens(self, num_steps: int) -> int:
-        """Return how many reply tokens the first `num_steps` steps train on, counting each token once."""
-        trained = set().union(*self.steps[:num_steps])
-        return sum(int(document.supervised.sum()) for index, document in enumerate(self.data.train) if index in trained)
+    def result(self) -> TrainedDrafter:
+        """Return the best checkpoint's drafter with the record of how it was made, once `run` has ended."""
+        position = self.position
+        best = Score(position.best_step, position.best_acceptance_length, position.best_drift)
+        adapter = self.target.adapter()
+        record = self.recorder.record(self.checkpoints.manifest(), position.step, best, adapter)
+        return TrainedDrafter(self.drafter, record, adapter)
 
-    def validation_rounds(self) -> list[Rounds]:
-        """Return the replayed rounds of each validation document. All ranks must call it, and all get the result."""
+    def validation(self) -> Validation:
+        """Validate the current weights. All ranks must call this, and all get the result."""
 
-        def local_rounds() -> list[Rounds]:
-            batches = self.target.validation_batches(self.depth, self.micro_batch_tokens)
-            return [rounds for batch in batches for rounds in replay(self.drafter, batch)]
+        def local_validation() -> Validation:
+            return validate(self.objective, self.target.validation_batches(self.depth, self.micro_batch_tokens))
 
         # Validation is too short to repay compiling for it.
         with torch.compiler.set_stance("force_eager") if self.settings.compile else nullcontext():
-            return ranks.gather(self._fetch(local_rounds, self.position.step, is_validation=True))
+            return self._fetch(local_validation, self.position.step, is_validation=True).of_all_ranks()
 
     def _fetch(self, work: Callable[[], Result], steps_done: int, is_validation: bool = False) -> Result:
         """Do work that fetches hidden states. If their server fails on any rank, save the training before raising."""
@@ -174,6 +183,8 @@ class Trainer:
     def _resume(self, progress: Progress) -> None:
         position = self.checkpoints.resume(self.weights, self.optimizer)
         self.position = position
+        if ranks.is_first():
+            self.checkpoints.save_common(self.objective.frozen_state(), self.data.history.as_json())
         self.tracking.begin_training(self.checkpoints.manifest()["id"], position.step)
         if position.step == 0:
             return
@@ -222,21 +233,28 @@ class Trainer:
         """Return the seed of a document's sampled anchors and noise, whichever rank or micro-batch it lands in."""
         return self.settings.seed, step, index
 
-    def _train_step(self, documents: Sequence[int], batches: Iterator[Batch], label_counts: Tensor) -> Metrics:
-        """Make one optimizer step, and return its metrics."""
+    def _train_step(
+        self, documents: Sequence[int], batches: Iterator[Batch], label_counts: Tensor, with_accuracy: bool
+    ) -> Metrics:
+        """Make one optimizer step, and return its metrics. The accuracy costs one more pass over the logits."""
         started = time.perf_counter()
         loss_scales = self._loss_scales(label_counts)
-        loss_sums = self._accumulate_gradients(documents, batches, loss_scales)
+        hits = torch.zeros(self.unroll_depth, device=self.accelerator.device)
+        self.objective.hits = hits if with_accuracy else None
+        try:
+            loss_sums = self._accumulate_gradients(documents, batches, loss_scales)
+        finally:
+            self.objective.hits = None
         gradient_norm = self.accelerator.clip_grad_norm_(self.objective.parameters(), self.settings.clip)
-        rate = learning_rate(self.position.step, len(self.steps), self.settings)
+        rate = self.schedule.learning_rate(self.position.step)
         set_learning_rate(self.optimizer, rate)
         self.optimizer.step()
         self.optimizer.zero_grad()
 
         # The step's only wait for the device: one copy brings all figures to the host.
-        loss_sums = self.accelerator.reduce(loss_sums, "sum")
-        on_host = torch.cat([loss_sums, gradient_norm.to(loss_sums)[None]]).cpu()
-        loss_sums, gradient_norm = on_host.split([len(loss_sums), 1])
+        sums = self.accelerator.reduce(torch.cat([loss_sums, hits]), "sum")
+        on_host = torch.cat([sums, gradient_norm.to(sums)[None]]).cpu()
+        loss_sums, hits, gradient_norm = on_host.split([len(loss_sums), len(hits), 1])
         depth_sums, target_sum = loss_sums.split([self.unroll_depth, 1])
         metrics = {
             "loss": float((loss_sums * loss_scales).sum()),
@@ -246,8 +264,9 @@ class Trainer:
         if not math.isfinite(metrics["loss"] + metrics["gradient_norm"]):
             self.target.require_finite_hidden_states(documents)  # they reach the loss, so this check covers them too
             raise _not_finite_error("The loss or its gradient is", self.position.step)
-        for depth, loss in enumerate((depth_sums / label_counts).tolist(), start=1):
-            metrics[f"loss/depth_{depth}"] = loss
+        metrics |= _by_depth("loss", (depth_sums / label_counts).tolist())
+        if with_accuracy:
+            metrics |= _by_depth("accuracy", (hits / label_counts).tolist())
         if self.settings.joint:
             metrics["loss/target"] = float(target_sum * loss_scales[-1])
         self._meter.add_step(
@@ -270,7 +289,7 @@ class Trainer:
     def _accumulate_gradients(self, documents: Sequence[int], batches: Iterator[Batch], loss_scales: Tensor) -> Tensor:
         """Run this rank's share of a step forward and backward, and return its summed losses on the device."""
         accelerator = self.accelerator
-        fraction_done = self.position.step / len(self.steps)
+        fraction_done = self.schedule.fraction_done(self.position.step)
         # The ranks' gradients are averaged, but they are shares of one sum.
         scales = upload(loss_scales * accelerator.num_processes, accelerator.device)
         loss_sums = torch.zeros_like(scales)
@@ -309,15 +328,21 @@ class Trainer:
         if not self.data.validation:
             position.best_step = position.step
             return {}
-        acceptance = summarize(self.validation_rounds(), self.depth)
+        validation = self.validation()
+        acceptance = summarize(validation.rounds, self.depth)
         drift = self.target.drift()
+        self._latest_score = Score(position.step, acceptance.acceptance_length, drift)
         if self._is_best_so_far(acceptance.acceptance_length, drift):
             position.best_step = position.step
             position.best_drift = drift
+            position.best_counts = round_counts(validation.rounds)
             position.best_acceptance_length = acceptance.acceptance_length
-        metrics = {"validation/acceptance_length": acceptance.acceptance_length}
-        for depth, rate in enumerate(acceptance.per_depth, start=1):
-            metrics[f"validation/depth_{depth}"] = rate
+        metrics = {
+            "validation/acceptance_length": acceptance.acceptance_length,
+            "validation/best_acceptance_length": position.best_acceptance_length or acceptance.acceptance_length,
+            "validation/loss": validation.loss(self.drafter.depth_weights(min(self.unroll_depth, self.depth))),
+            **_by_depth("validation", acceptance.per_depth),
+        }
         if drift:
             metrics["validation/kl"] = drift.kl
             metrics["validation/top1_agreement"] = drift.top1_agreement
@@ -335,7 +360,7 @@ class Trainer:
 
         A target that has degenerated is easy to predict, so staying within the limit of drift comes before acceptance.
         """
-        trains_all_weights = self.target.trains_all_weights(step / len(self.steps))
+        trains_all_weights = self.target.trains_all_weights(self.schedule.fraction_done(step))
         is_within_limit = drift is None or drift.within_limit
         return trains_all_weights, is_within_limit, acceptance_length
 
@@ -346,10 +371,26 @@ class Trainer:
         if not torch.stack(are_finite).all():
             raise _not_finite_error("The weights are", self.position.step)
         if ranks.is_first():
-            self.checkpoints.save(self.position, self.weights, self.optimizer, keep=self.settings.keep_checkpoints)
+            keep = self.settings.keep_checkpoints
+            self.checkpoints.save(self.position, self.weights, self.optimizer, self._description(), keep)
             if wait:
                 self.checkpoints.wait()
         ranks.wait()
+
+    def _description(self) -> Description | None:
+        """Return what makes this step's checkpoint a drafter, or None if its target's drift is unknown."""
+        step = self.position.step
+        score = self._latest_score if self._latest_score.step == step else Score(step)
+        if self.settings.joint and score.drift is None:
+            return None
+        adapter = self.target.adapter()
+        record = self.recorder.record(self.checkpoints.manifest(), step, score, adapter)
+        layout = CheckpointLayout(lacks_frozen_weights=bool(self.objective.frozen_state()), lora=self.settings.lora)
+        return Description(stored_config(self.drafter, record, layout), adapter)
+
+
+def _by_depth(prefix: str, values: Sequence[float]) -> Metrics:
+    return {f"{prefix}/depth_{depth}": value for depth, value in enumerate(values, start=1)}
 
 
 def _signal_of_any_rank(local_signal: int) -> int:

@@ -28,12 +28,13 @@ CHUNK_LOGITS = 2**23
 Rounds = list[int]  # the number of drafts accepted in each verification
 
 
-def replay(drafter: Drafter, batch: Batch) -> list[Rounds]:
+def replay(drafter: Drafter, batch: Batch, states: Tensor | None = None) -> list[Rounds]:
     """Return the rounds of a greedy chain in each document, with all of its replies together.
 
     Training validates with this. An evaluation keeps the `rank_table` instead, to walk it for every depth and tree.
+    `states` is the drafter's unroll of the batch, if that is at hand.
     """
-    leading_hits = count_leading_hits(rank_table(drafter, batch) == 0)
+    leading_hits = count_leading_hits(rank_table(drafter, batch, states) == 0)
     rounds_by_document = []
     for span in batch.spans:
         rounds: Rounds = []

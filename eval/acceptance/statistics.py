@@ -49,7 +49,7 @@ def summarize(rounds_by_prompt: Sequence[Rounds], depth: int) -> Acceptance:
     at_least = [int((accepted >= count).sum()) for count in range(depth + 1)]
     return Acceptance(
         acceptance_length=pooled_acceptance_length(rounds_by_prompt),
-        ci95=_interval(_resampled_lengths(rounds_by_prompt)),
+        ci95=interval(resampled_lengths(round_counts(rounds_by_prompt))),
         per_depth=[count / max(num_rounds, 1) for count in at_least[1:]],
         per_depth_conditional=[at_least[k + 1] / max(at_least[k], 1) for k in range(depth)],
         prompts=len(rounds_by_prompt),
@@ -61,28 +61,32 @@ def summarize(rounds_by_prompt: Sequence[Rounds], depth: int) -> Acceptance:
 def paired_gain(baseline: Sequence[Rounds], candidate: Sequence[Rounds]) -> Gain:
     """Return the candidate's gain over the baseline. Both must list the same prompts in the same order."""
     assert len(baseline) == len(candidate)
-    differences = _resampled_lengths(candidate) - _resampled_lengths(baseline)
+    differences = resampled_lengths(round_counts(candidate)) - resampled_lengths(round_counts(baseline))
     return Gain(
-        difference=pooled_acceptance_length(candidate) - pooled_acceptance_length(baseline), ci95=_interval(differences)
+        difference=pooled_acceptance_length(candidate) - pooled_acceptance_length(baseline), ci95=interval(differences)
     )
 
 
-def _resampled_lengths(rounds_by_prompt: Sequence[Rounds]) -> NDArray[np.float64]:
-    """Return the acceptance length of each bootstrap resample.
+def round_counts(rounds_by_prompt: Sequence[Rounds]) -> list[tuple[int, int]]:
+    """Return for each prompt its number of rounds, and of accepted drafts."""
+    return [(len(rounds), sum(rounds)) for rounds in rounds_by_prompt]
+
+
+def resampled_lengths(counts: Sequence[tuple[int, int]]) -> NDArray[np.float64]:
+    """Return the acceptance length of each bootstrap resample of these `round_counts`.
 
     Whole prompts are drawn, because the rounds of one reply are alike. The seed is fixed, so two calls draw the same
     prompts, and their difference is paired.
     """
-    num_prompts = len(rounds_by_prompt)
+    num_prompts = len(counts)
     if num_prompts == 0:
         return np.ones(RESAMPLES)
-    num_rounds = np.array([len(rounds) for rounds in rounds_by_prompt])
-    num_accepted = np.array([sum(rounds) for rounds in rounds_by_prompt])
+    num_rounds, num_accepted = np.array(counts).T
     drawn = np.random.default_rng(0).integers(num_prompts, size=(RESAMPLES, num_prompts))
     return np.asarray(1 + num_accepted[drawn].sum(1) / num_rounds[drawn].sum(1).clip(min=1))
 
 
-def _interval(resampled: NDArray[np.float64]) -> tuple[float, float]:
+def interval(resampled: NDArray[np.float64]) -> tuple[float, float]:
     """Return the range that holds the middle 95% of the resamples."""
     low, high = np.percentile(resampled, [2.5, 97.5])
     return float(low), float(high)

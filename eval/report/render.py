@@ -39,6 +39,7 @@ class Series:
     y: Sequence[float]
     dashed: bool = False
     bars: bool = False
+    band: tuple[Sequence[float], Sequence[float]] | None = None  # the low and the high end of a range around it
 
 
 def render(template: str, **values: object) -> str:
@@ -88,6 +89,8 @@ def plot(
 
 
 def _draw(axes: "Axes", series: Series, colour: str) -> None:
+    if series.band:
+        axes.fill_between(series.x, *series.band, color=colour, alpha=0.15, linewidth=0)
     if series.bars:
         spacing = series.x[1] - series.x[0] if len(series.x) > 1 else 1
         axes.bar(series.x, series.y, width=0.85 * spacing, color=colour, label=series.label)

@@ -5,6 +5,8 @@ of each pass from `roofline.py`, which estimates it, or from `timing.py`, which 
 results into a `Speedup`.
 """
 
+from transformers import PreTrainedModel
+
 from drafthead.configs.accelerators import Hardware
 from drafthead.configs.engines.base import Serving
 from drafthead.configs.engines.registry import DEFAULT_ENGINE
@@ -16,9 +18,10 @@ from drafthead.eval.speedup.server_model import AverageRequest, DraftPasses, Ser
 from drafthead.eval.speedup.servings import Servings
 from drafthead.eval.speedup.summary import summarize_speedup
 from drafthead.eval.speedup.timing import Timing
-from drafthead.models.costs.sizes import model_size, served_drafter_size
+from drafthead.models.costs.sizes import Size, model_size, served_drafter_size
 from drafthead.models.costs.speedup import Speedup
 from drafthead.models.drafters.base import Drafter
+from drafthead.models.target.quantization import Quantization
 
 
 def predict(
@@ -73,21 +76,36 @@ def _estimate(
 ) -> Speedup:
     """Estimate the speed-up in one engine, on the devices that its export asks for."""
     request = AverageRequest.of(evaluation, target.max_positions)
-    accelerator = serving.accelerator
-    target_size = model_size(target.model, target.stored_quantization if accelerator.holds_quantized_weights else None)
-    drafter_size = served_drafter_size(drafter, reduced_head=serving.keeps_reduced_head)
-    num_drafts = serving.chain_depth(trained_depth=evaluation.trained_depth, best_depth=None)
-    roofline = Roofline(
-        accelerator, target_size, drafter_size, request.context_length, serving.cache_format, num_drafts
+    server_model, target_size, drafter_size = estimated_server_model(
+        request, target.model, target.stored_quantization, drafter, serving, evaluation.trained_depth
     )
     return summarize_speedup(
         evaluation,
-        ServerModel(request, _draft_passes(drafter, serving), roofline),
+        server_model,
         concurrency=concurrency,
         serving=serving,
         target_size=target_size,
         drafter_size=drafter_size,
     )
+
+
+def estimated_server_model(
+    request: AverageRequest,
+    target: PreTrainedModel,
+    quantization: Quantization | None,
+    drafter: Drafter,
+    serving: Serving,
+    trained_depth: int,
+) -> tuple[ServerModel, Size, Size]:
+    """Return the model of one engine's server, and the target's and drafter's sizes there. No weight is read."""
+    accelerator = serving.accelerator
+    target_size = model_size(target, quantization if accelerator.holds_quantized_weights else None)
+    drafter_size = served_drafter_size(drafter, reduced_head=serving.keeps_reduced_head)
+    num_drafts = serving.chain_depth(trained_depth=trained_depth, best_depth=None)
+    roofline = Roofline(
+        accelerator, target_size, drafter_size, request.context_length, serving.cache_format, num_drafts
+    )
+    return ServerModel(request, _draft_passes(drafter, serving), roofline), target_size, drafter_size
 
 
 def _draft_passes(drafter: Drafter, serving: Serving) -> DraftPasses:

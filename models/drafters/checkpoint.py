@@ -25,17 +25,18 @@ from drafthead.files import (
 from drafthead.models.device import process_state
 from drafthead.models.drafters.base import Drafter
 from drafthead.models.drafters.registry import build, parse_config
+from drafthead.models.drafters.stored_weights import WEIGHTS as WEIGHTS
+from drafthead.models.drafters.stored_weights import CheckpointLayout, load_weights
 from drafthead.models.files.license import License
-from drafthead.models.files.tensors import read_tensors, write_tensors
+from drafthead.models.files.tensors import write_tensors
 from drafthead.models.target.embed_head import TargetEmbedHead
 from drafthead.models.target.files import TargetFiles
 from drafthead.models.target.fingerprint import TargetIdentity, kind_of, sample_values
-from drafthead.models.target.lora import FOLDER as ADAPTER
-from drafthead.models.target.lora import Adapter
+from drafthead.models.target.lora import FOLDER, Adapter
 from drafthead.models.target.model import Target, load_target
 
 CONFIG = "config.json"
-WEIGHTS = "model.safetensors"
+ADAPTER = FOLDER
 HISTORY = "trained_on.json"  # hashes of users' prompts, which must not leave the run folder
 FIRST_RELEASE_PREFIXES = ("mlp.", "blocks.", "lm.")  # of the only weights that the first release fingerprinted
 Stored = TypeVar("Stored", bound=BaseModel)
@@ -189,9 +190,8 @@ class TrainedDrafter:
         """Write the drafter's folder. Without a new `history` of its training prompts, the old one is copied."""
         if history is None and self.folder and (self.folder / HISTORY).exists():
             history = read_versioned(self.folder / HISTORY)
-        config = {"drafter": self.network.config.model_dump(), **self.record.model_dump()}
         with staged_beside_others(folder, {CONFIG, WEIGHTS, HISTORY}) as partial:
-            write_versioned(partial / CONFIG, config)
+            write_versioned(partial / CONFIG, stored_config(self.network, self.record))
             write_tensors(partial / WEIGHTS, self.network.state_dict())
             if history is not None:
                 write_versioned(partial / HISTORY, history)
@@ -200,16 +200,13 @@ class TrainedDrafter:
 
     @staticmethod
     def load(folder: Path) -> "TrainedDrafter":
-        """Read a folder that `save` wrote."""
+        """Read a folder that `save` wrote, or a checkpoint of a training."""
         stored = read_versioned(folder / CONFIG)
         with _validating(folder / CONFIG):
             record = Record.model_validate(stored)
             network = build(parse_config(stored.get("drafter", {})))
-        weights = read_tensors(folder / WEIGHTS)
-        try:
-            network.load_state_dict(weights)
-        except RuntimeError as error:
-            raise damaged_file_error(folder / WEIGHTS, str(error).splitlines()[1].strip()) from None
+            layout = CheckpointLayout.model_validate(stored["checkpoint"]) if "checkpoint" in stored else None
+        load_weights(network, folder, layout)
         return TrainedDrafter(network.eval(), record, record.read_adapter(folder), folder)
 
     def load_target(self, model: str | None = None) -> Target:
@@ -246,6 +243,12 @@ class TrainedDrafter:
             files = TargetFiles(target.model, target.revision)
             target = target.model_copy(update={"fingerprint": files.fingerprint})
         return self.record.target.compare(target, reads_states=self.network.config.reads_hidden_states)
+
+
+def stored_config(network: Drafter, record: Record, layout: CheckpointLayout | None = None) -> dict[str, Any]:
+    """Return the contents of a drafter's `config.json`. Only a checkpoint has a `layout`."""
+    config = {"drafter": network.config.model_dump(), **record.model_dump()}
+    return config | {"checkpoint": layout.model_dump()} if layout else config
 
 
 def finished_settings(folder: Path) -> dict[str, Any] | None:

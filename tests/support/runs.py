@@ -16,6 +16,7 @@ from safetensors.torch import load_file
 from drafthead.configs.methods import METHODS
 from drafthead.data.shards import DataFolder
 from drafthead.train.trainer import Trainer
+from drafthead.train.validation import Validation
 
 ROOT = Path(__file__).resolve().parents[2]
 # The overrides for each way of training, by name.
@@ -95,7 +96,9 @@ def assert_same_training(output, other_output):
     validation_differs = []
     for line, other_line in zip(curve(output), curve(other_output), strict=True):
         # These figures count tokens, so they are equal or differ by a whole token.
-        counted = [key for key in line if key.startswith("validation/") and key != "validation/kl"]
+        counted = [
+            key for key in line if key.startswith("validation/") and key not in ("validation/kl", "validation/loss")
+        ]
         if counted:
             validation_differs.append([line.pop(key) for key in counted] != [other_line.pop(key) for key in counted])
         assert line == pytest.approx(other_line, rel=1e-3, abs=1e-6)
@@ -115,6 +118,15 @@ def edit_json(path, **changes):
     """Change keys of a JSON file. A value of `...` removes its key."""
     values = json.loads(path.read_text()) | changes
     path.write_text(json.dumps({key: value for key, value in values.items() if value is not ...}))
+
+
+def fake_validation(monkeypatch, rounds_at):
+    """Make each validation find one document, whose rounds `rounds_at` returns for the step."""
+
+    def validation(trainer):
+        return Validation([rounds_at(trainer.position.step)], [[0.0] * trainer.depth], [[1] * trainer.depth])
+
+    monkeypatch.setattr(Trainer, "validation", validation)
 
 
 class Killed(BaseException):

@@ -19,7 +19,18 @@ from drafthead.models.target.model import Target
 from drafthead.run_dir import locked
 from drafthead.train import checkpoints
 from drafthead.train.trainer import Trainer
-from support.runs import ROOT, Killed, at_step, contents, dying_at, last_weights, launcher, metrics, python
+from support.runs import (
+    ROOT,
+    Killed,
+    at_step,
+    contents,
+    dying_at,
+    fake_validation,
+    last_weights,
+    launcher,
+    metrics,
+    python,
+)
 
 
 @pytest.fixture
@@ -87,7 +98,7 @@ def test_a_kill_while_saving_resumes_from_the_checkpoint_before(train, tmp_path,
 @pytest.mark.parametrize(("number", "step"), [(signal.SIGTERM, 2), (signal.SIGINT, 5)])
 def test_a_signal_saves_the_step_and_changes_nothing(command, tmp_path, monkeypatch, number, step):
     # Acceptance falls with each step, so a validation out of turn would pick another checkpoint.
-    monkeypatch.setattr(Trainer, "validation_rounds", lambda trainer: [[1] + [0] * trainer.position.step])
+    fake_validation(monkeypatch, lambda step: [1] + [0] * step)
     command("train", f"output={tmp_path / 'calm'}")
     with at_step(step, lambda: signal.raise_signal(number)):
         stopped = command("train")
@@ -211,14 +222,16 @@ def test_running_out_of_memory_names_the_cure_of_its_stage(command, tmp_path, mo
 
 @pytest.mark.slow
 def test_weights_that_are_not_finite_never_replace_a_checkpoint(command, tmp_path, monkeypatch):
-    monkeypatch.setattr("drafthead.train.trainer.learning_rate", lambda step, *_: 1e-3 if step < 6 else float("inf"))
+    monkeypatch.setattr(
+        "drafthead.train.schedule.Schedule.learning_rate", lambda _, step: 1e-3 if step < 6 else float("inf")
+    )
     assert "weights are not finite at step 6" in command("train").err
     assert all(weight.isfinite().all() for weight in last_weights(tmp_path / "run").values())
 
 
 @pytest.mark.slow
 def test_old_checkpoints_are_pruned_but_for_the_best(command, tmp_path, monkeypatch):
-    monkeypatch.setattr(Trainer, "validation_rounds", lambda trainer: [[1 if trainer.position.step == 2 else 0]])
+    fake_validation(monkeypatch, lambda step: [1 if step == 2 else 0])
     with dying_at(8):
         command("train", "train.save_every=1", "train.keep_checkpoints=3", "train.max_steps=9")
     assert saved_steps(tmp_path / "run") == [2, 5, 6, 7]

@@ -1,4 +1,4 @@
-"""The learning rate's schedule, and Muon: its steps, and how the ranks share its work."""
+"""Muon: its steps, and how the ranks share its work."""
 
 import copy
 
@@ -11,20 +11,11 @@ from drafthead.train.optimizer import (
     MUON_RATE,
     Optimizer,
     assign_matrices,
-    learning_rate,
     muon_flops,
     set_learning_rate,
 )
 
 EAGLE3_ONLY = pytest.mark.parametrize("method", ["eagle3"], indirect=True)
-
-
-def test_the_rate_warms_up_then_falls_and_is_never_zero():
-    rates = [learning_rate(step, 20, TrainSettings(learning_rate=2, warmup=0.2)) for step in range(1, 21)]
-    assert rates[:4] == pytest.approx([0.5, 1, 1.5, 2])
-    assert rates[4:] == sorted(rates[4:], reverse=True)
-    assert 0 < rates[-1] < 0.2
-    assert learning_rate(1, 1, TrainSettings(learning_rate=2, warmup=0)) == 2
 
 
 @pytest.mark.parametrize("any_drafter", ["eagle3"], indirect=True)

@@ -23,6 +23,7 @@ from support.runs import (
     at_step,
     curve,
     dying_at,
+    fake_validation,
     in_one_launch,
     last_weights,
     metrics,
@@ -53,7 +54,7 @@ def finished_trainers(monkeypatch):
 def fake_validations(monkeypatch, accepted):
     """Make each validation in turn find a single round, which accepts that many drafts."""
     remaining = iter(accepted)
-    monkeypatch.setattr(Trainer, "validation_rounds", lambda _: [[next(remaining)]])
+    fake_validation(monkeypatch, lambda _: [next(remaining)])
 
 
 @pytest.mark.slow
@@ -128,7 +129,9 @@ def test_if_the_best_checkpoint_is_deleted_the_latest_takes_its_place(train, tmp
 
 
 def test_a_non_finite_loss_stops_and_keeps_the_last_checkpoint(train, tmp_path, monkeypatch):
-    monkeypatch.setattr("drafthead.train.trainer.learning_rate", lambda step, *_: 1e-3 if step < 4 else float("inf"))
+    monkeypatch.setattr(
+        "drafthead.train.schedule.Schedule.learning_rate", lambda _, step: 1e-3 if step < 4 else float("inf")
+    )
     with pytest.raises(CheckError, match="not finite at step 5"):
         train()
     assert all(weight.isfinite().all() for weight in last_weights(tmp_path / "run").values())
