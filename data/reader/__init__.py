@@ -4,8 +4,9 @@ A source goes through three steps, each with its own modules:
 
 1. `paths` lists its files.
 2. `files` reads their records, through `json_records`, `csv_records` or `arrow_records`.
-3. `schemas` turns a record into a conversation, after `columns` has applied the user's column names. It tells the
-   layouts of records apart, and `messages` reads each message of a chat: its role, its parts and its tool calls.
+3. `rows` turns a record into a conversation. `columns` applies the user's column names, and `apis` brings a logged
+   request into OpenAI's chat shape. `schemas` tells the layouts of records apart, and `messages` reads each message of
+   a chat: its role, its parts and its tool calls.
 
 A run keeps what it has read. So if a change makes the same file read differently, raise `CACHE_VERSION` in
 `data/splits/source_cache.py`.
@@ -13,8 +14,9 @@ A run keeps what it has read. So if a change makes the same file read differentl
 
 import logging
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 from drafthead.configs.sections.base import without_secret
 from drafthead.configs.sections.data import SourceSettings
@@ -22,10 +24,10 @@ from drafthead.data.chat.conversation import Conversation
 from drafthead.data.reader.column_hints import as_override, guess_columns
 from drafthead.data.reader.columns import Columns
 from drafthead.data.reader.files import numbered_rows, read_records
-from drafthead.data.reader.media import count_media, describe_media, without_placeholders
+from drafthead.data.reader.media import describe_media
 from drafthead.data.reader.paths import list_source
-from drafthead.data.reader.schemas import as_record, is_chat, to_conversation
-from drafthead.data.reader.unusable import BAD_ROLE, BLANK_PROMPT, CURES, NO_LAYOUT, NOT_TEXT, Gap, Unusable
+from drafthead.data.reader.rows import RowReader
+from drafthead.data.reader.unusable import BAD_ROLE, CURES, NO_LAYOUT, NOT_TEXT, Gap, UnappliedField, Unusable
 from drafthead.data.reader.values import is_blank
 from drafthead.data.skipped import Skipped
 from drafthead.errors import InputError, join_names
@@ -42,11 +44,11 @@ FILES_NAMED = 5  # in one warning
 _log = logging.getLogger(__name__)
 
 
-def read_conversations(path: str | Path) -> list[Conversation]:
+def read_conversations(path: str | Path, template_args: Mapping[str, Any] | None = None) -> list[Conversation]:
     """Return all conversations of a file of prompts to measure on, and log a warning about unusable rows."""
     source = SourceSettings.model_construct(path=without_secret(str(path)))
     skipped = Skipped()
-    conversations = list(stream_conversations(source, skipped, in_recipe=False))
+    conversations = list(stream_conversations(source, skipped, in_recipe=False, template_args=template_args))
     if skipped.counts:
         _log.warning("Left out: %s.", skipped)
     if skipped.media:
@@ -55,40 +57,49 @@ def read_conversations(path: str | Path) -> list[Conversation]:
 
 
 def stream_conversations(
-    source: SourceSettings, skipped: Skipped, max_unusable: float = MAX_UNUSABLE, in_recipe: bool = True
+    source: SourceSettings,
+    skipped: Skipped,
+    max_unusable: float = MAX_UNUSABLE,
+    in_recipe: bool = True,
+    *,
+    template_args: Mapping[str, Any] | None = None,
+    asks_plain_text: bool = False,
 ) -> Iterator[Conversation]:
     """Yield a source's conversations in its own order, and count its unusable rows and its media in `skipped`.
 
     If their share is above `max_unusable` at the source's end or its `limit`, InputError is raised. Its cure names
-    recipe keys only if the source is `in_recipe`.
+    recipe keys only if the source is `in_recipe`. A row that asks for other `template_args` than these is unusable.
+    `asks_plain_text` says that the target will answer a plain text, which therefore must not be rendered already.
     """
-    columns = Columns(source.columns)
+    reader = RowReader(Columns(source.columns), template_args or {}, asks_plain_text)
+    remarks = Skipped()
     gap = Gap(source.path)
     tally = _Tally(source, max_unusable)
-    for place, record in _source_records(source, columns, gap):
+    for place, record in _source_records(source, reader, gap):
         if _is_blank_record(record):
             continue
         try:
             if isinstance(record, Unusable):
                 raise record
-            renamed = columns.apply(record)
-            conversation = to_conversation(renamed, origin=place)
-            media = count_media(renamed)
-            conversation = without_placeholders(conversation, media)
+            row = reader.read(record, origin=place)
         except Unusable as error:
             skipped.add(error.reason, place)
-            tally.add_unusable(error.reason, place, record)
+            tally.add_unusable(error, place, record)
             if tally.is_hopeless():
                 break
         else:
             tally.num_usable += 1
-            skipped.media.update(media)
+            skipped.media.update(row.media)
+            for remark in row.remarks:
+                remarks.add(remark, place)
             gap.close(place)
-            yield conversation
+            yield row.conversation
             if tally.num_usable == source.limit:
                 break
     tally.require_enough_usable(in_recipe)
-    for path in sorted(columns.unseen_paths):
+    for remark, count in remarks.counts.items():
+        _log.warning("In %s (first at %s), %s.", count_of(count, "row"), remarks.places[remark][0], remark)
+    for path in sorted(reader.columns.unseen_paths):
         _log.warning("No row of %s has `%s`, which `columns` names.", source.path, path)
 
 
@@ -100,11 +111,11 @@ class _Tally:
         self._source = source
         self._max_unusable = max_unusable
         self._unusable: Counter[str] = Counter()
-        self._first_examples: dict[str, tuple[str, object]] = {}  # a place and a record for each reason
+        self._first_examples: dict[str, tuple[Unusable, str, object]] = {}  # with a place and a record, by reason
 
-    def add_unusable(self, reason: str, place: str, record: object) -> None:
-        self._unusable[reason] += 1
-        self._first_examples.setdefault(reason, (place, record))
+    def add_unusable(self, error: Unusable, place: str, record: object) -> None:
+        self._unusable[error.reason] += 1
+        self._first_examples.setdefault(error.reason, (error, place, record))
 
     def is_hopeless(self) -> bool:
         """Return whether so many rows are unusable that the rest of the source is not worth reading."""
@@ -124,27 +135,18 @@ class _Tally:
         if self.num_usable and num_unusable / num_rows <= self._max_unusable:
             return
         reason, count = self._unusable.most_common(1)[0]
-        place, record = self._first_examples[reason]
+        error, place, record = self._first_examples[reason]
         cause = f"{place}: {reason}. Of {count_of(num_rows, 'row')} read from {path}, {num_unusable} cannot be used"
         if len(self._unusable) > 1:
             cause += f", {count} of them for this reason"
-        cure = _cure(reason, record, in_recipe)
+        cure = error.cure if isinstance(error, UnappliedField) else _cure(reason, record, in_recipe)
         if in_recipe and self.num_usable:
             cure += " To go on without such rows, raise data.max_unusable."
         raise InputError(cause, cure)
 
 
-def _source_records(source: SourceSettings, columns: Columns, gap: Gap) -> Iterator[tuple[str, object]]:
+def _source_records(source: SourceSettings, reader: RowReader, gap: Gap) -> Iterator[tuple[str, object]]:
     """Yield the place and the record of each row in the source's files, or in its hub dataset."""
-
-    def is_record(value: object) -> bool:
-        """Return whether a JSON value is meant as one record, even a faulty one, rather than wrapping many."""
-        try:
-            to_conversation(columns.apply(value))
-        except Unusable as error:
-            return error.reason == BLANK_PROMPT or any(map(is_chat, as_record(value).values()))
-        return True
-
     files, unread_files = list_source(source)
     _warn_of_unread(unread_files)
     if not files:
@@ -154,8 +156,9 @@ def _source_records(source: SourceSettings, columns: Columns, gap: Gap) -> Itera
         return
     # In a folder or a glob, `split` has chosen the files. In a single JSON file, it chooses the array.
     split = source.split if files == [user_path(source.path)] else None
+    header_names = reader.columns.header_names
     for file in files:
-        yield from read_records(file, header_names=columns.header_names, is_record=is_record, split=split, gap=gap)
+        yield from read_records(file, header_names=header_names, is_record=reader.is_record, split=split, gap=gap)
 
 
 def _warn_of_unread(reasons: dict[Path, str]) -> None:
@@ -178,7 +181,9 @@ def _cure(reason: str, record: object, in_recipe: bool) -> str:
     if not guess:
         return CURES[reason]
     try:
-        to_conversation(Columns(guess).apply(record))
+        RowReader(Columns(guess), template_args={}).read(record)
+    except UnappliedField:  # the guess has found a request, whose fields are judged once it is followed
+        pass
     except Unusable:
         return CURES[reason]
     if in_recipe:

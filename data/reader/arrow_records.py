@@ -24,12 +24,12 @@ BATCH_ROWS = 256
 PARQUET_BUFFER_BYTES = 1 << 20  # without a buffer, a whole row group would be read at once
 
 
-def parquet_rows(path: Path, file: IO[bytes], is_gzipped: bool) -> Iterator[object]:
+def parquet_rows(path: Path, file: IO[bytes], is_packed: bool) -> Iterator[object]:
     """Yield the rows of an open Parquet file."""
-    if is_gzipped:  # Parquet is read from its end, which a gzip stream cannot seek to
+    if is_packed:  # Parquet is read from its end, which a compressed stream cannot seek to
         with tempfile.TemporaryFile() as unpacked:
             shutil.copyfileobj(file, unpacked)
-            yield from parquet_rows(path, unpacked, is_gzipped=False)
+            yield from parquet_rows(path, unpacked, is_packed=False)
         return
     with _reporting_damage(path):
         parquet = pq.ParquetFile(file, buffer_size=PARQUET_BUFFER_BYTES, pre_buffer=False)

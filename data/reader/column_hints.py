@@ -9,19 +9,28 @@ import yaml
 
 from drafthead.data.reader.columns import value_at
 from drafthead.data.reader.messages import CONTENT_KEYS, ROLE_KEYS, ROLES
+from drafthead.data.reader.schemas import SYSTEM_KEYS
 from drafthead.data.reader.values import decoded
 
 KeyPath = tuple[str, ...]
 MAX_DEPTH = 6
 _PROMPT_NAME = re.compile(r"user|human|prompt|quest|instruct|query|input|request|^(q|src|source)$", re.I)
 _ANSWER_NAME = re.compile(r"bot|assist|gpt|answer|respon|reply|output|complet|chosen|best|^(a|tgt|target)$", re.I)
+_SYSTEM_NAME = re.compile(r"^sys(tem)?([\W_]|$)|^system(prompt|message|instruction)|^preamble$", re.I)
 _LABEL_NAME = re.compile(r"(^|[\W_])(id|idx|uuid|url|date|time|name|lang|type|task|category|system|tags?)$", re.I)
 
 
 def guess_columns(record: object) -> dict[str, str]:
     """Return `columns` that may read this record, or an empty mapping if nothing in it could be a prompt."""
     texts = dict(_texts_by_path(record, path=(), depth=MAX_DEPTH))
-    return _guess_messages(record, texts) or _guess_prompt_and_response(record, texts)
+    system_paths = [path for path in texts if _SYSTEM_NAME.search(path[-1])]
+    texts = {path: text for path, text in texts.items() if path not in system_paths}
+    columns = _guess_messages(record, texts) or _guess_prompt_and_response(record, texts)
+    for path in system_paths:
+        is_label = _LABEL_NAME.search(path[-1]) or path[-1].lower() == "system_fingerprint"
+        if columns and not is_label and path[-1].lower() not in SYSTEM_KEYS:  # a conventional name needs no entry
+            return columns | {"system": ".".join(path)}
+    return columns
 
 
 def as_override(columns: Mapping[str, str]) -> str:

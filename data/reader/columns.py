@@ -5,8 +5,9 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from drafthead.data.reader.schemas import ANSWER_KEYS, LAYOUT_KEYS, LIST_KEYS, as_record
-from drafthead.data.reader.values import Record, decoded, first_present, with_lowercase_keys
+from drafthead.data.reader.apis import REQUEST_FIELDS
+from drafthead.data.reader.schemas import ANSWER_KEYS, LAYOUT_KEYS, LIST_KEYS, SYSTEM_KEYS, as_record
+from drafthead.data.reader.values import Record, as_object, decoded, first_present, with_lowercase_keys
 from drafthead.errors import InputError
 
 COLUMNS = ("prompt", "input", "response", "messages", "role", "content", "text", "system", "tools", "task", "style")
@@ -30,20 +31,22 @@ class Columns:
         # The paths that no record has had so far.
         self.unseen_paths = set(self._record_paths.values())
         # The names by which a table's header is told from its title.
-        self.header_names = {*LAYOUT_KEYS, *self.unseen_paths}
+        self.header_names = {*LAYOUT_KEYS, "role", "custom_id", *self.unseen_paths}
         self.header_names.update(path.partition(".")[0] for path in self.unseen_paths)
+        self.names_the_prompt = not paths.keys().isdisjoint(("prompt", "input", "messages", "text"))
 
-    def apply(self, value: object) -> object:
-        """Return the record with the named columns under their conventional keys."""
+    def apply(self, value: object, record: Record) -> Record:
+        """Return a row's record with the named columns of the whole row, `value`, under their conventional keys."""
         if not self._record_paths and not self._message_paths:
-            return value
-        record = as_record(value)
+            return record
         mapped = _values_at(value, self._record_paths)
         self.unseen_paths.difference_update(self._record_paths[key] for key in mapped)
         lacks_a_column = len(mapped) < len(self._record_paths)
         if lacks_a_column and "messages" not in self._record_paths and first_present(record, *LIST_KEYS):
-            return value  # another source's chat, which happens to have one of the names
+            return record  # another source's chat, which happens to have one of the names
         overridden = _overridden_keys(mapped)
+        for key in mapped.keys() & {"prompt", "messages"}:
+            record = record | _fields_beside(value, self._record_paths[key])
         if isinstance(mapped.get("prompt"), list):
             mapped["turns"] = mapped.pop("prompt")
         record = {key: part for key, part in record.items() if key not in overridden} | mapped
@@ -99,6 +102,18 @@ def _values_at(value: object, paths: Mapping[str, str]) -> Record:
     """Return the value at each path under that path's key, without the paths that lead nowhere."""
     values = {key: value_at(value, path) for key, path in paths.items()}
     return {key: part for key, part in values.items() if part is not _ABSENT}
+
+
+def _fields_beside(value: object, path: str) -> Record:
+    """Return the fields of a request, such as its tools, that stand beside the prompt or the messages at a path."""
+    parent, _, name = path.rpartition(".")
+    fields = as_object(value_at(value, parent))
+    for key, part in as_record(value).items():  # a table flattens a request into columns such as `body.tools`
+        if key.startswith(f"{parent}."):
+            fields[key.removeprefix(f"{parent}.")] = part
+    if name == "input" and first_present(fields, "instructions"):  # the system prompt of OpenAI's Responses
+        fields["system"] = fields["instructions"]
+    return {key: part for key, part in fields.items() if key in REQUEST_FIELDS or key in SYSTEM_KEYS}
 
 
 def _overridden_keys(mapped: Record) -> set[str]:

@@ -37,9 +37,7 @@ def csv_records(lines: Lines, header_names: Collection[str]) -> Iterator[tuple[i
 
     `header_names` are the lowercase column names that give the header away.
     """
-    csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_RECORD))
-    candidates = [_find_header(lines, separator, header_names) for separator in SEPARATORS]
-    header = max(candidates, key=lambda candidate: (candidate.has_expected_name, candidate.num_columns))
+    header = _likeliest_header(lines, header_names)
     keys = _distinct_keys(header.row.cells)
     for line_number, cells in _rows(_LineFeed(lines, lines), header.separator):
         is_repeated_header = bool(cells) and cells == header.row.cells  # as in files that were joined
@@ -53,10 +51,34 @@ def csv_records(lines: Lines, header_names: Collection[str]) -> Iterator[tuple[i
             yield line_number, dict(zip_longest(keys, cells[: len(keys)], fillvalue=""))
 
 
+def is_table(lines: Lines, header_names: Collection[str]) -> bool:
+    """Return whether a text file holds a table, as spreadsheets save one, rather than a prompt on each line."""
+    header = _likeliest_header(lines, header_names)
+    if not header.has_expected_name:  # prompts often hold commas, but seldom the same number of tabs
+        header = _find_header(lines, "\t", header_names)
+    rows = _head_rows(lines, header.separator)
+    if header.num_columns < 2:
+        return header.has_expected_name and header.row == rows[0]
+    rows = [row for row in rows if row.line_number >= header.row.line_number]
+    num_full_rows = sum(len(row.cells) == len(header.row.cells) for row in rows)
+    is_header_first = header.has_expected_name and header.row.line_number == 1
+    return is_header_first or (_filled_width(header.row) > 1 and num_full_rows > max(1, len(rows) / 2))
+
+
+def _likeliest_header(lines: Lines, header_names: Collection[str]) -> _Header:
+    csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_RECORD))
+    candidates = [_find_header(lines, separator, header_names) for separator in SEPARATORS]
+    return max(candidates, key=lambda candidate: (candidate.has_expected_name, candidate.num_columns))
+
+
+def _head_rows(lines: Lines, separator: str) -> list[_Row]:
+    feed = _LineFeed(lines, enumerate(lines.head, 1))
+    return [row for row in _rows(feed, separator) if row.cells]
+
+
 def _find_header(lines: Lines, separator: str, header_names: Collection[str]) -> _Header:
     """Return the likeliest header among the file's first lines, when they are split at this separator."""
-    feed = _LineFeed(lines, enumerate(lines.head, 1))
-    rows = [row for row in _rows(feed, separator) if row.cells]
+    rows = _head_rows(lines, separator)
     named_rows = [row for row in rows[:MAX_TITLE_ROWS] if _names_columns(row, header_names)]
     if named_rows:
         widest = max(named_rows, key=_filled_width)
@@ -77,7 +99,7 @@ def _names_columns(row: _Row, header_names: Collection[str]) -> bool:
 
 def _filled_width(row: _Row) -> int:
     """Return the number of cells up to the last that is not empty."""
-    return max(position for position, cell in enumerate(row.cells, 1) if cell)
+    return max((position for position, cell in enumerate(row.cells, 1) if cell), default=0)
 
 
 def _distinct_keys(names: list[str]) -> list[str]:

@@ -1,16 +1,18 @@
 """Open a data file, tell its format, and read its records, each with its place: the file and the line or row."""
 
+import bz2
 import gzip
 import io
 import json
+import lzma
 import re
 import zlib
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
-from drafthead.data.reader.csv_records import csv_records
+from drafthead.data.reader.csv_records import csv_records, is_table
 from drafthead.data.reader.json_records import IsRecord, json_records
 from drafthead.data.reader.lines import Lines, is_garbled
 from drafthead.data.reader.paths import format_suffix
@@ -19,20 +21,30 @@ from drafthead.errors import InputError, first_line
 from drafthead.files import open_bytes, unreadable_file_error
 
 # How files begin. Only CSV, TSV and text files are told by their names.
-_GZIP_MAGIC = b"\x1f\x8b"
 _PARQUET_MAGIC = b"PAR1"
 _ARROW_STREAM_MAGIC = b"\xff\xff\xff\xff"
 _UNSUPPORTED_MAGIC = (
     b"PK\x03\x04",  # zip and xlsx
-    b"\x28\xb5\x2f\xfd",  # Zstandard
-    b"\xfd7zX",  # xz
-    b"BZh9",  # bzip2
     b"\xd0\xcf\x11\xe0",  # xls and doc
     b"%PDF",
     b"ARROW1",  # Feather
 )
 _LFS_POINTER = "version https://git-lfs"
 _JSON_START = re.compile(r'\s*(\{\s*"[^"\n]*"\s*:|\[\s*[\[{"])')
+
+
+def _open_zstandard(file: IO[bytes]) -> IO[bytes]:
+    import pyarrow as pa  # type: ignore[import-untyped]
+
+    return io.BufferedReader(pa.CompressedInputStream(file, "zstd"))
+
+
+_UNPACKERS: dict[bytes, Callable[[IO[bytes]], Any]] = {
+    b"\x1f\x8b": gzip.open,
+    b"\x28\xb5\x2f\xfd": _open_zstandard,
+    b"\xfd7zX": lzma.open,
+    b"BZh": bz2.open,
+}
 
 
 def read_records(
@@ -46,9 +58,9 @@ def read_records(
     try:
         with ExitStack() as stack:
             file: Any = stack.enter_context(open_bytes(path))
-            is_gzipped = file.peek(2).startswith(_GZIP_MAGIC)
-            if is_gzipped:
-                file = stack.enter_context(gzip.open(file))
+            unpack = next((unpack for magic, unpack in _UNPACKERS.items() if file.peek(4).startswith(magic)), None)
+            if unpack:
+                file = stack.enter_context(unpack(file))
             magic = file.peek(8)[:8]
             if magic.startswith(_UNSUPPORTED_MAGIC):
                 raise InputError(f"{path} is in a format that is not read", "Unpack it, or export it as CSV or JSONL.")
@@ -56,14 +68,14 @@ def read_records(
                 from drafthead.data.reader.arrow_records import arrow_rows, parquet_rows
 
                 is_parquet = magic.startswith(_PARQUET_MAGIC)
-                rows = parquet_rows(path, file, is_gzipped) if is_parquet else arrow_rows(path, file)
+                rows = parquet_rows(path, file, is_packed=bool(unpack)) if is_parquet else arrow_rows(path, file)
                 yield from numbered_rows(str(path), rows, gap)
                 return
             text = io.TextIOWrapper(file, encoding=json.detect_encoding(magic), errors="surrogateescape")
             lines = Lines(path, stack.enter_context(text), gap)
             for line_number, record in _text_records(lines, header_names, is_record, split):
                 yield lines.place(line_number), record
-    except (OSError, EOFError, zlib.error, UnicodeError) as error:
+    except (OSError, EOFError, zlib.error, lzma.LZMAError, UnicodeError) as error:
         raise unreadable_file_error(path, first_line(error)) from None
 
 
@@ -83,7 +95,7 @@ def _text_records(
     suffix = format_suffix(lines.path)
     if suffix not in (".csv", ".tsv", ".txt") or _JSON_START.match(beginning):
         return json_records(lines, is_record, split)
-    if suffix == ".txt":
+    if suffix == ".txt" and not is_table(lines, header_names):
         return _plain_text_records(lines)
     return csv_records(lines, header_names)
 

@@ -5,8 +5,17 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from drafthead.data.chat.conversation import Message, ToolCall
-from drafthead.data.reader.unusable import BAD_ROLE, BAD_TOOL, NOT_TEXT, Unusable
-from drafthead.data.reader.values import Record, as_json, as_text, decoded, first_present, is_blank, with_lowercase_keys
+from drafthead.data.reader.unusable import BAD_ROLE, BAD_TOOL, NOT_TEXT, Unusable, builtin_tool_error
+from drafthead.data.reader.values import (
+    Record,
+    as_json,
+    as_list,
+    as_text,
+    decoded,
+    first_present,
+    is_blank,
+    with_lowercase_keys,
+)
 
 ROLE_KEYS = ("role", "from")
 CONTENT_KEYS = ("content", "value", "text")
@@ -37,10 +46,9 @@ def read_messages(items: list[Any]) -> list[Message]:
     messages: list[Message] = []
     for item in map(decoded, items):
         fields = with_lowercase_keys(item) if isinstance(item, dict) else {}
-        spelling = _spelt_role(fields)
-        if spelling not in ROLES:
+        role = role_of(fields)
+        if role is None:
             raise Unusable(BAD_ROLE)
-        role = ROLES[spelling]
         message = _read_message(role, fields)
         if role == "call" and messages and messages[-1].role == "assistant":  # ShareGPT splits such a turn
             previous = messages.pop()
@@ -51,10 +59,10 @@ def read_messages(items: list[Any]) -> list[Message]:
 
 def read_tools(value: object) -> str:
     """Return tool definitions as a JSON list in OpenAI's shape, or "" if there are none."""
-    if value in (None, "null"):
-        return ""
     tools = []
-    for entry in _as_list(value):
+    for entry in as_list(value):
+        if _is_builtin_tool(entry):
+            raise builtin_tool_error()
         function = {key: part for key, part in _unwrap_function(entry).items() if key != "type"}
         if "parameters" in function:
             function["parameters"] = decoded(function["parameters"])
@@ -62,21 +70,29 @@ def read_tools(value: object) -> str:
     return as_json(tools) if tools else ""
 
 
+def read_call(entry: Any) -> ToolCall:
+    """Return a tool call, with or without OpenAI's wrapping."""
+    function = _unwrap_function(entry)
+    arguments = _read_arguments(first_present(function, "arguments", "parameters", "args"))
+    return ToolCall(name=as_text(function["name"]), arguments=arguments, id=as_text(entry.get("id")))
+
+
+def role_of(fields: Record) -> str | None:
+    """Return the role of a message whose keys are in lower case, or None if it has no known one."""
+    return ROLES.get(str(first_present(fields, *ROLE_KEYS)).strip().lower())
+
+
 def media_of(fields: Record) -> list[str]:
     """Return the kind of each medium that is dropped from a message, whose keys are in lower case."""
     content = first_present(fields, *CONTENT_KEYS)
     parts = content if isinstance(content, list) else []
-    if ROLES.get(_spelt_role(fields)) == "tool":
+    if role_of(fields) == "tool":
         parts = list(filter(_is_media_part, parts))
     media = [medium for medium in map(_medium_of, parts) if medium]
     images = fields.get("images")  # as Ollama keeps them
     if isinstance(images, list):
         media += ["image"] * len(images)
     return media
-
-
-def _spelt_role(fields: Record) -> str:
-    return as_text(first_present(fields, *ROLE_KEYS)).strip().lower()
 
 
 def _medium_of(part: object) -> str | None:
@@ -94,14 +110,14 @@ def _read_message(role: str, fields: Record) -> Message:
         return Message(role, result, tool_call_id=as_text(fields.get("tool_call_id")), name=as_text(fields.get("name")))
     if role in ("system", "user"):
         return Message(role, _read_content(raw_content).text)
-    content = _Content("", "", calls=_as_list(raw_content)) if role == "call" else _read_content(raw_content)
-    calls = content.calls + _as_list(first_present(fields, "tool_calls", "function_call"))
+    content = _Content("", "", calls=as_list(raw_content)) if role == "call" else _read_content(raw_content)
+    calls = content.calls + as_list(first_present(fields, "tool_calls", "function_call"))
     reasoning = _read_content(first_present(fields, "reasoning_content", "reasoning", "thinking")).text
     return Message(
         "assistant",
         content.text,
         reasoning=reasoning or content.reasoning,
-        tool_calls=tuple(map(_read_call, calls)),
+        tool_calls=tuple(map(read_call, calls)),
         context_only=fields.get("weight") == 0 or fields.get("loss") == 0,
     )
 
@@ -143,7 +159,7 @@ def _read_content(content: object) -> _Content:
         if part_type in ("reasoning", "thinking"):
             reasonings.append(as_text(value))
         elif part_type in ("tool_call", "function_call"):
-            calls += _as_list(value or part)
+            calls += as_list(value or part)
         elif part_type.endswith(("text", "value", "refusal")):
             texts.append(as_text(value))
         elif not _medium_of(part):
@@ -161,16 +177,6 @@ def _join_lines(texts: list[str]) -> str:
     return "\n".join(text for text in texts if text)
 
 
-def _as_list(value: object) -> list[Any]:
-    """Return the entries of a value that holds none, one or a list of them, possibly as JSON text."""
-    value = decoded(value)
-    if is_blank(value):
-        return []
-    if isinstance(value, list):
-        return [decoded(item) for item in value]
-    return [value]
-
-
 def _unwrap_function(entry: object) -> Record:
     """Return the function of a call or a definition, with or without OpenAI's wrapping."""
     function = decoded(entry.get("function") or entry) if isinstance(entry, dict) else None
@@ -179,10 +185,10 @@ def _unwrap_function(entry: object) -> Record:
     return function
 
 
-def _read_call(entry: Any) -> ToolCall:
-    function = _unwrap_function(entry)
-    arguments = _read_arguments(first_present(function, "arguments", "parameters", "args"))
-    return ToolCall(name=as_text(function["name"]), arguments=arguments, id=as_text(entry.get("id")))
+def _is_builtin_tool(entry: object) -> bool:
+    if not isinstance(entry, dict) or entry.get("type") in (None, "function"):
+        return False
+    return entry.keys().isdisjoint(("function", "parameters"))
 
 
 def _read_arguments(arguments: object) -> str:

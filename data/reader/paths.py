@@ -22,12 +22,14 @@ _OTHER_SPLIT = "not of the train split"
 _DESCRIPTION_NAME = re.compile(
     r"(readme|licen[cs]e|notice|changelog|citation|requirements)(\.(txt|md|rst|cff))?|dataset_(infos?|dict)\.json", re.I
 )
+# What a log's rotation adds to its name, as in `app.jsonl.2.gz` and `app.jsonl-2026-01-31.zst`.
+_ROTATION = re.compile(r"([._-]\d[\d_.t:-]*)?(\.(gz|gzip|zst|zstd|xz|bz2))?$")
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
 
 def format_suffix(path: Path) -> str:
-    """Return the lowercase suffix that tells a file's format, such as ".csv" for `a.CSV.gz`."""
-    return Path(path.name.lower().removesuffix(".gz").removesuffix(".gzip")).suffix
+    """Return the lowercase suffix that tells a file's format, such as ".csv" for `a.CSV.1.gz`."""
+    return Path(_ROTATION.sub("", path.name.lower())).suffix
 
 
 def source_name(source: SourceSettings) -> str:

@@ -5,21 +5,32 @@ from itertools import zip_longest
 from typing import Any
 
 from drafthead.data.chat.conversation import STYLES, Conversation, Message
-from drafthead.data.reader.messages import ROLE_KEYS, read_messages, read_tools
-from drafthead.data.reader.unusable import BLANK_PROMPT, NO_LAYOUT, NOT_JSON, NOT_TEXT, Unusable
+from drafthead.data.reader.messages import CONTENT_KEYS, ROLE_KEYS, read_messages, read_tools, role_of
+from drafthead.data.reader.unusable import BLANK_PROMPT, MESSAGE_PER_ROW, NO_LAYOUT, NOT_JSON, NOT_TEXT, Unusable
 from drafthead.data.reader.values import Record, as_json, as_text, decoded, first_present, is_blank, with_lowercase_keys
+
+
+def _spellings(*names: str) -> tuple[str, ...]:
+    """Return names of two words as lowercase keys: from snake case, from camel case, and from a table's header."""
+    return tuple(name.replace(" ", separator) for name in names for separator in ("_", "", " "))
+
 
 # In each of these, an earlier key wins over a later one.
 LIST_KEYS = ("messages", "conversations", "conversation", "turns")
-PROMPT_KEYS = ("instruction", "prompt", "question", "query", "problem", "input")
+_USER_KEYS = _spellings("user prompt", "user message")
+PROMPT_KEYS = ("instruction", "prompt", "question", "query", "problem", *_USER_KEYS, "input")
+SYSTEM_KEYS = ("system", *_spellings("system prompt", "system message"))
 ANSWER_KEYS = ("output", "completion", "response", "solution", "answer")
 LAYOUT_KEYS = (*LIST_KEYS, *PROMPT_KEYS, "text")
+_CONVERSATION_ID_KEYS = _spellings("conversation id", "chat id", "thread id", "session id")
 _UNANSWERED = Message("assistant", "")
 
 
 def to_conversation(value: object, origin: str = "") -> Conversation:
     """Return the conversation that a record holds, or raise `Unusable` with the reason why it holds none."""
     record = as_record(value)
+    if _is_one_message(record):
+        raise Unusable(MESSAGE_PER_ROW)
     is_bare_text = _is_bare_text(record)
     messages = [Message("user", as_text(record["text"]))] if is_bare_text else _layout_messages(record)
     prompts = [message.content for message in messages if message.role == "user"]
@@ -27,9 +38,7 @@ def to_conversation(value: object, origin: str = "") -> Conversation:
         raise Unusable(BLANK_PROMPT)
     if messages[-1].role != "assistant":
         messages += _answer_messages(first_present(record, *ANSWER_KEYS))
-    system = first_present(record, "system", "system_prompt")
-    if system and messages[0].role != "system":
-        messages = read_messages([{"role": "system", "content": system}]) + messages
+    messages = _system_messages(first_present(record, *SYSTEM_KEYS), messages[0]) + messages
     tools = read_tools(first_present(record, "tools", "functions"))
     return Conversation(
         tuple(messages),
@@ -59,6 +68,30 @@ def is_chat(items: object) -> bool:
     return not with_lowercase_keys(items[0]).keys().isdisjoint(ROLE_KEYS)
 
 
+def _is_one_message(record: Record) -> bool:
+    """Return whether a record is a single message of a conversation that goes on in other rows."""
+    role = role_of({"role": first_present(record, *ROLE_KEYS, "speaker", "sender", "author")})
+    if role is None or first_present(record, *LIST_KEYS, *PROMPT_KEYS) is not None:
+        return False
+    is_lone_prompt = role == "user" and "text" in record and record.keys().isdisjoint(_CONVERSATION_ID_KEYS)
+    return not is_lone_prompt and not record.keys().isdisjoint((*CONTENT_KEYS, "message"))
+
+
+def _spans_conversations(items: list[Any]) -> bool:
+    """Return whether a list holds the messages of several conversations, as a table saved as a JSON array does."""
+    ids = {str(first_present(as_record(item), *_CONVERSATION_ID_KEYS)) for item in items}
+    return len(ids - {"None"}) > 1
+
+
+def _system_messages(system: object, first_message: Message) -> list[Message]:
+    """Return the message for a record's system prompt, unless it has none or its first message already holds it."""
+    if not system:
+        return []
+    (message,) = read_messages([{"role": "system", "content": system}])
+    is_repeated = first_message.role == "system" and message.content.strip() in first_message.content
+    return [] if is_repeated else [message]
+
+
 def _is_bare_text(record: Record) -> bool:
     """Return whether `text` is the record's only layout. It often stands beside another, as its rendering."""
     if record.get("text") is None or first_present(record, *LIST_KEYS):
@@ -84,6 +117,8 @@ def _layout_messages(record: Record) -> list[Message]:
     for key in LIST_KEYS:
         items = as_list_of_objects(decoded(record.get(key)))
         if isinstance(items, list) and items:
+            if "turns" in record and _spans_conversations(items):
+                raise Unusable(MESSAGE_PER_ROW)
             is_user_turns = key == "turns" and not is_chat(items)
             return _turn_messages(items, record) if is_user_turns else read_messages(items)
         if isinstance(items, str) and items.lstrip().startswith("["):

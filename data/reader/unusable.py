@@ -20,6 +20,8 @@ NOT_TEXT = "content that is not text"
 BAD_ROLE = "message without a known role"
 BAD_TOOL = "unreadable tool or call"
 TOO_BIG = "too long or too deeply nested"
+MESSAGE_PER_ROW = "one message of a conversation on each row"
+RENDERED = "already rendered by a chat template"
 CURES = {
     NOT_JSON: "Fix or delete that line. A file that is not JSON must end in .csv, .tsv or .txt.",
     NOT_UTF8: 'Save the file as UTF-8 (in a spreadsheet, "CSV UTF-8").',
@@ -30,6 +32,8 @@ CURES = {
     BAD_ROLE: "Give each message a `role`: system, user, assistant or tool.",
     BAD_TOOL: "Write each tool and each call as a JSON object with a `name`.",
     TOO_BIG: f"Keep a record within {MAX_RECORD:,} characters and {MAX_NESTING} levels.",
+    MESSAGE_PER_ROW: "Group the rows by conversation, so that each record has a list of `messages`.",
+    RENDERED: "Give the `messages` that it was rendered from. To learn a `text` as it is, set data.regenerate=false.",
 }
 
 
@@ -39,6 +43,19 @@ class Unusable(Exception):
     def __init__(self, reason: str) -> None:
         super().__init__(reason)
         self.reason = reason
+
+
+class UnappliedField(Unusable):
+    """A request has a field that changes the served prompt, and that cannot be applied. The reason names the field."""
+
+    def __init__(self, field: str, cure: str) -> None:
+        super().__init__(f"`{field}` cannot be applied")
+        self.cure = cure
+
+
+def builtin_tool_error() -> UnappliedField:
+    """Return the error for a tool, such as a web search, whose definition only its vendor's server has."""
+    return UnappliedField("tools", "Only functions are read. Define a built-in tool with a `name` and `parameters`.")
 
 
 @dataclass

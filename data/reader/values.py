@@ -2,6 +2,7 @@
 
 import ast
 import json
+import re
 from contextlib import suppress
 from typing import Any
 
@@ -10,6 +11,7 @@ from drafthead.data.reader.unusable import MAX_NESTING, MAX_RECORD, NOT_TEXT, TO
 
 Record = dict[str, Any]
 MAX_PYTHON_LITERAL = 1_000_000  # characters, as Python's parser takes far more memory than JSON's
+_COUNT = re.compile(r"\d[\d,.'\s]*(e\+?\d+)?", re.I)  # also as a spreadsheet formats it
 
 
 def with_lowercase_keys(record: dict[Any, Any]) -> Record:
@@ -25,6 +27,11 @@ def is_blank(value: object) -> bool:
         return not value
     is_nan = value != value  # which pandas writes for a missing value
     return value is None or is_nan
+
+
+def is_count(value: object) -> bool:
+    """Return whether a value is a number that is not negative, possibly as text."""
+    return isinstance(value, int | float | str) and _COUNT.fullmatch(str(value)) is not None
 
 
 def first_present(record: Record, *keys: str) -> Any:
@@ -63,6 +70,29 @@ def decoded(value: Any) -> Any:
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             return ast.literal_eval(value)
     return value
+
+
+def as_object(value: object) -> Record:
+    """Return the object that a value holds, possibly as JSON text, with lowercase keys. Any other value gives {}."""
+    value = decoded(value)
+    return with_lowercase_keys(value) if isinstance(value, dict) else {}
+
+
+def as_list(value: object) -> list[Any]:
+    """Return the entries of a value that holds none, one or a list of them, possibly as JSON text."""
+    if value in (None, "null"):
+        return []
+    value = decoded(value)
+    if is_blank(value):
+        return []
+    if isinstance(value, list):
+        return [decoded(item) for item in value]
+    return [value]
+
+
+def as_flag(value: object) -> bool | None:
+    """Return the truth value that a field or a table's cell holds, or None if it holds none."""
+    return {"true": True, "false": False}.get(str(value).lower())
 
 
 def _nests_too_deeply(value: object) -> bool:

@@ -1,10 +1,10 @@
 """Hold any number of conversations: their text on disk, and a few numbers for each in memory."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from hashlib import sha256
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -49,11 +49,16 @@ class Pool:
         self.texts = file.given_texts()
 
     @staticmethod
-    def of_sources(settings: DataSettings, skipped: Skipped) -> "Pool":
+    def of_sources(settings: DataSettings, skipped: Skipped, template_args: Mapping[str, Any] | None = None) -> "Pool":
         """Read the recipe's sources, or the seed prompts if it has none. Unusable rows are counted in `skipped`."""
         sources = [source.changed(columns=source.columns or settings.columns) for source in settings.sources]
         sources = sources or [SourceSettings(path=str(SEED_PROMPTS))]
-        streams = [stream_conversations(source, skipped, settings.max_unusable) for source in sources]
+        streams = [
+            stream_conversations(
+                source, skipped, settings.max_unusable, template_args=template_args, asks_plain_text=settings.regenerate
+            )
+            for source in sources
+        ]
         return _build(streams, settings)
 
     @staticmethod

@@ -15,9 +15,10 @@ from hypothesis import strategies as st
 from drafthead.data.chat.conversation import STYLES, Conversation, Message, ToolCall
 from drafthead.data.reader import json_records, lines, read_conversations
 from drafthead.data.reader.column_hints import guess_columns
-from drafthead.data.reader.columns import COLUMNS
-from drafthead.data.reader.schemas import LAYOUT_KEYS, to_conversation
-from drafthead.data.reader.unusable import CURES, Unusable
+from drafthead.data.reader.columns import COLUMNS, Columns
+from drafthead.data.reader.rows import RowReader
+from drafthead.data.reader.schemas import LAYOUT_KEYS
+from drafthead.data.reader.unusable import CURES, UnappliedField, Unusable
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=30)
 letters = st.sampled_from("ab1 ,;|\t\n\"'\\[]{}#/é中😀\u2028")
@@ -110,7 +111,8 @@ def test_records_and_their_lines_do_not_depend_on_where_the_window_ends(folder, 
 
 
 others = "role content type function name arguments tool_calls tools history instances output system style task"
-keys = st.sampled_from([*LAYOUT_KEYS, *others.split()])
+of_apis = "body response choices message contents parts instructions model context tool_choice toolUse input_schema"
+keys = st.sampled_from([*LAYOUT_KEYS, *others.split(), *of_apis.split()])
 anything = st.recursive(
     st.sampled_from([None, 0, 1.5, True, "", "user", "assistant", "tool", "tool_call", "text", "[", "{}", "\ud800"]),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(keys, inner, max_size=4),
@@ -125,9 +127,9 @@ odd_messages = st.builds(
 @given(anything | st.tuples(st.just({"role": "user", "content": "Q"}), odd_messages).map(list))
 def test_any_value_is_a_conversation_or_has_a_reason(record):
     try:
-        conversation = to_conversation(record)
+        conversation = RowReader(Columns({}), template_args={}).read(record).conversation
     except Unusable as error:
-        assert error.reason in CURES
+        assert error.reason in CURES or isinstance(error, UnappliedField)
         assert guess_columns(record).keys() <= set(COLUMNS)
     else:
         assert conversation.messages[-1].role == "assistant"

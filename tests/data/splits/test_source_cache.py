@@ -70,6 +70,13 @@ def test_an_edit_that_keeps_the_size_and_the_time_is_noticed(source, folder):
     assert prompts_of(parsed) == ["z", "b"]
 
 
+def test_other_template_args_admit_other_rows(source, folder):
+    write_jsonl(source, [{"prompt": "a"}, {"prompt": "b", "reasoning_effort": "low"}])
+    first, _ = start(settings_for(source), folder)
+    assert prompts_of(first) == ["a"]
+    assert prompts_of(parse_sources(settings_for(source), folder, {"reasoning_effort": "low"})) == ["a", "b"]
+
+
 def test_a_new_file_in_a_folder_is_noticed(source, folder):
     start(settings_for(source), folder)
     write_jsonl(source.with_name("two.jsonl"), ["e"])
