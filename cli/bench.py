@@ -6,6 +6,7 @@ The test's own modules are imported late, so that `--help` stays quick.
 import math
 import re
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -13,13 +14,16 @@ import typer
 from rich.table import Table
 
 from drafthead.cli import flags
+from drafthead.cli.reporting import Reporter
 from drafthead.cli.terminal import TerminalProgress, console, print_json, safe_text
 from drafthead.configs.loader import read_recipe, shipped_recipes
-from drafthead.configs.sections.target import GenerationSettings
+from drafthead.configs.schema import Recipe
+from drafthead.configs.sections.train import TrackingSettings
 from drafthead.configs.server_url import server_address
 from drafthead.errors import InputError
 from drafthead.files import user_path
 from drafthead.run_dir import RunFolder
+from drafthead.train.wandb_run import RunDefaults
 
 if TYPE_CHECKING:
     from drafthead.eval.bench.comparison import BenchResult
@@ -68,12 +72,14 @@ def bench(
     output: Annotated[
         Path | None, typer.Option(file_okay=False, help="The folder to write the report and each server's result to.")
     ] = None,
+    wandb: flags.Wandb = None,
     as_json: flags.AsJson = False,
 ) -> None:
     """A/B test two OpenAI-compatible servers. Exit with 0 for go, and 1 for no-go or inconclusive."""
     from drafthead.eval.bench.comparison import compare_sides
     from drafthead.eval.bench.report import save_result, summary_json
     from drafthead.eval.report.output_dir import require_replaceable_results
+    from drafthead.train.bench_metrics import log_bench
 
     options = {"baseline": baseline, "candidate": candidate}
     side_options = {side: text for side, text in options.items() if text is not None}
@@ -84,8 +90,11 @@ def bench(
     addresses = {side: server_address(side, text) for side, text in side_options.items() if "://" in text}
     sides = {side: _load_saved_side(side, text) for side, text in side_options.items() if side not in addresses}
 
+    named_recipe = None if recipe is None else _read_named_recipe(recipe)
+    tracking = named_recipe.tracking if named_recipe else TrackingSettings()
+    reporter = Reporter.of(tracking, RunDefaults(job_type="bench", name="bench"), wandb)
     workload_options = flags.passed(
-        generation=None if recipe is None else _read_generation(recipe),
+        generation=named_recipe.generation if named_recipe else None,
         max_new_tokens=max_new_tokens,
         concurrency=None if concurrency is None else _parse_concurrency(concurrency),
         repeats=repeats,
@@ -122,6 +131,7 @@ def bench(
     else:
         _print_figures(result)
         _print_verdict(result, output)
+    reporter.try_to_send(partial(log_bench, result=result), TerminalProgress())
     raise typer.Exit(0 if result.passed else 1)
 
 
@@ -142,14 +152,14 @@ def _load_saved_side(side: str, text: str) -> "SideMeasurement":
     return SideMeasurement.load(path / f"{side}.json" if path.is_dir() else path)
 
 
-def _read_generation(recipe: str) -> GenerationSettings:
-    """Return the sampling settings of a recipe file, a run folder or a shipped recipe."""
+def _read_named_recipe(recipe: str) -> Recipe:
+    """Return the recipe in a file, that of a run folder, or a shipped one."""
     path = user_path(recipe)
     if path.is_dir():
         path = RunFolder.containing(path).recipe
     if not path.exists():
         path = shipped_recipes().get(recipe, path)
-    return read_recipe(path).generation
+    return read_recipe(path)
 
 
 def _parse_concurrency(text: str) -> list[int]:

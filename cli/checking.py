@@ -18,6 +18,7 @@ from drafthead.export.artifact import Artifact
 from drafthead.export.check import CHANGED, check_files, check_target_weights
 from drafthead.export.findings import Finding, error, warning
 from drafthead.export.opening import open_artifact, trained_folder
+from drafthead.export.wandb_reference import downloaded
 from drafthead.models.target.files import TargetFiles
 from drafthead.progress import SILENT, Progress
 from drafthead.run_dir import RunFolder
@@ -72,12 +73,13 @@ def check(
     export_in_run = RunFolder(path).export / engine
     if export_in_run.is_dir():
         path = export_in_run
-    if trained_folder(path):
+    place = downloaded(path)
+    if trained_folder(place):
         problem = f"The drafter is in drafthead's own format, which {spec.title} does not read"
         findings = [error("format", problem, f"Write its export with `drafthead export --engine {engine}`.")]
         return CheckReport(artifact=str(path), engine=engine, passed=False, findings=findings, target=None, probe=None)
 
-    artifact = Artifact(path)
+    artifact = Artifact(place)
     target_files = TargetFiles(target) if target else None
     findings = check_files(artifact, engine, version, target_files)
     exported_for = artifact.manifest.engine if artifact.manifest else engine

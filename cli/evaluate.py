@@ -6,6 +6,7 @@ from pathlib import Path
 
 from drafthead.cli.flags import DraftingFlags
 from drafthead.cli.remote import open_remote_target, server_at, stored_server
+from drafthead.cli.reporting import Reporter
 from drafthead.configs.engines.registry import require_runs_on
 from drafthead.configs.loader import read_recipe, with_flags
 from drafthead.configs.sections.eval import TREE_SIZES, EvalSettings
@@ -30,6 +31,9 @@ from drafthead.models.decoding.tree import require_tree_layers
 from drafthead.models.drafters.checkpoint import TrainedDrafter
 from drafthead.progress import Progress
 from drafthead.run_dir import RunFolder
+from drafthead.train.eval_metrics import evaluation_conditions, log_evaluation
+from drafthead.train.wandb_artifacts import describe_drafter, use_drafter
+from drafthead.train.wandb_run import WandbRun
 from drafthead.wording import count_of
 
 
@@ -251,6 +255,18 @@ def save_results(evaluations: Mapping[str, Evaluation], folder: Path) -> None:
     if ranks.is_first():
         write_report(evaluations, folder)
         write_json(folder / FILE_NAME, results_as_json(evaluations))  # last, as it marks the stage done
+
+
+def report_result(reporter: Reporter, drafter: TrainedDrafter, evaluation: Evaluation, progress: Progress) -> None:
+    """Log one drafter's evaluation to W&B, with what it was measured on. Only the first rank does."""
+
+    def log(run: WandbRun) -> None:
+        run.set_config({"evaluation": evaluation_conditions(evaluation) | {"drafter": describe_drafter(drafter)}})
+        log_evaluation(run, evaluation, share_task_names=reporter.settings.share_task_names)
+        use_drafter(run, drafter)
+
+    if ranks.is_first():
+        reporter.try_to_send(log, progress)
 
 
 def require_acceptance(evaluations: Mapping[str, Evaluation], minimum: float) -> None:

@@ -1,6 +1,7 @@
 """The arguments and flags that several commands take."""
 
 from dataclasses import dataclass
+from difflib import get_close_matches
 from typing import Annotated, Any
 
 import typer
@@ -8,12 +9,15 @@ from typer.core import TyperCommand, TyperOption
 
 from drafthead.configs.engines.registry import ENGINE_SPECS, engine_spec
 from drafthead.configs.loader import shipped_recipes, with_flags
-from drafthead.configs.recipe_yaml import parse_override
+from drafthead.configs.recipe_yaml import parse_override, redacted
 from drafthead.configs.sections.base import MAX_DEPTH, MAX_NODES
 from drafthead.configs.sections.eval import Drafts
 from drafthead.configs.sections.target import GenerationSettings
+from drafthead.configs.sections.train import WandbChoice
+from drafthead.errors import InputError
 
-DRAFTER_HELP = "A run folder, an export, or anyone's checkpoint or small language model."
+DRAFTER_HELP = "A run folder, an export, a W&B artifact, or anyone's checkpoint or small language model."
+FLAG_SIMILARITY = 0.75  # from which an unknown name is taken for a misspelt flag, and not for a recipe key
 
 
 def _registered_engine(name: str | None) -> str | None:
@@ -30,17 +34,47 @@ class CommandWithEngine(TyperCommand):
                 parameter.help = f"The engine that will serve the drafter: {', '.join(ENGINE_SPECS)}."
 
 
+class RecipeCommand(TyperCommand):
+    """A command that takes an override as `--key=value` too, which is how a sweep's agent passes one."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """Parse the arguments, with each `--key=value` as a `key=value` that follows all others."""
+        own_flags = [flag for option in self.get_params(ctx) for flag in (*option.opts, *option.secondary_opts)]
+        overrides = [argument for argument in args if _is_override(argument, own_flags)]
+        others = [argument for argument in args if argument not in overrides]
+        return super().parse_args(ctx, [*others, *(override.removeprefix("--") for override in overrides)])
+
+
+def _is_override(argument: str, own_flags: list[str]) -> bool:
+    """Return whether an argument is meant as `--key=value`. A misspelt flag is not, so that the parser explains it."""
+    name, equals_sign, _ = argument.partition("=")
+    if not name.startswith("--"):
+        return False
+    if "." not in name:
+        return bool(equals_sign) and not get_close_matches(name, own_flags, cutoff=FLAG_SIMILARITY)
+    if not equals_sign:
+        raise InputError(f"`{redacted(name)}` has no value", "Write it as one word, as in --train.epochs=2.")
+    return True
+
+
 # Recipes.
 RecipeName = Annotated[
     str, typer.Argument(metavar="RECIPE", help=f"A YAML file, or one of: {', '.join(shipped_recipes())}.")
 ]
 Overrides = Annotated[
-    list[str] | None, typer.Argument(metavar="[key=value]...", help="Changes to the recipe, such as train.epochs=2.")
+    list[str] | None,
+    typer.Argument(metavar="[key=value]...", help="Changes to the recipe, such as train.epochs=2 or --train.epochs=2."),
 ]
 Force = Annotated[
     bool, typer.Option("--force", help="Replace a drafter in the output folder that was trained with other settings.")
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object on stdout.")]
+Wandb = Annotated[
+    WandbChoice | None,
+    typer.Option(
+        help="Whether to log the figures to W&B. Default: the `tracking.wandb` of the run or recipe, or auto."
+    ),
+]
 
 # Drafters.
 DrafterPath = Annotated[str, typer.Argument(metavar="DRAFTER", help=DRAFTER_HELP)]

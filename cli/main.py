@@ -14,14 +14,15 @@ from drafthead.cli.bench import bench
 from drafthead.cli.errors import explain
 from drafthead.cli.forecast import forecast
 from drafthead.cli.plan import plan
+from drafthead.cli.reporting import Reporter
 from drafthead.cli.terminal import TerminalProgress, console, print_json, safe_text
 from drafthead.configs.accelerators import ACCELERATORS
-from drafthead.configs.loader import load_recipe, override_export, with_flags
+from drafthead.configs.loader import SWEEP_FILE, load_recipe, override_export, with_flags
 from drafthead.configs.sections.base import MAX_DEPTH
 from drafthead.configs.sections.eval import EvalSettings
 from drafthead.configs.sections.export import ExportSettings
 from drafthead.errors import CheckError, InputError
-from drafthead.files import user_path
+from drafthead.files import read_text, user_path
 from drafthead.run_dir import RunFolder, locked
 from drafthead.signals import Stopped, stopping_at_once
 
@@ -36,7 +37,7 @@ def root(version: Annotated[bool, typer.Option("--version", help="Print the vers
         raise typer.Exit
 
 
-@app.command()
+@app.command(cls=flags.RecipeCommand)
 def run(
     name: flags.RecipeName, overrides: flags.Overrides = None, force: flags.Force = False, as_json: flags.AsJson = False
 ) -> None:
@@ -66,7 +67,7 @@ def _drift_error(folder: RunFolder) -> CheckError:
     )
 
 
-@app.command()
+@app.command(cls=flags.RecipeCommand)
 def data(
     name: flags.RecipeName,
     overrides: flags.Overrides = None,
@@ -91,7 +92,7 @@ def data(
         summaries.show_data(prepared, RunFolder(recipe.output))
 
 
-@app.command()
+@app.command(cls=flags.RecipeCommand)
 def train(
     name: flags.RecipeName, overrides: flags.Overrides = None, force: flags.Force = False, as_json: flags.AsJson = False
 ) -> None:
@@ -152,6 +153,7 @@ def evaluate(
     output: Annotated[
         Path | None, typer.Option(file_okay=False, help="The folder to write eval.json and report.html to.")
     ] = None,
+    wandb: flags.Wandb = None,
     as_json: flags.AsJson = False,
 ) -> None:
     """Measure acceptance, predict the speed-up, and say whether a drafter is worth serving."""
@@ -175,9 +177,17 @@ def evaluate(
         concurrency=concurrency,
     )
     _refuse_bad_eval_flags(paths, changes, min_acceptance)
+    reporters = {path: Reporter.for_drafter(path, "eval", wandb) for path in paths}
 
     from drafthead.cli import advice, summaries
-    from drafthead.cli.evaluate import EvalJob, open_drafters, require_acceptance, results_as_json, save_results
+    from drafthead.cli.evaluate import (
+        EvalJob,
+        open_drafters,
+        report_result,
+        require_acceptance,
+        results_as_json,
+        save_results,
+    )
     from drafthead.eval.report.output_dir import require_replaceable_results
 
     if output:
@@ -194,6 +204,8 @@ def evaluate(
         summaries.show_advice(advice.after_evaluation(evaluations, drafters, job.export))
     if output:
         save_results(evaluations, output)
+    for path, evaluation in evaluations.items():
+        report_result(reporters[path], drafters[path], evaluation, progress)
     if min_acceptance is not None:
         require_acceptance(evaluations, min_acceptance)
 
@@ -271,6 +283,9 @@ def export(
     push_adapter: Annotated[
         bool, typer.Option("--push-adapter", help="Publish the target's adapter too, if it has one.")
     ] = False,
+    push_to_wandb: Annotated[
+        bool, typer.Option("--push-to-wandb", help="Upload the export as a W&B artifact.")
+    ] = False,
     as_json: flags.AsJson = False,
 ) -> None:
     """Write a drafter in an engine's format, and check that it reads back the same."""
@@ -298,6 +313,7 @@ def export(
         evaluation=evaluation,
         target_embedding=target_embedding,
         publication=publication,
+        push_to_wandb=push_to_wandb,
     )
     if as_json:
         print_json(vars(result) | {"folder": str(result.folder)})
@@ -342,8 +358,14 @@ def check(
 
 
 app.command()(bench)
-app.command()(plan)
-app.command()(forecast)
+app.command(cls=flags.RecipeCommand)(plan)
+app.command(cls=flags.RecipeCommand)(forecast)
+
+
+@app.command()
+def sweep() -> None:
+    """Print a W&B sweep file, whose trials train any recipe with other settings."""
+    console().print(read_text(SWEEP_FILE), end="")
 
 
 def main() -> None:

@@ -48,17 +48,23 @@ def run(recipe: Recipe, force: bool = False, progress: Progress = SILENT) -> Run
     with locked(recipe.output):
         context = plan_run(recipe)  # reads and checks all inputs, and writes nothing
         with closing(context), Tracking(context.recipe) as tracking:
-            # This runs the data stage too, once it has found that it may train in this folder.
-            drafter = train(context, force, progress, tracking)
-            free_memory()
-            ranks.wait()  # a target that is spread over devices takes every rank's
-            with explaining_out_of_memory("evaluating", "Lower eval.max_new_tokens, or set target.device_map=auto."):
-                evaluation = context.target.run_with_whole_target(
-                    partial(_evaluate, context, drafter, tracking, progress)
-                )
-        context.target.release()  # the export of a merged target loads it anew
-        exports = ranks.run_on_first_rank(partial(_export, context.recipe, drafter, evaluation))
+            drafter, evaluation = _train_and_evaluate(context, force, tracking, progress)
+            context.close()  # no later stage needs the server
+            context.target.release()  # the export of a merged target loads it anew
+            exports = ranks.run_on_first_rank(partial(_export, context.recipe, drafter, evaluation))
+            tracking.log_exports(drafter, exports)
     return RunResult(drafter, evaluation, exports)
+
+
+def _train_and_evaluate(
+    context: RunContext, force: bool, tracking: Tracking, progress: Progress
+) -> tuple[TrainedDrafter, Evaluation]:
+    # This runs the data stage too, once it has found that it may train in this folder.
+    drafter = train(context, force, progress, tracking)
+    free_memory()
+    ranks.wait()  # a target that is spread over devices takes every rank's
+    with explaining_out_of_memory("evaluating", "Lower eval.max_new_tokens, or set target.device_map=auto."):
+        return drafter, context.target.run_with_whole_target(partial(_evaluate, context, drafter, tracking, progress))
 
 
 def _evaluate(context: RunContext, drafter: TrainedDrafter, tracking: Tracking, progress: Progress) -> Evaluation:
@@ -76,14 +82,15 @@ def _evaluate(context: RunContext, drafter: TrainedDrafter, tracking: Tracking, 
     is_current = stored is not None and stored.key == key and (folder / REPORT).exists()
     # The key leaves out the export settings that only decide whether an engine serves the drafter.
     if stored and is_current and stored.engine_refusal == servings.why_not_served():
+        if tracking.is_open:  # it may be a run that has not seen these figures, such as the caller's
+            tracking.log_evaluation(drafter, stored)
         return stored
 
     require_replaceable_results(folder, command="eval")
     (evaluation,) = job.run(_evaluation_target(context, drafter), folder, progress).values()
     evaluation = evaluation.model_copy(update={"key": key})
     save_results({recipe.output: evaluation}, folder)
-    if ranks.is_first():
-        tracking.log_evaluation(drafter.training.id, evaluation)
+    tracking.log_evaluation(drafter, evaluation)
     return evaluation
 
 

@@ -29,11 +29,13 @@ from drafthead.configs.sections.drafter import DrafterSettings
 from drafthead.configs.sections.eval import TREE_SIZES
 from drafthead.configs.sections.export import ExportSettings
 from drafthead.configs.sections.target import TargetSettings
+from drafthead.configs.sweep import for_trial
 from drafthead.errors import InputError
 from drafthead.files import read_text, read_versioned, user_path, write_text
 from drafthead.run_dir import TRAINING_RECORD, RunFolder
 
 SHIPPED = Path(__file__).parent / "recipes"
+SWEEP_FILE = SHIPPED / "sweep.yaml"
 SAVED_HEADER = "# Written by drafthead, and again by each run in this folder. To change it, edit a copy.\n"
 # The first release's recipes lack this line.
 MARKED_HEADER = f"# Its last section, `{DEFAULTS_KEY}`, lists the values that were not given.\n"
@@ -47,14 +49,15 @@ Settings = TypeVar("Settings", bound=BaseModel)
 def load_recipe(recipe: str | Path, overrides: Sequence[str] = ()) -> Recipe:
     """Return a recipe that is fit to run, as far as that can be told without the target.
 
-    `recipe` is a YAML file or the name of a shipped recipe. An override reads `train.epochs=2`.
+    `recipe` is a YAML file or the name of a shipped recipe. An override reads `train.epochs=2`. In a trial of a
+    sweep, the result has that trial's own `output`.
     """
     loaded = read_recipe(_recipe_path(recipe), overrides)
     without_defaults = loaded.as_given()
     # Otherwise the checkpoint in `drafter.init` decides the method, and that has not been read yet.
     if without_defaults.is_given("drafter.method") or not without_defaults.drafter.init:
         fit_engines(without_defaults)[0].check_method()
-    return loaded
+    return for_trial(loaded)
 
 
 def read_recipe(path: Path, overrides: Sequence[str] = ()) -> Recipe:
@@ -133,7 +136,7 @@ def recipe_keys(model: type[BaseModel] = Recipe, prefix: str = "") -> Iterator[s
 
 def shipped_recipes() -> dict[str, Path]:
     """Return the file of each recipe that comes with drafthead, by the recipe's name."""
-    return {path.stem: path for path in sorted(SHIPPED.glob("*.yaml"))}
+    return {path.stem: path for path in sorted(SHIPPED.glob("*.yaml")) if path != SWEEP_FILE}
 
 
 def _recipe_path(recipe: str | Path) -> Path:

@@ -19,11 +19,19 @@ _SHORTHAND_KEYS = {"server": "url", "sources": "path", "accelerator": "name"}
 # No schema says which values under these keys are numbers, so YAML decides.
 _UNTYPED_KEYS = {"template_args", DEFAULTS_KEY}
 _TEXT_TAG = "tag:yaml.org,2002:str"
+_NULL_TAG = "tag:yaml.org,2002:null"
 _DATE_TAG = "tag:yaml.org,2002:timestamp"
 _NUMBER_TAGS = ("tag:yaml.org,2002:int", "tag:yaml.org,2002:float")
 
 Values = dict[str, Any]
 Locations = dict[str, str]  # where each dotted key was set, as in "mine.yaml, line 4"
+
+
+class _OverrideLoader(yaml.SafeLoader):
+    """Reads a bare `None` as null, because a sweep's agent prints its values as Python does."""
+
+
+_OverrideLoader.add_implicit_resolver(_NULL_TAG, re.compile(r"None\Z"), ["N"])  # type: ignore[no-untyped-call]
 
 
 def parse_recipe(text: str, path: Path) -> tuple[Values, Locations]:
@@ -53,7 +61,7 @@ def parse_override(override: str) -> tuple[str, Any]:
     if re.match(r"--?[A-Za-z]", text):  # a server's flags, whose JSON and `#` YAML would misread
         return key, text
     try:
-        return key, _construct(_compose(text, where=COMMAND_LINE), key)
+        return key, _construct(_compose(text, where=COMMAND_LINE, loader=_OverrideLoader), key)
     except (yaml.YAMLError, ValueError):
         raise InputError(
             f"{COMMAND_LINE}: the value of `{redacted(key)}` is not valid YAML",
@@ -100,10 +108,10 @@ def _as_section(name: str, value: object) -> Values:
     return value if isinstance(value, dict) else {}
 
 
-def _compose(text: str, where: str) -> yaml.Node | None:
+def _compose(text: str, where: str, loader: type[yaml.SafeLoader] = yaml.SafeLoader) -> yaml.Node | None:
     """Return the tree of YAML nodes, which know their lines. It is refused if it is too deep or too large."""
     try:
-        root: yaml.Node | None = yaml.compose(text, yaml.SafeLoader)
+        root: yaml.Node | None = yaml.compose(text, loader)
     except RecursionError:
         raise _too_big(where) from None
     if root is not None and _exceeds_limits(root):

@@ -12,9 +12,11 @@ from drafthead.export.engines.registry import exported_serving, read_as_author, 
 from drafthead.export.importers.registry import describe
 from drafthead.export.manifest import MANIFEST
 from drafthead.export.provenance import served_target
+from drafthead.export.provenance.local_paths import PLACEHOLDER
 from drafthead.export.state_dict.adapter import OUR_LIMIT, StateDictAdapter, StateDictError
 from drafthead.export.state_dict.causal_lm import CausalLMAdapter
 from drafthead.export.state_dict.eagle import EagleAdapter
+from drafthead.export.wandb_reference import downloaded
 from drafthead.files import user_path
 from drafthead.models.drafters.checkpoint import CONFIG, WEIGHTS, Record, TrainedDrafter
 from drafthead.models.drafters.config import DrafterConfig
@@ -28,15 +30,16 @@ from drafthead.run_dir import POSITION_FILE, RunFolder
 def open_drafter(
     path: str | Path, target: str | None = None, revision: str | None = None, *, target_embedding: bool = False
 ) -> TrainedDrafter:
-    """Open a run folder, a drafter or checkpoint inside one, an export, or someone else's checkpoint or Hub id.
+    """Open a run folder, a drafter or checkpoint inside one, an export, a W&B artifact, or anyone's checkpoint.
 
     `target` is needed for a checkpoint that does not name its own, and where a local target is not found.
     With `target_embedding`, a checkpoint's own embedding is left out, and the target's is used.
     """
-    if folder := trained_folder(path):
-        drafter = TrainedDrafter.load(folder.resolve())
+    place = downloaded(path)
+    if folder := trained_folder(place):
+        drafter = _load_trained(folder)
     else:
-        drafter = open_artifact(Artifact(path), target, revision, target_embedding=target_embedding)
+        drafter = open_artifact(Artifact(place), target, revision, target_embedding=target_embedding)
     if target and served_target.is_missing(drafter.record) and user_path(target).is_dir():
         return served_target.with_moved_target(drafter, target)
     return drafter
@@ -99,6 +102,16 @@ def load_export(artifact: Artifact, *, target_embedding: bool = False) -> Traine
     _require_fit(adapter.config, record.target, artifact.place)
     network = adapter.load(artifact.weights, artifact.place)
     return TrainedDrafter(network, record, record.read_adapter(folder), folder)
+
+
+def _load_trained(folder: Path) -> TrainedDrafter:
+    """Return a drafter in drafthead's own format. One that was uploaded knows a local target only by its last name."""
+    drafter = TrainedDrafter.load(folder.resolve())
+    model = drafter.record.target.model
+    if not model.startswith(PLACEHOLDER):
+        return drafter
+    # An absolute path, so that it is reported as missing wherever the command runs.
+    return replace(drafter, record=served_target.with_target_name(drafter.record, f"/{model}"))
 
 
 def _open_target(artifact: Artifact, target: str | None, revision: str | None) -> TargetFiles:

@@ -18,7 +18,7 @@ os.environ.update(
     VLLM_HOST_IP="127.0.0.1",
     VLLM_NO_USAGE_STATS="1",
     WANDB_ERROR_REPORTING="false",
-    WANDB_MODE="offline",
+    WANDB_MODE="disabled",
     # Not the user's own. The name keeps the folder until the tests end.
     XDG_STATE_HOME=(_state_home := tempfile.TemporaryDirectory(prefix="drafthead-state-")).name,
 )
@@ -36,6 +36,7 @@ from drafthead.configs.sections.target import TargetSettings
 from drafthead.export.opening import open_drafter
 from drafthead.models.target.model import load_target
 from support import tiny, toy_method, twins
+from support.mock_wandb import mock_wandb
 from support.quick_drafter import quick_drafter
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
@@ -184,6 +185,30 @@ def any_drafter(request, quick_drafter_of):
     """A briefly trained network of each method, the toy one included. It needs no data stage, evaluation or export."""
     with toy_method.toy_method():
         yield copy.deepcopy(quick_drafter_of(request.param))
+
+
+@pytest.fixture
+def no_login(tmp_path, monkeypatch):
+    """Leave W&B as it is for a new user, in a new working folder. It reads its settings anew when it is next used."""
+    import wandb
+
+    for name in [name for name in os.environ if name.startswith("WANDB_") and name != "WANDB_ERROR_REPORTING"]:
+        monkeypatch.delenv(name)
+    for name in ("NETRC", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR", "WANDB_CACHE_DIR"):
+        monkeypatch.setenv(name, str(tmp_path / name))
+    monkeypatch.setenv("WANDB_BASE_URL", "http://127.0.0.1:9")  # a mistake here must not leave the machine
+    monkeypatch.chdir(tmp_path)
+    wandb.teardown()
+    yield
+    wandb.teardown()
+
+
+@pytest.fixture
+def wandb_server(no_login, monkeypatch):
+    """Give a mock of W&B's server, to which the real client is logged in."""
+    with mock_wandb(monkeypatch) as server:
+        yield server
+        sys.modules["wandb"].teardown()  # while the server still answers
 
 
 @pytest.fixture

@@ -60,9 +60,9 @@ class Checkpoints:
         """Return the `id` and `settings` of the training in this folder, or an empty dict if none has begun."""
         return read_versioned(self._manifest_path) if self._manifest_path.exists() else {}
 
-    def begin(self, settings: dict[str, Any]) -> None:
-        """Record that a new training with these settings begins, and give it an id."""
-        write_versioned(self._manifest_path, {"id": uuid4().hex[:12], "settings": settings})
+    def begin(self, settings: dict[str, Any], training_id: str | None = None) -> None:
+        """Record that a new training with these settings begins. It gets an id, unless it has been given one."""
+        write_versioned(self._manifest_path, {"id": training_id or new_training_id(), "settings": settings})
 
     def extend(self, settings: dict[str, Any], at: Extension) -> None:
         """Record that the training goes on from this point with these settings. It keeps its id."""
@@ -189,6 +189,11 @@ class Checkpoints:
         for path in self.folder.glob(".*"):
             if LEFTOVER.fullmatch(path.name):
                 remove(path)
+
+
+def new_training_id() -> str:
+    """Return an id that no training has."""
+    return uuid4().hex[:12]
 
 
 def _flat_state(optimizer: torch.optim.Optimizer) -> dict[str, Tensor]:

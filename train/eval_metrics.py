@@ -1,36 +1,71 @@
 """An evaluation as a tracker takes it: single numbers and flat tables."""
 
 from collections.abc import Mapping
+from pathlib import Path
 
 from drafthead.eval.acceptance.statistics import Acceptance
 from drafthead.eval.result import Evaluation
+from drafthead.export.provenance.local_paths import public_name
 from drafthead.models.costs.speedup import Range
 from drafthead.train.shareable import shareable_hardware, task_labels
+from drafthead.train.wandb_run import Row, Table, WandbRun
 
-Row = dict[str, object]
-Table = list[Row]
+MAX_TASK_SCALARS = 32  # each becomes a chart, so the smaller tasks appear only in the table
+
+
+def log_evaluation(run: WandbRun, evaluation: Evaluation, *, share_task_names: bool) -> None:
+    """Record an evaluation's tables and single numbers. A task whose name may be private goes by a number."""
+    if not share_task_names:
+        labels = task_labels(evaluation.by_task)
+        by_label = {labels[task]: acceptance for task, acceptance in evaluation.by_task.items()}
+        evaluation = evaluation.model_copy(update={"by_task": by_label})
+    for name, table in evaluation_tables(evaluation).items():
+        if table:
+            run.log_table(f"eval/{name}", table)
+    run.log({f"eval/{name}": value for name, value in evaluation_scalars(evaluation).items()})
+
+
+def evaluation_conditions(evaluation: Evaluation) -> dict[str, object]:
+    """Return what an evaluation's figures hold for, with each file and folder by its last name."""
+    conditions = evaluation.model_dump(include={"depth", "drafts", "mode", "dtype", "max_new_tokens", "prompts"})
+    conditions["generation"] = evaluation.generation.model_dump(exclude={"template_args"})
+    conditions["target"] = public_name(evaluation.target)
+    if evaluation.tree:
+        conditions["tree_nodes"] = len(evaluation.tree)
+    if evaluation.prompt_set:
+        conditions["prompt_set"] = Path(evaluation.prompt_set).name
+    if speedup := evaluation.speedup:
+        conditions |= {"device": shareable_hardware(speedup), "concurrency": speedup.concurrency}
+    return conditions
 
 
 def evaluation_scalars(evaluation: Evaluation) -> dict[str, float]:
     """Return an evaluation's single numbers by name. One that is unknown is left out."""
     scalars: dict[str, float | None] = {
-        "acceptance_length": evaluation.acceptance_length,
+        **_with_range("acceptance_length", evaluation.acceptance_length, evaluation.ci95),
         "trained_on_prompts": evaluation.trained_on_prompts,
         "looping_replies": evaluation.looping_replies,
     }
+    for depth, rate in enumerate(evaluation.per_depth, start=1):
+        scalars[f"depth_{depth}"] = rate
+    tasks = sorted(evaluation.by_task.items(), key=lambda item: item[1].prompts, reverse=True)
+    for task, acceptance in tasks[:MAX_TASK_SCALARS]:
+        scalars[f"task/{task}"] = acceptance.acceptance_length
+    if evaluation.gain:
+        scalars |= _with_range("gain", evaluation.gain.difference, evaluation.gain.ci95)
     if evaluation.without_loops and evaluation.without_loops.prompts:
         scalars["acceptance_length_without_loops"] = evaluation.without_loops.acceptance_length
     if evaluation.speedup:
         served = evaluation.speedup.served
         scalars |= _with_range("per_token", served.per_token, served.per_token_range)
+        scalars |= _with_range("end_to_end", served.end_to_end, served.end_to_end_range)
+        scalars["best_depth"] = evaluation.speedup.best_depth
     return {name: value for name, value in scalars.items() if value is not None}
 
 
 def evaluation_tables(evaluation: Evaluation) -> dict[str, Table]:
-    """Return an evaluation's tables by name. A task whose name may be private goes by a number."""
-    labels = task_labels(evaluation.by_task)
-    by_label = {labels[task]: acceptance for task, acceptance in evaluation.by_task.items()}
-    breakdowns = evaluation.breakdowns | {"task": by_label}
+    """Return an evaluation's tables by name."""
+    breakdowns = evaluation.breakdowns
     tables = {f"by_{kind}": _breakdown_table(kind, evaluation, groups) for kind, groups in breakdowns.items()}
     judged = evaluation.judged  # without the replies that loop, like the speed-up
     tables["by_depth"] = [{"depth": chain.depth, **_acceptance_columns(chain)} for chain in judged.by_depth]

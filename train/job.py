@@ -19,7 +19,7 @@ from drafthead.data.shards import Settings
 from drafthead.data.splits.selection import with_dotted_keys
 from drafthead.models import ranks
 from drafthead.models.device import explaining_out_of_memory, process_state
-from drafthead.models.drafters.checkpoint import TrainedDrafter, finished_settings
+from drafthead.models.drafters.checkpoint import CONFIG, Record, TrainedDrafter, finished_settings, read_model
 from drafthead.progress import SILENT, Progress
 from drafthead.run_dir import RunFolder, locked
 from drafthead.train import continuation
@@ -91,7 +91,9 @@ def _train_in_folder(context: RunContext, force: bool, progress: Progress, track
     settings = training_settings(context, stored_settings or {})
     action = _choose_action(run, checkpoints, stored=stored_settings, wanted=settings, force=force)
 
+    tracking.start(context, _training_id(run, checkpoints, action), is_finished=action is _Action.KEEP)
     data = prepare_data(context, force, progress)
+    tracking.log_data(data)
     if data.counts.skipped:
         progress.note(f"Skipped: {data.counts.left_out}.")
     if data.counts.dropped_media:
@@ -111,7 +113,7 @@ def _train_in_folder(context: RunContext, force: bool, progress: Progress, track
         save_recipe(context.recipe, run.recipe)
         if action is _Action.BEGIN:
             set_training_aside(run)
-            checkpoints.begin(settings)
+            checkpoints.begin(settings, tracking.training_id)
     ranks.wait()
 
     if action is _Action.KEEP:
@@ -127,7 +129,7 @@ def _train_in_folder(context: RunContext, force: bool, progress: Progress, track
             replace(drafter, record=record).save(run.drafter, data.history.as_json())
         elif record != drafter.record:
             replace(drafter, record=record).save(run.drafter)
-        tracking.log_drafter(drafter.training.id, run.drafter)
+        tracking.log_drafter(drafter)
     ranks.wait()
 
 
@@ -144,6 +146,16 @@ def _choose_action(
         was_begun = checkpoints.manifest().get("settings") == wanted
         return _Action.RESTART if was_begun else _Action.BEGIN
     return _Action.RESUME if finished_settings(run.drafter) is None else _Action.KEEP
+
+
+def _training_id(run: RunFolder, checkpoints: Checkpoints, action: _Action) -> str | None:
+    """Return the id of the training that the stage goes on with, or None if it begins a new one."""
+    if action is _Action.BEGIN:
+        return None
+    if action is _Action.KEEP:  # its checkpoints may have been deleted
+        training = read_model(Record, run.drafter / CONFIG).training
+        return training.id if training else None
+    return str(checkpoints.manifest()["id"])
 
 
 def training_settings(context: RunContext, stored_settings: Settings) -> Settings:

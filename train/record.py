@@ -8,6 +8,7 @@ from drafthead.data.context import RunContext
 from drafthead.data.prepare import PreparedData
 from drafthead.data.reader.paths import source_name
 from drafthead.data.traffic import describe_traffic
+from drafthead.export.wandb_reference import is_reference
 from drafthead.models.drafters.checkpoint import Drift, Record, Training
 from drafthead.models.files.hub import Repository
 from drafthead.models.files.license import read_license
@@ -49,7 +50,6 @@ class Recorder:
     def record(self, manifest: Mapping[str, Any], steps_done: int, score: Score, adapter: Adapter | None) -> Record:
         """Return the record of the weights that have this score. `manifest` is that of the checkpoints."""
         recipe = self._context.recipe
-        init = recipe.drafter.init
         training = Training(
             id=manifest["id"],
             settings=manifest["settings"],
@@ -62,10 +62,19 @@ class Recorder:
             longest_sample=max(self._data.train.lengths),
             validation_acceptance_length=score.acceptance_length,
             drift=score.drift,
-            init=Repository.at(init).public_name if init else None,
+            init=_start_name(self._context),
         )
         fingerprint = adapter.fingerprint if adapter else None
         return self._untrained.model_copy(update={"training": training, "adapter": fingerprint})
+
+
+def _start_name(context: RunContext) -> str | None:
+    """Return the name of `drafter.init` that may be published. That of an artifact has its version, not its alias."""
+    place = context.recipe.drafter.init
+    start = context.init_drafter
+    if place and is_reference(place) and start and start.folder:
+        return start.folder.name
+    return Repository.at(place).public_name if place else None
 
 
 def updated_record(record: Record, context: RunContext, data: PreparedData) -> Record:

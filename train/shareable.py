@@ -12,6 +12,7 @@ from drafthead.configs.stored_keys import AUTHOR_NAME_KEY
 from drafthead.data.reader.paths import source_name
 from drafthead.export.deploy.launch import is_shareable_argument
 from drafthead.export.provenance.local_paths import public_name, without_paths
+from drafthead.export.wandb_reference import is_reference
 from drafthead.files import user_path
 from drafthead.models.costs.speedup import Speedup
 
@@ -19,7 +20,7 @@ WITHHELD = "[withheld]"
 # These hold a hub id, which is shared, or a folder, of which only the last name is.
 MODEL_KEYS = {"target.model", "target.adapter", "drafter.init", "data.server.model", AUTHOR_NAME_KEY}
 # These hold a path, of which only the last name is shared. So does each engine's container image.
-PATH_KEYS = {"output", "target.chat_template", "eval.prompts"}
+PATH_KEYS = {"output", "data.folder", "target.chat_template", "eval.prompts"}
 IMAGE_KEY = re.compile(r"export\.\w+\.image")
 PRIVATE_KEY = re.compile(r"data\.server\.url|export\.\w+\.(args|served_name)")
 # A choice, a revision or a fingerprint is such a word. A sentence or a path never is.
@@ -51,8 +52,11 @@ def task_labels(tasks: Iterable[str]) -> dict[str, str]:
 
 
 def shareable_recipe(recipe: Recipe) -> dict[str, Any]:
-    """Return all of a recipe's settings with their defaults resolved, and with what is private withheld."""
-    settings: dict[str, Any] = _shareable(recipe.with_method_defaults().model_dump())
+    """Return a recipe's settings with their defaults resolved, and with what is private withheld.
+
+    A key that has no value even then, such as `train.joint` if it is off, is left out.
+    """
+    settings: dict[str, Any] = _shareable(recipe.with_method_defaults().model_dump(exclude_none=True))
     for shared_source, source in zip(settings["data"]["sources"], recipe.data.sources, strict=True):
         shared_source["path"] = source_name(source)
     return settings
@@ -104,6 +108,8 @@ def _shareable_text(text: str, key: str) -> str:
         return Path(text).name
     if key.endswith(".accelerator.name"):
         return text if text in ACCELERATORS else WITHHELD
+    if key == "drafter.init" and is_reference(text):
+        return text
     if key in MODEL_KEYS:
         return Path(text).name if user_path(text).exists() else public_name(text)
     if PRIVATE_KEY.fullmatch(key) or not SINGLE_WORD.fullmatch(text):

@@ -16,6 +16,8 @@ from drafthead.configs.sections.base import (
     switch_to_section,
 )
 
+WandbChoice = Literal["auto", "online", "offline", "off"]
+
 
 class LoraSettings(Section):
     """The size of a LoRA adapter."""
@@ -121,14 +123,20 @@ class TrainSettings(Section):
 class TrackingSettings(Section):
     """What is logged to Weights & Biases."""
 
-    wandb: Literal["auto", "online", "offline", "off"] = "auto"
-    """Whether to log to W&B. `auto` follows `WANDB_MODE`; without that, it is online with a login and else off."""
+    wandb: WandbChoice = "auto"
+    """Whether to [log to W&B](wandb.md#when-is-anything-logged). `auto` follows W&B's own mode; without one, it is
+    online with a login and else off."""
     project: Name | None = None
     """The W&B project. Default: `WANDB_PROJECT` or `drafthead`."""
     entity: Name | None = None
     """The W&B team or user. Default: the login's."""
     upload_drafter: bool = False
-    """Log the drafter as a W&B artifact."""
+    """Log the drafter as a W&B [artifact](wandb.md#artifacts)."""
+    upload_exports: bool = False
+    """Log each export as a W&B artifact, and also the drafter that it was made from."""
+    share_task_names: bool = False
+    """Show W&B the name of every task. Otherwise a name that [may be private](wandb.md#what-stays-private) becomes a
+    number."""
 
     @field_validator("wandb", mode="before")
     @classmethod

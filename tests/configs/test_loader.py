@@ -1,13 +1,13 @@
 import pytest
 import yaml
 
-from drafthead.configs.loader import SHIPPED, load_recipe, recipe_keys, save_recipe
+from drafthead.configs.loader import load_recipe, recipe_keys, save_recipe, shipped_recipes
 from drafthead.configs.recipe_yaml import MAX_BYTES
 from drafthead.configs.sections.data import SourceSettings
 from drafthead.errors import InputError
 
 
-@pytest.mark.parametrize("name", [path.stem for path in SHIPPED.glob("*.yaml")])
+@pytest.mark.parametrize("name", shipped_recipes())
 def test_shipped_recipes_load_by_name_and_survive_saving(name, tmp_path):
     recipe = load_recipe(name).sized_for(576, 49152)
     save_recipe(recipe, tmp_path / "saved.yaml")

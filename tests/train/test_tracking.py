@@ -1,10 +1,9 @@
-"""What reaches Weights & Biases, read from what its real client writes offline."""
+"""What reaches Weights & Biases, read from what its real client writes offline or sends to a mock."""
 
 import getpass
 import json
 import shutil
 import socket
-import struct
 import subprocess
 import sys
 import tempfile
@@ -12,63 +11,19 @@ from pathlib import Path
 
 import pytest
 import wandb
-from wandb.proto.wandb_internal_pb2 import Record
 
 from drafthead.cli.pipeline import run
 from drafthead.configs.loader import load_recipe
 from drafthead.errors import InputError
 from drafthead.export.opening import open_drafter
-from drafthead.train import tracking
+from drafthead.train import job, wandb_run
 from drafthead.train.job import train
+from drafthead.train.shareable import task_labels
+from drafthead.train.tracking import Tracking
 from drafthead.train.warm_start import plan_run
 from support import tiny
-from support.runs import VARIANTS, dying_at, metrics, python
-
-BLOCK_BYTES = 32768
-HEADER_BYTES = 7
-RECORD_ENDS = (1, 4)  # the kinds of piece that are a whole record, or its last piece
-
-
-def records(folder):
-    """Yield the records of an offline run, which are stored as a LevelDB log."""
-    data = next(folder.glob("*.wandb")).read_bytes()
-    position = HEADER_BYTES
-    pieces = b""
-    while position + HEADER_BYTES <= len(data):
-        left_in_block = -position % BLOCK_BYTES
-        if left_in_block < HEADER_BYTES:
-            position += left_in_block
-        _, length, kind = struct.unpack_from("<IHB", data, position)
-        start = position + HEADER_BYTES
-        position = start + length
-        pieces += data[start:position]
-        if kind in RECORD_ENDS:
-            yield Record.FromString(pieces)
-            pieces = b""
-
-
-def of_kind(run_records, kind):
-    return [getattr(record, kind) for record in run_records if record.WhichOneof("record_type") == kind]
-
-
-def values(items):
-    return {item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in items}
-
-
-def history(run_records):
-    return [values(row.item) for row in of_kind(run_records, "history")]
-
-
-@pytest.fixture
-def no_login(tmp_path, monkeypatch):
-    for name in ("WANDB_MODE", "WANDB_API_KEY", "WANDB_IDENTITY_TOKEN_FILE"):
-        monkeypatch.delenv(name, raising=False)
-    for name in ("NETRC", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR", "WANDB_CACHE_DIR"):
-        monkeypatch.setenv(name, str(tmp_path / name))
-    monkeypatch.setenv("WANDB_BASE_URL", "http://127.0.0.1:9")  # a mistake here must not leave the machine
-    wandb.teardown()
-    yield
-    wandb.teardown()
+from support.runs import VARIANTS, Killed, dying_at, metrics, python
+from support.wandb_records import history, of_kind, offline_runs, records
 
 
 @pytest.mark.slow
@@ -77,37 +32,49 @@ def test_a_resumed_run_continues_the_same_run_and_logs_everything(recipe, tmp_pa
     with dying_at(6):
         run(tracked)
     result = run(tracked)
-    halves = sorted((list(records(path)) for path in (tmp_path / "run/wandb").glob("offline-run-*")), key=len)
-    runs = [of_kind(half, "run")[0] for half in halves]
-    assert [(attempt.run_id, attempt.project) for attempt in runs] == [(result.drafter.record.training.id, "mine")] * 2
+    first, second = offline_runs(tmp_path / "run")
+    for attempt in (first, second):
+        assert (attempt.start.run_id, attempt.start.project) == (result.drafter.training.id, "mine")
+        assert (attempt.start.display_name, attempt.start.job_type, attempt.start.resume) == ("run", "train", True)
 
-    first, second = map(history, halves)
-    assert [row["step"] for row in first] == [1, 2, 3, 4, 5]
+    data_row, *step_rows = first.rows
+    assert (data_row["data/samples"], data_row["data/validation_documents"], data_row["data/skipped"]) == (24, 6, 0)
+    assert data_row["data/supervised_tokens"] == result.drafter.training.supervised_tokens
+    assert [row["step"] for row in step_rows] == [1, 2, 3, 4, 5]
     lines = metrics(tmp_path / "run")[3:]
-    assert [{key: row[key] for key in line} for row, line in zip(second, lines, strict=False)] == lines
-    assert {"loss", "loss/depth_3", "validation/depth_3", "tokens_per_second"} <= set(lines[-1])
+    assert [{key: row[key] for key in line} for row, line in zip(second.rows[1:], lines, strict=False)] == lines
+    assert {"loss", "loss/depth_3", "accuracy/depth_3", "validation/depth_3", "validation/loss"} <= set(lines[-1])
     assert lines[-1]["mfu"] > 0
     assert lines[-1]["flops_per_second"] > 1e4 * lines[-1]["tokens_per_second"]
-    assert second[-1]["eval/acceptance_length"] == result.evaluation.acceptance_length
-    assert of_kind(halves[1], "metric")[-1].step_metric == "step"
+    assert second.x_keys == dict.fromkeys(lines[-1].keys() - {"step"}, "step")
 
-    config = {}
-    for record in of_kind(halves[1], "config"):
-        config |= values(record.update)
-    saved = load_recipe(tmp_path / "run/recipe.yaml").with_method_defaults().model_dump()
-    assert all(config[section] == saved[section] for section in ("drafter", "train", "generation"))
-    resolved = [config["train"][key] for key in ("optimizer", "learning_rate", "loss", "unroll_depth", "batch_tokens")]
-    assert None not in [*resolved, config["data"]["max_length"], config["drafter"]["depth"]]
-    speed = result.evaluation.speedup
-    assert (second[-1]["eval/per_token_low"], second[-1]["eval/per_token_high"]) == speed.served.per_token_range
-    assert second[-1]["eval/trained_on_prompts"] == 0
-    assert second[-1]["eval/looping_replies"] == result.evaluation.looping_replies
+    config = second.config
+    saved = load_recipe(tmp_path / "run/recipe.yaml").with_method_defaults().model_dump(exclude_none=True)
+    assert config["drafter"] == saved["drafter"] | {"taps": list(result.drafter.network.config.taps)}
+    assert config["generation"] == saved["generation"]
+    assert config["train"] == saved["train"] | {"micro_batch_tokens": 1024}
+    assert {"optimizer", "learning_rate", "loss", "unroll_depth", "batch_tokens"} <= config["train"].keys()
+    assert (config["data"]["held_out_samples"], config["drafter"]["depth"]) == (2, 3)
+    assert "null" not in json.dumps(config)
+
+    figures = second.summary
+    evaluation = result.evaluation
+    speed = evaluation.speedup
+    ((task, of_task),) = evaluation.by_task.items()
+    assert figures["validation/best_acceptance_length"] == result.drafter.training.validation_acceptance_length
+    assert figures["eval/acceptance_length"] == evaluation.acceptance_length
+    assert figures[f"eval/task/{task_labels([task])[task]}"] == of_task.acceptance_length
+    assert [figures[f"eval/depth_{depth}"] for depth in (1, 2, 3)] == evaluation.per_depth
+    assert (figures["eval/per_token_low"], figures["eval/per_token_high"]) == speed.served.per_token_range
+    assert (figures["eval/end_to_end"], figures["eval/best_depth"]) == (speed.served.end_to_end, speed.best_depth)
+    assert figures["eval/trained_on_prompts"] == 0
+    assert figures["eval/looping_replies"] == evaluation.looping_replies
     (speeds,) = (tmp_path / "run/wandb").rglob("speedup*.table.json")
     first_row = ["one H100 (an estimate)", 1, 1, result.evaluation.speedup.by_load[0].per_token[0]]
     assert json.loads(speeds.read_text())["data"][0][:4] == first_row
     (table,) = (tmp_path / "run/wandb").rglob("by_task*.table.json")
     assert json.loads(table.read_text())["data"][0][:2] == ["overall", result.evaluation.acceptance_length]
-    (model,) = (artifact for artifact in of_kind(halves[1], "artifact") if artifact.type == "model")
+    (model,) = second.artifacts
     assert {entry.path for entry in model.manifest.contents} == {"config.json", "model.safetensors"}
 
 
@@ -133,7 +100,7 @@ def default_staging(no_login, tmp_path, monkeypatch):
     monkeypatch.delenv("WANDB_DATA_DIR")
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "planted-user"))
     with tempfile.TemporaryDirectory(dir="/var/tmp") as neutral:
-        monkeypatch.setattr(tracking, "NEUTRAL_FOLDER", neutral)
+        monkeypatch.setattr(wandb_run, "NEUTRAL_FOLDER", neutral)
         yield
 
 
@@ -184,6 +151,7 @@ def test_nothing_of_the_user_or_the_machine_reaches_wandb(
         recipe(
             *("tracking.wandb=offline", "tracking.upload_drafter=true", "train.max_steps=2", "export.engines=[]"),
             *(f"target.model={model}", f"target.chat_template={home / 'chat.jinja'}", f"output={home / 'run'}"),
+            f"data.folder={home / 'replies'}",
             f"eval.prompts={tiny.write_jsonl(home / 'asked.jsonl', prompts)}",
             "generation.template_args={customer: planted, notes: [planted], enable_thinking: false}",
         )
@@ -192,6 +160,7 @@ def test_nothing_of_the_user_or_the_machine_reaches_wandb(
     for private in ("planted", str(tmp_path.parent), sys.prefix):
         assert private.encode() not in sent, sent[sent.index(private.encode()) - 80 :][:200]
     assert b"my-model" in sent
+    assert b"eval/task/task 3" in sent
     assert b"enable_thinking" in sent
     (table,) = (home / "run/wandb").rglob("by_task*.table.json")
     labels = [row[0] for row in json.loads(table.read_text())["data"]]
@@ -200,7 +169,7 @@ def test_nothing_of_the_user_or_the_machine_reaches_wandb(
 
 
 @pytest.mark.slow
-def test_a_joint_adapter_is_uploaded_and_the_users_own_is_not(recipe, target_folder, tmp_path, default_staging):
+def test_a_joint_adapter_is_uploaded_and_the_users_own_is_not(recipe, target_folder, tmp_path, default_staging, cli):
     tracked = ["tracking.wandb=offline", "tracking.upload_drafter=true", "train.max_steps=2", "data.max_samples=8"]
     joint = train(plan_run(recipe(*tracked, *VARIANTS["joint"])))
     sent, files = synced(tmp_path / "run")
@@ -216,6 +185,15 @@ def test_a_joint_adapter_is_uploaded_and_the_users_own_is_not(recipe, target_fol
     assert files.keys() == {"config.json", "model.safetensors"}
     assert opened(files, tmp_path / "alone").fingerprint == tuned.fingerprint
     assert str(tmp_path).encode() not in sent
+
+    for name, folders in [("run", {"adapter"}), ("tuned", set())]:  # and the merged target goes with neither
+        export = [tmp_path / name, "--engine=vllm", f"--output={tmp_path / name / 'served'}", "--push-to-wandb"]
+        assert "once you have run `wandb sync`" in cli("export", *export).out
+        (artifact,) = offline_runs(tmp_path / name)[-1].artifacts
+        uploaded = {entry.path.partition("/")[0] for entry in artifact.manifest.contents}
+        assert {"drafthead.json", "config.json"} <= uploaded
+        assert uploaded & {"adapter", "target"} == folders
+        assert (tmp_path / name / "served/target").is_dir()
 
 
 WATCHED = """
@@ -246,3 +224,92 @@ def test_online_without_a_login_is_refused_before_any_work(recipe, tmp_path, no_
     with pytest.raises(InputError, match="wandb login"):
         run(recipe("tracking.wandb=online"))
     assert not (tmp_path / "run").exists()
+
+
+SHORT = ["tracking.wandb=auto", "train.max_steps=2", "data.max_samples=8"]
+
+
+@pytest.fixture
+def offline(no_login, monkeypatch):
+    monkeypatch.setenv("WANDB_MODE", "offline")
+
+
+def die(*_):
+    raise Killed
+
+
+@pytest.mark.slow
+def test_one_wandb_run_holds_a_killed_data_stage_the_training_and_its_continuation(
+    recipe, tmp_path, offline, wandb_server, monkeypatch
+):
+    with monkeypatch.context() as patch, pytest.raises(Killed):
+        patch.setattr(job, "prepare_data", die)
+        train(plan_run(recipe(*SHORT)))
+    first = train(plan_run(recipe(*SHORT)))
+    train(plan_run(recipe(*SHORT)))  # it has nothing to add
+    train(plan_run(recipe(*SHORT, "train.max_steps=4")))
+    other = train(plan_run(recipe(*SHORT, "train.seed=1")), force=True)
+
+    attempts = offline_runs(tmp_path / "run")
+    assert [attempt.start.run_id for attempt in attempts] == [first.training.id] * 3 + [other.training.id]
+    assert other.training.id != first.training.id
+    assert [attempt.exit_codes for attempt in attempts] == [[1], [0], [0], [0]]
+    assert attempts[0].config["train"]["max_steps"] == 2
+    assert wandb_server.received == []
+
+    for attempt in attempts[:3]:
+        subprocess.run([sys.executable, "-m", "wandb", "sync", attempt.folder], check=True, capture_output=True)
+    (joined,) = wandb_server.runs.values()
+    assert [row["step"] for row in joined.history if "loss" in row] == [1, 2, 3, 4]
+    assert joined.config["train"]["max_steps"] == 4
+
+
+@pytest.mark.slow
+def test_wandbs_variables_are_obeyed_and_the_run_is_found_again_without_them(recipe, tmp_path, offline, monkeypatch):
+    variables = {"RUN_ID": "mine", "NAME": "My run", "RUN_GROUP": "tries", "TAGS": "a,b", "PROJECT": "lab"}
+    variables |= {"DIR": str(tmp_path / "logs"), "JOB_TYPE": "trial", "RESUME": "never"}
+    with monkeypatch.context() as patch, dying_at(2):
+        for name, value in variables.items():
+            patch.setenv(f"WANDB_{name}", value)
+        train(plan_run(recipe(*SHORT)))
+    (first,) = (attempt.start for attempt in offline_runs(tmp_path / "logs"))
+    assert (first.run_id, first.project, first.display_name) == ("mine", "lab", "My run")
+    assert (first.run_group, first.job_type, list(first.tags), first.resume) == ("tries", "trial", ["a", "b"], False)
+
+    wandb.teardown()
+    train(plan_run(recipe(*SHORT)))
+    (second,) = (attempt.start for attempt in offline_runs(tmp_path / "run"))
+    assert (second.run_id, second.project, second.display_name, second.resume) == ("mine", "lab", "", True)
+
+
+@pytest.mark.slow
+def test_the_callers_run_is_used_and_left_open(recipe, tmp_path, no_login):
+    with wandb.init(mode="offline", config={"train": "theirs"}) as theirs:
+        result = run(recipe(*SHORT, "eval.limit=2", "export.engines=[]"))
+        assert wandb.run is theirs
+        theirs.log({"afterwards": 1})
+    assert offline_runs(tmp_path / "run") == []
+    (logged,) = offline_runs(tmp_path)
+    assert logged.summary["afterwards"] == 1
+    assert logged.summary["eval/acceptance_length"] == result.evaluation.acceptance_length
+    assert logged.config["train"] == "theirs"
+    assert logged.config["drafthead"]["train"]["max_steps"] == 2
+    assert logged.x_keys["loss"] == "step"
+    assert logged.x_keys.keys().isdisjoint({"*", "afterwards"})
+
+
+@pytest.mark.slow
+def test_an_offline_recipe_sends_nothing_through_the_callers_online_run(recipe, tmp_path, wandb_server):
+    (tmp_path / "run").mkdir()
+    with wandb.init(id="theirs"), Tracking(recipe("tracking.wandb=offline")) as tracking:
+        tracking.begin_training("ours", 0)
+        tracking.log({"step": 1, "loss": 3.0})
+    assert {name: logged.history for name, logged in wandb_server.runs.items()} == {"theirs": []}
+    assert offline_runs(tmp_path / "run")[0].summary["loss"] == 3.0
+
+
+def test_a_run_that_wandb_refuses_is_explained(recipe, tmp_path, wandb_server):
+    wandb_server.is_read_only = True
+    (tmp_path / "run").mkdir()
+    with pytest.raises(InputError, match="did not start: permission denied"):
+        Tracking(recipe("tracking.wandb=auto")).begin_training("ours", 0)

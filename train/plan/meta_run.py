@@ -20,6 +20,7 @@ from drafthead.errors import InputError
 from drafthead.export.artifact import Artifact
 from drafthead.export.importers import registry as importers
 from drafthead.export.state_dict.adapter import reading_config
+from drafthead.export.wandb_reference import downloaded
 from drafthead.files import user_path
 from drafthead.models.costs.sizes import Size, model_size
 from drafthead.models.device import device_memory, process_state, target_dtype, training_precision
@@ -236,9 +237,9 @@ class _Start(NamedTuple):
 
 def _read_start(recipe: Recipe, files: TargetFiles) -> _Start | None:
     """Return the shape of `drafter.init`, if that is set. Of a language model or our own drafter, it reads a config."""
-    place = recipe.drafter.init
-    if not place:
+    if not recipe.drafter.init:
         return None
+    place = downloaded(recipe.drafter.init)
     run = RunFolder(place)
     config_folder = run.drafter if (run.drafter / CONFIG).exists() else place
     stored = Repository.at(config_folder).json_object(CONFIG)
