@@ -34,6 +34,7 @@ def data_statistics(data: PreparedData) -> dict[str, float]:
     counts = data.counts
     statistics = {name: value for name, value in counts.model_dump().items() if isinstance(value, int | float)}
     return statistics | {
+        "written_replies": data.written_replies,
         "skipped": sum(counts.skipped.values()),
         "documents": len(data.train),
         "longest_document": max(data.train.lengths, default=0),

@@ -65,11 +65,15 @@ def test_three_trials_give_three_comparable_runs(sweep, recipe_file, tmp_path, n
     assert [run.summary["data/written_replies"] > 0 for run in runs] == [True, False, False]
 
 
-def test_only_a_trial_gets_a_folder_and_only_once(monkeypatch):
+def test_only_a_trial_gets_a_folder_and_only_once(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("WANDB_RUN_ID", "x7k2")
     assert load_recipe("quickstart").output == "runs/quickstart"
     monkeypatch.setenv("WANDB_SWEEP_ID", "s1")
     trial = load_recipe("quickstart")
-    assert (trial.output, trial.data.folder) == ("runs/quickstart/trials/x7k2", "runs/quickstart/data")
+    assert (trial.output, trial.data.folder) == ("runs/quickstart/trials/x7k2", "runs/quickstart/trials/data")
     assert load_recipe("quickstart", [f"output={trial.output}"]).output == trial.output
     assert load_recipe("quickstart", ["data.folder=mine"]).data.folder == "mine"
+    (tmp_path / "runs/quickstart/data").mkdir(parents=True)
+    (tmp_path / "runs/quickstart/recipe.yaml").touch()
+    assert load_recipe("quickstart").data.folder == "runs/quickstart/data"
