@@ -110,7 +110,7 @@ def main():
     writer = ReferenceWriter(
         target, trained.record.generation, evaluation["max_new_tokens"], drafter.config.taps, store
     )
-    prompts = list(enumerate(evaluation_prompts(EvalSettings(), RunFolder(arguments.run))[1]))
+    prompts = list(enumerate(evaluation_prompts(EvalSettings(), RunFolder(arguments.run), {})[1]))
     prompts = prompts[:: max(1, len(prompts) // arguments.prompts)]
     turns = [
         (turn, features) for turn, features in writer.turns(prompts, 1, lambda _: None) if not is_looping(turn.reply)

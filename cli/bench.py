@@ -18,6 +18,7 @@ from drafthead.cli.reporting import Reporter
 from drafthead.cli.terminal import TerminalProgress, console, print_json, safe_text
 from drafthead.configs.loader import read_recipe, shipped_recipes
 from drafthead.configs.schema import Recipe
+from drafthead.configs.sections.target import GenerationSettings
 from drafthead.configs.sections.train import TrackingSettings
 from drafthead.configs.server_url import server_address
 from drafthead.errors import InputError
@@ -184,15 +185,16 @@ def _choose_workload(
     from drafthead.data.reader import EVALUATION_PROMPTS, read_conversations
     from drafthead.eval.bench.measurement import BenchWorkload, ChatPrompt, require_same_workload
 
+    settings = {**(dict(saved_side.workload) if saved_side else {}), **options}
     if saved_side and not prompts_file:
         prompts = saved_side.workload.prompts
     else:
+        template_args = GenerationSettings.model_validate(settings.get("generation", {})).template_args
         prompts = [
             ChatPrompt.from_conversation(conversation)
-            for conversation in read_conversations(prompts_file or EVALUATION_PROMPTS)
+            for conversation in read_conversations(prompts_file or EVALUATION_PROMPTS, template_args)
         ]
-    defaults = dict(saved_side.workload) if saved_side else {}
-    workload = BenchWorkload.model_validate({**defaults, **options, "prompts": prompts[:limit]})
+    workload = BenchWorkload.model_validate({**settings, "prompts": prompts[:limit]})
     if saved_side:
         require_same_workload(workload, saved_side.workload, subject="The options and the saved result")
     return workload

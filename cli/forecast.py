@@ -62,7 +62,7 @@ def _table(result: "Forecast") -> Table:
     table = Table(*(Column(heading, justify="right", no_wrap=True) for heading in HEADINGS), box=None, pad_edge=False)
     for share in result.measured:
         table.add_row(
-            f"{share.share:.0%}",
+            f"{100 * share.share:g}%",
             f"{share.reply_tokens:,}",
             _with_range(share.acceptance_length, share.ci95),
             _with_range(share.speedup, share.speedup_range),

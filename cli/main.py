@@ -11,6 +11,7 @@ import typer
 from drafthead import __version__
 from drafthead.cli import flags
 from drafthead.cli.bench import bench
+from drafthead.cli.data import data
 from drafthead.cli.errors import explain
 from drafthead.cli.forecast import forecast
 from drafthead.cli.plan import plan
@@ -67,29 +68,7 @@ def _drift_error(folder: RunFolder) -> CheckError:
     )
 
 
-@app.command(cls=flags.RecipeCommand)
-def data(
-    name: flags.RecipeName,
-    overrides: flags.Overrides = None,
-    show: Annotated[
-        int, typer.Option(min=0, help="Print this many samples, with the tokens that the drafter learns from marked.")
-    ] = 0,
-    force: flags.Force = False,
-    as_json: flags.AsJson = False,
-) -> None:
-    """Read the prompts and have the target answer them."""
-    recipe = load_recipe(name, overrides or [])
-    with stopping_at_once(), locked(recipe.output):
-        from drafthead.cli import summaries
-        from drafthead.data.prepare import prepare_data
-        from drafthead.train.warm_start import plan_run
-
-        prepared = prepare_data(plan_run(recipe), force, TerminalProgress())
-    summaries.show_samples(prepared, show, stderr=as_json)
-    if as_json:
-        print_json(prepared.counts.model_dump())
-    else:
-        summaries.show_data(prepared, RunFolder(recipe.output))
+app.command(cls=flags.RecipeCommand)(data)
 
 
 @app.command(cls=flags.RecipeCommand)

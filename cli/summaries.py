@@ -48,6 +48,10 @@ def show_data(data: PreparedData, run: RunFolder) -> None:
         f"The drafter learns from the {counts.supervised_tokens:,} that are in replies."
     )
     _print_authors(counts.written_tokens, counts.logged_tokens, DataFolder(run.data).settings() or {})
+    if counts.written_tokens != 0:
+        _print_lines(
+            f"{count_of(data.written_replies, 'reply was', 'replies were')} written now, and any others earlier."
+        )
     if counts.cut_replies:
         _print_lines(f"A length limit cut {count_of(counts.cut_replies, 'reply', 'replies')} short.")
     for reason, count in counts.skipped.items():

@@ -5,6 +5,7 @@ Nothing is written here, so a run that is refused leaves its output folder as it
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import date, datetime
 from pathlib import Path
 
 from drafthead.configs.defaults import with_resolved_defaults
@@ -13,7 +14,8 @@ from drafthead.configs.engines.states_server import StatesServer
 from drafthead.configs.schema import Recipe
 from drafthead.data.chat.tokenization import Chat
 from drafthead.data.origin import Origin
-from drafthead.data.regenerate.author import author_settings, probe_server
+from drafthead.data.regenerate.author import author_id, author_settings, probe_server
+from drafthead.data.regenerate.store import Conditions, ReplyStore, stored_day
 from drafthead.data.shards import DataFolder, Settings
 from drafthead.data.splits.first_release import without_release_defaults
 from drafthead.data.splits.history import History, history_of
@@ -21,7 +23,7 @@ from drafthead.data.splits.lengths import TokenCounter
 from drafthead.data.splits.selection import Selection, Sources, select_data, with_dotted_keys
 from drafthead.data.states_server.remote_target import AnyTarget, RemoteTarget
 from drafthead.errors import InputError
-from drafthead.files import digest
+from drafthead.files import digest, user_path
 from drafthead.models.drafters.checkpoint import TrainedDrafter
 from drafthead.models.drafters.config import DrafterConfig
 from drafthead.models.drafters.registry import configure
@@ -43,6 +45,7 @@ class RunContext:
     remote_target: RemoteTarget | None  # with data.features=server, in the place of the target's layers
     origin: Origin  # of the data that this run makes
     chat: Chat
+    day: datetime  # that the chat template prints
     selection: Selection
     settings: Settings  # all that the prepared tokens depend on
     note: str | None  # tells the user of a default that gave way to an engine
@@ -52,6 +55,29 @@ class RunContext:
     def whole_target(self) -> AnyTarget:
         """Return the target with all its layers, whether a server runs them or this rank has to load them."""
         return self.remote_target or self.target.whole()
+
+    @property
+    def shared_folder(self) -> Path | None:
+        """The recipe's `data.folder`, unless that is the run's own."""
+        return _shared_folder(self.recipe)
+
+    @property
+    def target_key(self) -> list[object]:
+        """What identifies the target in a data folder, whether it is loaded or served."""
+        # The caller's own target may differ from its files.
+        model = self.origin.target_key if self.target.provided else self.origin.files_key
+        return [model, *(self.settings[f"target.{key}"] for key in ("adapter", "dtype", "quantization"))]
+
+    @property
+    def reply_conditions(self) -> Conditions:
+        """The conditions under which the training replies are written."""
+        return Conditions(
+            author_id(self.settings), self.recipe.generation, self.recipe.data.seed, self.chat.stop_tokens
+        )
+
+    def reply_store(self) -> ReplyStore:
+        """Open the store of `data.folder`. It also finds what the run wrote before it had one."""
+        return ReplyStore(self.shared_folder or self.target.folder, self.target_key, [self.target.folder])
 
     def close(self) -> None:
         """Let go of the server's folder, if there is one. The context connects again if it is used again."""
@@ -78,6 +104,7 @@ def build_context(
         raise InputError("drafter.init has not been opened", "Plan the run with drafthead.train.warm_start.plan_run.")
     if not recipe.data.sources and not recipe.data.regenerate:
         raise InputError("data.regenerate=false needs answers to keep", "Name files in data.sources.")
+    _require_usable_shared_folder(recipe)
     users_recipe = without_saved_defaults(recipe)
     is_served = recipe.data.features == "server"
     manager = TargetManager(users_recipe.target, RunFolder(users_recipe.output).data, target, is_served)
@@ -95,7 +122,8 @@ def build_context(
     embed_head = manager.embed_head  # this loads the weights, unless an earlier run has cached what is needed of them
     if init_drafter:
         init_drafter.compare(embed_head.identity)
-    chat = Chat(embed_head, fitted_recipe.generation, folder.day())
+    day = _day(folder, _shared_folder(recipe))
+    chat = Chat(embed_head, fitted_recipe.generation, day)
     chat.check()
     origin = _origin(fitted_recipe, manager, Origin.read(folder))
     target_settings = _target_settings(fitted_recipe, manager, origin) | author_settings(fitted_recipe, chat, manager)
@@ -124,12 +152,41 @@ def build_context(
         remote_target=remote_target,
         origin=origin,
         chat=chat,
+        day=day,
         selection=selection,
         settings=_with_stored_shard_size(selection.settings, folder),
         note=note,
         drafter=drafter,
         init_drafter=init_drafter,
     )
+
+
+def _shared_folder(recipe: Recipe) -> Path | None:
+    if recipe.data.folder is None:
+        return None
+    folder = user_path(recipe.data.folder)
+    return None if folder.resolve() == RunFolder(recipe.output).data.resolve() else folder
+
+
+def _require_usable_shared_folder(recipe: Recipe) -> None:
+    """Refuse a `data.folder` that is no folder, or that lies where the run moves or replaces files."""
+    folder = _shared_folder(recipe)
+    if folder is None:
+        return
+    nearest = next(path for path in (folder, *folder.resolve().parents) if path.exists())
+    if not nearest.is_dir():
+        raise InputError(f"data.folder: {nearest} is a file", "Name a folder.")
+    for part in RunFolder(recipe.output).parts():
+        if folder.resolve().is_relative_to(part.resolve()):
+            raise InputError(f"data.folder lies in {part}, which belongs to the run", "Name a folder beside the run.")
+
+
+def _day(folder: DataFolder, shared_folder: Path | None) -> datetime:
+    """Return the day that the chat template is to print: that of the replies which exist, or else today."""
+    day = folder.day()
+    if day is None and shared_folder:
+        day = stored_day(shared_folder) or DataFolder(shared_folder).day()
+    return day or datetime.fromisoformat(date.today().isoformat())
 
 
 def _remote_target(recipe: Recipe, manager: TargetManager, taps: Sequence[int]) -> tuple[RemoteTarget, list[str]]:

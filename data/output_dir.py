@@ -4,6 +4,7 @@ Data that was made with other settings moves to `replaced/`. So does a training,
 drafthead did not write stop the run.
 """
 
+from datetime import datetime
 from pathlib import Path
 
 from drafthead.configs.loader import is_saved_recipe, save_recipe
@@ -14,10 +15,11 @@ from drafthead.data.context import RunContext
 from drafthead.data.hidden_states.cache import drop_damaged_cache
 from drafthead.data.origin import Origin
 from drafthead.data.reader.paths import source_files
+from drafthead.data.regenerate.adoption import adopt_replies
 from drafthead.data.replaced import bring_data_back, keep_users_recipe, set_data_aside, set_training_aside
 from drafthead.data.shards import DataFolder, Settings, is_cache
 from drafthead.errors import InputError
-from drafthead.files import read_text, read_versioned, remove, write_text
+from drafthead.files import read_text, read_versioned, remove, require_writable, write_text
 from drafthead.models import ranks
 from drafthead.models.drafters.checkpoint import finished_settings
 from drafthead.progress import Progress
@@ -42,6 +44,7 @@ def prepare_output_dir(context: RunContext, force: bool, progress: Progress) -> 
 
     ranks.wait()  # all ranks look before the first changes anything
     if ranks.is_first():
+        _keep_replies(context, folder)
         keep_users_recipe(run)
         if replaces_training:
             set_training_aside(run)
@@ -49,7 +52,8 @@ def prepare_output_dir(context: RunContext, force: bool, progress: Progress) -> 
             save_recipe(context.recipe, run.recipe)
         if stored and stale_files:
             progress.note(f"Preparing the data anew, for another {_changed_keys(stored, context.settings)}.")
-        _switch_data(run, stored=stored, wanted=context.settings)
+        _switch_data(run, stored=stored, wanted=context.settings, day=context.day)
+        context.reply_store().keep_day(context.day)
         drop_damaged_cache(folder, progress)
         # An engine's numbers are not quite those of the loaded target, and a drafter is to learn one kind.
         if context.target.distrusts_cache() or Origin.read(folder).served_cache != context.origin.served_cache:
@@ -94,7 +98,15 @@ def _changed_keys(stored: Settings, wanted: Settings) -> str:
     return ", ".join(key for key in keys if stored.get(key) != wanted.get(key))
 
 
-def _switch_data(run: RunFolder, stored: Settings | None, wanted: Settings) -> None:
+def _keep_replies(context: RunContext, folder: DataFolder) -> None:
+    """Make sure that the store has the replies of the run's own data, and those of a run whose data is shared."""
+    adopt_replies(context, folder)
+    if context.shared_folder:
+        require_writable(context.shared_folder)
+        adopt_replies(context, DataFolder(context.shared_folder))
+
+
+def _switch_data(run: RunFolder, stored: Settings | None, wanted: Settings, day: datetime) -> None:
     """Set aside the data of other settings, and bring back any that was made with the wanted ones."""
     folder = DataFolder(run.data)
     for path in folder.leftovers():
@@ -102,7 +114,7 @@ def _switch_data(run: RunFolder, stored: Settings | None, wanted: Settings) -> N
     if stored != wanted:
         if stored:
             set_data_aside(run, stored)
-        folder.begin(wanted)
+        folder.begin(wanted, day)
     # Nothing but the manifest says what the replies were made from, and they are of no use without that.
     write_text(folder.root / MANIFEST_COPY, read_text(folder.manifest))
     bring_data_back(run, wanted)

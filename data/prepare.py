@@ -17,7 +17,6 @@ from drafthead.data.hidden_states.source import HiddenStateSource
 from drafthead.data.output_dir import prepare_output_dir
 from drafthead.data.reader import read_conversations
 from drafthead.data.regenerate.jobs import ShardJob, write_shards
-from drafthead.data.regenerate.journal import Journal
 from drafthead.data.regenerate.magpie import write_prompts
 from drafthead.data.shards import Counts, DataFolder, write_prompts_file
 from drafthead.data.skipped import Skipped
@@ -47,7 +46,7 @@ class PreparedData:
     hidden_states: HiddenStateSource  # of both datasets
     counts: Counts  # of the training set
     history: History  # the prompts that a drafter has seen once it is trained on this
-    seconds_per_reply_token: float | None = None  # when replies were last written. None if that was not timed
+    written_replies: int = 0  # by this call. The others were stored already
 
 
 def prepare_data(context: RunContext, force: bool = False, progress: Progress = SILENT) -> PreparedData:
@@ -68,7 +67,12 @@ def prepare_data(context: RunContext, force: bool = False, progress: Progress = 
     validation = PreparedDataset(folder.shards("validation"), hidden_states)
     _require_shared_disk(folder, contents=[train.lengths, validation.lengths])
     return PreparedData(
-        train=train, validation=validation, hidden_states=hidden_states, counts=written.counts, history=written.history
+        train=train,
+        validation=validation,
+        hidden_states=hidden_states,
+        counts=written.counts,
+        history=written.history,
+        written_replies=written.num_replies,
     )
 
 
@@ -78,6 +82,7 @@ class _WrittenData(NamedTuple):
     counts: Counts
     history: History
     source_class: type[HiddenStateSource]
+    num_replies: int
 
 
 class _SplitPool(NamedTuple):
@@ -96,10 +101,7 @@ def _write_data(context: RunContext, folder: DataFolder, progress: Progress) -> 
     if context.init_drafter and not ancestors.is_empty and ranks.is_first():
         write_versioned(inherited_history_file(context.init_drafter, folder), ancestors.as_json())
 
-    if settings.sources:
-        conversations = _SplitPool(selection.pool, selection.usable, selection.split, selection.skipped)
-    else:
-        conversations = _self_written_conversations(context, folder, progress)
+    conversations = _conversations(context, folder, progress)
     pool = conversations.pool
     split = conversations.split
     _note_missing_splits(context, split, progress)
@@ -109,18 +111,38 @@ def _write_data(context: RunContext, folder: DataFolder, progress: Progress) -> 
         if len(indices) and ranks.is_first():
             write_prompts_file(path, pool.read(indices))
 
-    shard_size = context.settings["data.batch_size"]
-    jobs = _shard_jobs(folder, "train", pool, indices=split.train, shard_size=shard_size)
-    jobs += _shard_jobs(folder, "validation", pool, indices=split.validation, shard_size=shard_size)
+    jobs = _jobs_of(context, folder, conversations)
     max_rows = sum(pool.most_tokens(job.indices, settings) for job in jobs)
     keep_features = should_cache_while_generating(context, folder, max_rows)
-    write_shards(context, pool, jobs, keep_features=keep_features, progress=progress)
+    num_replies = write_shards(context, pool, jobs, keep_features=keep_features, progress=progress)
 
     return _WrittenData(
         counts=_checked_counts(context, folder, conversations, progress),
         history=History.of_pool(pool, conversations.usable, split.train) | ancestors,
         source_class=prepare_source(context, folder, progress),
+        num_replies=num_replies,
     )
+
+
+def planned_shards(context: RunContext) -> tuple[Pool, list[ShardJob]]:
+    """Return the conversations of data that has been prepared, and which of them each shard was made from."""
+    folder = DataFolder(context.target.folder)
+    conversations = _conversations(context, folder, SILENT)
+    return conversations.pool, _jobs_of(context, folder, conversations)
+
+
+def _conversations(context: RunContext, folder: DataFolder, progress: Progress) -> _SplitPool:
+    if not context.recipe.data.sources:
+        return _self_written_conversations(context, folder, progress)
+    selection = context.selection
+    return _SplitPool(selection.pool, selection.usable, selection.split, selection.skipped)
+
+
+def _jobs_of(context: RunContext, folder: DataFolder, conversations: _SplitPool) -> list[ShardJob]:
+    pool, split = conversations.pool, conversations.split
+    shard_size = context.settings["data.batch_size"]
+    jobs = _shard_jobs(folder, "train", pool, indices=split.train, shard_size=shard_size)
+    return jobs + _shard_jobs(folder, "validation", pool, indices=split.validation, shard_size=shard_size)
 
 
 def _shard_jobs(folder: DataFolder, split: str, pool: Pool, *, indices: Indices, shard_size: int) -> list[ShardJob]:
@@ -153,7 +175,6 @@ def _self_written_conversations(context: RunContext, folder: DataFolder, progres
     selection = context.selection
     if ranks.is_first() and not folder.written_prompts.exists():
         write_prompts_file(folder.written_prompts, _generate_prompts(context, folder, progress))
-        folder.prompts_journal.unlink(missing_ok=True)
     ranks.wait()
     pool = Pool.of_conversations(read_conversations(folder.written_prompts), settings)
     if num_shared := selection.splitter.asks_evaluation_prompt(pool).sum():
@@ -180,7 +201,7 @@ def _generate_prompts(context: RunContext, folder: DataFolder, progress: Progres
         seeds=selection.pool.read(selection.usable),
         count=num_train + measured_count(settings.validation_samples, num_train),
         settings=settings.changed(seed=settings.seed + seed_offset),
-        journal=Journal(folder.prompts_journal),
+        store=context.reply_store(),
         progress=progress,
     )
     is_evaluated = selection.splitter.asks_evaluation_prompt(Pool.of_conversations(prompts, settings))

@@ -3,17 +3,17 @@
 A shard such as `train-00003` is up to four files.
 
     .safetensors            its documents' token ids, end to end
-    .features.safetensors   the target's hidden states, if they are cached. They can always be computed again
+    .features.safetensors   the target's hidden states, if they are cached, or a link to them in `data.folder`
     .json                   its counts. This file is written last, and marks the shard as done
-    .replies.jsonl          the journal of a server's replies, until the shard holds them all
+    .replies.jsonl          a server's replies, if the first release began the shard and did not finish it
 """
 
 import json
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from datetime import date, datetime
+from datetime import datetime
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,7 @@ from pydantic import BaseModel, ValidationError
 from torch import Tensor
 
 from drafthead.data.chat.conversation import Conversation
+from drafthead.data.regenerate.local import Reply
 from drafthead.data.regenerate.turns import SERVER_REFUSED, Dialogue, count_unusable
 from drafthead.data.skipped import Skipped
 from drafthead.errors import first_line
@@ -83,6 +84,7 @@ class Shard:
     """The files of one batch of conversations, which one rank writes whole."""
 
     stem: Path  # their path without a suffix
+    features_folder: Path | None = None  # where its hidden states lie, if not beside the others
 
     @property
     def tokens_file(self) -> Path:
@@ -92,7 +94,8 @@ class Shard:
     @property
     def features_file(self) -> Path:
         """The file of its cached hidden states."""
-        return self._with_suffix("features.safetensors")
+        path = self._with_suffix("features.safetensors")
+        return self.features_folder / path.name if self.features_folder else path
 
     @property
     def counts_file(self) -> Path:
@@ -101,7 +104,7 @@ class Shard:
 
     @property
     def journal(self) -> Path:
-        """The file that holds a server's replies until the shard is written with all of them."""
+        """The file in which the first release kept a server's replies until the shard was written."""
         return self._with_suffix("replies.jsonl")
 
     @property
@@ -111,8 +114,8 @@ class Shard:
 
     @property
     def may_gain_replies(self) -> bool:
-        """Whether the shard is done but for refused turns, and its journal still holds the other replies."""
-        return self.done and self.journal.exists() and self.counts().has_refusals
+        """Whether the shard is done but for refused turns. The first release did not keep the others to go on from."""
+        return self.done and self.counts().has_refusals and self.counts().written_tokens is not None
 
     def write(self, dialogues: Sequence[Dialogue]) -> None:
         """Store the dialogues' documents in place of any earlier ones, with their hidden states if all have them."""
@@ -138,13 +141,12 @@ class Shard:
         if features and len(features) == len(documents):
             self.write_features(features)
         write_versioned(self.counts_file, counts.model_dump())
-        if not counts.has_refusals:
-            self.journal.unlink(missing_ok=True)
+        self.journal.unlink(missing_ok=True)
 
     def reopen_if_refused(self) -> None:
         """Mark the shard as not done if a server refused any turn, so that the next run asks for those again.
 
-        The journal still holds every reply that the server gave.
+        The store still holds every reply that the server gave.
         """
         if self.done and self.counts().has_refusals:
             self.counts_file.unlink()
@@ -204,6 +206,8 @@ class Shard:
 
     def write_features(self, parts: Iterable[Features]) -> None:
         """Store the hidden states of all the shard's rows, which come in order and need not fit in memory together."""
+        if self.features_file.is_symlink():  # other runs read the file behind it
+            self.features_file.unlink()
         write_cache_in_parts(self.features_file, self.feature_rows(), map(_by_stored_name, parts))
 
     def features(self, rows: slice, taps: Sequence[int]) -> Features:
@@ -237,7 +241,6 @@ class DataFolder:
         self.held_out = root / "held_out.jsonl"
         self.validation = root / "validation.jsonl"
         self.written_prompts = root / "prompts.jsonl"
-        self.prompts_journal = root / "prompts.replies.jsonl"
         self.speeds = root / SPEEDS_FILE
         self.origin = root / "origin.json"
 
@@ -250,19 +253,18 @@ class DataFolder:
             raise damaged_file_error(self.manifest, "it has no settings")
         return settings
 
-    def day(self) -> datetime:
-        """Return the day on which data was first made here, or else today. Some chat templates print the date."""
+    def day(self) -> datetime | None:
+        """Return the day on which data was first made here, if any was. Some chat templates print the date."""
         if not self.manifest.exists():
-            return datetime.fromisoformat(date.today().isoformat())
+            return None
         try:
             return datetime.fromisoformat(read_versioned(self.manifest)["day"])
         except (KeyError, TypeError, ValueError):
             raise damaged_file_error(self.manifest, "it has no valid day") from None
 
-    def begin(self, settings: Settings) -> None:
-        """Write the manifest for data with these settings. The day stays what it was."""
-        day = self.day().date().isoformat()
-        write_versioned(self.manifest, {"day": day, "settings": settings})
+    def begin(self, settings: Settings, day: datetime) -> None:
+        """Write the manifest for data with these settings, whose prompts are rendered for this day."""
+        write_versioned(self.manifest, {"day": day.date().isoformat(), "settings": settings})
 
     def files(self) -> list[Path]:
         """Return the files that the data stage has written here, but for the manifest and the parsed sources."""
@@ -299,13 +301,23 @@ class DataFolder:
         return sum((shard.counts() for shard in self.shards(split)), Counts())
 
     def _is_stage_file(self, name: str) -> bool:
-        prompt_files = (self.held_out.name, self.validation.name, self.written_prompts.name, self.prompts_journal.name)
+        prompt_files = (self.held_out.name, self.validation.name, self.written_prompts.name)
         return bool(_SHARD_FILE.fullmatch(name)) or name in (*prompt_files, RECORD_FILE, TENSORS_FILE, SPEEDS_FILE)
 
 
 def is_cache(path: Path) -> bool:
     """Return whether this file of a data folder can be computed again, with no reply lost."""
     return path.name.endswith(("features.safetensors", TENSORS_FILE, RECORD_FILE, SPEEDS_FILE))
+
+
+def replies_in(shard: Shard, stop_tokens: frozenset[int]) -> Iterator[tuple[list[int], Reply]]:
+    """Yield each supervised answer of a shard, with the tokens that come before it."""
+    for document in shard.documents():
+        tokens = document.tokens.tolist()
+        is_reply, lengths = document.supervised.unique_consecutive(return_counts=True)
+        for stop, length in zip(lengths.cumsum(0)[is_reply].tolist(), lengths[is_reply].tolist(), strict=True):
+            reply = tokens[stop - length : stop]
+            yield tokens[: stop - length], Reply(reply, finished=reply[-1] in stop_tokens, features=None)
 
 
 def write_prompts_file(path: Path, conversations: Sequence[Conversation]) -> None:

@@ -77,7 +77,7 @@ class Share:
         # A training that was made longer had another schedule than the smaller shares.
         if stored not in (None, self._settings) or checkpoints.extensions():
             return None
-        job.train(self._run_context, progress=progress)
+        job.train(replace(self._run_context, note=None), progress=progress)  # the note has been shown
         return _read_result(run)
 
     def _train_aside(self, progress: Progress) -> ShareResult:

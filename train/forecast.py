@@ -117,7 +117,8 @@ def _forecast_from(context: RunContext, data: PreparedData, progress: Progress) 
         points.append(Point(share.reply_tokens, result.counts))
         measured.append(_measured(share, points[-1], result.seconds, speedups))
     curve = ScalingCurve(points, depth)
-    predicted = [_predicted(factor, measured[-1], data.seconds_per_reply_token) for factor in FACTORS]
+    seconds_per_reply_token = context.reply_store().seconds_per_token(context.reply_conditions)
+    predicted = [_predicted(factor, measured[-1], seconds_per_reply_token) for factor in FACTORS]
     if curve.rises:
         predicted = [_with_acceptance(row, curve.at(row.factor), speedups) for row in predicted]
     verdict = "rising" if curve.rises else "too_flat"

@@ -102,6 +102,9 @@ class DataSettings(Section):
     sources: Annotated[list[SourceSettings], BeforeValidator(as_list)] = []
     """The sources of prompts. Each is a path, or a mapping of the keys below. With none, the target writes its own
     prompts."""
+    folder: Name | None = None
+    """Where replies and cached hidden states are kept. Runs that [share it](experiments.md#sharing-replies) write each
+    only once, even at the same time. Default: `data` in the run folder."""
     columns: dict[str, str] = {}
     """Where records keep their text, for each source that has no `columns` of its own."""
     max_unusable: Share = 0.05

@@ -10,6 +10,7 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from drafthead.data.context import RunContext
+from drafthead.data.hidden_states.shared_cache import SharedCache
 from drafthead.data.hidden_states.speeds import Speeds
 from drafthead.data.shards import DataFolder, Shard
 from drafthead.data.states_server.remote_target import AnyTarget, RemoteTarget
@@ -33,7 +34,7 @@ def has_room(context: RunContext, folder: DataFolder, num_rows: float, disk_shar
 
     All ranks must call this. They vote, as they see the disk at different moments.
     """
-    fits = _cache_bytes(context, num_rows) <= disk_share * _free_bytes(folder)
+    fits = _cache_bytes(context, num_rows) <= disk_share * _free_bytes(context, folder)
     return all(ranks.gather([fits]))
 
 
@@ -43,8 +44,8 @@ def require_room(context: RunContext, folder: DataFolder, num_rows: int) -> None
         without_cache = "data.server.states.cache=false" if context.remote_target else "data.features=live"
         raise InputError(
             f"Cached features take {_cache_bytes(context, num_rows) / 1e9:.1f} GB, "
-            f"and {folder.root} has room for {_free_bytes(folder) / 1e9:.1f} GB",
-            f"Set {without_cache}, which keeps the replies, or choose an output on a larger disk.",
+            f"and {context.shared_folder or folder.root} has room for {_free_bytes(context, folder) / 1e9:.1f} GB",
+            f"Set {without_cache}, which keeps the replies, or put data.folder on a larger disk.",
         )
 
 
@@ -52,9 +53,7 @@ def fill_cache(context: RunContext, missing: Sequence[Shard], progress: Progress
     """Store the hidden states of these shards, and the target's embedding and head. All ranks must call this."""
     if shards := ranks.share(missing):
         with progress.task("Caching features", len(shards)) as advance:
-            target = context.whole_target()
-            for shard in shards:
-                shard.write_features(_compute_in_passes(target, shard.documents(), context.drafter.taps))
+            for _ in _filled(context, shards):
                 advance(1, "")
     if ranks.is_first():
         context.target.save_embed_head()
@@ -74,6 +73,20 @@ def drop_damaged_cache(folder: DataFolder, progress: Progress) -> None:
         progress.note(f"Dropped damaged files of the cache, which are rebuilt as needed: {names}.")
 
 
+def _filled(context: RunContext, shards: Sequence[Shard]) -> Iterator[Shard]:
+    """Yield each shard once it has its hidden states."""
+
+    def compute(shard: Shard) -> Iterator[Features]:
+        return _compute_in_passes(context.whole_target(), shard.documents(), context.drafter.taps)
+
+    if context.shared_folder:
+        yield from SharedCache(context, context.shared_folder).fill(shards, compute)
+        return
+    for shard in shards:
+        shard.write_features(compute(shard))
+        yield shard
+
+
 def _compute_in_passes(target: AnyTarget, documents: Sequence[Document], taps: Sequence[int]) -> Iterator[Features]:
     """Yield the documents' hidden states on the host, so that memory holds those of one pass at a time."""
     num_rows = [len(document) - 1 for document in documents]
@@ -88,9 +101,9 @@ def _cache_bytes(context: RunContext, num_rows: float) -> float:
     return num_rows * row_bytes(context) + embedding_and_head
 
 
-def _free_bytes(folder: DataFolder) -> int:
+def _free_bytes(context: RunContext, folder: DataFolder) -> int:
     """Return the free disk. What is cached already counts, so that a resumed run decides as the first one did."""
-    return shutil.disk_usage(folder.root).free + folder.cached_bytes()
+    return shutil.disk_usage(context.shared_folder or folder.root).free + folder.cached_bytes()
 
 
 def _holds_speeds(path: Path) -> bool:

@@ -8,6 +8,7 @@ from drafthead.data.context import RunContext
 from drafthead.data.hidden_states.cache import fill_cache, has_room, require_room, row_bytes
 from drafthead.data.hidden_states.cache_cost import CROWDED_GPU_SHARE, MAX_DISK_SHARE, TYPICAL_ROW, CacheCost
 from drafthead.data.hidden_states.served import ServedHiddenStates
+from drafthead.data.hidden_states.shared_cache import SharedCache
 from drafthead.data.hidden_states.source import CachedHiddenStates, HiddenStateSource, LiveHiddenStates
 from drafthead.data.hidden_states.speeds import measured_speeds
 from drafthead.data.shards import DataFolder
@@ -38,6 +39,7 @@ def prepare_source(context: RunContext, folder: DataFolder, progress: Progress) 
     wants_cache = context.recipe.data.wants_cache
     if wants_cache is False:
         return uncached
+    _link_shared_cache(context, folder)
     rows_of = {shard: shard.feature_rows() for shard in folder.all_shards()}
     missing = [shard for shard, rows in rows_of.items() if rows and not shard.has_features(context.drafter.taps)]
     missing_rows = sum(rows_of[shard] for shard in missing)
@@ -59,12 +61,24 @@ def prepare_source(context: RunContext, folder: DataFolder, progress: Progress) 
 def should_cache_while_generating(context: RunContext, folder: DataFolder, max_rows: int) -> bool:
     """Return whether to store the hidden states that the target computes as it writes replies of at most these rows."""
     settings = context.recipe.data
+    if context.shared_folder:  # Their rounding would depend on which replies other runs had written.
+        return False
     if settings.wants_cache is not None:
         return settings.wants_cache and has_room(context, folder, max_rows)
     generates_here = settings.regenerate and not settings.server
     uncomputed = 0 if generates_here else max_rows  # writing a reply computes its hidden states anyway
     rows = _RowCounts(cached=max_rows, per_epoch=max_rows, unwritten=max_rows, uncomputed=uncomputed)
     return _is_worth_caching(context, folder, rows)
+
+
+def _link_shared_cache(context: RunContext, folder: DataFolder) -> None:
+    """Give the shards the hidden states that other runs have stored. All ranks must call this."""
+    if context.shared_folder and ranks.is_first():
+        cache = SharedCache(context, context.shared_folder)
+        for shard in folder.all_shards():
+            if not shard.has_features(context.drafter.taps):
+                cache.link(shard)
+    ranks.wait()
 
 
 def _is_worth_caching(context: RunContext, folder: DataFolder, rows: _RowCounts) -> bool:

@@ -1,6 +1,7 @@
 """Write the shards that are missing: with the target's replies, a server's, or the answers in the data."""
 
 import math
+import time
 from collections import Counter
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
@@ -18,10 +19,12 @@ from drafthead.data.chat.conversation import Conversation
 from drafthead.data.context import RunContext
 from drafthead.data.output_dir import trained_settings
 from drafthead.data.regenerate.author import author_id
-from drafthead.data.regenerate.journal import TARGET_AUTHOR, Journal, JournaledGenerator
+from drafthead.data.regenerate.journal import LOADED, TARGET_AUTHOR
+from drafthead.data.regenerate.journaled import JournaledGenerator
 from drafthead.data.regenerate.local import LocalGenerator, OnProgress
 from drafthead.data.regenerate.served_model import ServedModel, identify_model, immediate_stop
 from drafthead.data.regenerate.server import Server
+from drafthead.data.regenerate.store import ReplyStore
 from drafthead.data.regenerate.turns import (
     TOO_SHORT,
     Dialogue,
@@ -35,6 +38,7 @@ from drafthead.data.skipped import Skipped
 from drafthead.data.splits.pool import Indices, Pool
 from drafthead.data.states_server.remote_target import RemoteTarget
 from drafthead.errors import InputError
+from drafthead.files import digest
 from drafthead.models import ranks
 from drafthead.progress import Advance, Progress
 from drafthead.run_dir import RunFolder
@@ -50,37 +54,41 @@ class ShardJob(NamedTuple):
 
 def write_shards(
     context: RunContext, pool: Pool, jobs: Sequence[ShardJob], *, keep_features: bool, progress: Progress
-) -> None:
-    """Write every shard that is not done, sharing the work among the ranks.
+) -> int:
+    """Write every shard that is not done, sharing the work among the ranks. Return how many replies were new.
 
     Raise `InputError` as soon as it is certain that too many conversations cannot be used.
     """
     settings = context.recipe.data
+    store = context.reply_store()
+    started = time.monotonic()
     if ranks.is_first():
-        _ask_again_for_refused_replies(context, pool, jobs, progress)
+        _ask_again_for_refused_replies(context, store, pool, jobs, progress)
     ranks.wait()
     work = _work_of_this_rank(context, jobs)
     if work.num_conversations:
         title = "Writing replies" if settings.regenerate else "Tokenizing"
         with progress.task(title, work.num_conversations) as advance:
-            writer = _ShardWriter(context, pool, progress, advance)
-            with closing(writer.write_by_server(work.by_server, keep_features)) as written_by_server:
+            writer = _ShardWriter(context, store, pool, progress, advance)
+            with (
+                closing(writer.write_by_server(work.by_server, keep_features)) as written_by_server,
+                closing(writer.write_by_target(work.groups_by_target, keep_features)) as written_by_target,
+            ):
                 # All of this is lazy, so that each shard is checked before the next is written.
-                written = chain(
-                    written_by_server,
-                    map(writer.tokenize, work.to_tokenize),
-                    map(writer.finish_by_target, work.begun_by_server),
-                    *(writer.write_by_target(group, keep_features) for group in work.groups_by_target),
-                )
+                written = chain(written_by_server, map(writer.tokenize, work.to_tokenize), written_by_target)
                 _require_usable(written, jobs, settings.max_unusable)
+    num_replies, num_tokens = map(sum, zip(*ranks.gather([store.added()]), strict=True))
+    if num_tokens and settings.regenerate and ranks.is_first():
+        store.add_timing(context.reply_conditions, num_tokens, seconds=time.monotonic() - started)
     ranks.wait()
     _require_usable(jobs, jobs, settings.max_unusable)
+    return int(num_replies)
 
 
 def shards_per_group(device: torch.device) -> int:
     """Return how many shards at most share one continuous batch.
 
-    The batch drains at the end of each group, which costs a GPU more than a CPU. On a CPU, a stop costs a group.
+    The batch drains at the end of each group, which costs a GPU more than a CPU.
     """
     return 2 if device.type == "cpu" else 16
 
@@ -91,12 +99,11 @@ class _Work:
 
     by_server: Sequence[ShardJob]
     to_tokenize: Sequence[ShardJob]  # they keep the answers in the data
-    begun_by_server: Sequence[ShardJob]  # the loaded target writes what their journals lack
     groups_by_target: Sequence[Sequence[ShardJob]]
 
     @property
     def num_conversations(self) -> int:
-        jobs = chain(self.by_server, self.to_tokenize, self.begun_by_server, *self.groups_by_target)
+        jobs = chain(self.by_server, self.to_tokenize, *self.groups_by_target)
         return sum(len(job.indices) for job in jobs)
 
 
@@ -105,26 +112,22 @@ def _work_of_this_rank(context: RunContext, jobs: Sequence[ShardJob]) -> _Work:
     settings = context.recipe.data
     by_server = []
     to_tokenize = []
-    begun_by_server = []
     by_target = []
     for job in jobs:
         if not job.measured and not settings.regenerate:
             to_tokenize.append(job)
         elif context.remote_target or (not job.measured and settings.server):
             by_server.append(job)
-        elif job.shard.journal.exists() and not job.shard.done:
-            begun_by_server.append(job)
         else:
             by_target.append(job)
     to_tokenize = _unfinished(to_tokenize)
     if not _hold_only_empty_replies(by_server):
         by_server = _unfinished(by_server)
-    groups = _unfinished_groups(by_target, context.target.embed_head.device)
+    groups = _groups(_unfinished(by_target), context.target.embed_head.device)
     ranks.wait()  # all ranks look before any writes, and so agree on what is missing
     return _Work(
         by_server=by_server if ranks.is_first() else [],  # one rank is enough to wait for a server
         to_tokenize=ranks.share(to_tokenize),
-        begun_by_server=ranks.share(begun_by_server),
         groups_by_target=ranks.share(groups),
     )
 
@@ -141,25 +144,19 @@ def _hold_only_empty_replies(jobs: Sequence[ShardJob]) -> bool:
     return not counts.samples and TOO_SHORT in counts.skipped
 
 
-def _unfinished_groups(jobs: Sequence[ShardJob], device: torch.device) -> list[Sequence[ShardJob]]:
-    """Cut the jobs into even groups, of which every rank gets as many, and return those that have work left.
-
-    Rounding depends on which rows share a step. So a CPU runs a stopped group again from its start, which gives the
-    very numbers of an uninterrupted run. A GPU cannot repeat its rounding anyway, and runs only what is missing.
-    """
-    if device.type != "cpu":
-        jobs = _unfinished(jobs)
+def _groups(jobs: Sequence[ShardJob], device: torch.device) -> list[Sequence[ShardJob]]:
+    """Cut the jobs into even groups, of which every rank gets as many."""
     if not jobs:
         return []
     groups_per_rank = math.ceil(len(jobs) / ranks.count() / shards_per_group(device))
     num_groups = ranks.count() * groups_per_rank
     boundaries = [len(jobs) * i // num_groups for i in range(num_groups + 1)]
     groups = [jobs[start:stop] for start, stop in pairwise(boundaries)]
-    return [group for group in groups if _unfinished(group)]
+    return [group for group in groups if group]
 
 
 def _ask_again_for_refused_replies(
-    context: RunContext, pool: Pool, jobs: Sequence[ShardJob], progress: Progress
+    context: RunContext, store: ReplyStore, pool: Pool, jobs: Sequence[ShardJob], progress: Progress
 ) -> None:
     """Ask for the replies that a server refused or left empty, unless a training already rests on the data."""
     incomplete = [job for job in jobs if job.shard.may_gain_replies]
@@ -167,7 +164,7 @@ def _ask_again_for_refused_replies(
         return
     num_conversations = sum(len(job.indices) for job in incomplete)
     with progress.task("Asking again for missing replies", num_conversations) as advance:
-        writer = _ShardWriter(context, pool, progress, advance)
+        writer = _ShardWriter(context, store, pool, progress, advance)
         if context.recipe.data.server is None:
             for job in incomplete:
                 writer.finish_by_target(job)
@@ -207,6 +204,7 @@ class _ShardWriter:
     """The four ways to write shards. Each returns or yields a job once its shard is stored."""
 
     context: RunContext
+    store: ReplyStore
     pool: Pool
     progress: Progress
     advance: Advance  # by conversations
@@ -216,12 +214,26 @@ class _ShardWriter:
         return self._write(job, generator=None)
 
     def finish_by_target(self, job: ShardJob) -> ShardJob:
-        """Write a shard with the replies in its journal, and the loaded target's for the rest."""
-        return self._write(job, JournaledGenerator(self._local_generator(taps=None), Journal(job.shard.journal)))
+        """Write a shard again, with the loaded target's replies where a server gave none."""
+        return self._write(job, self._target_generator(taps=None))
 
-    def write_by_target(self, jobs: Sequence[ShardJob], keep_features: bool) -> Iterator[ShardJob]:
+    def write_by_target(
+        self, groups: Sequence[Sequence[ShardJob]], keep_features: bool
+    ) -> Generator[ShardJob, None, None]:
+        """Have the target answer each group. One that another run is at comes last, so the two share the work."""
+
+        def name_of(group: Sequence[ShardJob]) -> str:
+            conversations = [self.pool.rows["content_hash"][job.indices].tolist() for job in group]
+            return digest([self.context.settings, conversations])
+
+        with closing(self.store.claims.each(groups, name_of)) as claimed_groups:
+            for group in claimed_groups:
+                yield from self._write_group(group, keep_features)
+
+    def _write_group(self, jobs: Sequence[ShardJob], keep_features: bool) -> Iterator[ShardJob]:
         """Have the target answer several shards in one continuous batch, and store each as soon as it is whole."""
-        generator = self._local_generator(taps=self.context.drafter.taps if keep_features else None)
+        taps = self.context.drafter.taps if keep_features else None
+        generator = self._target_generator(taps)
         pending: dict[int, list[Dialogue]] = {}  # by the index of their job
         for index, job in enumerate(jobs):
             pending[index] = [Dialogue(conversation, job.measured) for conversation in self.pool.read(job.indices)]
@@ -254,7 +266,7 @@ class _ShardWriter:
                 server, author = stack.enter_context(self._server_of_replies(settings.server))
 
             def write(job: ShardJob) -> ShardJob:
-                return self._write(job, server.generator(job.shard.journal, author))
+                return self._write(job, server.generator(self.store, author, job.shard.journal))
 
             try:
                 for future in as_completed([shard_threads.submit(write, job) for job in jobs]):
@@ -319,12 +331,14 @@ class _ShardWriter:
             job.shard.write(dialogues)
         return job
 
-    def _local_generator(self, taps: Sequence[int] | None) -> LocalGenerator:
+    def _target_generator(self, taps: Sequence[int] | None) -> JournaledGenerator:
         recipe = self.context.recipe
         target = self.context.target.whole()
-        return LocalGenerator(
+        generator = LocalGenerator(
             target, recipe.generation, seed=recipe.data.seed, batch_size=recipe.data.batch_size, taps=taps
         )
+        conditions = self.context.reply_conditions._replace(author=TARGET_AUTHOR)
+        return JournaledGenerator(generator, self.store.journal(conditions, LOADED))
 
     def _advance_by_turns(self, conversations: Sequence[Conversation]) -> OnProgress:
         """Return a callback that takes finished turns of these conversations, for a bar that counts conversations."""
@@ -334,8 +348,7 @@ class _ShardWriter:
 
 
 def _store_and_free(shard: Shard, dialogues: Sequence[Dialogue]) -> None:
-    """Write a shard unless an earlier run has, and free its dialogues' hidden states."""
-    if not shard.done:
-        shard.write(dialogues)
+    """Write a shard, and free its dialogues' hidden states."""
+    shard.write(dialogues)
     for dialogue in dialogues:
         dialogue.features.clear()

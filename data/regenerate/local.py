@@ -1,7 +1,7 @@
 """The loaded target writes replies by continuous batching, and keeps the hidden states that it computes on the way."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from os.path import commonprefix
 from typing import NamedTuple
 
@@ -40,6 +40,7 @@ class Request:
     # What the prompt was rendered from, for a server that takes no token ids. The tools are JSON.
     history: tuple[Message, ...] = ()
     tools: str = ""
+    measured: bool = field(default=False, compare=False)  # acceptance is measured on its reply
 
     @property
     def max_tokens(self) -> int:

@@ -5,15 +5,18 @@ Left alone it begins nearly all of them alike, so each starts from the first wor
 
 import random
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import count as count_from
 
 from drafthead.configs.sections.data import DataSettings
 from drafthead.configs.sections.target import GenerationSettings
 from drafthead.data.chat.conversation import Conversation
 from drafthead.data.chat.tokenization import Chat
-from drafthead.data.regenerate.journal import TARGET_AUTHOR, Journal, JournaledGenerator
+from drafthead.data.regenerate.journal import LOADED, TARGET_AUTHOR
+from drafthead.data.regenerate.journaled import JournaledGenerator
 from drafthead.data.regenerate.local import LocalGenerator, Reply, Request
 from drafthead.data.regenerate.server import ServerGenerator
+from drafthead.data.regenerate.store import Conditions, ReplyStore
 from drafthead.data.states_server.remote_target import AnyTarget, generator_of
 from drafthead.progress import Progress
 
@@ -21,7 +24,7 @@ from drafthead.progress import Progress
 SAMPLING = GenerationSettings(temperature=0.8, top_k=50)
 MAX_PROMPT_TOKENS = 48
 OPENING_WORD_COUNTS = range(2, 8)
-SEED_SHARE = 0.25  # of the prompts are seed prompts, as they are
+SEED_EVERY = 4  # one prompt in so many is a seed prompt as it is, while those last
 USABLE_SHARE = 0.8  # of the attempts, roughly, give a prompt. The others come out unfinished or alike
 SPARE_ATTEMPTS = 4  # so that the last batch rarely falls short
 
@@ -33,46 +36,70 @@ def write_prompts(
     *,
     count: int,
     settings: DataSettings,
-    journal: Journal,
+    store: ReplyStore,
     progress: Progress,
 ) -> list[Conversation]:
     """Return up to `count` distinct prompts: some of the seeds, and the target's own.
 
-    The same arguments make the same requests, so a second call finds in the `journal` all that the first has written.
+    A larger `count` gives the same prompts and then more, and finds in the `store` all that was written before.
     """
-    rng = random.Random(settings.seed)
-    num_seeds = min(len(seeds), int(count * SEED_SHARE) + 1)
-    prompts = {seed.key: seed for seed in rng.sample(seeds, num_seeds)}
-    all_openings = _openings(seeds)
-    with progress.task("Writing prompts", count, len(prompts)) as advance:
-        while len(prompts) < count:
-            num_before = len(prompts)
-            num_attempts = int((count - num_before) / USABLE_SHARE) + SPARE_ATTEMPTS
-            openings = rng.sample(all_openings, min(len(all_openings), settings.batch_size, num_attempts))
-            generator = _journaling_generator(target, journal, rng.getrandbits(32), settings.batch_size)
-            requests = [Request(chat.user_opening(opening), MAX_PROMPT_TOKENS) for opening in openings]
-            replies = generator.write(requests, lambda attempts: advance(attempts * USABLE_SHARE, ""))
-            for opening, request, reply in zip(openings, requests, replies, strict=True):
-                continuation = _continuation(request, reply, chat)
-                if continuation.strip():
-                    prompt = Conversation.of_prompt((opening + continuation).strip())
-                    prompts.setdefault(prompt.key, prompt)
+    unused_seeds = random.Random(settings.seed).sample(seeds, len(seeds))
+    prompts: dict[int, Conversation] = {}
+    with progress.task("Writing prompts", count) as advance:
 
-            # The bar has moved by an estimate, which the true number now corrects.
-            num_new = min(len(prompts), count) - num_before
-            advance(num_new - len(openings) * USABLE_SHARE, "")
-            if not num_new:
+        def add(prompt: Conversation) -> None:
+            if len(prompts) < count and prompt.key not in prompts:
+                prompts[prompt.key] = prompt
+                advance(1, "")
+
+        def add_due_seeds() -> None:
+            while unused_seeds and len(prompts) % SEED_EVERY == 0 and len(prompts) < count:
+                add(unused_seeds.pop())
+
+        add_due_seeds()
+        for openings, seed in _rounds(seeds, settings.seed):
+            generator = _journaling_generator(target, store, seed, settings.batch_size)
+            num_before = len(prompts)
+            while openings and len(prompts) < count:
+                num_attempts = min(settings.batch_size, int((count - len(prompts)) / USABLE_SHARE) + SPARE_ATTEMPTS)
+                for prompt in _attempts(generator, chat, openings[:num_attempts]):
+                    add(prompt)
+                    add_due_seeds()
+                del openings[:num_attempts]
+            if len(prompts) in (count, num_before):
                 break
-    return list(prompts.values())[:count]
+        for seed_prompt in unused_seeds:  # if the target has nothing more to ask
+            add(seed_prompt)
+    return list(prompts.values())
+
+
+def _rounds(seeds: Sequence[Conversation], seed: int) -> Iterator[tuple[list[str], int]]:
+    """Yield without end all openings in a new order, with the seed of the replies that continue them."""
+    openings = _openings(seeds)
+    for number in count_from():
+        rng = random.Random(f"{seed} {number}")
+        yield rng.sample(openings, len(openings)), rng.getrandbits(32)
+
+
+def _attempts(
+    generator: JournaledGenerator | ServerGenerator, chat: Chat, openings: Sequence[str]
+) -> Iterator[Conversation]:
+    """Have the target continue these openings, and yield in their order those that it made a prompt of."""
+    requests = [Request(chat.user_opening(opening), MAX_PROMPT_TOKENS) for opening in openings]
+    for opening, request, reply in zip(openings, requests, generator.write(requests), strict=True):
+        continuation = _continuation(request, reply, chat)
+        if continuation.strip():
+            yield Conversation.of_prompt((opening + continuation).strip())
 
 
 def _journaling_generator(
-    target: AnyTarget, journal: Journal, seed: int, batch_size: int
+    target: AnyTarget, store: ReplyStore, seed: int, batch_size: int
 ) -> JournaledGenerator | ServerGenerator:
     generator = generator_of(target, SAMPLING, seed=seed, batch_size=batch_size)
     if isinstance(generator, LocalGenerator):
-        return JournaledGenerator(generator, journal)
-    return ServerGenerator(generator, journal, TARGET_AUTHOR)
+        conditions = Conditions(TARGET_AUTHOR, SAMPLING, seed, target.stop_tokens)
+        return JournaledGenerator(generator, store.journal(conditions, LOADED))
+    return generator.generator(store, TARGET_AUTHOR)
 
 
 def _openings(seeds: Sequence[Conversation]) -> list[str]:

@@ -4,12 +4,11 @@ All shards share one pool of `data.server.concurrency` threads, each of which wa
 """
 
 import threading
-from collections import Counter
+import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, Future
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from queue import SimpleQueue
@@ -19,10 +18,13 @@ from weakref import WeakSet
 from drafthead.configs.sections.data import ServerSettings
 from drafthead.configs.sections.target import GenerationSettings
 from drafthead.data.chat.tokenization import Chat
+from drafthead.data.claims import POLL_SECONDS
 from drafthead.data.regenerate.completions import CHAT, Choice, Dialect, EmptyReplyError, negotiate
-from drafthead.data.regenerate.journal import Journal, reply_keys
+from drafthead.data.regenerate.journal import SERVED, Journal
 from drafthead.data.regenerate.local import OnProgress, Reply, Request
 from drafthead.data.regenerate.openai_client import REPLIES_ARE_KEPT, Endpoint, RequestError
+from drafthead.data.regenerate.shard_journal import ShardJournal
+from drafthead.data.regenerate.store import Conditions, ReplyStore
 from drafthead.errors import DraftheadError
 
 # The run stops if more than half of a batch of prompts is refused, and more than this many.
@@ -52,6 +54,11 @@ class RequestPool:
     def has_stopped(self) -> bool:
         """Whether a task has failed, or the pool is closed."""
         return self._stop_reason.done()
+
+    def raise_if_stopped(self) -> None:
+        """Raise what has stopped the pool, if anything has."""
+        if self._stop_reason.done():
+            raise self._stop_reason.result()
 
     def map(self, task: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
         """Return the task's result for each item, or raise as soon as the pool stops. Any thread may call this."""
@@ -157,9 +164,16 @@ class Server:
             parts.append(f"without the fields that it refuses ({', '.join(dialect.left_out)})")
         return address.redact(", ".join(parts) + ".")
 
-    def generator(self, journal_path: Path, author: str | None = None) -> "ServerGenerator":
-        """Return a generator that journals its replies under the id of their `author`, or else the model's name."""
-        return ServerGenerator(self, Journal(journal_path), author or self._dialect.model)
+    def generator(
+        self, store: ReplyStore, author: str | None = None, shard_journal: Path | None = None
+    ) -> "ServerGenerator":
+        """Return a generator that stores its replies under the id of their `author`, or else the model's name.
+
+        It also takes the replies in a `shard_journal` of the first release.
+        """
+        conditions = Conditions(author or self._dialect.model, self._generation, self._seed, self._chat.stop_tokens)
+        earlier = ShardJournal(shard_journal, conditions._replace(author=self._dialect.model))
+        return ServerGenerator(self, store.journal(conditions, SERVED), earlier)
 
     def trial_replies(self, requests: Sequence[Request]) -> list[Reply]:
         """Return a reply for each request, without journalling them. Some may be empty, but not all."""
@@ -171,45 +185,59 @@ class Server:
         return replies
 
     def journalled_replies(
-        self, requests: Sequence[Request], journal: Journal, author: str, advance: OnProgress
+        self, requests: Sequence[Request], journal: Journal, earlier: ShardJournal, advance: OnProgress
     ) -> list[Reply]:
-        """Return a reply for each request, asking only for those that the journal lacks. A refused one is empty."""
-        keys = self._reply_keys(requests, author)
-        self._adopt_replies_keyed_by_name(journal, requests, keys)
-        request_of = dict(zip(keys, requests, strict=True))
-        num_copies = Counter(keys)
-        refusals: list[RequestError] = []
-        new_replies: dict[str, Reply] = {}
-
-        def ask_and_journal(key: str) -> None:
-            outcome = self._ask(request_of[key], on_reply=partial(journal.add, key))
-            with self._pool.exclusive():
-                if isinstance(outcome, Reply):
-                    new_replies[key] = outcome
-                else:  # not journalled, so that the server is asked again once it is fixed
-                    refusals.append(outcome)
-                    self.latest_refusal = self.endpoint.error(f"refused a prompt ({outcome})", "").cause
-                advance(num_copies[key])
-
-        advance(sum(key in journal.replies for key in keys))
-        self._pool.map(ask_and_journal, [key for key in request_of if key not in journal.replies])
-        if journal.replies:
+        """Return a reply for each request, asking only for those that no journal has. A refused one is empty."""
+        first_index: dict[tuple[int, ...], int] = {}  # of each prompt
+        twins = [first_index.setdefault(tuple(request.prompt), index) for index, request in enumerate(requests)]
+        pending = {index: requests[index] for index in first_index.values()}
+        advance(len(requests) - len(pending))
+        outcomes: dict[int, Reply | RequestError] = {}
+        while pending:
+            triage = journal.triage(pending)
+            outcomes |= triage.found
+            advance(len(triage.found))
+            outcomes |= self._ask_claimed(triage.claimed, journal, earlier, advance)
+            pending = triage.busy
+            if pending and not triage.claimed:
+                time.sleep(POLL_SECONDS)
+        refusals = [outcome for outcome in outcomes.values() if isinstance(outcome, RequestError)]
+        if len(refusals) < len(outcomes):
             self._has_replied = True
-        self._require_few_refusals(refusals, num_prompts=len(request_of))
-        return [new_replies.get(key) or journal.replies.get(key, NO_REPLY) for key in keys]
+        self._require_few_refusals(refusals, num_prompts=len(outcomes))
+        return [outcome if isinstance(outcome := outcomes[index], Reply) else NO_REPLY for index in twins]
 
-    def _reply_keys(self, requests: Sequence[Request], author: str) -> list[str]:
-        return reply_keys(
-            requests, author=author, generation=self._generation, seed=self._seed, stop_tokens=self._chat.stop_tokens
-        )
+    def _ask_claimed(
+        self, claimed: dict[int, Request], journal: Journal, earlier: ShardJournal, advance: OnProgress
+    ) -> dict[int, Reply | RequestError]:
+        """Ask for these replies, and give up every claim. A refusal is not stored, so a fixed server is asked again."""
+        unanswered = dict(claimed)
 
-    def _adopt_replies_keyed_by_name(self, journal: Journal, requests: Sequence[Request], keys: Sequence[str]) -> None:
-        """Take over a journal of the first release, which keyed replies by the model's name and kept empty ones."""
-        keys_by_name = self._reply_keys(requests, author=self._dialect.model)
-        for key, key_by_name in zip(keys, keys_by_name, strict=True):
-            reply = journal.replies.pop(key_by_name, None)
+        def ask(index: int) -> Reply | RequestError:
+            request = claimed[index]
+
+            def add(reply: Reply, is_new: bool = True) -> None:
+                journal.add(request, reply, is_new=is_new)
+                unanswered.pop(index, None)
+
+            reply = earlier.find(request)
             if reply and not self._dialect.is_empty(reply.tokens):
-                journal.replies[key] = reply
+                with self._pool.exclusive():
+                    add(reply, is_new=False)
+                    advance(1)
+                return reply
+            outcome = self._ask(request, on_reply=add)
+            with self._pool.exclusive():
+                if isinstance(outcome, RequestError):
+                    self.latest_refusal = self.endpoint.error(f"refused a prompt ({outcome})", "").cause
+                advance(1)
+            return outcome
+
+        try:
+            self._pool.raise_if_stopped()
+            return dict(zip(claimed, self._pool.map(ask, list(claimed)), strict=True))
+        finally:
+            journal.release(list(unanswered.values()))
 
     def _require_few_refusals(self, refusals: Sequence[RequestError], num_prompts: int) -> None:
         tolerated = TOLERATED_REFUSALS if self._has_replied else TOLERATED_REFUSALS_BEFORE_ANY_REPLY
@@ -265,12 +293,12 @@ class Server:
 
 @dataclass(frozen=True)
 class ServerGenerator:
-    """A `ReplyGenerator` for one shard, which asks the server and keeps the shard's journal."""
+    """A `ReplyGenerator` for one shard, which asks the server for what the journals lack."""
 
     server: Server
     journal: Journal
-    author: str
+    earlier: ShardJournal
 
     def write(self, requests: Sequence[Request], advance: OnProgress = lambda _: None) -> list[Reply]:
         """Return one reply for each request, in order. It is empty if the server refuses the prompt."""
-        return self.server.journalled_replies(requests, self.journal, self.author, advance)
+        return self.server.journalled_replies(requests, self.journal, self.earlier, advance)

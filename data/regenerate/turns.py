@@ -5,7 +5,7 @@ yields a request, and is sent the reply before it renders the next. `written_tur
 """
 
 from collections.abc import Generator, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain, islice
 from typing import NamedTuple, Protocol
 
@@ -14,12 +14,13 @@ import torch
 from torch import Tensor
 
 from drafthead.configs.sections.data import DataSettings
-from drafthead.data.chat.conversation import Conversation
+from drafthead.data.chat.conversation import Conversation, Message
 from drafthead.data.chat.long_text import all_tokens, first_tokens
 from drafthead.data.chat.template import REFUSED, TemplateRefusal
 from drafthead.data.chat.tokenization import Chat
 from drafthead.data.chat.tool_calls import has_result
 from drafthead.data.chat.transcript import Transcript
+from drafthead.data.regenerate.journaled import JournaledGenerator
 from drafthead.data.regenerate.local import LocalGenerator, OnProgress, Reply, Request
 from drafthead.data.skipped import Skipped
 from drafthead.models.batch import Document, Features
@@ -60,6 +61,7 @@ class Dialogue:
     measured: bool = False  # it gets a new reply even to a turn that a tool's result follows
     documents: list[Document] = field(default_factory=list)
     features: list[Features | None] = field(default_factory=list)  # of each document, if writing it gave them
+    answers: dict[int, Message] = field(default_factory=dict)  # the new or logged one of each turn so far, by index
     cut_replies: int = 0
     logged_tokens: int = 0  # the supervised tokens that come from the source, and not from a generator
     lost_to_length: float = 0.0  # the share of its turns that data.max_length left no room for
@@ -70,6 +72,12 @@ class Dialogue:
     def num_tokens(self) -> int:
         """The tokens in all its documents."""
         return sum(len(document) for document in self.documents)
+
+    @property
+    def messages(self) -> list[Message]:
+        """The conversation as it has been answered, up to its last turn that could be used."""
+        messages = self.conversation.messages[: max(self.answers, default=0) + 1]
+        return [self.answers.get(index, message) for index, message in enumerate(messages)]
 
     def add(self, prompt: list[int] | Tensor, reply: Reply) -> None:
         """Add a reply, behind exactly the ids that the target saw.
@@ -185,7 +193,7 @@ def is_fault(reason: str) -> bool:
 
 def _stream(generator: ReplyGenerator, waiting: dict[int, Request], advance: OnProgress) -> Iterator[tuple[int, Reply]]:
     """Do what `LocalGenerator.stream` does. Any other generator takes all waiting requests at once, in rounds."""
-    if isinstance(generator, LocalGenerator):
+    if isinstance(generator, LocalGenerator | JournaledGenerator):
         yield from generator.stream(waiting, advance)
         return
     while keys := sorted(waiting):
@@ -226,7 +234,7 @@ def _walk_turns(
     transcript = Transcript(chat, conversation, settings.max_length)
     num_written = 0
     for number, index in enumerate(answer_indices, 1):
-        logged_answer = conversation.messages[index]
+        answer = logged_answer = conversation.messages[index]
         is_blank = not logged_answer.content.strip() and not logged_answer.tool_calls
         # A tool's result belongs to the logged call, so that call must stay in the history.
         stays_in_history = not is_blank and has_result(conversation.messages, index)
@@ -239,12 +247,13 @@ def _walk_turns(
                 if request.max_new_tokens < SHORTEST_REPLY:
                     dialogue.stop_reason = TOO_LONG
                 else:
-                    reply = yield _PendingTurn(number, request)
+                    reply = yield _PendingTurn(number, replace(request, measured=dialogue.measured))
                     num_written += 1
                     if not reply.tokens:
                         dialogue.stop_reason = SERVER_REFUSED
                     if not stays_in_history:
-                        transcript.replace(index, chat.reply_as_message(request, reply.tokens))
+                        answer = chat.reply_as_message(request, reply.tokens)
+                        transcript.replace(index, answer)
             elif logged_answer.context_only:
                 continue
             elif is_blank:
@@ -258,6 +267,7 @@ def _walk_turns(
             dialogue.lost_to_length = 1 - (number - 1) / len(answer_indices)
         if dialogue.stop_reason:
             break
+        dialogue.answers[index] = answer
     return num_written
 
 

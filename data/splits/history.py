@@ -187,8 +187,8 @@ def _recover_from_sources(recipe: Recipe, training: Training) -> History | None:
         return None
     deciding_keys = ("regenerate", "max_samples", "validation_samples", "held_out_samples", "seed")
     settings = recipe.data.changed(**{key: training.settings[f"data.{key}"] for key in deciding_keys})
-    pool = Pool.of_sources(settings, Skipped())
-    splitter = WordSplitter(evaluation_prompts(recipe.eval.prompts))
+    pool = Pool.of_sources(settings, Skipped(), recipe.generation.template_args)
+    splitter = WordSplitter(evaluation_prompts(recipe.eval.prompts, recipe.generation.template_args))
     usable = splitter.usable(pool, Skipped())
     if pool.fingerprint(usable, settings) != training.settings["data.sources"]:
         return None

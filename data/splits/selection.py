@@ -26,6 +26,8 @@ from drafthead.models.drafters.checkpoint import finished_settings
 from drafthead.models.target.files import TargetFiles
 from drafthead.run_dir import TRAINING_RECORD, RunFolder
 
+FREE_DATA_KEYS = {"folder", "features", "columns", "max_unusable", "server"}  # no prepared token depends on them
+
 
 @dataclass(frozen=True)
 class Sources:
@@ -39,11 +41,12 @@ class Sources:
     @staticmethod
     def read(recipe: Recipe, limit: int | None = None) -> "Sources":
         """Read each source whole, or only its first `limit` conversations. All ranks call this together."""
-        evaluation = evaluation_prompts(recipe.eval.prompts)
+        template_args = recipe.generation.template_args
+        evaluation = evaluation_prompts(recipe.eval.prompts, template_args)
         sources = recipe.data.sources
         if limit:
             sources = [source.changed(limit=min(source.limit or limit, limit)) for source in sources]
-        parsed = parse_sources(recipe.data.changed(sources=sources), RunFolder(recipe.output).data)
+        parsed = parse_sources(recipe.data.changed(sources=sources), RunFolder(recipe.output).data, template_args)
         skipped = parsed.unreadable.copy()
         usable = Splitter(evaluation).usable(parsed.pool, skipped)
         if not len(usable):
@@ -176,7 +179,7 @@ def _with_default_lengths(recipe: Recipe, files: TargetFiles, survey: LengthSurv
 def _data_settings(recipe: Recipe, pool: Pool, usable: Indices) -> Settings:
     """Return the settings of prepared data that follow from the recipe and the sources."""
     return {
-        **with_dotted_keys("data", recipe.data.model_dump(exclude={"features", "columns", "max_unusable", "server"})),
+        **with_dotted_keys("data", recipe.data.model_dump(exclude=FREE_DATA_KEYS)),
         **with_dotted_keys("generation", recipe.generation.model_dump()),
         # Contents, not names: a file or a server may move, and a file may change under the same name.
         "data.sources": pool.fingerprint(usable, recipe.data),

@@ -16,6 +16,7 @@ from drafthead.data.regenerate import completions
 from drafthead.data.regenerate.local import LocalGenerator, Request
 from drafthead.data.regenerate.served_model import identify_model, immediate_stop
 from drafthead.data.regenerate.server import Server
+from drafthead.data.regenerate.store import ReplyStore
 from drafthead.data.regenerate.turns import answer_conversations
 from drafthead.errors import InputError
 from drafthead.models.target.model import load_target
@@ -50,7 +51,7 @@ def compare(url, target, questions, max_new_tokens, journal):
     conversations = [Conversation(sum(pairs, ())) for pairs in turns]
     with Server(ServerSettings(url=url), GREEDY, 0, chat, partial(immediate_stop, target)) as server:
         ours = Recorded(LocalGenerator(target, GREEDY))
-        theirs = Recorded(server.generator(journal))
+        theirs = Recorded(server.generator(ReplyStore(journal, target="any")))
         for writer in (ours, theirs):
             answer_conversations(conversations, chat, writer, settings, lambda _: None)
     finished = sum(reply.finished for reply in ours.replies)
@@ -72,7 +73,7 @@ def served(qwen3, tmp_path_factory):
 def written(served, journal, requests, generation=GREEDY, seed=0):
     url, target = served
     with Server(ServerSettings(url=url), generation, seed, Chat(target, generation)) as server:
-        return server.generator(journal).write(requests)
+        return server.generator(ReplyStore(journal, target="any")).write(requests)
 
 
 def identified(url, target):

@@ -9,7 +9,7 @@ import yaml
 from safetensors.torch import load_file
 
 from drafthead.configs.loader import load_recipe
-from drafthead.data.shards import Shard
+from drafthead.data.shards import DataFolder, Shard
 from drafthead.export.opening import open_drafter
 from drafthead.train.trainer import Trainer
 from drafthead.train.warm_start import plan_run
@@ -191,3 +191,23 @@ def test_stored_replies_that_were_set_aside_come_back_with_their_settings(cli, s
     assert cli(*command).code == 0
     assert work["shards"] == []
     assert tokens_of(run) == tokens
+
+
+@pytest.mark.parametrize("shares_its_data", [False, True])
+def test_more_prompts_use_the_stored_replies(cli, stored, shares_its_data):
+    run = stored / "finished"
+    num_stored = DataFolder(run / "data").counts("train").samples
+    places = [f"output={stored / 'new'}", f"data.folder={run / 'data'}"] if shares_its_data else [f"output={run}"]
+    every_prompt = ["data.max_samples=null", "data.validation_samples=0", "data.held_out_samples=0"]
+    counts = json.loads(cli("data", stored / "recipe.yaml", *places, *every_prompt, "--force", "--json").out)
+    assert counts["written_replies"] == counts["samples"] - num_stored > 0
+
+
+@pytest.mark.slow
+def test_a_finished_run_goes_on_for_more_steps(cli, stored, work):
+    run = stored / "finished"
+    steps = open_drafter(run).training.steps
+    assert cli("train", run / "recipe.yaml", f"train.max_steps={steps + 2}").code == 0
+    assert work == {"shards": [], "steps": [steps + 1, steps + 2]}
+    assert open_drafter(run / "replaced/training-1").training.steps == steps
+    assert open_drafter(max(run.glob("checkpoints/step-*"))).training.steps == steps + 2

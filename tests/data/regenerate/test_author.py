@@ -1,6 +1,7 @@
 """Who wrote the data: the target, another model on the server, or a log."""
 
 import json
+import shutil
 import threading
 from contextlib import ExitStack
 from functools import cache
@@ -91,7 +92,8 @@ def asked(server):
 
 
 def as_first_release(folder):
-    """Leave the shards as they were before their tokens were counted by origin."""
+    """Leave the shards as they were before their tokens were counted by origin, with no store of replies."""
+    shutil.rmtree(folder.root / "replies")
     for path in folder.root.glob("*-0*.json"):
         counts = json.loads(path.read_text())
         del counts["written_tokens"], counts["logged_tokens"]
@@ -254,7 +256,7 @@ def test_the_first_releases_replies_of_another_model_give_way_once_their_server_
     command(server, "data.batch_size=4")
     stored = {key: value for key, value in folder.settings().items() if key != "data.author"}
     stored["data.server.model"] = None
-    folder.begin(stored)
+    folder.begin(stored, folder.day())
     as_first_release(folder)
     (folder.root / "train-00001.json").unlink()  # as if it had been stopped
     command(server, "data.batch_size=4")
@@ -275,7 +277,7 @@ def test_replies_of_the_first_release_are_judged_once_their_server_is_dropped(
     command(server, "data.server.model=alias")
     stored = {key: value for key, value in folder.settings().items() if key != "data.author"}
     stored["data.server.model"] = "alias"
-    folder.begin(stored)
+    folder.begin(stored, folder.day())
     as_first_release(folder)
     command(server, "data.server.model=alias")
     assert folder.settings() == stored
@@ -326,6 +328,7 @@ def test_stored_data_of_nothing_but_empty_replies_is_asked_for_again(command, se
     with monkeypatch.context() as first_release:
         first_release.setattr(Dialect, "is_empty", lambda *_: False)
         assert "Nothing is left" in command(serve({"target": target_reply}, fault=lambda _: empty), code=2).err
+    as_first_release(folder)
     command(serve({"target": target_reply}))
     assert is_written_by(target_reply, folder)
 

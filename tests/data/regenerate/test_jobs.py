@@ -38,7 +38,6 @@ def test_a_server_that_goes_down_costs_no_reply_and_doubles_none(cli, recipe_fil
     documents = [document for shard in DataFolder(tmp_path / "data").shards("train") for document in shard.documents()]
     expected = Counter((*request.prompt, *usual_reply(request.prompt)) for request in answered)
     assert Counter(tuple(document.tokens.tolist()) for document in documents) == expected
-    assert not list(tmp_path.glob("data/*.replies.jsonl"))
 
 
 @pytest.mark.slow

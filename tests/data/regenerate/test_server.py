@@ -19,10 +19,11 @@ from drafthead.configs.loader import load_recipe
 from drafthead.configs.sections.data import ServerSettings
 from drafthead.configs.sections.target import GenerationSettings
 from drafthead.data.chat.conversation import Message
-from drafthead.data.regenerate.journal import Journal
 from drafthead.data.regenerate.local import Reply, Request
 from drafthead.data.regenerate.server import Server
+from drafthead.data.regenerate.store import ReplyStore
 from drafthead.errors import DraftheadError, InputError
+from drafthead.files import digest
 from support import tiny
 from support.mock_writer import MockWriter, shorten_retry_pauses, usual_reply
 from support.runs import free_port
@@ -67,12 +68,20 @@ def client(url, tokenizer=TOKENIZER, stops=(0,), generation=(), seed=0, is_base=
     return Server(ServerSettings(url=url, **{"concurrency": 8} | settings), generation, seed, chat)
 
 
+def store_in(folder):
+    return ReplyStore(folder, target="any")
+
+
+def journal_files(folder):
+    return sorted(folder.rglob("*.jsonl"))
+
+
 @pytest.fixture
 def write(tmp_path):
     def call(served, requests=REQUESTS, **options):
         with client(served.url, **options) as server:
             call.note = server.note
-            return server.generator(tmp_path / "journal").write(requests)
+            return server.generator(store_in(tmp_path / "journal")).write(requests)
 
     return call
 
@@ -90,21 +99,23 @@ def test_our_ids_and_every_setting_are_sent_and_nothing_goes_to_a_proxy(mock, wr
     expected |= {"presence_penalty": 0, "frequency_penalty": 0, "stop_token_ids": [0], "max_tokens": 6}
     assert {name: first.body[name] for name in expected} == expected
     assert first.headers["Authorization"] == f"Bearer {KEY}"
-    assert KEY not in (tmp_path / "journal").read_text()
+    (journal,) = journal_files(tmp_path)
+    assert KEY not in journal.read_text()
     assert not proxy.paths
 
 
-def test_the_journal_answers_the_same_request_and_no_other(mock, write):
+def test_the_journal_answers_the_same_prompt_author_and_sampling_and_no_other(mock, write):
     served = mock()
     requests = REQUESTS[:1]
-    assert write(served, requests * 2) == EXPECTED[:1] * 2
-    assert write(served, requests, concurrency=1) == EXPECTED[:1]
+    sampled = {"temperature": 0.7}
+    assert write(served, requests * 2, generation=sampled) == EXPECTED[:1] * 2
+    assert write(served, requests, generation=sampled, concurrency=1) == EXPECTED[:1]
     assert len(served.seen) == 1
-    for change in [{"seed": 1}, {"model": "second"}, {"generation": {"top_k": 5}}]:
-        write(served, requests, **change)
-    write(served, [Request(requests[0].prompt, 3), REQUESTS[1]], concurrency=1)
+    for change in [{"seed": 1}, {"model": "second"}, {"generation": sampled | {"top_k": 5}}]:
+        write(served, requests, **{"generation": sampled} | change)
+    write(served, REQUESTS[:2], generation=sampled)
     seeds = [request.body["seed"] for request in served.seen]
-    assert [seed == seeds[0] for seed in seeds] == [True, False, True, True, True, False]
+    assert [seed == seeds[0] for seed in seeds] == [True, False, True, True, False]
 
 
 def test_shards_share_the_slots_and_keep_their_order_when_answers_do_not(mock, tmp_path):
@@ -127,7 +138,7 @@ def test_shards_share_the_slots_and_keep_their_order_when_answers_do_not(mock, t
             others_done.set()
 
     def write_shard(start):
-        return server.generator(tmp_path / str(start)).write(REQUESTS[start : start + 3], advance)
+        return server.generator(store_in(tmp_path / str(start))).write(REQUESTS[start : start + 3], advance)
 
     with client(mock(fault=answer_the_first_last).url, concurrency=4) as server, ThreadPoolExecutor(8) as pool:
         shards = list(pool.map(write_shard, range(0, 24, 3)))
@@ -315,14 +326,20 @@ def test_an_empty_reply_is_not_journalled_unless_a_base_model_gives_it(mock, wri
 
     assert write(mock(fault=fault))[3] == SKIPPED
     assert write(mock()) == EXPECTED
-    assert write(mock(fault=fault), is_base=True, seed=1)[3] == Reply([0], True, None)
+    assert write(mock(fault=fault), is_base=True, model="second")[3] == Reply([0], True, None)
 
 
-def test_a_journal_that_is_keyed_by_the_models_name_still_counts(mock, write, tmp_path):
-    write(mock(), REQUESTS[:5])
+def test_a_shards_journal_of_the_first_release_still_counts(mock, write, tmp_path):
+    conditions = digest(["first", GenerationSettings().model_dump(), 0, [0]])
+    entries = [
+        {"key": digest([conditions, request.prompt, request.max_new_tokens]), **vars(reply)}
+        for request, reply in zip(REQUESTS[:5], EXPECTED, strict=False)
+    ]
+    (tmp_path / "shard").write_text("\n".join(map(json.dumps, entries)) + '\n{"key": "torn')
     served = mock()
     with client(served.url) as server:
-        assert server.generator(tmp_path / "journal", "the target").write(REQUESTS) == EXPECTED
+        assert server.generator(store_in(tmp_path / "journal"), "first", tmp_path / "shard").write(REQUESTS) == EXPECTED
+    assert write(served) == EXPECTED
     assert len(served.seen) == len(REQUESTS) - 5
 
 
@@ -367,10 +384,12 @@ def test_leaving_the_block_cancels_the_calls_and_frees_the_writers(mock, tmp_pat
     served = mock(fault=stalling_after(0, stalled))
     with ThreadPoolExecutor(2) as pool:
         with pytest.raises(KeyboardInterrupt), client(served.url, concurrency=3) as server:
-            writes = [pool.submit(server.generator(tmp_path / str(i)).write, REQUESTS[i::2]) for i in range(2)]
+            writes = [
+                pool.submit(server.generator(store_in(tmp_path / str(i))).write, REQUESTS[i::2]) for i in range(2)
+            ]
             assert all(stalled.acquire(timeout=PATIENCE) for _ in range(3))
             raise KeyboardInterrupt
-        writes.append(pool.submit(server.generator(tmp_path / "late").write, REQUESTS))
+        writes.append(pool.submit(server.generator(store_in(tmp_path / "late")).write, REQUESTS))
         for blocked in writes:
             with pytest.raises(DraftheadError, match="was stopped"):
                 blocked.result(PATIENCE)
@@ -391,25 +410,25 @@ def test_an_abandoned_request_is_neither_journalled_nor_retried(mock, tmp_path, 
     with ThreadPoolExecutor(1) as pool:
         threads_before = set(threading.enumerate())
         with client(served.url, concurrency=1) as server:
-            pool.submit(server.generator(tmp_path / "journal").write, REQUESTS[:1])
+            pool.submit(server.generator(store_in(tmp_path / "journal")).write, REQUESTS[:1])
             assert arrived.wait(PATIENCE)
     closed.set()
     for thread in set(threading.enumerate()) - threads_before:
         thread.join(PATIENCE)
     assert len(served.seen) == 1
-    assert not (tmp_path / "journal").exists()
+    assert not journal_files(tmp_path)
 
 
 VICTIM = """
 import json, pathlib, sys, types
 from transformers import PreTrainedTokenizerFast
-from drafthead.data.regenerate.server import GenerationSettings, Request, Server, ServerSettings
+from drafthead.data.regenerate.server import GenerationSettings, Request, ReplyStore, Server, ServerSettings
 from drafthead.signals import stopping_at_once
 url, folder, requests = sys.argv[1], pathlib.Path(sys.argv[2]), json.loads(sys.argv[3])
 chat = types.SimpleNamespace(tokenizer=PreTrainedTokenizerFast.from_pretrained(folder), stop_tokens={0}, arguments={})
 chat.is_base, chat.end_of_turn = False, 0
 with stopping_at_once(), Server(ServerSettings(url=url, concurrency=4), GenerationSettings(), 0, chat) as server:
-    server.generator(folder / "journal").write([Request(*request) for request in requests])
+    server.generator(ReplyStore(folder / "journal", "any")).write([Request(*request) for request in requests])
 """
 
 
@@ -430,13 +449,13 @@ def test_after_kill_9_nothing_is_lost_or_asked_twice(mock, write, tmp_path, stop
             victim.kill()
     assert every_slot_stalls
     assert exit_code == (-9 if stop_signal == signal.SIGKILL else 1)
-    with (tmp_path / "journal").open("a") as journal:
-        journal.write('\n{"format_version":1,"key":"0","finished":true,"tokens":[4')
+    with journal_files(tmp_path)[0].open("a") as journal:
+        journal.write('{"format_version":1,"prompt":"0","finished":true,"tokens":[4')
     second = mock()
     assert write(second) == EXPECTED
     answered = [request.prompt for request in served.seen[:10] + second.seen]
     assert sorted(answered) == sorted(request.prompt for request in REQUESTS)
-    assert len(Journal(tmp_path / "journal").replies) == len(REQUESTS)
+    assert sum(path.read_text().count("\n") for path in journal_files(tmp_path)) == len(REQUESTS)
 
 
 @pytest.mark.parametrize(

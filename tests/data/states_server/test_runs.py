@@ -100,7 +100,6 @@ def test_the_targets_own_prompts_outlast_a_death_of_the_server(server, served_re
     server.is_dead = False
     assert prompts_of("run") == expected
     assert len(server.seen) == num_requests + 2  # The fatal request had two attempts.
-    assert not (tmp_path / "run/data/prompts.replies.jsonl").exists()
 
 
 def test_streamed_states_stay_within_the_folders_limit(server, served_recipe, local_run, tmp_path):
