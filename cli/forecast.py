@@ -15,7 +15,6 @@ from drafthead.signals import stopping_at_once
 if TYPE_CHECKING:
     from drafthead.train.forecast import Forecast
 
-RESULT_FILE = "forecast.json"
 PLOT_FILE = "forecast.svg"
 HEADINGS = ("data", "reply tokens", "acceptance length", "speed-up", "hours")
 
@@ -33,7 +32,7 @@ def forecast(name: flags.RecipeName, overrides: flags.Overrides = None, as_json:
             result = forecasting.forecast(context, TerminalProgress())
         contents = {"format_version": FORMAT_VERSION, **result.model_dump()}
         if ranks.is_first():
-            write_json(run.forecast / RESULT_FILE, contents)
+            write_json(run.forecast_result, contents)
             (run.forecast / PLOT_FILE).unlink(missing_ok=True)  # an earlier forecast's
             if result.measured:
                 write_text(run.forecast / PLOT_FILE, _plot(result))
@@ -53,7 +52,7 @@ def _show(result: "Forecast", run: RunFolder) -> None:
             f"Acceptance is at depth {result.depth}, on {result.validation_documents} validation documents. "
             f"The speed-up is per token, estimated for {result.device} at concurrency {result.concurrency}.",
             f"Hours are for this machine. Those of a forecast are for {hours}.",
-            f"The plot is in {run.forecast / PLOT_FILE}, beside {RESULT_FILE}.",
+            f"The plot is in {run.forecast / PLOT_FILE}, beside {run.forecast_result.name}.",
         ]
     console().print(safe_text("\n".join(lines)))
 

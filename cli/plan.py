@@ -94,6 +94,7 @@ def _run_lines(report: Report) -> Iterator[str]:
     yield f"  {tokens['basis']}"
     if tokens["too_long"]:
         yield f"  Too long for data.max_length: {tokens['too_long']:,} conversations"
+    yield f"  {report['data_size']}"
 
 
 def _hidden_states_label(report: Report) -> str:
@@ -117,7 +118,7 @@ def _disk_lines(report: Report) -> Iterator[str]:
     if disk["fits"]:
         return
     if report["features"] == "cached":
-        yield "  Choose an output on a larger disk, or set data.features=live."
+        yield "  Choose an output or a data.folder on a larger disk, or set data.features=live."
     elif report["server"] and report["server"]["cached"]:
         yield "  Choose an output on a larger disk, or set data.server.states.cache=false."
     else:

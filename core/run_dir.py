@@ -30,6 +30,11 @@ class RunFolder:
         self.forecast = self.root / "forecast"
         self.replaced = self.root / "replaced"
 
+    @property
+    def forecast_result(self) -> Path:
+        """The file that holds the run's latest forecast."""
+        return self.forecast / "forecast.json"
+
     def parts(self) -> list[Path]:
         """Return the files and folders that a run writes directly under its root."""
         return [path for name, path in vars(self).items() if name != "root"]

@@ -29,7 +29,7 @@ from support.runs import ROOT
 
 COMMANDS = typer.main.get_command(app).commands
 MEASURED = {"results", "benchmarks"}  # their commands are those behind figures, and need the real models
-FROM_NOTHING = {"install", "walkthrough", "python"}  # the other pages take a finished run for granted
+FROM_NOTHING = {"install", "walkthrough", "python", "experiments"}  # the other pages take a finished run for granted
 # The file that a page's JSON block is a line of.
 RECORDS = {"walkthrough": "prompts.jsonl", "data": "histories.jsonl", "sources": "histories.jsonl"}
 TARGETS = ["MODEL", "TARGET", "HuggingFaceTB/SmolLM2-135M-Instruct", "Qwen/Qwen3-8B", "Qwen/Qwen3-32B"]
@@ -228,8 +228,13 @@ class Reader:
     def drafthead(self, name, *arguments):
         self.provide(" ".join(arguments))
         arguments = [re.sub(r"\w+://\S+", lambda url: self.server(url[0], name), word) for word in arguments]
-        if name in ("run", "data", "train", "plan"):
+        if name in ("run", "data", "train", "plan", "forecast"):
+            is_longer = self.name == "experiments" and any(word.startswith("train.epochs=") for word in arguments)
             arguments += [f"{section}={json.dumps(values)}" for section, values in SMALLER_RECIPE.items()]
+            arguments += ["train.max_steps=3"] if is_longer else []
+        if name == "forecast":  # it refuses fewer validation prompts than 40 leave
+            self.make("prompts.jsonl", Path("more.jsonl"), count=80)
+            arguments += ["data.sources=more.jsonl", "data.validation_samples=16", "output=runs/forecast"]
         arguments += [word for pair in SMALLER_FLAGS.get(name, {}).items() if pair[0] not in arguments for word in pair]
         if "--push-to-hub" in arguments:
             self.servers.enter_context(mock_hub(self.fixture("monkeypatch"), self.fixture("tmp_path") / "hub-cache"))
@@ -251,12 +256,12 @@ class Reader:
             if not (path := Path(name)).exists():
                 self.make(name, path)
 
-    def make(self, name, path):
+    def make(self, name, path, count=40):
         if name in ("RECIPE", "mine.yaml"):
             path.write_text(yaml.safe_dump(SMALLER_RECIPE | {"target": {"model": "MODEL"}, "output": "runs/made"}))
             self.provide("prompts.jsonl")
         elif name in ("prompts.jsonl", "traffic.jsonl", "questions.jsonl"):
-            count = 4 if name == "questions.jsonl" else 40
+            count = 4 if name == "questions.jsonl" else count
             tiny.write_jsonl(path, [{"prompt": text} for text in tiny.prompts(count, seed=name)])
         elif name == "histories.jsonl":
             tiny.write_jsonl(path, [{"history": [{"user": text, "bot": " ban"}]} for text in tiny.prompts(40, seed=5)])

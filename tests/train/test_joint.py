@@ -265,3 +265,21 @@ def test_an_adapter_in_the_place_of_a_model_is_told_apart(user_adapter, target_f
         load_target(TargetSettings(model=str(user_adapter)))
     with pytest.raises(InputError, match="holds no adapter"):
         load_target(TargetSettings(model=str(target_folder), adapter=str(target_folder)))
+
+
+@pytest.mark.slow
+def test_drafters_for_a_model_and_its_fine_tune_are_compared_on_either(cli, whole_run, user_adapter, tmp_path):
+    base = whole_run("drafter.method=eagle3")
+    tuned = whole_run("drafter.method=eagle3", f"target.adapter={user_adapter}", "train.epochs=2")
+    prompts = tiny.write_jsonl(tmp_path / "prompts.jsonl", [{"prompt": text} for text in tiny.prompts(8, seed=77)])
+
+    def scores(*runs):
+        result = cli("eval", *runs, "--prompts", prompts, "--json")
+        assert len(runs) == 1 or f"scored on the target of {runs[0]}" in result.err
+        return [drafter["per_prompt"] for drafter in json.loads(result.out).get("drafters", [json.loads(result.out)])]
+
+    base_on_base, tuned_on_base = scores(base, tuned)
+    tuned_on_tuned, base_on_tuned = scores(tuned, base)
+    assert [base_on_base, tuned_on_tuned] == scores(base) + scores(tuned)
+    assert base_on_base != base_on_tuned
+    assert tuned_on_tuned != tuned_on_base

@@ -2,18 +2,23 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
+from drafthead.data.prepare import prepare_data
 from drafthead.data.reader import read_conversations
 from drafthead.errors import CheckError
 from drafthead.eval.evaluation import evaluate
 from drafthead.export.exporter import export_drafter
 from drafthead.export.opening import open_drafter
+from drafthead.progress import SILENT
 from drafthead.train import job
+from drafthead.train.checkpoints import Checkpoints
+from drafthead.train.tracking import Tracking
 from drafthead.train.trainer import Trainer
 from drafthead.train.warm_start import plan_run
 from support import tiny
@@ -205,3 +210,31 @@ def test_overfitted_on_one_sample_the_export_decodes_it_almost_perfectly(train, 
     evaluation = evaluate(exported, target, read_conversations(source), max_new_tokens=13, decode=True)
     assert evaluation.tokens == 12
     assert evaluation.acceptance_length == 4
+
+
+@pytest.mark.parametrize("method", ["eagle3", "medusa"], indirect=True)
+def test_the_accuracy_and_the_validation_loss_are_those_of_the_weights(recipe, target, method, tmp_path):
+    """The last step trains on all the documents that the one before was validated on, with the same weights."""
+    settings = ["train.max_steps=8", "train.save_every=7", "train.keep_checkpoints=2", "train.batch_tokens=9999"]
+    context = plan_run(recipe(f"drafter.method={method}", "data.max_samples=8", *settings), target)
+    data = prepare_data(context)
+    checkpoints = Checkpoints(tmp_path / "run/checkpoints")
+    checkpoints.begin({})
+    with Tracking(context.recipe) as tracking:
+        job.fit(context, replace(data, validation=data.train), checkpoints, tracking, SILENT)
+    first, second = metrics(tmp_path / "run")[-2:]
+    assert first["validation/loss"] == pytest.approx(second["loss"], rel=1e-4)
+    scores = [line["validation/acceptance_length"] for line in (first, second)]
+    assert second["validation/best_acceptance_length"] == max(scores)
+
+    drafter = open_drafter(checkpoints.saved()[0])
+    drafter.attach(target)
+    batch = data.train.batch(range(8), depth=3)
+    states = drafter.network.unroll(batch)
+    for index in range(3):
+        logits = drafter.network.logits(states[:, index], index, batch.previous_tokens[:, index])
+        is_hit = drafter.network.vocabulary[logits.argmax(-1)] == batch.next_tokens[batch.depth_rows[:, index]]
+        assert second[f"accuracy/depth_{index + 1}"] == pytest.approx(
+            float(is_hit[batch.valid[:, index]].float().mean())
+        )
+    assert 0 < second["accuracy/depth_1"] < 1

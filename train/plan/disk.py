@@ -5,9 +5,12 @@ The names of the parts are keys of the plan's JSON.
 
 import math
 import shutil
+from pathlib import Path
 
 from drafthead.configs.engines.fit import planned_serving
+from drafthead.configs.schema import Recipe
 from drafthead.errors import InputError
+from drafthead.files import user_path
 from drafthead.models.costs.sizes import served_drafter_size
 from drafthead.run_dir import RunFolder
 from drafthead.train.plan.duration import num_rows
@@ -58,12 +61,26 @@ def checkpoint_bytes(run: MetaRun) -> int:
 def free_disk_bytes(output: str) -> int:
     """Return the room for a run. What it has written already counts as room, as the plan counts that again."""
     run_folder = RunFolder(output)
-    candidates = [run_folder.root, *run_folder.root.resolve().parents]
-    nearest = next(path for path in candidates if path.exists())
-    if not nearest.is_dir():
-        raise InputError(f"{nearest} is a file", "Pass output=A_FOLDER.")
+    nearest = _nearest_folder(run_folder.root, key="output")
     written = [*run_folder.data.rglob("*"), *run_folder.checkpoints.rglob("*")]
     return shutil.disk_usage(nearest).free + sum(path.stat().st_size for path in written if path.is_file())
+
+
+def free_bytes_of_other_disk(recipe: Recipe) -> int | None:
+    """Return the room for cached hidden states in a `data.folder` on another disk than the run's, or else None."""
+    if recipe.data.folder is None:
+        return None
+    shared = _nearest_folder(user_path(recipe.data.folder), key="data.folder")
+    own = _nearest_folder(RunFolder(recipe.output).root, key="output")
+    return None if shared.stat().st_dev == own.stat().st_dev else shutil.disk_usage(shared).free
+
+
+def _nearest_folder(path: Path, key: str) -> Path:
+    """Return the folder that the recipe's key names, or else the nearest one above it that exists."""
+    nearest = next(candidate for candidate in (path, *path.resolve().parents) if candidate.exists())
+    if not nearest.is_dir():
+        raise InputError(f"{nearest} is a file", f"Pass {key}=A_FOLDER.")
+    return nearest
 
 
 def _export_bytes(run: MetaRun, engine: str) -> int:

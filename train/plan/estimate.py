@@ -16,7 +16,14 @@ from drafthead.models.device import target_dtype
 from drafthead.models.target.files import TargetFiles
 from drafthead.models.target.widening import require_suitable_settings
 from drafthead.train.plan.cures import StageMemory, fits, memory_cures
-from drafthead.train.plan.disk import cache_parts, checkpoint_bytes, disk_parts, free_disk_bytes
+from drafthead.train.plan.data_size import data_size_note
+from drafthead.train.plan.disk import (
+    cache_parts,
+    checkpoint_bytes,
+    disk_parts,
+    free_bytes_of_other_disk,
+    free_disk_bytes,
+)
 from drafthead.train.plan.duration import (
     UTILIZATION,
     Duration,
@@ -67,8 +74,9 @@ def estimate(
         require_suitable_settings(recipe.target, files, is_joint=recipe.train.joint is not None)
     run = replace(MetaRun.of(recipe, files, machine, reply_tokens), num_devices=devices, accelerator=accelerator)
     free_bytes = free_disk_bytes(recipe.output)
+    other_disk = free_bytes_of_other_disk(recipe)
     speeds = _assumed_speeds(run, disk_speed or DEFAULT_DISK_SPEED)
-    run = replace(run, cached=_would_cache(run, free_bytes, speeds))
+    run = replace(run, cached=_would_cache(run, free_bytes if other_disk is None else other_disk, speeds))
     run = replace(run, fsdp=_would_shard(run))
     stages = {
         "data": _stage_report(run, data_memory, data_duration(run, speeds)),
@@ -87,7 +95,8 @@ def estimate(
         "tokens": _tokens_report(run),
         "stages": stages,
         "utilization": UTILIZATION if machine.data_sheet else None,
-        "disk": _disk_report(run, free_bytes, speeds),
+        "data_size": data_size_note(run),
+        "disk": _disk_report(run, free_bytes, other_disk, speeds),
         "server": _server_report(run, speeds, stages["training"]["hours"]) if run.served else None,
         "engines": {engine: _engine_report(run, engine) for engine in ENGINE_SPECS},
         "notes": [note for note in notes if note],
@@ -182,9 +191,14 @@ def _stage_report(run: MetaRun, stage_memory: StageMemory, duration: Duration) -
     }
 
 
-def _disk_report(run: MetaRun, free_bytes: int, speeds: Speeds) -> Report:
+def _disk_report(run: MetaRun, free_bytes: int, other_disk: int | None, speeds: Speeds) -> Report:
+    """Return the run's use of disk. `other_disk` is the room in a `data.folder` that lies on another one."""
     parts = disk_parts(run)
     total = sum(parts.values())
+    if other_disk is not None:  # The cache goes there and the rest does not, so neither disk can help out the other.
+        cache, rest = parts["features"], total - parts["features"]
+        both_fit = cache <= other_disk and rest <= free_bytes
+        free_bytes = free_bytes + other_disk if both_fit else min(free_bytes, rest) + min(other_disk, cache)
     return {
         "bytes": total,
         "parts": parts,

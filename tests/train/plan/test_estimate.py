@@ -280,3 +280,21 @@ def test_bad_input_is_explained(cli, recipe_file, arguments, message):
     result = cli("plan", recipe_file, *arguments)
     assert result.code == 2
     assert message in result.err
+
+
+def test_the_published_sizes_stand_in_until_the_run_has_a_forecast(large, tmp_path):
+    few, many = (large(f"data.max_samples={count}", "data.sources=[]")["data_size"] for count in (48, 100_000))
+    assert "532,000 (EAGLE-3)" in many
+    assert ("far fewer" in few, "far fewer" in many) == (True, False)
+    (tmp_path / "forecast").mkdir()
+    (tmp_path / "forecast/forecast.json").write_text("{}")
+    assert large()["data_size"].endswith("forecast/forecast.json.")
+
+
+@pytest.mark.parametrize(("own", "other", "fits"), [(1e12, 1e15, True), (1e15, 1e6, False), (1e6, 1e15, False)])
+def test_a_data_folder_on_another_disk_holds_the_cache_and_nothing_else(large, monkeypatch, own, other, fits):
+    monkeypatch.setattr("drafthead.train.plan.estimate.free_disk_bytes", lambda _: own)
+    monkeypatch.setattr("drafthead.train.plan.estimate.free_bytes_of_other_disk", lambda _: other)
+    disk = large(*EAGLE3, "data.features=cached", "data.sources=[]", "data.max_samples=100000")["disk"]
+    assert disk["bytes"] > 1e12
+    assert disk["fits"] == fits
