@@ -65,6 +65,7 @@ class EvalJob:
                 "A jointly trained drafter has a target of its own, which would not write the others' text",
                 "Evaluate each on its own.",
             )
+        assert options.generation is not None
         prompt_set, prompts = evaluation_prompts(settings, _first_run(drafters), options.generation.template_args)
         options = replace(options, prompt_set=prompt_set, decode=decode)
         export = export.on(settings.accelerator)

@@ -27,7 +27,7 @@ def require_free(folder: Path) -> None:
 
 def save_dataset(context: RunContext, pool: Pool, jobs: Sequence[ShardJob], folder: Path) -> None:
     """Write the splits `train` and `validation`, with one row for each conversation that is learnt from or scored."""
-    import datasets
+    import datasets  # type: ignore[import-untyped]
 
     text = datasets.Value("string")
     call = {"id": text, "type": text, "function": {"name": text, "arguments": text}}
