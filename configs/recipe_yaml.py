@@ -31,7 +31,7 @@ class _OverrideLoader(yaml.SafeLoader):
     """Reads a bare `None` as null, because a sweep's agent prints its values as Python does."""
 
 
-_OverrideLoader.add_implicit_resolver(_NULL_TAG, re.compile(r"None\Z"), ["N"])  # type: ignore[no-untyped-call]
+_OverrideLoader.add_implicit_resolver(_NULL_TAG, re.compile(r"None\Z"), ["N"])
 
 
 def parse_recipe(text: str, path: Path) -> tuple[Values, Locations]:

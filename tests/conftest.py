@@ -197,6 +197,7 @@ def no_login(tmp_path, monkeypatch):
     for name in ("NETRC", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR", "WANDB_CACHE_DIR"):
         monkeypatch.setenv(name, str(tmp_path / name))
     monkeypatch.setenv("WANDB_BASE_URL", "http://127.0.0.1:9")  # a mistake here must not leave the machine
+    monkeypatch.setattr(wandb, "run", None)  # a disabled run stays there after its `with` block
     monkeypatch.chdir(tmp_path)
     wandb.teardown()
     yield

@@ -50,6 +50,7 @@ class Tracking:
         self._is_first_rank = ranks.is_first()
         self._mode = wandb_mode(recipe.tracking.wandb) if self._is_first_rank else None
         self._link = _Link(training=new_training_id(), has_begun=False)
+        self._link_file = self.run_folder.root / LINK_FILE
         self._context: RunContext | None = None
         self._run: WandbRun | None = None
         self._cleanup = ExitStack()
@@ -94,7 +95,7 @@ class Tracking:
         write_text(path, "".join(line for line in lines if _is_logged_by(line, step)))
         if not self._run:
             self._link = self._link_for(training_id)
-        if self._opened():
+        if self._opened() or self._link_file.exists():  # even without W&B now, no later training may take this id
             self._update_link(training=training_id, has_begun=True)
 
     def log(self, metrics: Mapping[str, float]) -> None:
@@ -152,14 +153,14 @@ class Tracking:
     def _link_for(self, training_id: str | None) -> _Link:
         """Return the stored link if it is that of this training, where None is one that has not begun."""
         with suppress(InputError):  # without the file, the training's id is that of its run
-            stored = read_model(_Link, self.run_folder.root / LINK_FILE)
+            stored = read_model(_Link, self._link_file)
             if stored.training == training_id or (training_id is None and not stored.has_begun):
                 return stored
         return _Link(training=training_id, has_begun=True) if training_id else self._link
 
     def _update_link(self, **changes: object) -> None:
         self._link = self._link.model_copy(update=changes)
-        write_versioned(self.run_folder.root / LINK_FILE, self._link.model_dump())
+        write_versioned(self._link_file, self._link.model_dump())
 
 
 def _is_logged_by(line: str, step: int) -> bool:

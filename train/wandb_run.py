@@ -85,7 +85,8 @@ class WandbRun:
 
     def set_config(self, config: Mapping[str, Any]) -> None:
         """Record the settings that the figures were made with."""
-        self.run.config.update({CONFIG_KEY: config} if self.is_callers else config, allow_val_change=True)
+        values = {CONFIG_KEY: config} if self.is_callers else config
+        self.run.config.update(values, allow_val_change=True)  # type: ignore[no-untyped-call]
 
     def log(self, values: Mapping[str, object], x_key: str | None = None) -> None:
         """Log one row of values. They are plotted against the one that has the key `x_key`."""
@@ -120,10 +121,10 @@ class WandbRun:
 
     def use_model(self, name: str) -> None:
         """Record an artifact as an input of this online run, if the server has one of this name."""
-        import wandb
+        from wandb.errors import CommError
 
         self.wait_for_uploads()  # it may be among them
-        with explaining_wandb_errors(f"The use of {name} was not recorded"), suppress(wandb.CommError):
+        with explaining_wandb_errors(f"The use of {name} was not recorded"), suppress(CommError):
             self.run.use_artifact(name)
 
     def wait_for_uploads(self) -> None:

@@ -112,10 +112,8 @@ class MockWandb(ThreadingHTTPServer):
         return {"createArtifact": {"artifact": {"id": artifact.id, "state": "PENDING"}}}
 
     def CreateArtifactManifest(self, artifactID, **_):
-        return {"createArtifactManifest": self._manifest(artifactID)}
-
-    def UpdateArtifactManifest(self, artifactManifestID, **_):
-        return {"updateArtifactManifest": self._manifest(artifactManifestID)}
+        file = {"id": "file", "uploadUrl": self._file_url(artifactID, MANIFEST), "uploadHeaders": []}
+        return {"createArtifactManifest": {"artifactManifest": {"id": artifactID, "file": file}}}
 
     def CreateArtifactFiles(self, input):
         nodes = [
@@ -158,10 +156,6 @@ class MockWandb(ThreadingHTTPServer):
         """Answer what the client asks of the user and the server, and whatever it needs no answer to."""
         viewer = {"id": "user", "entity": ENTITY, "username": "user", "flags": "{}", "teams": {"edges": []}}
         return {"viewer": viewer, "serverInfo": {"features": []}, "project": None}
-
-    def _manifest(self, artifact_id):
-        file = {"id": "file", "uploadUrl": self._file_url(artifact_id, MANIFEST), "uploadHeaders": []}
-        return {"artifactManifest": {"id": artifact_id, "file": file}}
 
     def _file_url(self, artifact_id, name):
         return f"{self.url}/artifacts/{artifact_id}/{quote(name)}"
@@ -206,7 +200,6 @@ class _Handler(BaseHTTPRequestHandler):
                 return self.answer(files[name])
             files[name] = body
         elif route == "files" and (lines := json.loads(body).get("files", {}).get("wandb-history.jsonl")):
-            # A run that does not resume starts at the offset 0, and so writes over what is there.
             history = server.runs[parts[2]].history
             history[lines["offset"] : lines["offset"] + len(lines["content"])] = map(json.loads, lines["content"])
         return self.answer(b"{}")

@@ -16,6 +16,7 @@ from drafthead.cli.pipeline import run
 from drafthead.configs.loader import load_recipe
 from drafthead.errors import InputError
 from drafthead.export.opening import open_drafter
+from drafthead.files import write_versioned
 from drafthead.train import job, wandb_run
 from drafthead.train.job import train
 from drafthead.train.shareable import task_labels
@@ -257,10 +258,11 @@ def test_one_wandb_run_holds_a_killed_data_stage_the_training_and_its_continuati
     assert attempts[0].config["train"]["max_steps"] == 2
     assert wandb_server.received == []
 
-    for attempt in attempts[:3]:
-        subprocess.run([sys.executable, "-m", "wandb", "sync", attempt.folder], check=True, capture_output=True)
+    done = python("-m", "wandb", "sync", *(attempt.folder for attempt in reversed(attempts[:3])))
+    assert done.returncode == 0, done.stderr
     (joined,) = wandb_server.runs.values()
     assert [row["step"] for row in joined.history if "loss" in row] == [1, 2, 3, 4]
+    assert [row["_step"] for row in joined.history] == list(range(6))  # unless it resumes, each attempt counts from 0
     assert joined.config["train"]["max_steps"] == 4
 
 
@@ -306,6 +308,19 @@ def test_an_offline_recipe_sends_nothing_through_the_callers_online_run(recipe, 
         tracking.log({"step": 1, "loss": 3.0})
     assert {name: logged.history for name, logged in wandb_server.runs.items()} == {"theirs": []}
     assert offline_runs(tmp_path / "run")[0].summary["loss"] == 3.0
+
+
+def test_an_id_that_was_kept_for_a_training_is_taken_once_even_if_wandb_is_off_by_then(recipe, tmp_path):
+    (tmp_path / "run/wandb").mkdir(parents=True)
+    write_versioned(tmp_path / "run/wandb/drafthead.json", {"training": "kept", "has_begun": False})
+    ids = []
+    for _ in range(2):
+        tracking = Tracking(recipe())
+        tracking.start(None, training_id=None)
+        tracking.begin_training(tracking.training_id, 0)
+        ids.append(tracking.training_id)
+    assert ids[0] == "kept"
+    assert ids[1] != "kept"
 
 
 def test_a_run_that_wandb_refuses_is_explained(recipe, tmp_path, wandb_server):
