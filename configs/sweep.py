@@ -16,8 +16,5 @@ def for_trial(recipe: Recipe) -> Recipe:
     if trial in recipe.output:  # the user has seen to it, or this is the trial's saved recipe
         return recipe
     run = RunFolder(recipe.output)
-    trials = RunFolder(run.root / TRIALS_FOLDER)
-    # A run that is there has replies already. Without one, its `data` must stay free for a run that comes later.
-    shares_with_run = run.recipe.exists() and run.data.is_dir() and not trials.data.exists()
-    data = recipe.data.with_nones_filled(folder=str(run.data if shares_with_run else trials.data))
-    return recipe.changed(output=str(trials.root / trial), data=data)
+    data = recipe.data.with_nones_filled(folder=str(run.data))
+    return recipe.changed(output=str(run.root / TRIALS_FOLDER / trial), data=data)

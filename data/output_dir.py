@@ -12,9 +12,11 @@ from drafthead.configs.schema import Recipe
 from drafthead.configs.sections.data import SourceSettings
 from drafthead.damage import MANIFEST_COPY
 from drafthead.data.context import RunContext
+from drafthead.data.hidden_states import shared_cache
 from drafthead.data.hidden_states.cache import drop_damaged_cache
 from drafthead.data.origin import Origin
 from drafthead.data.reader.paths import source_files
+from drafthead.data.regenerate import store
 from drafthead.data.regenerate.adoption import adopt_replies
 from drafthead.data.replaced import bring_data_back, keep_users_recipe, set_data_aside, set_training_aside
 from drafthead.data.shards import DataFolder, Settings, is_cache
@@ -142,6 +144,10 @@ def _refuse_foreign_files(run: RunFolder, folder: DataFolder) -> None:
     """Refuse an output folder that has no manifest, but has files where the run would write its own."""
     is_run = is_saved_recipe(run.recipe)  # the recipe is saved first, so a folder without it is not a run
     foreign = folder.files() if is_run else [path for path in run.parts() if _is_occupied(path)]
+    if store.stored_day(run.data) and all(
+        path.name in (store.FOLDER, shared_cache.FOLDER) for path in run.data.glob("[!.]*")
+    ):
+        foreign = [path for path in foreign if path != run.data]  # other runs have used it as their data.folder
     if not foreign:
         return
     manifest_copy = folder.root / MANIFEST_COPY

@@ -71,9 +71,6 @@ def test_only_a_trial_gets_a_folder_and_only_once(monkeypatch, tmp_path):
     assert load_recipe("quickstart").output == "runs/quickstart"
     monkeypatch.setenv("WANDB_SWEEP_ID", "s1")
     trial = load_recipe("quickstart")
-    assert (trial.output, trial.data.folder) == ("runs/quickstart/trials/x7k2", "runs/quickstart/trials/data")
+    assert (trial.output, trial.data.folder) == ("runs/quickstart/trials/x7k2", "runs/quickstart/data")
     assert load_recipe("quickstart", [f"output={trial.output}"]).output == trial.output
     assert load_recipe("quickstart", ["data.folder=mine"]).data.folder == "mine"
-    (tmp_path / "runs/quickstart/data").mkdir(parents=True)
-    (tmp_path / "runs/quickstart/recipe.yaml").touch()
-    assert load_recipe("quickstart").data.folder == "runs/quickstart/data"

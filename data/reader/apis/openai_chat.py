@@ -1,4 +1,4 @@
-"""Read OpenAI's Chat Completions and Completions, with the fields that vLLM adds to them."""
+"""Read OpenAI's Chat Completions and Completions, with the fields that serving engines add to them."""
 
 from drafthead.data.reader.apis.fields import (
     TemplateArgs,

@@ -119,6 +119,11 @@ def test_other_runs_write_only_what_is_new_and_get_what_they_would_alone(prepare
     assert medusa.train.shards[0].features_file.resolve().is_relative_to(tmp_path.resolve() / "shared")
 
 
+def test_a_run_may_begin_in_a_folder_whose_data_others_have_shared(prepare_in, tmp_path):
+    prepare_in("run/trials/1", f"data.folder={tmp_path / 'run/data'}")
+    assert prepare_in("run").written_replies == 0
+
+
 def test_a_run_that_leaves_the_shared_folder_or_loses_it_harms_no_other(prepare_in, tmp_path):
     shared = [f"data.folder={tmp_path / 'shared'}", "data.features=cached", "drafter.method=medusa"]
     stored = prepare_in("run", *shared).train.shards[0].features_file.resolve()
