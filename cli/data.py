@@ -37,7 +37,7 @@ def data(
         from drafthead.train.warm_start import plan_run
 
         if dataset_folder:
-            saved_dataset.require_free(dataset_folder)
+            saved_dataset.require_free(recipe, dataset_folder)
         context = plan_run(recipe)
         prepared = prepare_data(context, force, progress)
         if dataset_folder:

@@ -19,7 +19,9 @@ PLOT_FILE = "forecast.svg"
 HEADINGS = ("data", "reply tokens", "acceptance length", "speed-up", "hours")
 
 
-def forecast(name: flags.RecipeName, overrides: flags.Overrides = None, as_json: flags.AsJson = False) -> None:
+def forecast(
+    name: flags.RecipeName, overrides: flags.Overrides = None, force: flags.Force = False, as_json: flags.AsJson = False
+) -> None:
     """Train on shares of the data, and say what 2, 4 and 10 times as much would give and cost."""
     recipe = load_recipe(name, overrides or [])
     run = RunFolder(recipe.output)
@@ -29,7 +31,7 @@ def forecast(name: flags.RecipeName, overrides: flags.Overrides = None, as_json:
         from drafthead.train.warm_start import plan_run
 
         with closing(plan_run(recipe)) as context:
-            result = forecasting.forecast(context, TerminalProgress())
+            result = forecasting.forecast(context, force, TerminalProgress())
         contents = {"format_version": FORMAT_VERSION, **result.model_dump()}
         if ranks.is_first():
             write_json(run.forecast_result, contents)
@@ -51,7 +53,7 @@ def _show(result: "Forecast", run: RunFolder) -> None:
         lines += [
             f"Acceptance is at depth {result.depth}, on {result.validation_documents} validation documents. "
             f"The speed-up is per token, estimated for {result.device} at concurrency {result.concurrency}.",
-            f"Hours are for this machine. Those of a forecast are for {hours}.",
+            f"Hours are at the speeds that were measured on this data. Those of a forecast are for {hours}.",
             f"The plot is in {run.forecast / PLOT_FILE}, beside {run.forecast_result.name}.",
         ]
     console().print(safe_text("\n".join(lines)))

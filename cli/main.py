@@ -22,6 +22,7 @@ from drafthead.configs.loader import SWEEP_FILE, load_recipe, override_export, w
 from drafthead.configs.sections.base import MAX_DEPTH
 from drafthead.configs.sections.eval import EvalSettings
 from drafthead.configs.sections.export import ExportSettings
+from drafthead.configs.wandb_mode import is_run_chosen
 from drafthead.errors import CheckError, InputError
 from drafthead.files import read_text, user_path
 from drafthead.run_dir import RunFolder, locked
@@ -183,7 +184,8 @@ def evaluate(
         summaries.show_advice(advice.after_evaluation(evaluations, drafters, job.export))
     if output:
         save_results(evaluations, output)
-    for path, evaluation in evaluations.items():
+    # In one run, each drafter's figures would take the place of the last one's.
+    for path, evaluation in list(evaluations.items())[: 1 if is_run_chosen() else None]:
         report_result(reporters[path], drafters[path], evaluation, progress)
     if min_acceptance is not None:
         require_acceptance(evaluations, min_acceptance)

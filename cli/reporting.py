@@ -34,9 +34,14 @@ class Reporter:
 
     @staticmethod
     def for_drafter(place: str, command: str, choice: WandbChoice | None) -> "Reporter":
-        """Return the reporter for a command on this drafter. It follows the `tracking` keys of the drafter's run."""
+        """Return the reporter for a command on this drafter. It follows the `tracking` keys of the drafter's run.
+
+        A drafter that a run has set aside follows them too, or it would be logged though they forbid that.
+        """
         run = RunFolder.containing(Path(place))
         defaults = RunDefaults(job_type=command, name=f"{command}-{run.root.resolve().name}")
+        outer_runs = (RunFolder(folder) for folder in run.root.resolve().parents)
+        run = next((outer for outer in outer_runs if run.root.resolve().is_relative_to(outer.replaced)), run)
         if not is_saved_recipe(run.recipe):
             return Reporter.of(TrackingSettings(), defaults, choice)
         return Reporter.of(read_recipe(run.recipe).tracking, defaults._replace(folder=run.root), choice)

@@ -176,3 +176,7 @@ def _require_registered(name: object) -> object:
 
 
 MethodName = Annotated[str, BeforeValidator(_require_registered)]
+
+
+# The conversations that published drafters were trained on, as their authors give them.
+PUBLISHED_SIZES = {"EAGLE": 68_000, "EAGLE-3": 532_000, "speculators' for Qwen3-8B": 508_000}

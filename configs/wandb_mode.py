@@ -23,7 +23,7 @@ def wandb_mode(choice: WandbChoice) -> WandbMode | None:
 
     No choice goes online once W&B itself has been set to be offline or disabled.
     """
-    if choice == "off":
+    if choice == "off" or os.environ.get("WANDB_DISABLED", "").lower() in ("1", "true", "yes", "on"):
         return None
     if choice != "offline" and os.environ.get("WANDB_MODE") == "disabled" and not callers_run():
         return None
@@ -52,6 +52,11 @@ def require_online(purpose: str, other_cure: str) -> None:
         cause = f"{purpose} needs W&B online, and WANDB_MODE or W&B's settings forbid that"
         raise InputError(cause, f"Set WANDB_MODE=online, or {other_cure}.")
     raise InputError(f"{purpose} needs a W&B login", f"Run `wandb login`, or {other_cure}.")
+
+
+def is_run_chosen() -> bool:
+    """Return whether everything is to be logged to one run, which the user has opened or named."""
+    return bool(callers_run() or os.environ.get("WANDB_RUN_ID"))
 
 
 def callers_run() -> "wandb.Run | None":

@@ -106,6 +106,7 @@ def _keep_replies(context: RunContext, folder: DataFolder) -> None:
     if context.shared_folder:
         require_writable(context.shared_folder)
         adopt_replies(context, DataFolder(context.shared_folder))
+        context.reply_store().copy_other_folders()
 
 
 def _switch_data(run: RunFolder, stored: Settings | None, wanted: Settings, day: datetime) -> None:

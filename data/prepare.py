@@ -3,6 +3,7 @@
 Each shard is written whole, by one rank, so a second run does only what is missing.
 """
 
+import time
 from dataclasses import dataclass
 from itertools import compress
 from typing import NamedTuple
@@ -114,13 +115,18 @@ def _write_data(context: RunContext, folder: DataFolder, progress: Progress) -> 
     jobs = _jobs_of(context, folder, conversations)
     max_rows = sum(pool.most_tokens(job.indices, settings) for job in jobs)
     keep_features = should_cache_while_generating(context, folder, max_rows)
-    num_replies = write_shards(context, pool, jobs, keep_features=keep_features, progress=progress)
+    started = time.monotonic()
+    new_replies = write_shards(context, pool, jobs, keep_features=keep_features, progress=progress)
+    counts = _checked_counts(context, folder, conversations, progress)
+    source_class = prepare_source(context, folder, progress)
+    if new_replies.tokens and settings.regenerate and ranks.is_first():
+        context.reply_store().add_timing(context.reply_conditions, new_replies.tokens, time.monotonic() - started)
 
     return _WrittenData(
-        counts=_checked_counts(context, folder, conversations, progress),
+        counts=counts,
         history=History.of_pool(pool, conversations.usable, split.train) | ancestors,
-        source_class=prepare_source(context, folder, progress),
-        num_replies=num_replies,
+        source_class=source_class,
+        num_replies=new_replies.number,
     )
 
 

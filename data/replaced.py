@@ -24,11 +24,18 @@ def set_training_aside(run: RunFolder) -> None:
 
 
 def set_results_aside(run: RunFolder) -> RunFolder:
-    """Move the drafter of a training that goes on, with its evaluation and exports, and return where they now lie."""
+    """Move the drafter of a training that goes on, with its evaluation and exports, and return where they now lie.
+
+    This must come before the run saves its new recipe.
+    """
     earlier = RunFolder(_first_free_path(run.replaced, prefix="training-"))
     earlier.root.mkdir(parents=True)
-    if run.metrics.exists():
-        shutil.copy(run.metrics, earlier.metrics)
+    data = DataFolder(run.data)
+    for path in (run.recipe, run.metrics, data.held_out, data.validation):  # what `eval` and `export` read of a run
+        if path.exists():
+            copy = earlier.root / path.relative_to(run.root)
+            copy.parent.mkdir(exist_ok=True)
+            shutil.copy(path, copy)
     for path in (run.export, run.eval, run.drafter):  # the drafter last, as it marks the training as finished
         if _is_taken(path):
             shutil.move(path, earlier.root / path.name)

@@ -23,7 +23,7 @@ from drafthead.train.schedule import Extension
 
 OPTIMIZER_FILE = "optimizer.safetensors"
 # A checkpoint that holds any other file is never deleted, as a user has put that there.
-DELETABLE_FILES = {WEIGHTS, OPTIMIZER_FILE, POSITION_FILE, CONFIG, ADAPTER, ".DS_Store"}
+DELETABLE_FILES = {WEIGHTS, OPTIMIZER_FILE, POSITION_FILE, CONFIG, HISTORY, ADAPTER, ".DS_Store"}
 # What a process leaves behind if it is killed while it saves or deletes a checkpoint.
 LEFTOVER = re.compile(r"\.step-\d{8}\.(partial|previous)|\.discarded")
 
@@ -44,6 +44,7 @@ class Description(NamedTuple):
     """What a checkpoint holds beside its weights so that it can be opened as a drafter."""
 
     config: dict[str, Any]
+    history: dict[str, Any]  # of its training prompts
     adapter: Adapter | None  # of the target
 
 
@@ -73,12 +74,10 @@ class Checkpoints:
         """Return the points at which the training was made longer."""
         return [Extension(*point) for point in self.manifest().get("extensions", [])]
 
-    def save_common(self, frozen_weights: Mapping[str, Tensor], history: Mapping[str, Any]) -> None:
-        """Store once what all checkpoints need as drafters: the untrained weights, and the prompts' hashes."""
-        if frozen_weights and not (self.folder / FROZEN_WEIGHTS).exists():
-            write_tensors(self.folder / FROZEN_WEIGHTS, snapshot(frozen_weights))
-        if not (self.folder / HISTORY).exists():
-            write_versioned(self.folder / HISTORY, history)
+    def save_frozen(self, weights: Mapping[str, Tensor]) -> None:
+        """Store once the weights that are not trained, which every checkpoint needs to be a drafter."""
+        if weights and not (self.folder / FROZEN_WEIGHTS).exists():
+            write_tensors(self.folder / FROZEN_WEIGHTS, snapshot(weights))
 
     def latest_position(self) -> TrainingPosition:
         """Return the position of the latest checkpoint. There must be one."""
@@ -171,6 +170,7 @@ class Checkpoints:
             write_versioned(staging / POSITION_FILE, position.model_dump())
             if description:
                 write_versioned(staging / CONFIG, description.config)
+                write_versioned(staging / HISTORY, description.history)
                 if description.adapter:
                     description.adapter.save(staging / ADAPTER)
         best = self._path(position.best_step)

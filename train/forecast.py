@@ -20,6 +20,7 @@ from drafthead.progress import SILENT, Progress
 from drafthead.run_dir import locked
 from drafthead.train.data_shares import SHARES, Share
 from drafthead.train.parallelize import require_placeable
+from drafthead.train.sampler import plan_steps
 from drafthead.train.scaling_curve import FITTED_POINTS, Estimate, Point, ScalingCurve
 
 FACTORS = (2, 4, 10)
@@ -70,17 +71,33 @@ class Forecast(BaseModel, frozen=True):
     predicted: list[Predicted] = []
 
 
-def forecast(context: RunContext, progress: Progress = SILENT) -> Forecast:
-    """Prepare the recipe's data, train on shares of it, and return the forecast. All ranks must call this."""
+def forecast(context: RunContext, force: bool = False, progress: Progress = SILENT) -> Forecast:
+    """Prepare the recipe's data, train on shares of it, and return the forecast. All ranks must call this.
+
+    `force` allows setting aside a training that was made from other data.
+    """
     recipe = context.recipe
     if recipe.data.validation_samples is not None and recipe.data.validation_samples < MIN_VALIDATION_DOCUMENTS:
         raise _too_few_to_validate(recipe.data.validation_samples)  # before days of writing replies
     require_placeable(context, runs_target=recipe.data.features == "live")
     with locked(recipe.output):
-        data = prepare_data(context, progress=progress)
+        data = prepare_data(context, force, progress)
         if len(data.validation) < MIN_VALIDATION_DOCUMENTS:
             raise _too_few_to_validate(len(data.validation))
+        _require_whole_epoch(context, data)
         return _forecast_from(context, data, progress)
+
+
+def _require_whole_epoch(context: RunContext, data: PreparedData) -> None:
+    """Refuse a training that stops before it has seen its data, as the gain of more steps would pass for the data's."""
+    settings = context.recipe.with_method_defaults().train
+    epoch_steps = len(plan_steps(data.train.lengths, settings.changed(epochs=1, max_steps=None)))
+    if settings.max_steps and settings.max_steps < epoch_steps:
+        raise InputError(
+            f"train.max_steps={settings.max_steps} stops before the {epoch_steps} steps of one epoch, "
+            "so more data could not help",
+            "Unset train.max_steps. The replies are kept.",
+        )
 
 
 def _too_few_to_validate(count: int) -> InputError:
@@ -122,7 +139,10 @@ def _forecast_from(context: RunContext, data: PreparedData, progress: Progress) 
     if curve.rises:
         predicted = [_with_acceptance(row, curve.at(row.factor), speedups) for row in predicted]
     verdict = "rising" if curve.rises else "too_flat"
-    findings = {"verdict": verdict, "reason": _reason(measured, curve.rises)}
+    findings = {
+        "verdict": verdict,
+        "reason": _reason(measured, curve, has_max_steps=bool(context.recipe.train.max_steps)),
+    }
     return too_short.model_copy(update=findings | {"measured": measured, "predicted": predicted})
 
 
@@ -194,15 +214,15 @@ def _with_acceptance(row: Predicted, acceptance: Estimate, speedups: _Speedups) 
     return row.model_copy(update=figures | {"speedup": speedup, "speedup_range": speedup_range})
 
 
-def _reason(measured: Sequence[Measured], rises: bool) -> str:
-    first, last = measured[-FITTED_POINTS], measured[-1]
-    change = (
-        f"{last.reply_tokens / first.reply_tokens:.0f} times the data took the acceptance length "
-        f"from {first.acceptance_length:.2f} to {last.acceptance_length:.2f}"
-    )
-    if rises:
-        return f"More data pays: {change}."
-    return (
-        f"The curve is too flat to tell: {change}, which is no gain beyond noise. "
-        "More data.validation_samples would show a smaller gain. If it stays flat, more of this data will not help."
-    )
+def _reason(measured: Sequence[Measured], curve: ScalingCurve, has_max_steps: bool) -> str:
+    lengths = [f"{share.acceptance_length:.2f}" for share in measured[-FITTED_POINTS:]]
+    change = f"as the data doubled, the acceptance length went from {' to '.join(lengths)}"
+    if not curve.rises:
+        return (
+            f"The curve is too flat to tell: {change}, which is no steady gain beyond noise. Either the drafter has "
+            "learnt what it can from such data, or settings such as train.learning_rate hold it back. "
+            "More data.validation_samples, with --force, would show a smaller gain."
+        )
+    headline = "More data pays less and less" if curve.is_levelling_off else "More data pays"
+    condition = " The forecast holds only if train.max_steps rises with the data." if has_max_steps else ""
+    return f"{headline}: {change}.{condition}"

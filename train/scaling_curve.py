@@ -60,8 +60,15 @@ class ScalingCurve:
 
     @property
     def rises(self) -> bool:
-        """Whether the largest share beats the smallest fitted one by more than the choice of documents explains."""
+        """Whether the largest share is the best, and beats the smallest beyond the noise of the documents."""
         low, _ = interval(self._resampled[-1] - self._resampled[0])
+        return low > 0 and bool(self._log_misses[-1] < self._log_misses[:-1].min())
+
+    @property
+    def is_levelling_off(self) -> bool:
+        """Whether the last doubling gained less than the one before, by more than the choice of documents explains."""
+        earlier, later = self._gains(self._log_miss(self._resampled))
+        low, _ = interval(earlier - later)
         return low > 0
 
     def at(self, factor: float) -> Estimate:
@@ -73,15 +80,20 @@ class ScalingCurve:
         return Estimate(float(self._extended(self._log_misses, doublings)), low, high)
 
     def _extended(self, log_misses: Floats, doublings: float) -> Floats:
-        """Return the acceptance length on the line that has the points' slope and goes through the last of them."""
-        slope = np.polyfit(self._doublings, log_misses, deg=1)[0]
+        """Return the acceptance length on a line through the last point, with the slope of those that still tell."""
+        first = -2 if self.is_levelling_off else 0
+        slope = np.polyfit(self._doublings[first:], log_misses[first:], deg=1)[0]
         rate = 1 - np.exp(log_misses[-1] + slope * doublings)
         return np.asarray(np.interp(rate, _RATES, self._lengths_by_rate))
 
     def _seen_bend(self) -> float:
         """Return what the last doubling gained, as a share of what the one before did."""
-        earlier, later = (-np.diff(self._log_misses) / np.diff(self._doublings))[-2:]
+        earlier, later = self._gains(self._log_misses)
         return float(max(later, 0) / earlier) if earlier > 0 else 1.0
+
+    def _gains(self, log_misses: Floats) -> Floats:
+        """Return how fast the miss rate fell in each of the last two steps from point to point."""
+        return np.asarray((-np.diff(log_misses, axis=0).T / np.diff(self._doublings)).T[-2:])
 
     def _log_miss(self, acceptance_lengths: Floats) -> Floats:
         return np.asarray(np.log1p(-np.interp(acceptance_lengths, self._lengths_by_rate, _RATES)))

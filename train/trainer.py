@@ -184,7 +184,7 @@ class Trainer:
         position = self.checkpoints.resume(self.weights, self.optimizer)
         self.position = position
         if ranks.is_first():
-            self.checkpoints.save_common(self.objective.frozen_state(), self.data.history.as_json())
+            self.checkpoints.save_frozen(self.objective.frozen_state())
         self.tracking.begin_training(self.checkpoints.manifest()["id"], position.step)
         if position.step == 0:
             return
@@ -386,7 +386,7 @@ class Trainer:
         adapter = self.target.adapter()
         record = self.recorder.record(self.checkpoints.manifest(), step, score, adapter)
         layout = CheckpointLayout(lacks_frozen_weights=bool(self.objective.frozen_state()), lora=self.settings.lora)
-        return Description(stored_config(self.drafter, record, layout), adapter)
+        return Description(stored_config(self.drafter, record, layout), self.data.history.as_json(), adapter)
 
 
 def _by_depth(prefix: str, values: Sequence[float]) -> Metrics:

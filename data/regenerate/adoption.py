@@ -26,7 +26,8 @@ def adopt_replies(context: RunContext, folder: DataFolder) -> None:
             return
         with staged(path) as partial, partial.open("w", encoding="utf-8") as file:
             for shard in shards:
-                file.writelines(journal_line(*turn) for turn in replies_in(shard, context.chat.stop_tokens))
+                for prompt, reply in replies_in(shard, context.chat.stop_tokens):
+                    file.write(journal_line(prompt, reply, limit=len(reply.tokens)))
 
 
 def _has_same_replies(stored: Settings, context: RunContext) -> bool:

@@ -1,7 +1,6 @@
 """Write the shards that are missing: with the target's replies, a server's, or the answers in the data."""
 
 import math
-import time
 from collections import Counter
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
@@ -52,16 +51,22 @@ class ShardJob(NamedTuple):
     measured: bool  # its acceptance length is measured, so the target itself must write all its replies
 
 
+class NewReplies(NamedTuple):
+    """How many replies had to be written, as the store lacked them, and how many tokens those have."""
+
+    number: int
+    tokens: int
+
+
 def write_shards(
     context: RunContext, pool: Pool, jobs: Sequence[ShardJob], *, keep_features: bool, progress: Progress
-) -> int:
-    """Write every shard that is not done, sharing the work among the ranks. Return how many replies were new.
+) -> NewReplies:
+    """Write every shard that is not done, sharing the work among the ranks.
 
     Raise `InputError` as soon as it is certain that too many conversations cannot be used.
     """
     settings = context.recipe.data
     store = context.reply_store()
-    started = time.monotonic()
     if ranks.is_first():
         _ask_again_for_refused_replies(context, store, pool, jobs, progress)
     ranks.wait()
@@ -78,11 +83,8 @@ def write_shards(
                 written = chain(written_by_server, map(writer.tokenize, work.to_tokenize), written_by_target)
                 _require_usable(written, jobs, settings.max_unusable)
     num_replies, num_tokens = map(sum, zip(*ranks.gather([store.added()]), strict=True))
-    if num_tokens and settings.regenerate and ranks.is_first():
-        store.add_timing(context.reply_conditions, num_tokens, seconds=time.monotonic() - started)
-    ranks.wait()
     _require_usable(jobs, jobs, settings.max_unusable)
-    return int(num_replies)
+    return NewReplies(num_replies, num_tokens)
 
 
 def shards_per_group(device: torch.device) -> int:
@@ -305,7 +307,7 @@ class _ShardWriter:
             self.progress.note(server.note)
             if not model.is_target:
                 self.progress.note(f"{model.public_name} is not the target: {model.evidence}. Acceptance may be lower.")
-            yield server, model.author_id
+            yield server, model.stored_author
 
     def _require_same_author(self, server: Server, model: ServedModel) -> None:
         if model.author_id == author_id(self.context.settings):

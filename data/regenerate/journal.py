@@ -23,8 +23,11 @@ from drafthead.files import FORMAT_VERSION
 
 # The author's id for replies that the target wrote, here or on a server and under any name.
 TARGET_AUTHOR = "the target"
-LOADED = "loaded"  # the folder of the replies that a loaded target wrote
-SERVED = "served"  # that of all others
+# The kinds of writers, each of which has a folder.
+LOADED = "loaded"  # the target in this process
+STATES_SERVER = "states-server"  # a server that gives the target's hidden states too
+SERVED = "served"  # any other
+WRITERS = (LOADED, STATES_SERVER, SERVED)
 _LINE_START = re.compile(rb'\{"format_version":%d,"prompt":"([0-9a-f]+)"' % FORMAT_VERSION)
 
 Key = TypeVar("Key")
@@ -77,7 +80,7 @@ class Journal:
         with self._lock:
             self._file.parent.mkdir(parents=True, exist_ok=True)
             with self._file.open("a", encoding="utf-8") as file:
-                file.write(journal_line(request.prompt, reply))
+                file.write(journal_line(request.prompt, reply, request.max_new_tokens))
             if is_new:
                 self.num_added += 1
                 self.tokens_added += len(reply.tokens)
@@ -92,17 +95,17 @@ class Journal:
         return f"{self._name} {_prompt_key(request.prompt)}"
 
     def _find(self, request: Request) -> Reply | None:
-        """Return the stored reply. One that was written under another length limit serves if it is long enough."""
+        """Return the stored reply. One that was written under another length limit serves unless that cut it sooner."""
         limit = request.max_new_tokens
         for path, offset in self._places.get(_prompt_key(request.prompt), ()):
-            if request.measured and self._file.parent.name == LOADED and path.parent.name != LOADED:
-                continue  # acceptance is exact only on the very tokens that the target here would write
+            if request.measured and path.parent.name != self._file.parent.name:
+                continue  # acceptance is exact only on the very tokens that this run's target would write
             # A line that is damaged or gone counts as missing, so its reply is written again.
             with suppress(ValueError, LookupError, TypeError, FileNotFoundError), path.open("rb") as file:
                 file.seek(offset)
                 entry = json.loads(file.readline())
                 tokens = entry["tokens"]
-                if entry["finished"] or len(tokens) >= limit:
+                if entry["finished"] or entry["limit"] >= limit:
                     return Reply(tokens[:limit], finished=entry["finished"] and len(tokens) <= limit, features=None)
         return None
 
@@ -123,9 +126,9 @@ class Journal:
                 self._bytes_read[path] += len(line)
 
 
-def journal_line(prompt: Sequence[int], reply: Reply) -> str:
-    """Return the line that stores a reply. It holds only a hash of the prompt."""
-    entry = {"prompt": _prompt_key(prompt), "finished": reply.finished, "tokens": reply.tokens}
+def journal_line(prompt: Sequence[int], reply: Reply, limit: int) -> str:
+    """Return the line that stores a reply which might have had `limit` tokens. It holds only a hash of the prompt."""
+    entry = {"prompt": _prompt_key(prompt), "limit": limit, "finished": reply.finished, "tokens": reply.tokens}
     return json.dumps({"format_version": FORMAT_VERSION, **entry}, separators=(",", ":")) + "\n"
 
 

@@ -57,10 +57,15 @@ class ServedModel:
 
     @property
     def author_id(self) -> str:
-        """The id under which its replies are stored. The target has one id under all its names."""
+        """The id that a run's data knows it by. The target has one id under all its names."""
         if self.is_target:
             return TARGET_AUTHOR
         return digest([self.listed.name, _basename(self.listed.root)])
+
+    @property
+    def stored_author(self) -> str:
+        """The id under which its replies are stored. Many runs share those, and many folders have one last name."""
+        return TARGET_AUTHOR if self.is_target else digest([self.listed.name, self.listed.root])
 
     @property
     def public_name(self) -> str:

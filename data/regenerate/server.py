@@ -119,6 +119,8 @@ class Server:
     `immediate_stop` returns a stop token with which the target, too, answers that prompt.
     """
 
+    writer = SERVED
+
     def __init__(
         self,
         settings: ServerSettings,
@@ -173,7 +175,7 @@ class Server:
         """
         conditions = Conditions(author or self._dialect.model, self._generation, self._seed, self._chat.stop_tokens)
         earlier = ShardJournal(shard_journal, conditions._replace(author=self._dialect.model))
-        return ServerGenerator(self, store.journal(conditions, SERVED), earlier)
+        return ServerGenerator(self, store.journal(conditions, self.writer), earlier)
 
     def trial_replies(self, requests: Sequence[Request]) -> list[Reply]:
         """Return a reply for each request, without journalling them. Some may be empty, but not all."""

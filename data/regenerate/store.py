@@ -1,11 +1,11 @@
 """The `replies` of a data folder: a journal for each target, author and sampling, which any number of runs may share.
 
 replies/day-2026-01-31           the day that a chat template prints, so that all runs render the same prompts
-replies/DIGEST/loaded/*.jsonl    the replies that a loaded target wrote
-replies/DIGEST/served/*.jsonl    the others
+replies/DIGEST/WRITER/*.jsonl    the replies that one kind of writer added
 replies/DIGEST/timing-*.json     how long some of them took
 """
 
+import shutil
 import threading
 from collections.abc import Sequence
 from contextlib import suppress
@@ -16,9 +16,9 @@ from uuid import uuid4
 
 from drafthead.configs.sections.target import GenerationSettings
 from drafthead.data.claims import Claims, claims_in
-from drafthead.data.regenerate.journal import LOADED, SERVED, Journal
+from drafthead.data.regenerate.journal import WRITERS, Journal
 from drafthead.errors import InputError
-from drafthead.files import digest, read_versioned, write_versioned
+from drafthead.files import digest, read_versioned, staged, write_versioned
 
 FOLDER = "replies"
 
@@ -49,9 +49,9 @@ class ReplyStore:
         return claims_in(self.root)
 
     def journal(self, conditions: Conditions, writer: str) -> Journal:
-        """Return the journal in which a `LOADED` or `SERVED` writer adds replies. It finds those of both."""
+        """Return the journal in which this kind of writer adds replies. It finds those of all `WRITERS`."""
         name = self._name(conditions)
-        read_folders = [root / name / other_writer for root in self._roots for other_writer in (LOADED, SERVED)]
+        read_folders = [root / name / other_writer for root in self._roots for other_writer in WRITERS]
         with self._lock:
             journal = Journal(self.folder_of(conditions, writer), read_folders, self.claims, name)
             return self._journals.setdefault((name, writer), journal)
@@ -65,6 +65,16 @@ class ReplyStore:
         journals = self._journals.values()
         return sum(journal.num_added for journal in journals), sum(journal.tokens_added for journal in journals)
 
+    def copy_other_folders(self) -> None:
+        """Copy the replies of the other data folders into this one, so that all who share it find them."""
+        for root in self._roots[1:]:
+            for path in root.glob("*/*/*.jsonl"):
+                copy = self.root / path.relative_to(root)
+                with self.claims.holding(path.name):
+                    if not copy.exists() or copy.stat().st_size < path.stat().st_size:
+                        with staged(copy) as partial:
+                            shutil.copyfile(path, partial)
+
     def keep_day(self, day: datetime) -> None:
         """Record the day for which prompts are rendered, unless an earlier run has."""
         if stored_day(self.root.parent) is None:
@@ -72,7 +82,7 @@ class ReplyStore:
             (self.root / f"day-{day.date().isoformat()}").touch()
 
     def add_timing(self, conditions: Conditions, tokens: int, seconds: float) -> None:
-        """Record how long it took to write so many reply tokens."""
+        """Record how long it took to write so many reply tokens, with any cache of their hidden states."""
         path = self.root / self._name(conditions) / f"timing-{uuid4().hex}.json"
         write_versioned(path, {"tokens": tokens, "seconds": seconds})
 

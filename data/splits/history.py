@@ -26,7 +26,7 @@ from drafthead.data.splits.pool import Indices, Pool
 from drafthead.data.splits.splitter import evaluation_prompts
 from drafthead.errors import InputError
 from drafthead.models.drafters.checkpoint import CONFIG, HISTORY, Record, TrainedDrafter, Training, read_model
-from drafthead.run_dir import TRAINING_RECORD, RunFolder
+from drafthead.run_dir import RunFolder
 
 
 class Matches(NamedTuple):
@@ -149,8 +149,6 @@ def history_at(folder: Path, training_id: str | None = None) -> History:
     """
     if (folder / HISTORY).exists():
         return History.read(folder / HISTORY)
-    if (folder.parent / TRAINING_RECORD).exists() and (folder.parent / HISTORY).exists():  # it is a checkpoint
-        return History.read(folder.parent / HISTORY)
     run = RunFolder.containing(folder)
     if not (run.drafter / CONFIG).exists():
         return UNKNOWN

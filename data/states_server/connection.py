@@ -12,6 +12,7 @@ from drafthead.configs.sections.data import ServerSettings
 from drafthead.configs.sections.target import GenerationSettings
 from drafthead.data.chat.tokenization import Chat
 from drafthead.data.regenerate.completions import COMPLETIONS, PROBE, Choice
+from drafthead.data.regenerate.journal import STATES_SERVER
 from drafthead.data.regenerate.local import OnProgress, Reply, Request
 from drafthead.data.regenerate.openai_client import ListedModel, Parsed, RequestError
 from drafthead.data.regenerate.server import OnReply, Server
@@ -38,6 +39,7 @@ class StatesConnection(Server):
     """A server that is the target, as a context manager. Entering finds its model, its folder and its layers."""
 
     endpoint: StatesEndpoint
+    writer = STATES_SERVER
 
     def __init__(self, settings: ServerSettings, target: TargetEmbedHead, final_norm: nn.Module) -> None:
         greedy = GenerationSettings()

@@ -6,6 +6,9 @@ from pathlib import Path
 
 import pytest
 
+from drafthead.cli.reporting import Reporter
+from drafthead.configs.loader import save_recipe
+from drafthead.configs.wandb_mode import wandb_mode
 from support import tiny
 from support.bench_sides import TEXTS, side
 from support.mock_server import MockServer
@@ -86,3 +89,15 @@ def test_online_without_a_login_is_refused_before_any_request(no_login, cli):
     assert done.code == 2
     assert "wandb login" in done.err
     assert not Path("saved").exists()
+
+
+@pytest.mark.parametrize("place", ["replaced", "replaced/drafter", "replaced/training-1/export/vllm"])
+def test_a_drafter_that_was_set_aside_keeps_its_runs_tracking(recipe, tmp_path, place):
+    save_recipe(recipe(), tmp_path / "run/recipe.yaml")
+    assert Reporter.for_drafter(str(tmp_path / "run" / place), "eval", None).settings.wandb == "off"
+
+
+def test_the_switch_that_transformers_knows_turns_logging_off(monkeypatch):
+    assert wandb_mode("offline") == "offline"
+    monkeypatch.setenv("WANDB_DISABLED", "True")
+    assert wandb_mode("offline") is None

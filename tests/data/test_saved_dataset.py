@@ -11,6 +11,9 @@ def test_the_dataset_holds_the_targets_replies_and_reads_as_a_source(cli, recipe
     texts = tiny.prompts(12, seed=5)
     source = tiny.write_jsonl(tmp_path / "s.jsonl", [{"turns": [text, " ban ?"]} for text in texts])
     command = ["data", recipe_file, f"output={tmp_path / 'run'}", f"data.sources={source}", "data.validation_samples=2"]
+    for place in ("run/data", "run", "shared"):
+        refused = cli(*command, f"data.folder={tmp_path / 'shared/replies'}", "--save-dataset", tmp_path / place)
+        assert "keeps its own files" in refused.err
     assert cli(*command, "--save-dataset", tmp_path / "saved").code == 0
 
     saved = datasets.load_from_disk(tmp_path / "saved")

@@ -168,6 +168,8 @@ class Reader:
         for _, text in self.page.blocks:  # a page may show a file after the command that takes it
             if name := file_name(text):
                 Path(name).write_text(text)
+        if self.name == "experiments":  # only its recipe names this file
+            self.provide("prompts.jsonl")
         for language, text in self.page.blocks:
             assert language in ("sh", "python", "yaml", "json", "text"), f"no rule for this block:\n{text}"
             getattr(self, language)(text)
@@ -234,7 +236,7 @@ class Reader:
             arguments += ["train.max_steps=3"] if is_longer else []
         if name == "forecast":  # it refuses fewer validation prompts than 40 leave
             self.make("prompts.jsonl", Path("more.jsonl"), count=80)
-            arguments += ["data.sources=more.jsonl", "data.validation_samples=16", "output=runs/forecast"]
+            arguments += ["data.sources=more.jsonl", "data.validation_samples=16", "train.max_steps=4", "output=other"]
         arguments += [word for pair in SMALLER_FLAGS.get(name, {}).items() if pair[0] not in arguments for word in pair]
         if "--push-to-hub" in arguments:
             self.servers.enter_context(mock_hub(self.fixture("monkeypatch"), self.fixture("tmp_path") / "hub-cache"))

@@ -45,6 +45,8 @@ def test_more_epochs_continue_the_run_and_keep_what_it_had_finished(cli, recipe_
     for name, files in first_files.items():
         assert sorted(contents(earlier / name).values()) == sorted(files)
     assert open_drafter(earlier).fingerprint == first.fingerprint
+    alone = json.loads(cli("eval", earlier, "--json").out)
+    assert alone["per_prompt"] == json.loads((earlier / "eval/eval.json").read_text())["per_prompt"]
 
 
 @pytest.mark.slow
@@ -106,5 +108,6 @@ def test_a_checkpoint_of_an_unfinished_run_is_evaluated_and_exported(train, cli,
     result = cli("eval", checkpoint, "--prompts", tmp_path / "run/data/validation.jsonl", "--json")
     (validated,) = (line for line in metrics(tmp_path / "run") if line["step"] == 3)
     assert json.loads(result.out)["acceptance_length"] == pytest.approx(validated["validation/acceptance_length"])
-    assert sum(trained_on(open_drafter(checkpoint), read_conversations(recipe().data.sources[0].path))) >= 24
+    copy = shutil.copytree(checkpoint, tmp_path / "copy")
+    assert sum(trained_on(open_drafter(copy), read_conversations(recipe().data.sources[0].path))) >= 24
     assert cli("export", checkpoint, "--engine", "vllm", "--output", tmp_path / "export").code == 0

@@ -14,7 +14,7 @@ from drafthead.train.trainer import Trainer
 from drafthead.train.warm_start import plan_run
 from support.runs import dying_at, fake_validation
 
-ENOUGH = ["data.max_samples=64", "data.validation_samples=16", "train.max_steps=40", "train.save_every=100"]
+ENOUGH = ["data.max_samples=64", "data.validation_samples=16", "train.epochs=4", "train.save_every=100"]
 
 
 def chain_length(miss_rate):
@@ -42,9 +42,11 @@ def test_a_power_law_is_extended_exactly_and_its_range_widens():
     assert curve.at(1e9).high <= 4
 
 
-def test_the_range_of_a_curve_that_has_levelled_off_reaches_down_to_no_gain():
-    points = points_of([0.8, 0.7, 0.6, 0.6])
-    assert ScalingCurve(points, depth=3).at(10).low < points[-1].acceptance_length
+def test_a_curve_that_levels_off_is_extended_by_its_last_gain_and_one_that_has_stopped_not_at_all():
+    curve = ScalingCurve(points_of([0.8, 0.7, 0.6, 0.594]), depth=3)
+    assert (curve.rises, curve.is_levelling_off) == (True, True)
+    assert curve.at(4).value == pytest.approx(chain_length(0.594 * 0.99**2), abs=1e-3)
+    assert not ScalingCurve(points_of([0.8, 0.7, 0.6, 0.6]), depth=3).rises
 
 
 def test_a_gain_that_the_documents_do_not_agree_on_is_no_rise():
@@ -71,7 +73,7 @@ def test_the_shares_are_nested_and_read_their_own_hidden_states(recipe, target):
 def test_the_command_trains_each_share_once_and_keeps_the_largest_as_the_run(cli, recipe_file, tmp_path, monkeypatch):
     run = tmp_path / "run"
     command = ["forecast", recipe_file, *ENOUGH, "train.learning_rate=0.01", f"output={run}"]
-    with dying_at(15):
+    with dying_at(18):
         cli(*command)
     result = cli(*command, "--json")
     assert result.code == 0, result.err
@@ -79,7 +81,7 @@ def test_the_command_trains_each_share_once_and_keeps_the_largest_as_the_run(cli
     forecast = json.loads(result.out)
     assert forecast == json.loads((run / "forecast/forecast.json").read_text())
     assert forecast["verdict"] == "rising"
-    assert [row["steps"] for row in forecast["measured"]] == [10, 20, 40]
+    assert [row["share"] for row in forecast["measured"]] == [0.25, 0.5, 1]
     whole = forecast["measured"][-1]
     assert whole["acceptance_length"] == pytest.approx(open_drafter(run).training.validation_acceptance_length)
     assert [row["reply_tokens"] / whole["reply_tokens"] for row in forecast["predicted"]] == [2, 4, 10]
@@ -103,6 +105,10 @@ def test_a_flat_curve_gives_hours_but_no_acceptance_and_spares_another_training(
 ):
     fake_validation(monkeypatch, lambda _: [1, 0])
     other = train(*ENOUGH, "train.max_steps=2", "drafter.method=medusa")
+    assert (
+        "stops before the"
+        in cli("forecast", recipe_file, *ENOUGH, "train.max_steps=2", f"output={tmp_path / 'run'}").err
+    )
     result = cli("forecast", recipe_file, *ENOUGH, "drafter.method=medusa", f"output={tmp_path / 'run'}")
     assert "too flat to tell" in result.out
     assert result.out.count("unknown") == 6

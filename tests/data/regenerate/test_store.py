@@ -15,8 +15,10 @@ from drafthead.data import claims
 from drafthead.data.hidden_states import cache
 from drafthead.data.prepare import prepare_data
 from drafthead.data.regenerate import journaled
-from drafthead.data.regenerate.journal import LOADED, SERVED
+from drafthead.data.regenerate.journal import LOADED, SERVED, STATES_SERVER
 from drafthead.data.regenerate.local import Reply, Request
+from drafthead.data.regenerate.openai_client import ListedModel
+from drafthead.data.regenerate.served_model import ServedModel
 from drafthead.data.regenerate.store import Conditions, ReplyStore
 from drafthead.errors import InputError
 from drafthead.train.warm_start import plan_run
@@ -85,13 +87,15 @@ def test_a_reply_serves_another_length_limit_unless_it_was_cut_before_that(tmp_p
     assert found(tmp_path, Request([1], 9)) == Reply([4, 5, 0], True, None)
     assert found(tmp_path, Request([1], 2)) == found(tmp_path, Request([2], 2)) == Reply([4, 5], False, None)
     assert not found(tmp_path, Request([2], 4))
+    journal.add(Request([3], 3), Reply([4, 5], False, None))  # as text, it was encoded into fewer tokens
+    assert found(tmp_path, Request([3], 3))
 
 
-def test_the_loaded_target_is_not_measured_on_a_servers_reply(tmp_path):
+def test_acceptance_is_not_measured_on_another_writers_reply(tmp_path):
     ReplyStore(tmp_path, "target").journal(GREEDY, SERVED).add(Request([1], 3), Reply([4, 0], True, None))
     assert found(tmp_path, Request([1], 3))
     assert not found(tmp_path, Request([1], 3, measured=True))
-    assert found(tmp_path, Request([1], 3, measured=True), writer=SERVED)
+    assert not found(tmp_path, Request([1], 3, measured=True), writer=STATES_SERVER)
 
 
 def test_a_damaged_line_costs_only_its_own_reply(tmp_path):
@@ -117,6 +121,17 @@ def test_other_runs_write_only_what_is_new_and_get_what_they_would_alone(prepare
     medusa = prepare_in("medusa", *shared, "drafter.method=medusa")
     assert medusa.written_replies == 0
     assert medusa.train.shards[0].features_file.resolve().is_relative_to(tmp_path.resolve() / "shared")
+
+
+def test_a_run_that_is_given_a_shared_folder_brings_its_replies_along(prepare_in, tmp_path):
+    shared = f"data.folder={tmp_path / 'shared'}"
+    runs = [prepare_in("first"), prepare_in("first", shared), prepare_in("second", shared)]
+    assert [data.written_replies for data in runs] == [30, 0, 0]
+
+
+def test_two_served_models_whose_folders_end_alike_are_two_authors():
+    first, second = (ServedModel(ListedModel("mine", root), False, 1) for root in ("/a/final", "/b/final"))
+    assert first.stored_author != second.stored_author
 
 
 def test_a_run_may_begin_in_a_folder_whose_data_others_have_shared(prepare_in, tmp_path):

@@ -11,6 +11,7 @@ from transformers import AutoConfig
 
 from drafthead.configs.loader import load_recipe
 from drafthead.data.shards import Counts, DataFolder
+from drafthead.files import write_versioned
 from drafthead.train.plan.estimate import estimate
 from support import tiny
 from support.runs import contents, last_weights
@@ -286,8 +287,9 @@ def test_the_published_sizes_stand_in_until_the_run_has_a_forecast(large, tmp_pa
     few, many = (large(f"data.max_samples={count}", "data.sources=[]")["data_size"] for count in (48, 100_000))
     assert "532,000 (EAGLE-3)" in many
     assert ("far fewer" in few, "far fewer" in many) == (True, False)
-    (tmp_path / "forecast").mkdir()
-    (tmp_path / "forecast/forecast.json").write_text("{}")
+    write_versioned(tmp_path / "forecast/forecast.json", {"measured": []})
+    assert "532,000" in large()["data_size"]
+    write_versioned(tmp_path / "forecast/forecast.json", {"measured": [{"share": 1}]})
     assert large()["data_size"].endswith("forecast/forecast.json.")
 
 
