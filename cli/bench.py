@@ -101,7 +101,7 @@ def bench(
         repeats=repeats,
     )
     saved_side = next(iter(sides.values()), None)
-    workload = _choose_workload(saved_side, workload_options, prompts_file=prompts, limit=limit)
+    workload = _choose_workload(saved_side, workload_options, named_recipe, prompts_file=prompts, limit=limit)
     margins = _choose_margins(guardrails, workload)
     if max_repeats and max_repeats < workload.repeats:
         cause = f"--max-repeats is below the {workload.repeats} repeats that every load gets"
@@ -176,12 +176,17 @@ def _parse_concurrency(text: str) -> list[int]:
 
 
 def _choose_workload(
-    saved_side: "SideMeasurement | None", options: Mapping[str, object], prompts_file: Path | None, limit: int | None
+    saved_side: "SideMeasurement | None",
+    options: Mapping[str, object],
+    recipe: Recipe | None,
+    prompts_file: Path | None,
+    limit: int | None,
 ) -> "BenchWorkload":
     """Return the workload that the options ask for.
 
     A saved side gives the defaults, and an option that disagrees with it is refused before anything is sent.
     """
+    from drafthead.data.chat.rendering import Rendering
     from drafthead.data.reader import EVALUATION_PROMPTS, read_conversations
     from drafthead.eval.bench.measurement import BenchWorkload, ChatPrompt, require_same_workload
 
@@ -190,9 +195,10 @@ def _choose_workload(
         prompts = saved_side.workload.prompts
     else:
         template_args = GenerationSettings.model_validate(settings.get("generation", {})).template_args
+        rendering = Rendering.of_recipe(recipe.target, template_args) if recipe else Rendering(template_args)
         prompts = [
             ChatPrompt.from_conversation(conversation)
-            for conversation in read_conversations(prompts_file or EVALUATION_PROMPTS, template_args)
+            for conversation in read_conversations(prompts_file or EVALUATION_PROMPTS, rendering)
         ]
     workload = BenchWorkload.model_validate({**settings, "prompts": prompts[:limit]})
     if saved_side:

@@ -11,7 +11,7 @@ from drafthead.configs.engines.registry import engine_spec
 from drafthead.configs.sections.eval import EvalSettings
 from drafthead.configs.sections.target import GenerationSettings
 from drafthead.data.chat.conversation import Conversation
-from drafthead.data.reader.apis.fields import TemplateArgs
+from drafthead.data.chat.rendering import Rendering
 from drafthead.errors import InputError
 from drafthead.eval.acceptance.statistics import Acceptance
 from drafthead.eval.evaluation import Options, compare
@@ -127,7 +127,7 @@ def _probe(
         return _Probe(
             None, [warning("probe", f"The drafter was not tried on any prompt: {refusal.cause}", refusal.cure)]
         )
-    conversations = _probe_prompts(artifact, prompts, drafter.record.generation.template_args)
+    conversations = _probe_prompts(artifact, prompts, Rendering.of_drafter(drafter, target))
     options = Options(
         depth=min(PROBE_DEPTH, drafter.network.config.depth),
         generation=GenerationSettings(template_args=drafter.record.generation.template_args),
@@ -147,10 +147,10 @@ def _probe(
     return _Probe(Acceptance.model_validate(scores.model_dump()), findings)
 
 
-def _probe_prompts(artifact: Artifact, prompts: str | None, template_args: TemplateArgs) -> list[Conversation]:
+def _probe_prompts(artifact: Artifact, prompts: str | None, rendering: Rendering) -> list[Conversation]:
     """Return a few prompts, spread evenly over the named ones, or else over the run's or the shipped ones."""
     run = RunFolder.containing(Path(artifact.place))
-    _, conversations = evaluation_prompts(EvalSettings(prompts=prompts or settings_of(run).prompts), run, template_args)
+    _, conversations = evaluation_prompts(EvalSettings(prompts=prompts or settings_of(run).prompts), run, rendering)
     stride = max(1, len(conversations) // PROBE_PROMPTS)
     return conversations[::stride][:PROBE_PROMPTS]
 

@@ -12,8 +12,8 @@ from drafthead.configs.loader import read_recipe, with_flags
 from drafthead.configs.sections.eval import TREE_SIZES, EvalSettings
 from drafthead.configs.sections.export import ExportSettings
 from drafthead.data.chat.conversation import Conversation
+from drafthead.data.chat.rendering import Rendering
 from drafthead.data.reader import EVALUATION_PROMPTS, SEED_PROMPTS, read_conversations
-from drafthead.data.reader.apis.fields import TemplateArgs
 from drafthead.data.shards import DataFolder
 from drafthead.data.states_server.remote_target import AnyTarget
 from drafthead.errors import CheckError, InputError
@@ -65,8 +65,8 @@ class EvalJob:
                 "A jointly trained drafter has a target of its own, which would not write the others' text",
                 "Evaluate each on its own.",
             )
-        assert options.generation is not None
-        prompt_set, prompts = evaluation_prompts(settings, _first_run(drafters), options.generation.template_args)
+        rendering = Rendering.of_drafter(next(iter(drafters.values())))
+        prompt_set, prompts = evaluation_prompts(settings, _first_run(drafters), rendering)
         options = replace(options, prompt_set=prompt_set, decode=decode)
         export = export.on(settings.accelerator)
         return EvalJob(drafters=drafters, settings=settings, export=export, prompts=prompts, options=options)
@@ -199,7 +199,7 @@ def options_for(
     generation = with_flags(first_drafter.record.generation, drafting.generation_changes)
     tree_sizes = settings.trees
     if drafting.tree_prompts:
-        tree_prompts = read_conversations(drafting.tree_prompts, generation.template_args)
+        tree_prompts = read_conversations(drafting.tree_prompts, Rendering.of_drafter(first_drafter))
         if tree_sizes is None:  # whoever names prompts for a search wants one
             tree_sizes = list(TREE_SIZES)
     else:
@@ -226,14 +226,14 @@ def settings_of(run: RunFolder) -> EvalSettings:
 
 
 def evaluation_prompts(
-    settings: EvalSettings, run: RunFolder, template_args: TemplateArgs
+    settings: EvalSettings, run: RunFolder, rendering: Rendering | None = None
 ) -> tuple[str, list[Conversation]]:
     """Return a name and the prompts: those of the settings' file, else those held out of the run, else shipped ones."""
     path = settings.prompts
     held_out = DataFolder(run.data).held_out
     if not path and held_out.exists():
         path = str(held_out)
-    prompts = read_conversations(path or EVALUATION_PROMPTS, template_args)
+    prompts = read_conversations(path or EVALUATION_PROMPTS, rendering)
     return path or "shipped", prompts[: settings.limit]
 
 

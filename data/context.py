@@ -12,6 +12,7 @@ from drafthead.configs.defaults import with_resolved_defaults
 from drafthead.configs.engines.fit import fit_engines
 from drafthead.configs.engines.states_server import StatesServer
 from drafthead.configs.schema import Recipe
+from drafthead.data.chat.rendering import Rendering
 from drafthead.data.chat.tokenization import Chat
 from drafthead.data.origin import Origin
 from drafthead.data.regenerate.author import author_id, author_settings, probe_server
@@ -117,7 +118,7 @@ def build_context(
 
     folder = DataFolder(manager.folder)
     probe_server(fitted_recipe, folder)
-    sources = Sources.read(fitted_recipe)
+    sources = Sources.read(fitted_recipe, _rendering(fitted_recipe, manager))
 
     embed_head = manager.embed_head  # this loads the weights, unless an earlier run has cached what is needed of them
     if init_drafter:
@@ -159,6 +160,14 @@ def build_context(
         drafter=drafter,
         init_drafter=init_drafter,
     )
+
+
+def _rendering(recipe: Recipe, manager: TargetManager) -> Rendering:
+    """Return how the run renders its prompts. That takes the target's tokenizer, and none of its weights."""
+    arguments = recipe.generation.template_args
+    if (target := manager.provided) and not manager.is_served:
+        return Rendering(arguments, lambda: target.tokenizer, is_from_recipe=True)
+    return Rendering.of_recipe(recipe.target, arguments, manager.files)
 
 
 def _shared_folder(recipe: Recipe) -> Path | None:

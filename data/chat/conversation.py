@@ -32,7 +32,7 @@ class Message(NamedTuple):
     reasoning: str = ""
     tool_calls: tuple[ToolCall, ...] = ()
     tool_call_id: str = ""  # of the call that a tool's result answers
-    name: str = ""  # of that tool
+    name: str = ""  # of that tool, or of the speaker
     context_only: bool = False  # an answer that its record says not to learn from
 
     def as_openai(self) -> dict[str, Any]:

@@ -144,7 +144,7 @@ class Template:
 
     def render_answer(self, messages: Sequence[Message], tools: str, prompt: str) -> str:
         """Return the last message as the target would write it behind `prompt`, and what the template puts after it."""
-        answer = messages[-1]
+        answer = messages[-1]._replace(name="")  # the prompt has opened the answer without one
         if answer.tool_calls and not self._prints_calls and not answer.content.strip():
             return ""
         prompt_opens_thinking = self._knows_think_tags and prompt.rstrip().endswith(THINK_OPEN)
@@ -176,6 +176,12 @@ class Template:
             if _TOOL_MARKER in prompt and MARKER in answer:
                 return answer.replace(MARKER, "y")
         return None
+
+    def prints_names(self) -> bool:
+        """Return whether the template prints the `name` of a system, user or assistant message."""
+        chat = [message._replace(name=_SECOND_MARKER) for message in (_QUESTION, _ANSWER, _QUESTION)]
+        with_system = [Message("system", MARKER, name=_SECOND_MARKER), *chat]
+        return any(_SECOND_MARKER in self._probe(probe, self._probe_tools, True) for probe in (chat, with_system))
 
     def answer_closing(self) -> Closing:
         """Return what the template writes behind the content of an ordinary answer."""

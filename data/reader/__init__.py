@@ -14,13 +14,13 @@ A run keeps what it has read. So if a change makes the same file read differentl
 
 import logging
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from drafthead.configs.sections.base import without_secret
 from drafthead.configs.sections.data import SourceSettings
 from drafthead.data.chat.conversation import Conversation
+from drafthead.data.chat.rendering import Rendering
 from drafthead.data.reader.column_hints import as_override, guess_columns
 from drafthead.data.reader.columns import Columns
 from drafthead.data.reader.files import numbered_rows, read_records
@@ -44,11 +44,11 @@ FILES_NAMED = 5  # in one warning
 _log = logging.getLogger(__name__)
 
 
-def read_conversations(path: str | Path, template_args: Mapping[str, Any] | None = None) -> list[Conversation]:
+def read_conversations(path: str | Path, rendering: Rendering | None = None) -> list[Conversation]:
     """Return all conversations of a file of prompts to measure on, and log a warning about unusable rows."""
     source = SourceSettings.model_construct(path=without_secret(str(path)))
     skipped = Skipped()
-    conversations = list(stream_conversations(source, skipped, in_recipe=False, template_args=template_args))
+    conversations = list(stream_conversations(source, skipped, in_recipe=False, rendering=rendering))
     if skipped.counts:
         _log.warning("Left out: %s.", skipped)
     if skipped.media:
@@ -62,16 +62,16 @@ def stream_conversations(
     max_unusable: float = MAX_UNUSABLE,
     in_recipe: bool = True,
     *,
-    template_args: Mapping[str, Any] | None = None,
+    rendering: Rendering | None = None,
     asks_plain_text: bool = False,
 ) -> Iterator[Conversation]:
     """Yield a source's conversations in its own order, and count its unusable rows and its media in `skipped`.
 
     If their share is above `max_unusable` at the source's end or its `limit`, InputError is raised. Its cure names
-    recipe keys only if the source is `in_recipe`. A row that asks for other `template_args` than these is unusable.
+    recipe keys only if the source is `in_recipe`. A row that asks for another `rendering` than this is unusable.
     `asks_plain_text` says that the target will answer a plain text, which therefore must not be rendered already.
     """
-    reader = RowReader(Columns(source.columns), template_args or {}, asks_plain_text)
+    reader = RowReader(Columns(source.columns), rendering or Rendering(), asks_plain_text)
     remarks = Skipped()
     gap = Gap(source.path)
     tally = _Tally(source, max_unusable)
@@ -181,7 +181,7 @@ def _cure(reason: str, record: object, in_recipe: bool) -> str:
     if not guess:
         return CURES[reason]
     try:
-        RowReader(Columns(guess), template_args={}).read(record)
+        RowReader(Columns(guess), Rendering()).read(record)
     except UnappliedField:  # the guess has found a request, whose fields are judged once it is followed
         pass
     except Unusable:

@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from drafthead.data.reader.apis import REQUEST_FIELDS
-from drafthead.data.reader.schemas import ANSWER_KEYS, LAYOUT_KEYS, LIST_KEYS, SYSTEM_KEYS, as_record
+from drafthead.data.reader.flattened import nested
+from drafthead.data.reader.schemas import ANSWER_KEYS, INSTRUCTION_KEYS, LAYOUT_KEYS, LIST_KEYS
 from drafthead.data.reader.values import Record, as_object, decoded, first_present, with_lowercase_keys
 from drafthead.errors import InputError
 
@@ -44,7 +45,10 @@ class Columns:
         lacks_a_column = len(mapped) < len(self._record_paths)
         if lacks_a_column and "messages" not in self._record_paths and first_present(record, *LIST_KEYS):
             return record  # another source's chat, which happens to have one of the names
-        overridden = _overridden_keys(mapped)
+        # A column that is named as something else is no system prompt.
+        named = {self._record_paths[key].rpartition(".")[2] for key in mapped}
+        named |= {self._record_paths[key].partition(".")[0] for key in mapped}
+        overridden = _overridden_keys(mapped) | named.intersection(INSTRUCTION_KEYS)
         for key in mapped.keys() & {"prompt", "messages"}:
             record = record | _fields_beside(value, self._record_paths[key])
         if isinstance(mapped.get("prompt"), list):
@@ -106,14 +110,14 @@ def _values_at(value: object, paths: Mapping[str, str]) -> Record:
 
 def _fields_beside(value: object, path: str) -> Record:
     """Return the fields of a request, such as its tools, that stand beside the prompt or the messages at a path."""
-    parent, _, name = path.rpartition(".")
-    fields = as_object(value_at(value, parent))
-    for key, part in as_record(value).items():  # a table flattens a request into columns such as `body.tools`
-        if key.startswith(f"{parent}."):
-            fields[key.removeprefix(f"{parent}.")] = part
-    if name == "input" and first_present(fields, "instructions"):  # the system prompt of OpenAI's Responses
-        fields["system"] = fields["instructions"]
-    return {key: part for key, part in fields.items() if key in REQUEST_FIELDS or key in SYSTEM_KEYS}
+    parent = path.rpartition(".")[0]
+    holder = decoded(value_at(value, parent))
+    fields = dict(holder) if isinstance(holder, dict) else {}
+    if parent and isinstance(value, dict):  # a table flattens a request into columns such as `body.tools`
+        for key, part in value.items():
+            if str(key).lower().startswith(f"{parent}."):
+                fields[key[len(parent) + 1 :]] = part
+    return {key: part for key, part in as_object(nested(fields)).items() if key in REQUEST_FIELDS}
 
 
 def _overridden_keys(mapped: Record) -> set[str]:

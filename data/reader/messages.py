@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from drafthead.data.chat.conversation import Message, ToolCall
-from drafthead.data.reader.unusable import BAD_ROLE, BAD_TOOL, NOT_TEXT, Unusable, builtin_tool_error
+from drafthead.data.reader.unusable import BAD_ROLE, BAD_TOOL, NOT_TEXT, UnappliedField, Unusable, builtin_tool_error
 from drafthead.data.reader.values import (
     Record,
     as_json,
@@ -108,8 +108,9 @@ def _read_message(role: str, fields: Record) -> Message:
     if role == "tool":
         result = _read_tool_result(raw_content)
         return Message(role, result, tool_call_id=as_text(fields.get("tool_call_id")), name=as_text(fields.get("name")))
+    name = as_text(fields["name"]) if isinstance(fields.get("name"), str) and role != "call" else ""
     if role in ("system", "user"):
-        return Message(role, _read_content(raw_content).text)
+        return Message(role, _read_content(raw_content).text, name=name)
     content = _Content("", "", calls=as_list(raw_content)) if role == "call" else _read_content(raw_content)
     calls = content.calls + as_list(first_present(fields, "tool_calls", "function_call"))
     reasoning = _read_content(first_present(fields, "reasoning_content", "reasoning", "thinking")).text
@@ -118,6 +119,7 @@ def _read_message(role: str, fields: Record) -> Message:
         content.text,
         reasoning=reasoning or content.reasoning,
         tool_calls=tuple(map(read_call, calls)),
+        name=name,
         context_only=fields.get("weight") == 0 or fields.get("loss") == 0,
     )
 
@@ -126,6 +128,8 @@ def _read_tool_result(content: object) -> str:
     """Return a tool's result as text. Data that is not a list of text parts is written as JSON. Media are dropped."""
     if isinstance(content, list):
         content = [part for part in content if not _is_media_part(part)]
+        if any(isinstance(part, dict) and part.get("type") == "tool_reference" for part in content):
+            raise UnappliedField("tool_reference", "A tool's result is read only as text. Leave out such requests.")
     has_only_text_parts = isinstance(content, list) and all(map(_is_text_part, content))
     if isinstance(content, list | dict) and not has_only_text_parts:
         return as_json(content)

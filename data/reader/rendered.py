@@ -89,4 +89,5 @@ def _results(message: Message) -> list[Message]:
     texts = _RESULT.findall(message.content)
     if not texts or _RESULT.sub("", message.content).strip():
         return []
-    return [message._replace(role="tool", content=text.strip()) for text in texts]
+    name = message.name if message.role == "tool" else ""
+    return [message._replace(role="tool", name=name, content=text.strip()) for text in texts]

@@ -6,8 +6,25 @@ from typing import Any
 
 from drafthead.data.chat.conversation import STYLES, Conversation, Message
 from drafthead.data.reader.messages import CONTENT_KEYS, ROLE_KEYS, read_messages, read_tools, role_of
-from drafthead.data.reader.unusable import BLANK_PROMPT, MESSAGE_PER_ROW, NO_LAYOUT, NOT_JSON, NOT_TEXT, Unusable
-from drafthead.data.reader.values import Record, as_json, as_text, decoded, first_present, is_blank, with_lowercase_keys
+from drafthead.data.reader.unusable import (
+    BLANK_PROMPT,
+    MESSAGE_PER_ROW,
+    NO_LAYOUT,
+    NOT_JSON,
+    NOT_TEXT,
+    UnappliedField,
+    Unusable,
+)
+from drafthead.data.reader.values import (
+    Record,
+    as_json,
+    as_object,
+    as_text,
+    decoded,
+    first_present,
+    is_blank,
+    with_lowercase_keys,
+)
 
 
 def _spellings(*names: str) -> tuple[str, ...]:
@@ -20,9 +37,14 @@ LIST_KEYS = ("messages", "conversations", "conversation", "turns")
 _USER_KEYS = _spellings("user prompt", "user message")
 PROMPT_KEYS = ("instruction", "prompt", "question", "query", "problem", *_USER_KEYS, "input")
 SYSTEM_KEYS = ("system", *_spellings("system prompt", "system message"))
+# An API serves these as a system prompt, even ahead of a system message. An adapter puts any other under API_SYSTEM.
+API_SYSTEM = "served system prompt"
+INSTRUCTION_KEYS = ("instructions", *_spellings("system instruction"))
 ANSWER_KEYS = ("output", "completion", "response", "solution", "answer")
 LAYOUT_KEYS = (*LIST_KEYS, *PROMPT_KEYS, "text")
 _CONVERSATION_ID_KEYS = _spellings("conversation id", "chat id", "thread id", "session id")
+_SPEAKER_KEYS = (*ROLE_KEYS, "speaker", "sender", "author", "author.role", *_spellings("author role", "sender type"))
+_TYPE_KEYS = ("type", "kind", *_spellings("message type"))
 _UNANSWERED = Message("assistant", "")
 
 
@@ -38,7 +60,7 @@ def to_conversation(value: object, origin: str = "") -> Conversation:
         raise Unusable(BLANK_PROMPT)
     if messages[-1].role != "assistant":
         messages += _answer_messages(first_present(record, *ANSWER_KEYS))
-    messages = _system_messages(first_present(record, *SYSTEM_KEYS), messages[0]) + messages
+    messages = _system_messages(record, messages[0], is_bare_text) + messages
     tools = read_tools(first_present(record, "tools", "functions"))
     return Conversation(
         tuple(messages),
@@ -70,11 +92,25 @@ def is_chat(items: object) -> bool:
 
 def _is_one_message(record: Record) -> bool:
     """Return whether a record is a single message of a conversation that goes on in other rows."""
-    role = role_of({"role": first_present(record, *ROLE_KEYS, "speaker", "sender", "author")})
-    if role is None or first_present(record, *LIST_KEYS, *PROMPT_KEYS) is not None:
+    if first_present(record, *LIST_KEYS) is not None:
         return False
-    is_lone_prompt = role == "user" and "text" in record and record.keys().isdisjoint(_CONVERSATION_ID_KEYS)
-    return not is_lone_prompt and not record.keys().isdisjoint((*CONTENT_KEYS, "message"))
+    is_in_conversation = not record.keys().isdisjoint(_CONVERSATION_ID_KEYS)
+    has_content = not record.keys().isdisjoint((*CONTENT_KEYS, "message"))
+    prompt = first_present(record, *PROMPT_KEYS)
+    speaker = role_of({"role": first_present(record, *_SPEAKER_KEYS)})
+    if speaker and prompt is None:
+        is_lone_prompt = speaker == "user" and "text" in record and not is_in_conversation
+        return has_content and not is_lone_prompt
+    # Otherwise the word may be a persona or a category, so it takes more to tell an answer by it.
+    has_two_sides = first_present(record, *ANSWER_KEYS, *(CONTENT_KEYS if prompt is not None else ())) is not None
+    if has_two_sides or is_chat(decoded(prompt)) or (prompt is None and not has_content):
+        return False
+    if speaker not in (None, "user") and first_present(record, "input") is prompt:
+        return True
+    words = [str(record[key]).strip().lower() for key in (*_SPEAKER_KEYS, *_TYPE_KEYS) if key in record]
+    if is_in_conversation:
+        return any(role_of({"role": word}) not in (None, "user") for word in words)
+    return "assistant" in words
 
 
 def _spans_conversations(items: list[Any]) -> bool:
@@ -83,13 +119,38 @@ def _spans_conversations(items: list[Any]) -> bool:
     return len(ids - {"None"}) > 1
 
 
-def _system_messages(system: object, first_message: Message) -> list[Message]:
-    """Return the message for a record's system prompt, unless it has none or its first message already holds it."""
-    if not system:
-        return []
-    (message,) = read_messages([{"role": "system", "content": system}])
-    is_repeated = first_message.role == "system" and message.content.strip() in first_message.content
-    return [] if is_repeated else [message]
+def _system_messages(record: Record, first_message: Message, is_bare_text: bool) -> list[Message]:
+    """Return the message for a record's system prompts, without those that its first message already holds.
+
+    Beside a system message, a key such as `system` is often a label, and a chat API would not read it.
+    """
+    has_own = first_message.role == "system"
+    keys = [*(() if is_bare_text else INSTRUCTION_KEYS), API_SYSTEM]
+    if not has_own:
+        keys += [key for key in SYSTEM_KEYS if not is_blank(record.get(key))][:1]
+    texts = []
+    for key in keys:
+        text = _system_text(record, key)
+        may_be_held = has_own or (key in INSTRUCTION_KEYS and record.get("prompt") == first_message.content)
+        if text and text not in texts and not (may_be_held and text.strip() in first_message.content):
+            texts.append(text)
+    return [Message("system", "\n".join(texts))] if texts else []
+
+
+def _system_text(record: Record, key: str) -> str:
+    value = first_present(record, key)
+    if not value:
+        return ""
+    if key in INSTRUCTION_KEYS:  # which may be a list in a table's cell, or Gemini's object of parts
+        content = decoded(as_object(value).get("parts", value))
+        value = content if isinstance(content, list) else value
+    try:
+        (message,) = read_messages([{"role": "system", "content": value}])
+    except Unusable as error:
+        if error.reason == NOT_TEXT and key in INSTRUCTION_KEYS:
+            raise UnappliedField(key, "It is read as the system prompt. Give it as text, or rename it.") from None
+        raise
+    return message.content
 
 
 def _is_bare_text(record: Record) -> bool:

@@ -21,6 +21,7 @@ BAD_ROLE = "message without a known role"
 BAD_TOOL = "unreadable tool or call"
 TOO_BIG = "too long or too deeply nested"
 MESSAGE_PER_ROW = "one message of a conversation on each row"
+ONLY_COUNTS = "token counts in the place of a prompt"
 RENDERED = "already rendered by a chat template"
 CURES = {
     NOT_JSON: "Fix or delete that line. A file that is not JSON must end in .csv, .tsv or .txt.",
@@ -33,6 +34,7 @@ CURES = {
     BAD_TOOL: "Write each tool and each call as a JSON object with a `name`.",
     TOO_BIG: f"Keep a record within {MAX_RECORD:,} characters and {MAX_NESTING} levels.",
     MESSAGE_PER_ROW: "Group the rows by conversation, so that each record has a list of `messages`.",
+    ONLY_COUNTS: "Export the log with its prompts. If these numbers are the prompts, name their column `question`.",
     RENDERED: "Give the `messages` that it was rendered from. To learn a `text` as it is, set data.regenerate=false.",
 }
 

@@ -11,6 +11,7 @@ from drafthead.data.reader.unusable import MAX_NESTING, MAX_RECORD, NOT_TEXT, TO
 
 Record = dict[str, Any]
 MAX_PYTHON_LITERAL = 1_000_000  # characters, as Python's parser takes far more memory than JSON's
+_NULLS = ("null", "NULL", "Null", "None", "\\N", "NaN", "nan", "<NA>")  # but APIs give "none" a meaning
 _COUNT = re.compile(r"\d[\d,.'\s]*(e\+?\d+)?", re.I)  # also as a spreadsheet formats it
 
 
@@ -27,6 +28,11 @@ def is_blank(value: object) -> bool:
         return not value
     is_nan = value != value  # which pandas writes for a missing value
     return value is None or is_nan
+
+
+def is_null(value: object) -> bool:
+    """Return whether a value is a word that databases and programs write into a cell without a value."""
+    return isinstance(value, str) and value in _NULLS
 
 
 def is_count(value: object) -> bool:

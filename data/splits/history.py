@@ -17,6 +17,7 @@ from pydantic import BaseModel
 from drafthead.configs.loader import read_recipe
 from drafthead.configs.schema import Recipe
 from drafthead.data.chat.conversation import Conversation
+from drafthead.data.chat.rendering import BareRendering
 from drafthead.data.reader.paths import source_files
 from drafthead.data.shards import DataFolder
 from drafthead.data.skipped import Skipped
@@ -185,8 +186,8 @@ def _recover_from_sources(recipe: Recipe, training: Training) -> History | None:
         return None
     deciding_keys = ("regenerate", "max_samples", "validation_samples", "held_out_samples", "seed")
     settings = recipe.data.changed(**{key: training.settings[f"data.{key}"] for key in deciding_keys})
-    pool = Pool.of_sources(settings, Skipped(), recipe.generation.template_args)
-    splitter = WordSplitter(evaluation_prompts(recipe.eval.prompts, recipe.generation.template_args))
+    pool = Pool.of_sources(settings, Skipped(), BareRendering())
+    splitter = WordSplitter(evaluation_prompts(recipe.eval.prompts, BareRendering()))
     usable = splitter.usable(pool, Skipped())
     if pool.fingerprint(usable, settings) != training.settings["data.sources"]:
         return None

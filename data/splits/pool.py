@@ -1,16 +1,17 @@
 """Hold any number of conversations: their text on disk, and a few numbers for each in memory."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from hashlib import sha256
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
 from drafthead.configs.sections.data import DataSettings, SourceSettings
 from drafthead.data.chat.conversation import Conversation, Message
+from drafthead.data.chat.rendering import Rendering
 from drafthead.data.chat.tool_calls import has_result
 from drafthead.data.reader import SEED_PROMPTS, stream_conversations
 from drafthead.data.skipped import Skipped
@@ -49,13 +50,13 @@ class Pool:
         self.texts = file.given_texts()
 
     @staticmethod
-    def of_sources(settings: DataSettings, skipped: Skipped, template_args: Mapping[str, Any] | None = None) -> "Pool":
+    def of_sources(settings: DataSettings, skipped: Skipped, rendering: Rendering | None = None) -> "Pool":
         """Read the recipe's sources, or the seed prompts if it has none. Unusable rows are counted in `skipped`."""
         sources = [source.changed(columns=source.columns or settings.columns) for source in settings.sources]
         sources = sources or [SourceSettings(path=str(SEED_PROMPTS))]
         streams = [
             stream_conversations(
-                source, skipped, settings.max_unusable, template_args=template_args, asks_plain_text=settings.regenerate
+                source, skipped, settings.max_unusable, rendering=rendering, asks_plain_text=settings.regenerate
             )
             for source in sources
         ]

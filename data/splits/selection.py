@@ -9,6 +9,7 @@ from drafthead.configs.defaults import sample_length, with_resolved_defaults, wi
 from drafthead.configs.loader import is_saved_recipe, read_recipe
 from drafthead.configs.schema import Recipe
 from drafthead.data.chat.conversation import Conversation
+from drafthead.data.chat.rendering import Rendering
 from drafthead.data.replaced import replaced_data_dir
 from drafthead.data.shards import DataFolder, Settings
 from drafthead.data.skipped import Skipped
@@ -39,14 +40,13 @@ class Sources:
     skipped: Skipped  # the unreadable rows, and the conversations that are not usable
 
     @staticmethod
-    def read(recipe: Recipe, limit: int | None = None) -> "Sources":
+    def read(recipe: Recipe, rendering: Rendering, limit: int | None = None) -> "Sources":
         """Read each source whole, or only its first `limit` conversations. All ranks call this together."""
-        template_args = recipe.generation.template_args
-        evaluation = evaluation_prompts(recipe.eval.prompts, template_args)
+        evaluation = evaluation_prompts(recipe.eval.prompts, rendering)
         sources = recipe.data.sources
         if limit:
             sources = [source.changed(limit=min(source.limit or limit, limit)) for source in sources]
-        parsed = parse_sources(recipe.data.changed(sources=sources), RunFolder(recipe.output).data, template_args)
+        parsed = parse_sources(recipe.data.changed(sources=sources), RunFolder(recipe.output).data, rendering)
         skipped = parsed.unreadable.copy()
         usable = Splitter(evaluation).usable(parsed.pool, skipped)
         if not len(usable):

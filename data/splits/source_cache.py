@@ -20,7 +20,7 @@ from pydantic import BaseModel
 
 from drafthead import __version__
 from drafthead.configs.sections.data import DataSettings
-from drafthead.data.reader.apis.fields import TemplateArgs
+from drafthead.data.chat.rendering import Rendering
 from drafthead.data.reader.paths import source_files
 from drafthead.data.shards import SOURCE_CACHE_FILE, SOURCE_RECORD_FILE
 from drafthead.data.skipped import Skipped
@@ -35,7 +35,7 @@ MAX_BYTES = 2e9
 # A copy takes at most this share of the free disk. That is within the error of `drafthead plan`, which ignores it.
 MAX_DISK_SHARE = 0.01
 # Raise this when a change to the reader or to the pool's file makes the same source give another pool.
-CACHE_VERSION = 4
+CACHE_VERSION = 5
 
 
 class _Record(BaseModel):
@@ -88,34 +88,34 @@ class ParsedSources:
             write_text(folder / SOURCE_RECORD_FILE, json.dumps(record.model_dump()))
 
 
-def parse_sources(settings: DataSettings, folder: Path, template_args: TemplateArgs | None = None) -> ParsedSources:
+def parse_sources(settings: DataSettings, folder: Path, rendering: Rendering | None = None) -> ParsedSources:
     """Return the pool of the sources, from its copy in a run's data folder if that is current.
 
     All ranks call this together. Nothing is written to the folder.
     """
-    template_args = template_args or {}
+    rendering = rendering or Rendering()
     if ranks.count() == 1:
-        return _open_or_read(settings, folder, template_args)
+        return _open_or_read(settings, folder, rendering)
     local_rank = process_state().local_process_index
     if local_rank == 0:
-        return _read_for_this_machine(settings, folder, template_args)
+        return _read_for_this_machine(settings, folder, rendering)
     handover: _Handover | None = ranks.gather([None])[ranks.index() - local_rank]
     if handover is not None and handover.path.exists():
         parsed = ParsedSources(Pool.open(handover.path), handover.unreadable, handover.key)
     else:  # the reading failed, and this rank is to meet the same error; or it has another temporary folder
-        parsed = _open_or_read(settings, folder, template_args)
+        parsed = _open_or_read(settings, folder, rendering)
     ranks.wait()
     return parsed
 
 
-def _read_for_this_machine(settings: DataSettings, folder: Path, template_args: TemplateArgs) -> ParsedSources:
+def _read_for_this_machine(settings: DataSettings, folder: Path, rendering: Rendering) -> ParsedSources:
     """Read the sources, and give the pool's file a name until the machine's other ranks have opened it."""
     from drafthead.data.splits.pool_file import naming_temporary_folder
 
     handover = None
     with ExitStack() as stack:
         try:
-            parsed = _open_or_read(settings, folder, template_args)
+            parsed = _open_or_read(settings, folder, rendering)
             path = parsed.pool.file.path
             if path is None:
                 with naming_temporary_folder():
@@ -129,20 +129,20 @@ def _read_for_this_machine(settings: DataSettings, folder: Path, template_args: 
     return parsed
 
 
-def _open_or_read(settings: DataSettings, folder: Path, template_args: TemplateArgs) -> ParsedSources:
-    key = _cache_key(settings, template_args)
+def _open_or_read(settings: DataSettings, folder: Path, rendering: Rendering) -> ParsedSources:
+    key = _cache_key(settings, rendering)
     record = _matching_record(folder, key) if key else None
     if record:
         unreadable = Skipped(Counter(record.skipped), record.skipped_at, Counter(record.dropped_media))
         return ParsedSources(Pool.open(folder / SOURCE_CACHE_FILE), unreadable, key)
     unreadable = Skipped()
-    pool = Pool.of_sources(settings, unreadable, template_args)
-    if key and key != _cache_key(settings, template_args):  # a source was edited while it was read
+    pool = Pool.of_sources(settings, unreadable, rendering)
+    if key and key != _cache_key(settings, rendering):  # a source was edited while it was read
         key = None
     return ParsedSources(pool, unreadable, key)
 
 
-def _cache_key(settings: DataSettings, template_args: TemplateArgs) -> str | None:
+def _cache_key(settings: DataSettings, rendering: Rendering) -> str | None:
     """Return a hash of all that the pool depends on, or None if the sources must be read at each start.
 
     That is so for a hub dataset and a pipe, whose content is only known by reading it; for a source with a `limit`,
@@ -165,7 +165,7 @@ def _cache_key(settings: DataSettings, template_args: TemplateArgs) -> str | Non
     except (InputError, OSError):  # the reader will explain it
         return None
     reading = settings.model_dump(include={"sources", "columns", "max_unusable", "regenerate", "seed"})
-    return digest([__version__, CACHE_VERSION, reading, dict(template_args), checksums])
+    return digest([__version__, CACHE_VERSION, reading, rendering.key, checksums])
 
 
 def _matching_record(folder: Path, key: str) -> _Record | None:

@@ -7,8 +7,8 @@ import numpy as np
 
 from drafthead.configs.sections.data import DataSettings
 from drafthead.data.chat.conversation import Conversation
+from drafthead.data.chat.rendering import Rendering
 from drafthead.data.reader import EVALUATION_PROMPTS, read_conversations
-from drafthead.data.reader.apis.fields import TemplateArgs
 from drafthead.data.skipped import PLACES_KEPT, Skipped
 from drafthead.data.splits.duplicates import Integers, Mask, TextTable, asks_prompt_of, is_first_occurrence, max_sharers
 from drafthead.data.splits.pool import Indices, Pool
@@ -85,11 +85,11 @@ class Splitter:
         return Split(train=train[: settings.max_samples], validation=validation, held_out=held_out)
 
 
-def evaluation_prompts(path: str | None, template_args: TemplateArgs) -> list[Conversation]:
+def evaluation_prompts(path: str | None, rendering: Rendering) -> list[Conversation]:
     """Return the shipped evaluation prompts, and those of this file."""
     prompts = read_conversations(EVALUATION_PROMPTS)
     if path:
-        prompts += read_conversations(path, template_args)
+        prompts += read_conversations(path, rendering)
     return prompts
 
 

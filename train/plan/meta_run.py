@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 from drafthead.configs.accelerators import Accelerator, Hardware
 from drafthead.configs.engines.fit import fit_engines
 from drafthead.configs.schema import Recipe
+from drafthead.data.chat.rendering import Rendering
 from drafthead.data.context import without_saved_defaults
 from drafthead.data.splits.history import History, history_at
 from drafthead.data.splits.lengths import TokenCounter
@@ -270,7 +271,8 @@ def _select_data(recipe: Recipe, files: TargetFiles) -> Selection:
         tokenizer, _ = load_tokenizer_and_adapter(recipe.target, files)
     ancestors = history_at(user_path(recipe.drafter.init)) if recipe.drafter.init else History()
     token_counter = TokenCounter(recipe, tokenizer, files.facts.max_positions)
-    sources = Sources.read(recipe, read_limit(recipe))
+    rendering = Rendering(recipe.generation.template_args, lambda: tokenizer, is_from_recipe=True)
+    sources = Sources.read(recipe, rendering, read_limit(recipe))
     return select_data(recipe, sources, files, token_counter, ancestors, of_target={})
 
 

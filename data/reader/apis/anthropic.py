@@ -1,28 +1,24 @@
 """Read Anthropic's Messages API, which keeps calls and their results among the blocks of a message's content."""
 
-from drafthead.data.reader.apis.fields import (
-    TemplateArgs,
-    held_by_server_error,
-    messages_of,
-    openai_call,
-    require_effort,
-)
-from drafthead.data.reader.values import Record, as_list, as_object, decoded, first_present
+from drafthead.data.reader.apis.fields import URL_KEYS, held_by_server_error, messages_of, openai_call
+from drafthead.data.reader.apis.template_check import TemplateCheck
+from drafthead.data.reader.schemas import API_SYSTEM
+from drafthead.data.reader.values import Record, as_list, as_object, as_text, decoded, first_present
 
 FIELDS = ("system", "thinking", "output_config", "mcp_servers")
-_OWN_BLOCKS = ("tool_use", "tool_result", "redacted_thinking")
+_OWN_BLOCKS = ("tool_use", "tool_result", "redacted_thinking", "tool_reference")
 # Some clients send this as a block of the system prompt, and servers leave it out.
 _BILLING_HEADER = "x-anthropic-billing-header"
 
 
-def adapt(record: Record, template_args: TemplateArgs) -> Record:
+def adapt(record: Record, template: TemplateCheck) -> Record:
     """Return the record with its tools, calls and results in OpenAI's chat shape."""
     if as_list(record.get("mcp_servers")):
         raise held_by_server_error("mcp_servers")
     if as_object(record.get("thinking")).get("type") == "disabled":
-        require_effort("thinking", "none", template_args)
+        template.require_effort("thinking", "none")
     output_config = as_object(record.get("output_config"))
-    require_effort("output_config.effort", output_config.get("effort"), template_args)
+    template.require_effort("output_config.effort", output_config.get("effort"))
 
     record = dict(record)
     if "format" in output_config:
@@ -33,7 +29,11 @@ def adapt(record: Record, template_args: TemplateArgs) -> Record:
         record["messages"] = [part for message in messages for part in _as_messages(message)]
     blocks = [as_object(block) for block in as_list(record.get("system"))]
     if blocks and all(block.get("type") == "text" for block in blocks):
-        record["system"] = [block for block in blocks if not str(block.get("text")).startswith(_BILLING_HEADER)]
+        texts = [as_text(block.get("text")) for block in blocks]
+        record[API_SYSTEM] = "".join(text for text in texts if not text.startswith(_BILLING_HEADER))
+        del record["system"]
+    elif "anthropic_version" in record or any(str(record.get(key)).endswith("/v1/messages") for key in URL_KEYS):
+        record[API_SYSTEM] = record.pop("system", None)
     return record
 
 
@@ -47,6 +47,11 @@ def _as_messages(message: Record) -> list[Record]:
     """Return a message with its calls apart from its content, behind a message for each result that it held."""
     content = message.get("content")
     blocks = [as_object(block) or {"text": block} for block in content] if isinstance(content, list) else []
+    thoughts = [block for block in blocks if block.get("type") == "thinking" and "thinking" in block]
+    if len(thoughts) > 1:  # servers join these with nothing between them
+        joined = {"type": "thinking", "thinking": "".join(as_text(block["thinking"]) for block in thoughts)}
+        blocks = [joined, *(block for block in blocks if block not in thoughts)]
+        message = message | {"content": blocks}
     if not any(block.get("type") in _OWN_BLOCKS for block in blocks):
         return [message]
     results = [_as_result(block) for block in blocks if block.get("type") == "tool_result"]

@@ -1,13 +1,14 @@
 """Read Amazon Bedrock's Converse API, by turning its blocks and tools into Anthropic's."""
 
 from drafthead.data.reader.apis import anthropic
-from drafthead.data.reader.apis.fields import TemplateArgs, held_by_server_error, messages_of, tool_choice_error
+from drafthead.data.reader.apis.fields import held_by_server_error, messages_of, tool_choice_error
+from drafthead.data.reader.apis.template_check import TemplateCheck
 from drafthead.data.reader.values import Record, as_json, as_list, as_object, first_present
 
 FIELDS = ("toolconfig", "promptvariables")
 
 
-def adapt(record: Record, template_args: TemplateArgs) -> Record:
+def adapt(record: Record, template: TemplateCheck) -> Record:
     """Return the record with its tools and the blocks of its messages in Anthropic's shape."""
     messages = messages_of(record)
     if not messages:

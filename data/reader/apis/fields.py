@@ -1,35 +1,12 @@
 """Check the fields of a request that change its prompt. The adapters of all APIs share these checks."""
 
-import shlex
-from collections.abc import Mapping
-from typing import Any
-
 from drafthead.data.reader.messages import role_of
 from drafthead.data.reader.unusable import UnappliedField
-from drafthead.data.reader.values import Record, as_json, is_blank
+from drafthead.data.reader.values import Record
 
-TemplateArgs = Mapping[str, Any]
-
-
-def require_template_args(field: str, wanted: TemplateArgs, template_args: TemplateArgs) -> None:
-    """Raise `UnappliedField` unless prompts are rendered with the arguments that a request's field asks for."""
-    wanted = {name: value for name, value in wanted.items() if not is_blank(value)}
-    if all(template_args.get(name) == value for name, value in wanted.items()):
-        return
-    setting = shlex.quote(f"generation.template_args={as_json({**template_args, **wanted})}")
-    raise UnappliedField(
-        field,
-        f"All prompts of a run share their template arguments. To use rows like this one, give the recipe {setting}. "
-        f"If the target's template ignores `{field}`, delete it from the rows.",
-    )
-
-
-def require_effort(field: str, effort: object, template_args: TemplateArgs) -> None:
-    """Raise `UnappliedField` unless prompts are rendered with this reasoning effort, if it is one."""
-    if not isinstance(effort, str) or effort == template_args.get("reasoning_effort"):
-        return
-    wanted = {"enable_thinking": False} if effort == "none" else {"reasoning_effort": effort}
-    require_template_args(field, wanted, template_args)
+# The logged response is kept under this key, apart from any field of the request.
+RESPONSE = "logged response"
+URL_KEYS = ("url", "path", "endpoint")
 
 
 def tool_choice_error(field: str) -> UnappliedField:

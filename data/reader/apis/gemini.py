@@ -1,30 +1,24 @@
 """Read Google's Gemini API, whose `contents` hold messages of `parts`. Its keys come in camel case or snake case."""
 
-from drafthead.data.reader.apis.fields import (
-    TemplateArgs,
-    held_by_server_error,
-    openai_call,
-    require_effort,
-    tool_choice_error,
-)
+from drafthead.data.reader.apis.fields import held_by_server_error, openai_call, tool_choice_error
+from drafthead.data.reader.apis.template_check import TemplateCheck
 from drafthead.data.reader.unusable import NOT_TEXT, Unusable, builtin_tool_error
 from drafthead.data.reader.values import Record, as_list, as_object, first_present
 
-FIELDS = ()  # `columns` cannot name messages of this shape
+FIELDS = ("cachedcontent", "cached_content", "tool_config", "generationconfig", "generation_config")
 
 
-def adapt(record: Record, template_args: TemplateArgs) -> Record:
+def adapt(record: Record, template: TemplateCheck) -> Record:
     """Return the record with its contents as `messages`, and with its system instruction and its functions."""
     contents = [_fields(content) for content in as_list(record.get("contents"))]
     if not contents or not all("parts" in content for content in contents):
         return record
     request = _fields(record)
     request |= _fields(request.get("generationconfig")) | _fields(request.get("config"))
-    _require_applied(request, template_args)
-    system = request.get("systeminstruction")
+    _require_applied(request, template)
     return record | {
         "messages": [message for content in contents for message in _as_messages(content)],
-        "system": _fields(system).get("parts", system),
+        "systeminstruction": request.get("systeminstruction"),
         "tools": [function for tool in as_list(request.get("tools")) for function in _functions(_fields(tool))],
     }
 
@@ -41,7 +35,7 @@ def _fields(value: object) -> Record:
     return {key.replace("_", ""): field for key, field in as_object(value).items() if field is not None}
 
 
-def _require_applied(request: Record, template_args: TemplateArgs) -> None:
+def _require_applied(request: Record, template: TemplateCheck) -> None:
     if first_present(request, "cachedcontent"):
         raise held_by_server_error("cachedContent")
     mode = _fields(_fields(request.get("toolconfig")).get("functioncallingconfig")).get("mode", "auto")
@@ -49,7 +43,7 @@ def _require_applied(request: Record, template_args: TemplateArgs) -> None:
         raise tool_choice_error("toolConfig")
     thinking = _fields(request.get("thinkingconfig"))
     effort = "none" if thinking.get("thinkingbudget") == 0 else str(thinking.get("thinkinglevel", "")).lower()
-    require_effort("thinkingConfig", effort, template_args)
+    template.require_effort("thinkingConfig", effort)
 
 
 def _functions(tool: Record) -> list[Record]:

@@ -1,19 +1,14 @@
 """Read Ollama's `/api/generate` and `/api/chat`."""
 
-from drafthead.data.reader.apis.fields import (
-    TemplateArgs,
-    held_by_server_error,
-    messages_of,
-    require_effort,
-    require_template_args,
-)
+from drafthead.data.reader.apis.fields import held_by_server_error, messages_of
+from drafthead.data.reader.apis.template_check import TemplateCheck
 from drafthead.data.reader.unusable import UnappliedField
 from drafthead.data.reader.values import Record, as_flag, as_object, decoded, is_count
 
 FIELDS = ("model", "raw", "template", "think")
 
 
-def adapt(record: Record, template_args: TemplateArgs) -> Record:
+def adapt(record: Record, template: TemplateCheck) -> Record:
     """Return the record without its token ids, and with the names of its tools' results as OpenAI's chat has them."""
     if "prompt" in record and _are_token_ids(record.get("context")):
         # A response's `context` repeats its own tokens. A request's holds the earlier turns.
@@ -28,9 +23,9 @@ def adapt(record: Record, template_args: TemplateArgs) -> Record:
         raise UnappliedField("template", "Give the template in Jinja as target.chat_template, and delete it here.")
     think = record.get("think")
     if think in ("low", "medium", "high"):
-        require_effort("think", think, template_args)
+        template.require_effort("think", think)
     else:
-        require_template_args("think", {"enable_thinking": as_flag(think)}, template_args)
+        template.require_arguments("think", {"enable_thinking": as_flag(think)})
     if record.get("format") == "json" or as_object(record.get("format")):
         record = record | {"response_format": {"type": "json_object"}}
     if messages := messages_of(record):
@@ -39,7 +34,9 @@ def adapt(record: Record, template_args: TemplateArgs) -> Record:
 
 
 def answer(response: Record) -> Record | None:
-    """Return the message of a response from `/api/chat`."""
+    """Return the message of a response from `/api/chat`, or the text of one from `/api/generate`."""
+    if response.keys() >= {"model", "done"} and "prompt" not in response and isinstance(response.get("response"), str):
+        return {"role": "assistant", "content": response["response"]}
     message = as_object(response.get("message"))
     return message if message.get("role") == "assistant" else None
 

@@ -1,13 +1,8 @@
 """Read OpenAI's Responses API, whose `input` and `output` list messages, reasoning, calls and results side by side."""
 
-from drafthead.data.reader.apis.fields import (
-    TemplateArgs,
-    held_by_server_error,
-    openai_call,
-    prefill_error,
-    require_effort,
-)
-from drafthead.data.reader.schemas import LIST_KEYS, PROMPT_KEYS, SYSTEM_KEYS
+from drafthead.data.reader.apis.fields import held_by_server_error, openai_call, prefill_error
+from drafthead.data.reader.apis.template_check import TemplateCheck
+from drafthead.data.reader.schemas import LIST_KEYS, PROMPT_KEYS
 from drafthead.data.reader.unusable import UnappliedField
 from drafthead.data.reader.values import Record, as_list, as_object, first_present
 
@@ -17,15 +12,15 @@ _ITEM_TYPES = ("message", "reasoning", "function_call", "function_call_output")
 _OTHER_LAYOUT_KEYS = tuple(key for key in (*LIST_KEYS, *PROMPT_KEYS) if key not in ("input", "conversation"))
 
 
-def adapt(record: Record, template_args: TemplateArgs) -> Record:
-    """Return the record with its items as `messages`, and its `instructions` as the system prompt."""
+def adapt(record: Record, template: TemplateCheck) -> Record:
+    """Return the record with its items as `messages`."""
     _require_whole_prompt(record)
-    require_effort("reasoning.effort", as_object(record.get("reasoning")).get("effort"), template_args)
+    template.require_effort("reasoning.effort", as_object(record.get("reasoning")).get("effort"))
     if _has_items(record.get("messages")):  # as agents keep their history, and as `columns` may name it
-        return _with_instructions(record) | {"messages": _request_messages(record["messages"])}
+        return record | {"messages": _request_messages(record["messages"])}
     if first_present(record, "input") is None or first_present(record, *_OTHER_LAYOUT_KEYS) is not None:
         return record
-    record = _with_instructions(record)
+    record = dict(record)
     if reply_format := as_object(record.get("text")).get("format"):
         record["response_format"] = reply_format
     if _has_items(record["input"]) or any("role" in as_object(item) for item in as_list(record["input"])):
@@ -51,15 +46,6 @@ def _require_whole_prompt(record: Record) -> None:
         reference = as_object(record.get(field)).get("id", record.get(field))
         if isinstance(reference, str) and reference.startswith(prefix) and "messages" not in record:
             raise held_by_server_error(field)
-
-
-def _with_instructions(record: Record) -> Record:
-    """Return a copy of the record with its `instructions` as the system prompt, ahead of any that it has besides."""
-    instructions = first_present(record, "instructions")
-    system = first_present(record, *SYSTEM_KEYS)
-    if instructions is None or instructions == system:
-        return dict(record)
-    return record | {"system": instructions if system is None else [instructions, system]}
 
 
 def _has_items(value: object) -> bool:

@@ -9,9 +9,11 @@ import pytest
 from drafthead.configs.loader import load_recipe
 from drafthead.configs.sections.data import SourceSettings
 from drafthead.data.chat.conversation import Conversation, Message, ToolCall
+from drafthead.data.chat.rendering import Rendering
 from drafthead.data.reader import read_conversations, stream_conversations
 from drafthead.data.skipped import Skipped
 from drafthead.errors import InputError
+from support.templates import SIMPLE, chat_of
 from support.tiny import write_jsonl
 
 S = Message("system", "S")
@@ -124,6 +126,12 @@ EXCHANGES = {
     "gemini": (GEMINI, {"candidates": [{"content": {"role": "model", "parts": [{"text": "A"}]}}]}),
     "ollama": (OPENAI, {"message": ASSISTANT, "done": True}),
 }
+TOKENIZER = chat_of("{{ [reasoning_effort, enable_thinking, Persona, documents] and '' }}" + SIMPLE).tokenizer
+
+
+def rendering(arguments=None):
+    """Return a recipe's rendering with a template that reads every variable."""
+    return Rendering(arguments or {}, lambda: TOKENIZER, is_from_recipe=True)
 
 
 @pytest.fixture
@@ -132,7 +140,7 @@ def read(tmp_path):
 
     def read_record(record, template_args=None, **settings):
         source = SourceSettings(path=str(write_jsonl(tmp_path / "log.jsonl", [record])), **settings)
-        (conversation,) = stream_conversations(source, Skipped(), template_args=template_args)
+        (conversation,) = stream_conversations(source, Skipped(), rendering=rendering(template_args))
         return conversation
 
     return read_record
@@ -251,7 +259,7 @@ UNAPPLIED = [
 def test_a_field_that_is_not_applied_costs_its_row_and_is_named(field, record, tmp_path):
     source = SourceSettings(path=str(write_jsonl(tmp_path / "log.jsonl", [record, CHAT])))
     skipped = Skipped()
-    assert len(list(stream_conversations(source, skipped, max_unusable=0.5))) == 1
+    assert len(list(stream_conversations(source, skipped, max_unusable=0.5, rendering=rendering()))) == 1
     assert skipped.counts == {f"`{field}` cannot be applied": 1}
 
 
@@ -272,7 +280,7 @@ def test_ordinary_values_cost_nothing(read, caplog):
             {"enable_thinking": False, "Persona": "it's me"},
         ),
         ({"reasoning_effort": "low"}, {"reasoning_effort": "low"}),
-        ({"thinking": {"type": "disabled"}}, {"enable_thinking": False}),
+        ({"thinking": {"type": "disabled"}}, {"enable_thinking": False, "reasoning_effort": "none"}),
     ],
 )
 def test_the_suggested_template_args_make_a_row_usable(fields, template_args, read):

@@ -13,6 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from drafthead.data.chat.conversation import STYLES, Conversation, Message, ToolCall
+from drafthead.data.chat.rendering import Rendering
 from drafthead.data.reader import json_records, lines, read_conversations
 from drafthead.data.reader.column_hints import guess_columns
 from drafthead.data.reader.columns import COLUMNS, Columns
@@ -127,7 +128,7 @@ odd_messages = st.builds(
 @given(anything | st.tuples(st.just({"role": "user", "content": "Q"}), odd_messages).map(list))
 def test_any_value_is_a_conversation_or_has_a_reason(record):
     try:
-        conversation = RowReader(Columns({}), template_args={}).read(record).conversation
+        conversation = RowReader(Columns({}), Rendering()).read(record).conversation
     except Unusable as error:
         assert error.reason in CURES or isinstance(error, UnappliedField)
         assert guess_columns(record).keys() <= set(COLUMNS)

@@ -11,6 +11,7 @@ from unittest.mock import patch
 import pytest
 
 from drafthead.configs.sections.data import DataSettings
+from drafthead.data.chat.rendering import Rendering
 from drafthead.data.replaced import set_data_aside
 from drafthead.data.shards import SOURCE_CACHE_FILE, SOURCE_RECORD_FILE, DataFolder
 from drafthead.data.splits import source_cache
@@ -18,6 +19,7 @@ from drafthead.data.splits.pool import Pool
 from drafthead.data.splits.source_cache import parse_sources
 from drafthead.run_dir import RunFolder
 from support.runs import contents, on_two_ranks
+from support.templates import SIMPLE, chat_of
 from support.tiny import write_jsonl
 
 RECORDS = [{"prompt": "a", "other": "c"}, {"prompt": "b", "other": "d"}, {"unknown": 1}]
@@ -70,11 +72,21 @@ def test_an_edit_that_keeps_the_size_and_the_time_is_noticed(source, folder):
     assert prompts_of(parsed) == ["z", "b"]
 
 
-def test_other_template_args_admit_other_rows(source, folder):
+def test_other_template_args_and_other_templates_admit_other_rows(source, folder):
     write_jsonl(source, [{"prompt": "a"}, {"prompt": "b", "reasoning_effort": "low"}])
-    first, _ = start(settings_for(source), folder)
+
+    def load():
+        return chat_of("{{ reasoning_effort }}" + SIMPLE).tokenizer
+
+    first = parse_sources(settings_for(source), folder, Rendering({}, load))
+    first.keep_in(folder)
     assert prompts_of(first) == ["a"]
-    assert prompts_of(parse_sources(settings_for(source), folder, {"reasoning_effort": "low"})) == ["a", "b"]
+    assert prompts_of(parse_sources(settings_for(source), folder, Rendering({"reasoning_effort": "low"}, load))) == [
+        "a",
+        "b",
+    ]
+    plain = Rendering({}, lambda: chat_of(SIMPLE).tokenizer)
+    assert prompts_of(parse_sources(settings_for(source), folder, plain)) == ["a", "b"]
 
 
 def test_a_new_file_in_a_folder_is_noticed(source, folder):
