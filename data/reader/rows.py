@@ -34,6 +34,10 @@ _SERVED_AS_TEXT = (
     "This prompt went to the Completions API, which adds no chat template. "
     "Leave out such requests, or log the messages that they were made from."
 )
+_UNREAD_FIELDS = ("preamble", "chat_history")  # of Cohere's first API, and of many applications' own logs
+_MAP_THE_FIELD = (
+    "Log the whole conversation as `messages`, or name the prompt in a source's `columns` to read it alone."
+)
 
 
 class Row(NamedTuple):
@@ -60,6 +64,8 @@ class RowReader:
         record = self.columns.apply(value, {key: field for key, field in record.items() if key not in metadata})
         if metadata and record.keys().isdisjoint(LAYOUT_KEYS):
             raise Unusable(ONLY_COUNTS)
+        if not self.columns.names_the_prompt and (field := next(filter(record.get, _UNREAD_FIELDS), None)):
+            raise UnappliedField(field, _MAP_THE_FIELD)
         completions = completions_field(record)
         record = as_chat_record(record, TemplateCheck(self.rendering, remarks))
         conversation = without_tool_tags(self._with_printed_names(to_conversation(record, origin)))

@@ -35,7 +35,7 @@ MAX_BYTES = 2e9
 # A copy takes at most this share of the free disk. That is within the error of `drafthead plan`, which ignores it.
 MAX_DISK_SHARE = 0.01
 # Raise this when a change to the reader or to the pool's file makes the same source give another pool.
-CACHE_VERSION = 5
+CACHE_VERSION = 6
 
 
 class _Record(BaseModel):

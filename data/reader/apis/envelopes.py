@@ -19,7 +19,8 @@ from drafthead.data.reader.unusable import UnappliedField
 from drafthead.data.reader.values import Record, as_flag, as_list, as_object, decoded, first_present, is_blank, is_count
 
 # OpenAI's batch has `body`, Anthropic's `params`, Vertex AI's `request`, and Bedrock's `modelInput`.
-REQUEST_KEYS = ("body", "params", "request", "request_body", "requestbody", "modelinput", "input", "inputbodyjson")
+REQUEST_KEYS: tuple[str, ...] = ("body", "params", "request", "request_body", "requestbody", "modelinput", "input")
+REQUEST_KEYS += ("inputbodyjson", "proxy_server_request")  # the last is LiteLLM's
 RESPONSE_KEYS = ("response", "response_body", "responsebody", "modeloutput", "output", "outputbodyjson", *ANSWER_KEYS)
 _LABEL_KEYS = ("task", "category", "style")
 # The spellings of one field. A request that has any of them takes none from its row.
@@ -35,7 +36,8 @@ def unwrap(record: Record, remarks: list[str]) -> tuple[Record, Record]:
     for key in REQUEST_KEYS:
         if key not in record or not (request := _request_at(record, key)):
             continue
-        if own_key := _own_prompt_key(record, key):
+        own_key = _own_prompt_key(record, key)
+        if own_key and decoded(record[own_key]) != decoded(request.get(own_key)):  # a log may repeat the messages
             remarks.append(f"the row's own `{own_key}` is read, and nothing of the request in `{key}`")
             break
         outer = record | as_object(record[key])

@@ -133,3 +133,17 @@ def test_a_cut_archive_is_called_damaged(suffix, tmp_path):
     (tmp_path / f"f.txt.{suffix}").write_bytes(PACKERS[suffix](b"a prompt\n" * 99)[:-9])
     with pytest.raises(InputError, match=f"f.txt.{suffix} is damaged"):
         first_messages(f"f.txt.{suffix}")
+
+
+def test_a_log_that_repeats_its_requests_messages_keeps_the_tools(tmp_path):
+    messages = [{"role": "user", "content": "Q"}]
+    request = {"messages": messages, "tools": [{"type": "function", "function": {"name": "look"}}]}
+    path = write_jsonl(tmp_path / "log.jsonl", [{"messages": messages, "proxy_server_request": {"body": request}}])
+    assert '"look"' in read_conversations(path)[0].tools
+
+
+@pytest.mark.parametrize("field", ["preamble", "chat_history"])
+def test_a_conversation_beside_the_prompt_is_not_dropped_in_silence(tmp_path, field):
+    with pytest.raises(InputError, match=f"`{field}` cannot be applied"):
+        texts(write_jsonl(tmp_path / "log.jsonl", [{"prompt": "Q", field: "Earlier"}]))
+    assert texts(write_jsonl(tmp_path / "log.jsonl", [{"prompt": "Q", field: []}])) == [["Q", ""]]
