@@ -101,6 +101,8 @@ def assert_same_training(output, other_output):
         ]
         if counted:
             validation_differs.append([line.pop(key) for key in counted] != [other_line.pop(key) for key in counted])
+        for key in [key for key in line if key.startswith("accuracy/")]:  # one token, in a short step
+            assert line.pop(key) == pytest.approx(other_line.pop(key), abs=0.1)
         assert line == pytest.approx(other_line, rel=1e-3, abs=1e-6)
     assert len(validation_differs) > 1
     assert sum(validation_differs) <= 1  # rounding may tip a near-tie between two proposals

@@ -40,8 +40,9 @@ def test_a_drafter_of_other_settings_is_replaced_only_by_force(train, tmp_path, 
         train(change)
     assert train().record == first.record
     assert contents(tmp_path / "run") == files_before
-    forced = train(change, force=True)
-    fresh = train(change, f"output={tmp_path / 'fresh'}")
+    live = "data.features=live"  # cached states round otherwise if their replies were written earlier
+    forced = train(change, live, force=True)
+    fresh = train(change, live, f"output={tmp_path / 'fresh'}")
     assert_close(forced.network.state_dict(), fresh.network.state_dict(), atol=0, rtol=0)
 
 

@@ -133,11 +133,11 @@ def test_a_death_of_the_server_at_any_stage_costs_no_reply_and_no_step(
     assert (position()["step"], position()["awaits_validation"]) == (3, True)
     train_step = Trainer._train_step
 
-    def step_after_death(trainer, documents, batches, label_counts):
+    def step_after_death(trainer, documents, batches, *others):
         if trainer.position.step == 5:  # the batches that were read ahead are not waited for
             server.is_dead = True
             batches = iter(lambda: trainer.data.train.batch(documents, depth=1), None)
-        return train_step(trainer, documents, batches, label_counts)
+        return train_step(trainer, documents, batches, *others)
 
     with monkeypatch.context() as patch:
         patch.setattr(Trainer, "_train_step", step_after_death)
