@@ -215,7 +215,7 @@ def test_overfitted_on_one_sample_the_export_decodes_it_almost_perfectly(train, 
 @pytest.mark.parametrize("method", ["eagle3", "medusa"], indirect=True)
 def test_the_accuracy_and_the_validation_loss_are_those_of_the_weights(recipe, target, method, tmp_path):
     """The last step trains on all the documents that the one before was validated on, with the same weights."""
-    settings = ["train.max_steps=8", "train.save_every=7", "train.keep_checkpoints=2", "train.batch_tokens=9999"]
+    settings = ["train.max_steps=30", "train.save_every=29", "train.keep_checkpoints=2", "train.batch_tokens=9999"]
     context = plan_run(recipe(f"drafter.method={method}", "data.max_samples=8", *settings), target)
     data = prepare_data(context)
     checkpoints = Checkpoints(tmp_path / "run/checkpoints")
