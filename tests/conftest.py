@@ -225,3 +225,10 @@ def cli(monkeypatch, capsys):
         return SimpleNamespace(code=exit_info.value.code, out=out, err=err)
 
     return call
+
+
+@pytest.fixture(autouse=True)
+def undrawn_plots(request, monkeypatch):
+    """Draw an evaluation's plots only in the tests of reports and of the pipeline, as that is slow."""
+    if request.path.parent.name != "report" and not request.path.name.startswith("test_pipeline"):
+        monkeypatch.setattr("drafthead.eval.report.html.plot", lambda *_, **__: "")
