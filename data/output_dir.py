@@ -145,10 +145,8 @@ def _refuse_foreign_files(run: RunFolder, folder: DataFolder) -> None:
     """Refuse an output folder that has no manifest, but has files where the run would write its own."""
     is_run = is_saved_recipe(run.recipe)  # the recipe is saved first, so a folder without it is not a run
     foreign = folder.files() if is_run else [path for path in run.parts() if _is_occupied(path)]
-    if store.stored_day(run.data) and all(
-        path.name in (store.FOLDER, shared_cache.FOLDER) for path in run.data.glob("[!.]*")
-    ):
-        foreign = [path for path in foreign if path != run.data]  # other runs have used it as their data.folder
+    if _holds_only_shared_data(run.data):
+        foreign = [path for path in foreign if path != run.data]
     if not foreign:
         return
     manifest_copy = folder.root / MANIFEST_COPY
@@ -158,6 +156,12 @@ def _refuse_foreign_files(run: RunFolder, folder: DataFolder) -> None:
         f"The run would overwrite {foreign[0]}, which drafthead did not write or cannot account for",
         "Pass output=ANOTHER_FOLDER, or move it away.",
     )
+
+
+def _holds_only_shared_data(folder: Path) -> bool:
+    """Return whether other runs have used this folder as their `data.folder`, and nothing else lies in it."""
+    names = {path.name for path in folder.glob("[!.]*")}
+    return store.stored_day(folder) is not None and names <= {store.FOLDER, shared_cache.FOLDER}
 
 
 def _is_occupied(path: Path) -> bool:

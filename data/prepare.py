@@ -180,7 +180,7 @@ def _self_written_conversations(context: RunContext, folder: DataFolder, progres
     settings = context.recipe.data
     selection = context.selection
     if ranks.is_first() and not folder.written_prompts.exists():
-        write_prompts_file(folder.written_prompts, _generate_prompts(context, folder, progress))
+        write_prompts_file(folder.written_prompts, _generate_prompts(context, progress))
     ranks.wait()
     pool = Pool.of_conversations(read_conversations(folder.written_prompts), settings)
     if num_shared := selection.splitter.asks_evaluation_prompt(pool).sum():
@@ -194,7 +194,7 @@ def _self_written_conversations(context: RunContext, folder: DataFolder, progres
     return _SplitPool(pool, usable, split, skipped)
 
 
-def _generate_prompts(context: RunContext, folder: DataFolder, progress: Progress) -> list[Conversation]:
+def _generate_prompts(context: RunContext, progress: Progress) -> list[Conversation]:
     """Have the target write enough prompts for training and validation, and return those that are not evaluated on."""
     settings = context.recipe.data
     selection = context.selection

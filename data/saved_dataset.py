@@ -10,7 +10,7 @@ from drafthead.configs.schema import Recipe
 from drafthead.data.context import RunContext
 from drafthead.data.regenerate.jobs import ShardJob
 from drafthead.data.regenerate.local import OnProgress, Reply, Request
-from drafthead.data.regenerate.turns import Dialogue, written_turns
+from drafthead.data.regenerate.turns import Dialogue, answer_conversations
 from drafthead.data.shards import DataFolder, replies_in
 from drafthead.data.splits.pool import Pool
 from drafthead.errors import InputError
@@ -83,9 +83,8 @@ def _rows(context: RunContext, pool: Pool, job: ShardJob) -> Iterator[Row]:
     if settings.regenerate or job.measured:
         replies = {tuple(prompt): reply for prompt, reply in replies_in(job.shard, chat.stop_tokens)}
         generator = _ShardReplies(replies, empty=Reply(sorted(chat.stop_tokens)[:1], finished=True, features=None))
-    dialogues = [Dialogue(conversation, job.measured) for conversation in pool.read(job.indices)]
-    for turn in written_turns(dialogues, chat, generator, settings, advance=lambda _: None):
-        dialogues[turn.dialogue_index].add(turn.request.prompt, turn.reply)
+    conversations = pool.read(job.indices)
+    dialogues = answer_conversations(conversations, chat, generator, settings, lambda _: None, measured=job.measured)
     return (_row(dialogue) for dialogue in dialogues if dialogue.documents)
 
 

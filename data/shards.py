@@ -115,7 +115,10 @@ class Shard:
     @property
     def may_gain_replies(self) -> bool:
         """Whether the shard is done but for refused turns. The first release did not keep the others to go on from."""
-        return self.done and self.counts().has_refusals and self.counts().written_tokens is not None
+        if not self.done:
+            return False
+        counts = self.counts()
+        return counts.has_refusals and counts.written_tokens is not None
 
     def write(self, dialogues: Sequence[Dialogue]) -> None:
         """Store the dialogues' documents in place of any earlier ones, with their hidden states if all have them."""
