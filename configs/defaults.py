@@ -1,7 +1,8 @@
 """The defaults that follow the target's size. They are what the shipped recipes choose."""
 
 from drafthead.configs.methods import METHOD_KEYS, method_settings_classes
-from drafthead.configs.schema import SIZED_KEYS, SMALL_WIDTH, Recipe
+from drafthead.configs.schema import SIZED_KEYS, Recipe
+from drafthead.configs.sections.base import SMALL_WIDTH
 from drafthead.configs.target_facts import TargetFacts
 
 _FILLED_FOR_EVERY_METHOD = (

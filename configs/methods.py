@@ -6,32 +6,19 @@ the contract in `models/drafters/base.py`.
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, ClassVar, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from pydantic import AfterValidator, BeforeValidator
 
-from drafthead.configs.sections.base import Section, as_list, ascending
+from drafthead.configs.block_settings import BlockSettings, DFlash2Settings, DSparkSettings
+from drafthead.configs.sections.base import as_list, ascending
+from drafthead.configs.sections.method import MethodSettings
 from drafthead.errors import InputError
 
 if TYPE_CHECKING:
     from drafthead.configs.schema import Recipe
 
 Norm = Literal["norm_before_fc", "fc_norm", "norm_before_residual", "norm_output"]  # vLLM's names and meanings
-
-
-class MethodSettings(Section):
-    """The keys that one method adds to the recipe's `drafter` section.
-
-    Each needs a default, and a field or property of the same name in the method's `DrafterConfig`.
-    """
-
-    # The keys that say only how it is trained, so that a warm start may change them. The weights fix all others.
-    training_keys: ClassVar[tuple[str, ...]] = ()
-
-    @property
-    def switches(self) -> tuple[str, ...]:
-        """The departures from the plain method that these settings ask for, each of which an engine must support."""
-        return ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -104,6 +91,20 @@ def _require_start(recipe: "Recipe") -> None:
         )
 
 
+def _block_method(name: str, title: str, settings: type[BlockSettings]) -> MethodSpec:
+    return MethodSpec(
+        name=name,
+        title=title,
+        network=f"drafthead.models.drafters.{name}:{title}",
+        settings=settings,
+        optional_keys=("drafter.taps", "train.feature_noise"),
+        fixed_depth=True,
+        has_llama_layer=True,
+        large_target_depth=7,
+        optimizer="muon",
+    )
+
+
 # Best first: an unset drafter.method is the first that the engines serve.
 _BUILT_IN = (
     MethodSpec(
@@ -136,6 +137,9 @@ _BUILT_IN = (
         base_learning_rate=0.075,
         large_target_depth=4,
     ),
+    _block_method("dspark", "DSpark", DSparkSettings),
+    _block_method("dflash2", "DFlash2", DFlash2Settings),
+    _block_method("dflash", "DFlash", BlockSettings),
     MethodSpec(
         name="draft_model",
         title="Small-model",

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 from pydantic import PrivateAttr
 
 from drafthead.configs.methods import METHOD_KEYS, METHODS, OPTIONAL_KEYS
-from drafthead.configs.sections.base import Name, Section
+from drafthead.configs.sections.base import SMALL_WIDTH, Name, Section
 from drafthead.configs.sections.data import DataSettings, ServedStatesSettings
 from drafthead.configs.sections.drafter import DrafterSettings
 from drafthead.configs.sections.eval import EvalSettings
@@ -19,7 +19,6 @@ from drafthead.configs.sections.train import JOINT_DEFAULTS, TrackingSettings, T
 from drafthead.errors import InputError
 
 SIZED_KEYS = ("drafter.vocab_size", "train.batch_tokens", "train.learning_rate")  # whose defaults `sized_for` gives
-SMALL_WIDTH = 1024  # the largest hidden size of a small target
 LORA_RATE = 10  # times the learning rate of a whole draft model
 WARM_START_RATE = 0.5  # times the learning rate from scratch
 

@@ -38,3 +38,8 @@ class TargetFacts(BaseModel, frozen=True):
 def published_taps(num_layers: int) -> tuple[int, ...]:
     """Return the layers whose inputs the EAGLE-3 paper reads. They are three distinct ones from seven layers up."""
     return 2, num_layers // 2, num_layers - 3
+
+
+def default_taps(num_layers: int) -> tuple[int, ...]:
+    """Return the published taps, or the first, middle and last layer of a target that is too shallow for them."""
+    return published_taps(num_layers) if num_layers >= 7 else tuple(sorted({0, num_layers // 2, num_layers - 1}))

@@ -108,7 +108,8 @@ def test_a_toy_method_is_continued_with_other_anchors_and_another_vocabulary(rec
     is_kept = old_ids >= 0
     assert is_kept.sum() > 8
     tokens = start.vocabulary
-    assert_close(continued.logit_bias(tokens)[:, is_kept], start.logit_bias(tokens)[:, old_ids[is_kept]])
+    assert_close(continued.logit_bias(tokens).codes, start.logit_bias(tokens).codes)
+    assert_close(continued.logit_bias(tokens).table[is_kept], start.logit_bias(tokens).table[old_ids[is_kept]])
 
 
 def test_a_toy_method_is_planned_with_its_sampled_anchors(cli, recipe_file, toy_run, tmp_path):

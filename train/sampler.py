@@ -42,8 +42,10 @@ def micro_batch_tokens(settings: TrainSettings, device: torch.device) -> int:
 
 
 def max_anchors_per_pass(settings: TrainSettings, drafter: DrafterConfig, device: torch.device, longest: int) -> float:
-    """Return the most anchors in one forward pass. There is no limit unless a document outgrows a micro-batch."""
+    """Return the most anchors in one forward pass. Most methods have no limit unless a document is very long."""
     limit = micro_batch_tokens(settings, device)
+    if drafter.tokens_per_anchor:
+        return max(1, limit // drafter.tokens_per_anchor)
     # A jointly trained target reads the whole document in every piece, so pieces would save nothing.
     can_cut = drafter.unrolls_in_pieces and not settings.joint
     if longest <= limit or not can_cut:

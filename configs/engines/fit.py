@@ -18,7 +18,7 @@ def fit_engines(
     If both were set, the recipe is refused. `init_shape` is the shape of the drafter that `drafter.init` names.
     """
     drafter = recipe.drafter
-    shape = init_shape or DrafterShape(traits=drafter.method_settings.switches, taps=tuple(drafter.taps or ()))
+    shape = init_shape or DrafterShape(traits=drafter.method_settings.traits, taps=tuple(drafter.taps or ()))
     fitted, change = _with_servable_defaults(recipe, target, shape)
     servings = [planned_serving(fitted, engine, target, shape) for engine in dict.fromkeys(fitted.export.engines)]
     sentences = [change] if change else []

@@ -11,6 +11,7 @@ from drafthead.errors import InputError
 MAX_DEPTH = 15
 MAX_NODES = 255
 MAX_CONCURRENCY = 4096
+SMALL_WIDTH = 1024  # the largest hidden size of a small target
 
 _URL_OR_CREDENTIAL = re.compile(
     r"""

@@ -4,8 +4,9 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, ConfigDict, Field, model_validator
 
-from drafthead.configs.methods import METHODS, Eagle3Settings, MethodName, MethodSettings, MethodSpec
+from drafthead.configs.methods import METHODS, Eagle3Settings, MethodName, MethodSpec
 from drafthead.configs.sections.base import Depth, Natural, PathOrHubId, Section, ascending, without_nulls
+from drafthead.configs.sections.method import MethodSettings
 
 
 class DrafterSettings(Section):
@@ -22,12 +23,13 @@ class DrafterSettings(Section):
     Default: that of `drafter.init`, else the first that `export.engines` serve."""
     depth: Depth = 3
     """The number of tokens drafted per round, from 1 to 15. Default: that of `drafter.init`; else 3 for a small target
-    or a mixture of experts; else 5 (4 for `medusa`)."""
+    or a mixture of experts; else 5 (4 for `medusa`, 7 for a block drafter)."""
     vocab_size: Annotated[int, Field(ge=2)] | None = None
-    """The drafter is taught this many of the most frequent reply tokens, and proposes only those. `eagle` uses the
-    target's head, and so proposes any token. Default: 8,192 for a small target, else 32,000."""
+    """The drafter is taught this many of the most frequent reply tokens, and proposes only those. `eagle` and the
+    block drafters use the target's head, and so propose any token. Default: 8,192 for a small target, else 32,000."""
     taps: Annotated[list[Natural], Field(min_length=1), AfterValidator(ascending)] | None = None
-    """The target layers whose inputs an `eagle3` drafter reads. Default: 2, L/2 and L-3, for a target of L layers."""
+    """The target layers whose inputs `eagle3` or a block drafter reads. Default: 2, L/2 and L-3 of the target's L
+    layers; for a block drafter of over three layers, one for each, from 2 to L-2."""
     init: PathOrHubId | None = None
     """A drafter to [continue](methods.md#continuing-a-drafter), or the small LM that a draft model starts from."""
     rebuild_vocabulary: bool = False

@@ -65,10 +65,11 @@ class TrainSettings(Section):
     """The number of tokens per optimiser step, over all ranks. Default: 2,048 for a small target, else 32,768."""
     micro_batch_tokens: Count | None = None
     """About this many tokens go through one device at once. Lower it to save memory; the result is the same. A longer
-    document is trained in pieces, except by a draft model or jointly. Default: 1,024 on a CPU, else 4,096."""
+    document is trained in pieces, except by a draft model or jointly. It also bounds the slots of a block drafter.
+    Default: 1,024 on a CPU, else 4,096."""
     optimizer: Literal["adamw", "muon"] | None = None
     """The optimiser of the drafter's hidden matrices. See [Methods](methods.md#settings-that-change-what-is-learnt).
-    Default: `muon` for `eagle3` and `eagle`, else `adamw`."""
+    Default: `adamw` for `medusa` and `draft_model`, else `muon`."""
     learning_rate: Positive | None = None
     """The peak learning rate of AdamW. The default is ten times as high with `train.lora`, and otherwise half as high
     with `drafter.init`. Default: c / √hidden size, rounded to one digit, where c is 0.075 for `medusa`, 0.001 for
@@ -79,7 +80,7 @@ class TrainSettings(Section):
     """The weight decay, which applies to matrices only."""
     clip: Positive = 1.0
     """A gradient with a larger norm than this is scaled down to it."""
-    loss: Literal["soft", "hard", "lk"] | None = None
+    loss: Literal["soft", "hard", "lk", "tv"] | None = None
     """The loss on the draft's logits. See [Methods](methods.md#settings-that-change-what-is-learnt). Default: `soft`,
     or `hard` in two-stage joint training."""
     teacher_temperature: Positive | None = None
@@ -92,8 +93,8 @@ class TrainSettings(Section):
     """The weight of the regression of `eagle` on the target's final state, beside the loss on its logits. Default:
     10."""
     feature_noise: Amount | None = None
-    """The largest uniform noise on the hidden states that `eagle3` or `eagle` reads, relative to each row's RMS.
-    Default: 0.1 for `eagle`, else 0."""
+    """The largest uniform noise on the hidden states that an EAGLE or a block drafter reads, relative to each row's
+    RMS. Default: 0.1 for `eagle`, else 0."""
     joint: Annotated[JointSettings | None, BeforeValidator(switch_to_section)] = None
     """For `medusa`: [train an adapter of the target](methods.md#joint-medusa) with the heads. `{}` or `true` takes the
     defaults below. Default: off."""

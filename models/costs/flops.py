@@ -29,9 +29,10 @@ def target_flops(target: Size, text: Text, live: bool, joint: bool) -> float:
 def drafter_flops(drafter: Drafter, depth: int, loss_vocab_size: int, teacher_width: int, text: Text) -> float:
     """Return the arithmetic of training a drafter on this text, with the loss and without anything recomputed."""
     flops_per_weight = 6 if drafter.head(0).requires_grad else 4
-    # Neighbouring anchors share the teacher's logits, and sampled ones need their own at each depth.
-    teacher_rows = 1 if drafter.config.max_anchors is None else depth
-    flops_per_logit = depth * flops_per_weight * drafter.config.hidden_size + teacher_rows * 2 * teacher_width
+    # Neighbouring anchors share the teacher's logits. Sampled ones may lie so far apart that each depth needs its own.
+    teacher_rows = 1 if drafter.config.max_anchors is None else min(depth, text.rows / max(text.anchors, 1))
+    head_flops = flops_per_weight * drafter.config.hidden_size + 6 * drafter.bias_rank
+    flops_per_logit = depth * head_flops + teacher_rows * 2 * teacher_width
     return drafter.training_flops(text, depth) + loss_vocab_size * flops_per_logit * text.anchors
 
 

@@ -1,4 +1,4 @@
-"""The attention of an EAGLE's Llama layer, both for the unroll and for a cached step."""
+"""The attention of a drafter's Llama layer: its projections, and how an EAGLE runs them."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
+from transformers import LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from drafthead.models.batch import Batch
@@ -25,25 +26,59 @@ class TokenProjections(NamedTuple):
 NO_TOKEN_PROJECTIONS = TokenProjections()
 
 
-class Attention(nn.Module):
-    """Grouped-query attention with RoPE, whose input may be wider than its output."""
+class AttentionProjections(nn.Module):
+    """The weights of grouped-query attention with RoPE, whose input may be wider than its output."""
 
-    def __init__(self, config: EagleConfig, input_size: int) -> None:
+    def __init__(self, layer: LlamaConfig, input_size: int, *, has_bias: bool, has_qk_norm: bool) -> None:
         super().__init__()
-        layer = config.llama()
-        has_bias = "attention_bias" in config.switches
         self.head_size: int = layer.to_dict()["head_dim"]
-        self.window = config.window
         query_size = layer.num_attention_heads * self.head_size
         key_size = layer.to_dict()["num_key_value_heads"] * self.head_size
         self.q_proj = nn.Linear(input_size, query_size, bias=has_bias)
         self.k_proj = nn.Linear(input_size, key_size, bias=has_bias)
         self.v_proj = nn.Linear(input_size, key_size, bias=has_bias)
-        self.o_proj = nn.Linear(query_size, config.hidden_size, bias=has_bias)
-        norm_class = nn.RMSNorm if "qk_norm" in config.switches else nn.Identity
+        self.o_proj = nn.Linear(query_size, layer.hidden_size, bias=has_bias)
+        norm_class = nn.RMSNorm if has_qk_norm else nn.Identity
         self.q_norm = norm_class(self.head_size, layer.rms_norm_eps)
         self.k_norm = norm_class(self.head_size, layer.rms_norm_eps)
         self.rotary = LlamaRotaryEmbedding(layer)
+
+    def keys_values(
+        self, inputs: Tensor, positions: Tensor, from_tokens: TokenProjections = NO_TOKEN_PROJECTIONS
+    ) -> KeysValues:
+        """Return the rotated keys and the values of these inputs."""
+        keys = _project(self.k_proj, inputs, from_tokens.keys)
+        values = _project(self.v_proj, inputs, from_tokens.values)
+        return self._rotate(self.k_norm(self._split_heads(keys)), positions), self._split_heads(values)
+
+    def queries(self, inputs: Tensor, positions: Tensor, from_tokens: Tensor | None = None) -> Tensor:
+        """Return the rotated queries [n, heads, head size] of these inputs."""
+        queries = _project(self.q_proj, inputs, from_tokens)
+        return self._rotate(self.q_norm(self._split_heads(queries)), positions)
+
+    def merge_heads(self, heads: Tensor) -> Tensor:
+        """Return the attention's output, given what each head has drawn [n, heads, head size]."""
+        output: Tensor = self.o_proj(heads.flatten(1))
+        return output
+
+    def _split_heads(self, projected: Tensor) -> Tensor:
+        return torch.unflatten(projected, 1, (-1, self.head_size))
+
+    def _rotate(self, heads: Tensor, positions: Tensor) -> Tensor:
+        """Apply RoPE. Negating half of the sines spares negating half of every head."""
+        cos, sin = (table.transpose(0, 1) for table in self.rotary(heads, positions[None]))
+        half = self.head_size // 2
+        sin[..., :half].neg_()
+        return torch.mul(heads, cos).addcmul_(heads.roll(half, -1), sin)
+
+
+class Attention(AttentionProjections):
+    """The attention of an EAGLE's layer, both for the unroll and for a cached step."""
+
+    def __init__(self, config: EagleConfig, input_size: int) -> None:
+        has_bias = "attention_bias" in config.switches
+        super().__init__(config.llama(), input_size, has_bias=has_bias, has_qk_norm="qk_norm" in config.switches)
+        self.window = config.window
 
     def project_tokens(self, embedded: Tensor | None, batch: Batch) -> tuple[TokenProjections, list[TokenProjections]]:
         """Return what the tokens add to the projections: to the keys and values of all rows, and at each depth.
@@ -70,23 +105,10 @@ class Attention(nn.Module):
             by_depth.append(TokenProjections(queries.index_select(0, first_slots + offsets), depth_keys, depth_values))
         return TokenProjections(keys=keys, values=values), by_depth
 
-    def keys_values(
-        self, inputs: Tensor, positions: Tensor, from_tokens: TokenProjections = NO_TOKEN_PROJECTIONS
-    ) -> KeysValues:
-        """Return the rotated keys and the values of these inputs."""
-        keys = _project(self.k_proj, inputs, from_tokens.keys)
-        values = _project(self.v_proj, inputs, from_tokens.values)
-        return self._rotate(self.k_norm(self._split_heads(keys)), positions), self._split_heads(values)
-
-    def queries(self, inputs: Tensor, positions: Tensor, from_tokens: Tensor | None = None) -> Tensor:
-        """Return the rotated queries [n, heads, head size] of these inputs."""
-        queries = _project(self.q_proj, inputs, from_tokens)
-        return self._rotate(self.q_norm(self._split_heads(queries)), positions)
-
     def cached(self, inputs: Tensor, positions: Tensor, cached: KeysValues, attention_mask: Tensor) -> Tensor:
         """Return the attention's output in a step, over the cache's keys and values, which end with the inputs' own."""
         queries = self.queries(inputs, positions)
-        return self._merge_heads(attend(queries, *cached, within_window(attention_mask, self.window)))
+        return self.merge_heads(attend(queries, *cached, within_window(attention_mask, self.window)))
 
     def unrolled(
         self,
@@ -98,21 +120,7 @@ class Attention(nn.Module):
     ) -> Tensor:
         """Return the attention's output at one depth of the unroll. `chain` has an entry for each depth from 2 on."""
         queries = self.queries(inputs, positions, from_tokens)
-        return self._merge_heads(context.attend(queries, chain, self.window))
-
-    def _split_heads(self, projected: Tensor) -> Tensor:
-        return torch.unflatten(projected, 1, (-1, self.head_size))
-
-    def _merge_heads(self, heads: Tensor) -> Tensor:
-        output: Tensor = self.o_proj(heads.flatten(1))
-        return output
-
-    def _rotate(self, heads: Tensor, positions: Tensor) -> Tensor:
-        """Apply RoPE. Negating half of the sines spares negating half of every head."""
-        cos, sin = (table.transpose(0, 1) for table in self.rotary(heads, positions[None]))
-        half = self.head_size // 2
-        sin[..., :half].neg_()
-        return torch.mul(heads, cos).addcmul_(heads.roll(half, -1), sin)
+        return self.merge_heads(context.attend(queries, chain, self.window))
 
 
 def _project(projection: nn.Linear, inputs: Tensor, from_tokens: Tensor | None) -> Tensor:

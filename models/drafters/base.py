@@ -46,6 +46,27 @@ class AuxLoss(NamedTuple):
     losses: Tensor  # [anchors, depth]; the entries that are not valid are ignored
 
 
+class LogitBias(NamedTuple):
+    """What is added to the logits of n drafts: `codes @ table.T`. Training never forms all of that at once."""
+
+    codes: Tensor  # [n, rank]
+    table: Tensor  # [draft vocabulary, rank]
+
+
+class Predictions(NamedTuple):
+    """What the loss has found in the logits of each [anchors, depth], for a method's own losses. None has a gradient.
+
+    Where the written token is not taught, the loss, the acceptance and the candidates' probabilities are 0.
+    """
+
+    losses: Tensor
+    acceptance: Tensor  # the chance that a draft sampled from them is accepted; 0 without `learns_acceptance`
+    candidates: Tensor  # [anchors, depth, num_candidates]: the draft ids with the highest logits
+    candidate_logits: Tensor
+    candidate_probs: Tensor  # with which they are taught
+    logit_scale: float  # by which the loss multiplies the drafter's logits
+
+
 class DraftPass(NamedTuple):
     """One forward pass of a drafter in a round, for one sequence."""
 
@@ -130,12 +151,18 @@ class Drafter(nn.Module, ABC):
         """Return the heads of all depths, each only once."""
         return list(dict.fromkeys(self.head(depth_index) for depth_index in range(self.config.depth)))
 
-    def logit_bias(self, previous_tokens: Tensor) -> Tensor | None:
-        """Return what is added to the logits [n, draft vocabulary] of the drafts that follow these n target tokens.
+    def logit_bias(self, previous_tokens: Tensor) -> LogitBias | None:
+        """Return what is added to the logits of the drafts that follow these n target tokens.
 
-        Keep its tables in `nn.Embedding`s, which Muon leaves to AdamW and the costs count as looked up.
+        Keep its tables in `nn.Embedding`s, which Muon leaves to AdamW and `body_weights` leaves out.
         """
         return None
+
+    @property
+    def bias_rank(self) -> int:
+        """The width of the factors of `logit_bias`, or 0 without one."""
+        bias = self.logit_bias(self.vocabulary[:0])
+        return bias.table.shape[1] if bias else 0
 
     def logits(self, states: Tensor, depth_index: int, previous_tokens: Tensor | None = None) -> Tensor:
         """Return the logits [n, draft vocabulary] of n states. Without `previous_tokens`, they lack `logit_bias`.
@@ -146,7 +173,7 @@ class Drafter(nn.Module, ABC):
         head = self.head(depth_index)
         logits = nn.functional.linear(states.to(head.dtype), head)
         bias = None if previous_tokens is None else self.logit_bias(previous_tokens)
-        return logits if bias is None else logits + bias
+        return logits if bias is None else logits + bias.codes @ bias.table.T
 
     def draft_ids(self, tokens: Tensor) -> Tensor:
         """Return the draft id of each target token, or -1 for a token outside the draft vocabulary."""
@@ -160,8 +187,8 @@ class Drafter(nn.Module, ABC):
         """Return the states [anchors, depth, hidden] from which `batch.labels` would be proposed.
 
         An anchor's states must not depend on which other anchors the batch has, nor on features after its own row.
-        Nor may they depend on `batch.depth`, as shallower chains are scored from slices: a block whose slots see each
-        other is run whole. Every trained weight must get a gradient even without anchors, as other ranks wait for it.
+        Nor may they depend on `batch.depth`, unless the config's `depths_interact` says so: shallower chains are scored
+        from slices. Every trained weight must get a gradient even without anchors, as other ranks wait for it.
         """
 
     def sample_anchors(self, num_anchors: int, rng: np.random.Generator) -> Sequence[int]:
@@ -179,12 +206,29 @@ class Drafter(nn.Module, ABC):
         weights: Tensor = DEPTH_DECAY ** torch.arange(depth)
         return weights
 
-    def aux_losses(self, states: Tensor, batch: Batch, token_losses: Tensor, settings: TrainSettings) -> list[AuxLoss]:
-        """Return the method's own losses, from the `states` of `unroll`.
+    @property
+    def weighs_predictions(self) -> bool:
+        """Whether the loss applies `prediction_weights`. That needs one head for all depths."""
+        return False
 
-        `batch` has the original target's features, without noise. `token_losses` [anchors, depth] is the loss on the
-        logits, without gradients: a confidence head can learn from it.
-        """
+    def prediction_weights(self, label_probs: Tensor, valid: Tensor) -> Tensor:
+        """Return a factor [anchors, depth] on each prediction's losses, given the probability of its label."""
+        return torch.ones_like(label_probs)
+
+    @property
+    def learns_acceptance(self) -> bool:
+        """Whether `aux_losses` reads the predictions' acceptance, which costs a pass over the logits."""
+        return False
+
+    @property
+    def num_candidates(self) -> int:
+        """How many of each prediction's likeliest drafts `aux_losses` reads."""
+        return 0
+
+    def aux_losses(
+        self, states: Tensor, batch: Batch, predictions: Predictions, settings: TrainSettings
+    ) -> list[AuxLoss]:
+        """Return the method's own losses, from the `states` of `unroll`. `batch` has the features without noise."""
         return []
 
     def recomputable(self) -> list[Part]:

@@ -60,6 +60,16 @@ class DrafterConfig(BaseModel, frozen=True, extra="forbid"):
         return None
 
     @property
+    def tokens_per_anchor(self) -> int | None:
+        """What an anchor counts towards train.micro_batch_tokens, if it holds far more memory than a row does."""
+        return None
+
+    @property
+    def depths_interact(self) -> bool:
+        """Whether a depth's drafts change with the number of depths in the round, so that each needs its own unroll."""
+        return False
+
+    @property
     def shape(self) -> DrafterShape:
         """All that an engine must support beyond the plain method."""
         return DrafterShape(set(self.switches), self.taps)

@@ -9,7 +9,7 @@ from transformers import PreTrainedConfig
 from drafthead.configs.sections.drafter import DrafterSettings
 from drafthead.configs.sections.train import TrainSettings
 from drafthead.models.batch import Batch, Features
-from drafthead.models.drafters.base import AuxLoss
+from drafthead.models.drafters.base import AuxLoss, Predictions
 from drafthead.models.drafters.eagle_base import EagleBase
 from drafthead.models.drafters.eagle_config import EagleConfig
 from drafthead.models.drafters.induction_init import ridge_regression
@@ -41,7 +41,9 @@ class Eagle(EagleBase):
     def head(self, depth_index: int) -> Tensor:
         return self.target_head if self.config.borrows_head else self.get_buffer("own_head")
 
-    def aux_losses(self, states: Tensor, batch: Batch, token_losses: Tensor, settings: TrainSettings) -> list[AuxLoss]:
+    def aux_losses(
+        self, states: Tensor, batch: Batch, predictions: Predictions, settings: TrainSettings
+    ) -> list[AuxLoss]:
         """Return the regression of each state on the target's final state at the same row."""
         if not settings.regression_weight:
             return []

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
 from drafthead.configs.sections.drafter import DrafterSettings
-from drafthead.configs.target_facts import published_taps
+from drafthead.configs.target_facts import default_taps
 from drafthead.models.batch import Batch, Features
 from drafthead.models.costs.text import Text
 from drafthead.models.drafters.eagle_base import EagleBase
@@ -34,9 +34,9 @@ class Eagle3(EagleBase):
 
     @classmethod
     def architecture(cls, settings: DrafterSettings, target: PreTrainedConfig) -> dict[str, Any]:
-        num_layers = target.num_hidden_layers
-        taps = published_taps(num_layers) if num_layers >= 7 else sorted({0, num_layers // 2, num_layers - 1})
-        fields: dict[str, Any] = super().architecture(settings, target) | {"taps": taps}
+        fields: dict[str, Any] = super().architecture(settings, target) | {
+            "taps": default_taps(target.num_hidden_layers)
+        }
         if settings.value("plain_rope"):
             fields |= {"layer": with_plain_rope(fields["layer"]), "plain_rope": True}
         return fields

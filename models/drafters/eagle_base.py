@@ -15,25 +15,22 @@ from drafthead.models.decoding.kv_cache import KVCache
 from drafthead.models.drafters.attention import Attention
 from drafthead.models.drafters.autoregressive import AutoregressiveDrafter
 from drafthead.models.drafters.eagle_config import EagleConfig, layer_like
+from drafthead.models.drafters.fusion import FusingDrafter
 from drafthead.models.drafters.ttt_attention import Context, KeysValues
 from drafthead.models.parts import Part
 
 
-class EagleBase(AutoregressiveDrafter):
+class EagleBase(FusingDrafter, AutoregressiveDrafter):
     """A linear layer `fc` that fuses several inputs, and one decoder layer."""
 
     config_class = EagleConfig
     config: EagleConfig
-    # The inputs of `fc` differ tenfold in size, and the largest would drown the others. Exports fold this into `fc`.
-    fc_scales: Tensor
 
     def __init__(self, config: EagleConfig, num_fc_inputs: int, num_attention_inputs: int) -> None:
         """Build the layers. Each input of `fc` and of the attention is as wide as the hidden size."""
-        super().__init__(config)
+        super().__init__(config, num_fc_inputs)
         hidden_size = config.hidden_size
         layer = config.llama()
-        self.register_buffer("fc_scales", torch.ones(num_fc_inputs))
-        self.fc = nn.Linear(num_fc_inputs * hidden_size, hidden_size, bias="fc_bias" in config.switches)
         self.self_attn = Attention(config, num_attention_inputs * hidden_size)
         self.post_attention_layernorm = nn.RMSNorm(hidden_size, layer.rms_norm_eps)
         self.mlp = LlamaMLP(layer)
@@ -42,18 +39,6 @@ class EagleBase(AutoregressiveDrafter):
     def architecture(cls, settings: DrafterSettings, target: PreTrainedConfig) -> dict[str, Any]:
         # The recipe's `norms` are stored among the switches, and have no field.
         return {"layer": layer_like(target), "switches": settings.method_settings.switches}
-
-    @torch.no_grad()
-    def prepare_warm_start(self, sample: Batch) -> None:
-        old_scales = self.fc_scales.clone()
-        self._balance(self._fc_inputs(sample))
-        self.fc.weight.mul_((old_scales / self.fc_scales).repeat_interleave(self.config.hidden_size))
-
-    def identifying_weights(self) -> list[Tensor]:
-        # An export folds the scales into `fc`, and may add columns of zeros for taps that its engine always reads.
-        by_input = self.fc.weight.split(self.config.hidden_size, dim=1)
-        folded = [columns * scale for columns, scale in zip(by_input, self.fc_scales, strict=True)]
-        return folded + [weight for weight in self.parameters() if weight is not self.fc.weight]
 
     def unroll(self, batch: Batch) -> Tensor:
         attention = self.self_attn
@@ -130,10 +115,6 @@ class EagleBase(AutoregressiveDrafter):
         return load.rows * row_bytes + num_kept_depths * depth_bytes
 
     @abstractmethod
-    def _fc_inputs(self, sample: Batch) -> list[Tensor]:
-        """Return the inputs of `fc` at the anchors only, as the first token of a text has outsized features."""
-
-    @abstractmethod
     def _layer_input(self, tokens: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor]:
         """Return what attention reads after `_token_input`, and the residual to which its output is added."""
 
@@ -144,15 +125,6 @@ class EagleBase(AutoregressiveDrafter):
     @abstractmethod
     def _layer_output(self, output: Tensor) -> tuple[Tensor, Tensor]:
         """Turn the layer's output into the states that the head reads, and the `hidden` that the next depth reads."""
-
-    def _fuse(self, fc_inputs: list[Tensor]) -> Tensor:
-        scaled = [fc_input.float() * self.fc_scales[index] for index, fc_input in enumerate(fc_inputs)]
-        fused: Tensor = self.fc(torch.cat(scaled, dim=-1))
-        return fused.float()  # the residual stream stays float32 under autocast
-
-    def _balance(self, fc_inputs: list[Tensor]) -> None:
-        """Set the scales so that each of these inputs gets an RMS of 1."""
-        self.fc_scales.copy_(torch.stack([fc_input.float().square().mean().rsqrt() for fc_input in fc_inputs]))
 
     def _feed_forward(self, residual: Tensor) -> Tensor:
         output: Tensor = residual + self.mlp(self.post_attention_layernorm(residual))

@@ -16,6 +16,7 @@ from drafthead.models.drafters.attention import Attention
 SHARPNESS = 1.5  # the scale of queries and keys
 GAIN = 2.0  # the length of a copied token, relative to the state that it is added to
 HEADS_PER_INDUCTION_HEAD = 3
+CODE_SAMPLE = 16384  # the most rows of an embedding that are held in float32 at once
 
 
 @torch.no_grad()
@@ -73,6 +74,14 @@ def ridge_regression(inputs: Tensor, outputs: Tensor, ridge: float) -> Tensor:
     # In float64, which not every device has, so that the result hardly depends on the number of threads.
     weight: Tensor = torch.linalg.solve(moments.cpu().double(), (inputs.T @ outputs).cpu().double())
     return weight.T.float().to(inputs.device)
+
+
+def token_codes(embedding: Tensor, code_size: int) -> Tensor:
+    """Return a short code [vocabulary, code size] for each token, so that similar tokens get similar codes."""
+    sample = embedding[:: math.ceil(len(embedding) / CODE_SAMPLE)].float()
+    encoder = _token_encoder(sample, code_size)
+    mean = sample.mean(0)
+    return torch.cat([(rows.float() - mean) @ encoder.T for rows in embedding.split(CODE_SAMPLE)])
 
 
 def _token_encoder(embeddings: Tensor, code_size: int) -> Tensor:

@@ -11,9 +11,10 @@ from torch import nn
 from torch.nn.functional import binary_cross_entropy_with_logits
 from transformers import LlamaConfig
 
-from drafthead.configs.methods import MethodSettings, MethodSpec, register_method, unregister_method
+from drafthead.configs.methods import MethodSpec, register_method, unregister_method
 from drafthead.configs.sections.base import Count
-from drafthead.models.drafters.base import AuxLoss, Drafter
+from drafthead.configs.sections.method import MethodSettings
+from drafthead.models.drafters.base import AuxLoss, Drafter, LogitBias
 from drafthead.models.drafters.config import DrafterConfig
 
 NAME = "toy_block"
@@ -90,7 +91,7 @@ class ToyDrafter(Drafter):
         return self.output.weight
 
     def logit_bias(self, previous_tokens):
-        return self.predecessors(previous_tokens) @ self.successors.weight.T
+        return LogitBias(self.predecessors(previous_tokens), self.successors.weight)
 
     def unroll(self, batch):
         rows = torch.arange(len(batch.tokens), device=batch.tokens.device)
@@ -103,9 +104,9 @@ class ToyDrafter(Drafter):
     def depth_weights(self, depth):
         return torch.exp(-torch.arange(depth) / 2)
 
-    def aux_losses(self, states, batch, token_losses, settings):
+    def aux_losses(self, states, batch, predictions, settings):
         confidence = self.confidence(states.float()).squeeze(-1)
-        losses = binary_cross_entropy_with_logits(confidence, torch.exp(-token_losses), reduction="none")
+        losses = binary_cross_entropy_with_logits(confidence, torch.exp(-predictions.losses), reduction="none")
         return [AuxLoss(CONFIDENCE_WEIGHT, losses)]
 
     def start(self, capacity=0):

@@ -1,5 +1,6 @@
 """The chunked loss beside a plain twin, and faults with which the loss would still fall."""
 
+import math
 import weakref
 
 import pytest
@@ -12,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 from drafthead.configs.sections.drafter import DrafterSettings
 from drafthead.configs.sections.train import TrainSettings
 from drafthead.models.batch import Document
+from drafthead.models.drafters.base import Drafter
 from drafthead.models.drafters.registry import build, configure
 from drafthead.models.target.model import Target
 from drafthead.train.dataloader import with_noise
@@ -41,45 +43,83 @@ def plain_token_loss(kind, logits, target_probs, is_label):
         return cross_entropy(logits, probs)
     if kind == "hard":
         return cross_entropy(logits, is_label.float())
+    if kind == "tv":
+        return 0.1 * cross_entropy(logits, is_label.float()) + 0.9 * (logits.softmax(0) - probs).abs().sum()
     acceptance = torch.minimum(target_probs, logits.softmax(0)).sum()
     kl_weight = (-3 * acceptance.detach()).exp()
     return kl_weight * kl_div(logits.log_softmax(0), probs, reduction="sum") + (1 - kl_weight) * (1 - acceptance)
 
 
-def plain_aux_loss(drafter, state, target_state, token_loss):
-    if drafter.config.method == "eagle":
+def plain_binary_cross_entropy(logit, label):
+    return -(label * logit.sigmoid().log() + (1 - label) * (-logit).sigmoid().log())
+
+
+def plain_aux_loss(drafter, state, previous_token, target_state, vocabulary, logits, taught, token_loss):
+    """Return one prediction's own loss of its method. `taught` is the distribution over the loss vocabulary."""
+    method = drafter.config.method
+    if method == "eagle":
         error = ((state - target_state) / target_state.square().mean().sqrt()).abs()
         return REGRESSION_WEIGHT * torch.where(error < 1, error**2 / 2, error - 0.5).mean()
-    if drafter.config.method == toy_method.NAME:
-        confidence = drafter.confidence(state)[0].sigmoid()
+    if method == toy_method.NAME:
         label = (-token_loss.detach()).exp()
-        return -toy_method.CONFIDENCE_WEIGHT * (label * confidence.log() + (1 - label) * (1 - confidence).log())
+        return toy_method.CONFIDENCE_WEIGHT * plain_binary_cross_entropy(drafter.confidence(state)[0], label)
+    if method == "dspark":
+        inputs = torch.cat([state, drafter.markov_head.markov_w1.weight[previous_token]])
+        acceptance = torch.minimum(logits.detach().softmax(0), taught).sum()
+        return plain_binary_cross_entropy(drafter.confidence_head(inputs)[0], acceptance)
+    if method == "dflash2":
+        selector = drafter.candidate_selector
+        top_logits, top = logits.detach().topk(16)
+        wanted = selector.predecessor_codebook.weight[previous_token] * selector.hidden_projection(state)
+        scores = top_logits + selector.successor_codebook.weight[vocabulary[top]] @ wanted / TEMPERATURE
+        return -taught[top] @ scores.log_softmax(0)
     return 0
 
 
+def plain_weights(drafter, label_probs):
+    """Return the weight of each of an anchor's depths, which is 1 unless it is D-PACE's."""
+    if getattr(drafter.config, "depth_weighting", None) != "dpace":
+        return [1] * len(label_probs)
+    reached = [math.prod(0.5 + 0.5 * prob for prob in label_probs[: index + 1]) for index in range(len(label_probs))]
+    return [sum(reached[index:]) for index in range(len(reached))]
+
+
 def plain_sums(target, drafter, samples, vocabulary, kind, anchor_indices=None):
-    """Take one document and one prediction at a time, taught by the model's own logits and states."""
+    """Take one document and one prediction at a time, taught by the model's own logits and states.
+
+    Return the summed loss of each depth, without and with the weight of each prediction.
+    """
     sums = [0, 0, 0, torch.zeros(())]
+    weighted_sums = [0, 0, 0, torch.zeros(())]
     for sample in samples:
         batch = batch_of(target, drafter, [sample])
         output = target.model(sample.tokens[None], output_hidden_states=True)
         states = drafter.unroll(batch)
         for index in anchor_indices or range(len(states)):
             anchor = batch.anchor_rows[index]
+            losses = []
+            label_probs = []
             for depth_index in range(min(3, len(sample) - anchor - 2)):
                 row = anchor + depth_index + 1
                 state = states[index, depth_index]
-                (logits,) = drafter.logits(state[None], depth_index, sample.tokens[row, None])
+                (logits,) = Drafter.logits(drafter, state[None], depth_index, sample.tokens[row, None])  # no selector
                 if drafter.config.borrows_head:
                     logits = logits[vocabulary] / TEMPERATURE
                 is_label = vocabulary == sample.tokens[row + 1]
                 token_loss = torch.zeros(())
+                taught = is_label.float()
                 if is_label.any():
                     target_probs = (output.logits[0, row] / TEMPERATURE).softmax(0)[vocabulary]
                     token_loss = plain_token_loss(kind, logits, target_probs, is_label)
-                aux_loss = plain_aux_loss(drafter, state, output.hidden_states[-1][0, row], token_loss)
-                sums[depth_index] += token_loss + aux_loss
-    return torch.stack(sums)
+                    taught = taught if kind == "hard" else target_probs / target_probs.sum()
+                target_state = output.hidden_states[-1][0, row]
+                arguments = (state, sample.tokens[row], target_state, vocabulary, logits, taught, token_loss)
+                losses.append(token_loss + plain_aux_loss(drafter, *arguments))
+                label_probs.append(float(logits.detach().softmax(0)[is_label].sum()))
+            for depth_index, weight in enumerate(plain_weights(drafter, label_probs)):
+                sums[depth_index] += losses[depth_index]
+                weighted_sums[depth_index] += weight * losses[depth_index]
+    return torch.stack(sums), torch.stack(weighted_sums)
 
 
 def assert_equals_plain_loss(target, drafter, kind, chunk_rows, samples, anchor_indices=None):
@@ -91,15 +131,17 @@ def assert_equals_plain_loss(target, drafter, kind, chunk_rows, samples, anchor_
     if anchor_indices:
         batch = batch.select_anchors(anchor_indices)
     loss, sums = objective(batch, SCALES)
-    expected = plain_sums(target, drafter, samples, objective.vocabulary, kind, anchor_indices)
-    assert_close((loss, sums), (expected @ SCALES, expected), atol=1e-4, rtol=1e-4)
+    expected, weighted = plain_sums(target, drafter, samples, objective.vocabulary, kind, anchor_indices)
+    assert_close((loss, sums), (weighted @ SCALES, expected), atol=1e-4, rtol=1e-4)
     weights = list(drafter.parameters())
     gradients = torch.autograd.grad(3 * loss, weights)
     assert all(gradient.any() for gradient in gradients)
-    assert_close(gradients, torch.autograd.grad(3 * expected @ SCALES, weights), atol=2e-4, rtol=1e-3)
+    assert_close(gradients, torch.autograd.grad(3 * weighted @ SCALES, weights), atol=2e-4, rtol=1e-3)
 
 
-@pytest.mark.parametrize(("kind", "chunk_rows"), [("soft", 1), ("soft", 7), ("soft", 10_000), ("hard", 7), ("lk", 7)])
+@pytest.mark.parametrize(
+    ("kind", "chunk_rows"), [("soft", 1), ("soft", 7), ("soft", 10_000), ("hard", 7), ("lk", 7), ("tv", 7)]
+)
 def test_chunked_loss_equals_plain_loss_gradients_too(target, any_drafter, kind, chunk_rows):
     vocabulary = objective_of(any_drafter, target).vocabulary
     with_untaught_tokens = Document.of_reply([5, 6], [300, 383, *vocabulary[:3].tolist()])
@@ -123,11 +165,13 @@ def test_some_depths_may_share_a_head_and_all_heads_a_bias(target, any_drafter, 
     assert_equals_plain_loss(target, any_drafter, "soft", chunk_rows=4, samples=[document], anchor_indices=anchors)
 
 
-@EAGLE_ONLY
-def test_a_bias_is_sharpened_with_a_borrowed_head(target, any_drafter):
-    any_drafter.bigrams = torch.nn.Embedding(384, 384)
-    any_drafter.logit_bias = any_drafter.bigrams.forward
-    assert_equals_plain_loss(target, any_drafter, "soft", chunk_rows=7, samples=documents(target, 2))
+@pytest.mark.parametrize("anchors", [None, [0, 1, 4, 9]])
+@pytest.mark.parametrize("any_drafter", ["dflash2", "dspark"], indirect=True)
+def test_decaying_weights_leave_each_prediction_its_plain_loss(target, any_drafter, anchors):
+    any_drafter.config = any_drafter.config.model_copy(update={"depth_weighting": "decay", "decay_length": 2})
+    assert_close(any_drafter.depth_weights(3), torch.tensor([1, math.exp(-0.5), math.exp(-1)]))
+    document = Document.of_reply([5], range(250, 262))
+    assert_equals_plain_loss(target, any_drafter, "soft", chunk_rows=7, samples=[document], anchor_indices=anchors)
 
 
 @TOY_ONLY
@@ -232,7 +276,7 @@ def peak_bytes(method, num_tokens, vocab_size):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["eagle3", "medusa"])
+@pytest.mark.parametrize("kind", ["eagle3", "medusa", "dspark"])
 def test_peak_memory_does_not_follow_tokens_times_vocabulary(kind):
     def cost_of_512_tokens(vocab_size):
         return peak_bytes(kind, 1024, vocab_size) - peak_bytes(kind, 512, vocab_size)

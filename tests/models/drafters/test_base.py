@@ -14,6 +14,8 @@ from drafthead.models.costs.text import Text
 from drafthead.models.decoding.kv_cache import KVCache
 from drafthead.models.decoding.tree import Tree
 from drafthead.models.drafters.base import DraftPass
+from drafthead.models.drafters.block_config import Visibility
+from drafthead.models.drafters.dflash import DFlash
 from drafthead.models.drafters.registry import build
 from drafthead.train.loss import Objective
 from drafthead.train.target import TrainingTarget
@@ -32,9 +34,10 @@ def document_in_vocabulary(drafter, first=0):
 def assert_unroll_equals_proposals(target, drafter, document):
     batch = batch_of(target, drafter, [document])
     assert batch.valid.all(1).sum() > 3
+    tokens = torch.cat([document.tokens, drafter.vocabulary[: batch.depth]])  # a round is whole at a text's end too
     for anchor, valid, logits in zip(batch.anchor_rows, batch.valid, unrolled_logits(drafter, batch), strict=True):
-        proposed = proposed_logits(drafter, document.tokens, batch.features, anchor, int(valid.sum()))
-        assert_close(logits[valid], proposed, **CLOSE)
+        proposed = proposed_logits(drafter, tokens, batch.features, anchor, batch.depth)
+        assert_close(logits[valid], proposed[valid], **CLOSE)
 
 
 @torch.no_grad()
@@ -51,6 +54,9 @@ def test_unroll_equals_step(target, any_drafter):
         ("eagle3", {"window": 2}),
         ("eagle", {"switches": ("attention_bias", "fc_bias")}),
         ("medusa", {"blocks": 2}),
+        ("dflash", {"visibility": (Visibility(window=5, causal=True), Visibility()), "sample_from_anchor": True}),
+        ("dflash2", {"visibility": (Visibility(window=3),), "output_multiplier": 2, "final_logit_softcapping": 5}),
+        ("dspark", {"switches": ("attention_bias",), "sample_from_anchor": False, "borrows_head": False}),
     ],
     indirect=["any_drafter"],
 )
@@ -96,16 +102,18 @@ def test_a_depth_ignores_later_features_and_tokens(target, any_drafter, depth):
     untouched = logits(99, 99)
     assert torch.equal(logits(anchor, anchor + depth), untouched)
     assert torch.allclose(logits(anchor - 1, 99), untouched) != any_drafter.config.reads_hidden_states
-    assert torch.allclose(logits(99, anchor + depth - 1), untouched) == (any_drafter.config.method == "medusa")
+    method = any_drafter.config.method
+    ignores_the_token_before = method == "medusa" or (method == "dflash" and depth > 1)
+    assert torch.allclose(logits(99, anchor + depth - 1), untouched) == ignores_the_token_before
 
 
 @torch.no_grad()
-def test_a_depth_is_drafted_alike_however_many_follow_it(target, any_drafter):
-    """An evaluation scores all shallower chains from one unroll, and decoding cuts a reply's last rounds short."""
+def test_a_depth_is_drafted_alike_however_many_follow_it_unless_the_config_says_otherwise(target, any_drafter):
+    """An evaluation then scores all shallower chains from one unroll."""
     samples = [document_in_vocabulary(any_drafter)]
     deep = any_drafter.unroll(batch_of(target, any_drafter, samples, 3))
     shallow = any_drafter.unroll(batch_of(target, any_drafter, samples, 2))
-    assert_close(shallow, deep[:, :2], **CLOSE)
+    assert torch.allclose(shallow, deep[:, :2], **CLOSE) != any_drafter.config.depths_interact
 
 
 @torch.no_grad()
@@ -165,6 +173,9 @@ def test_a_round_takes_a_pass_for_each_depth_or_one_for_a_block(any_drafter):
     passes = any_drafter.passes(TREE, num_verified=2)
     if any_drafter.config.method == toy_method.NAME:
         assert passes == [DraftPass(depth_index=0, num_tokens=5, num_scored=4)]
+    elif isinstance(any_drafter, DFlash):
+        num_slots = 3 if any_drafter.config.method == "dspark" else 4
+        assert passes == [DraftPass(depth_index=0, num_tokens=num_slots, num_scored=4)]
     else:
         waits = any_drafter.config.method != "medusa"
         assert passes == [DraftPass(0, 2, 1), DraftPass(1, 2, 2, waits), DraftPass(2, 1, 1, waits)]
@@ -181,7 +192,7 @@ def test_each_pass_can_be_rehearsed_and_runs_the_head(target, any_drafter, monke
     for draft_pass in any_drafter.passes(Tree.chain(3), num_verified=2):
         tokens = torch.full((2, draft_pass.num_tokens), 5)
         any_drafter.rehearse(draft_pass, tokens, features, 10, cache)()
-    assert set(depth_indices) == {0, 1, 2}
+    assert set(depth_indices) == ({0} if isinstance(any_drafter, DFlash) else {0, 1, 2})
 
 
 @pytest.mark.parametrize("any_drafter", [toy_method.NAME], indirect=True)

@@ -70,5 +70,5 @@ def test_drafters_that_the_first_release_could_not_tell_apart_share_no_fingerpri
 def test_a_drafter_of_a_method_that_is_not_registered_is_refused(target, quick_drafter_of, tmp_path):
     with toy_method.toy_method() as method:
         trained(quick_drafter_of(method), target).save(tmp_path / "drafter")
-    with pytest.raises(InputError, match=r"method: .*'eagle3', 'eagle', 'medusa' or 'draft_model'"):
+    with pytest.raises(InputError, match=r"method: .*'eagle3', 'eagle', .* or 'draft_model'"):
         TrainedDrafter.load(tmp_path / "drafter")
