@@ -36,6 +36,7 @@ from drafthead.configs.sections.target import TargetSettings
 from drafthead.export.opening import open_drafter
 from drafthead.models.target.model import load_target
 from support import tiny, toy_method, twins
+from support.methods import DISTINCT_METHODS, NXDI_METHODS
 from support.mock_wandb import mock_wandb
 from support.quick_drafter import quick_drafter
 
@@ -112,8 +113,9 @@ def recipe(recipe_file, completed, tmp_path):
     return lambda *overrides: load_recipe(recipe_file, [f"output={tmp_path / 'run'}", *completed(overrides)])
 
 
-@pytest.fixture(scope="session", params=sorted(METHODS))
+@pytest.fixture(params=DISTINCT_METHODS)
 def method(request):
+    """Each distinct method. The marks in `support/methods.py` give a test all methods, or fewer."""
     return request.param
 
 
@@ -149,10 +151,15 @@ def deep_target(deep_folder):
 
 @pytest.fixture(scope="session")
 def deep_run(whole_run, deep_folder):
-    """Give a method's run on that target, exported for both engines."""
-    settings = [f"target.model={deep_folder}", "export.engines=[vllm, nxdi]", "export.nxdi.max_model_len=128"]
-    settings.append("export.nxdi.generation=2")  # the one that has every method
-    return lambda method: whole_run(f"drafter.method={method}", *settings)
+    """Give a method's run on that target, exported for vLLM, and for NxDI if that serves it."""
+    nxdi = ["export.engines=[vllm, nxdi]", "export.nxdi.max_model_len=128"]
+    nxdi.append("export.nxdi.generation=2")  # the one that has the most methods
+
+    def folder(method):
+        engines = nxdi if method in NXDI_METHODS else []
+        return whole_run(f"drafter.method={method}", f"target.model={deep_folder}", *engines)
+
+    return folder
 
 
 @pytest.fixture

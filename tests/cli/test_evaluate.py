@@ -8,6 +8,7 @@ import pytest
 from drafthead.data.regenerate.local import LocalGenerator
 from support import tiny
 from support.evaluating import assert_one_message, one_method
+from support.methods import every_method
 from support.mock_server import MockServer
 from support.runs import contents, edit_json, on_two_ranks
 
@@ -38,6 +39,7 @@ def prompts(tmp_path):
 
 
 @pytest.mark.slow
+@every_method
 def test_replay_decoding_and_the_export_all_give_the_runs_figures(cli, finished_run, tmp_path):
     stored = figures((finished_run / "eval/eval.json").read_text())
     assert 1.3 < stored["acceptance_length"] < 3.9

@@ -3,12 +3,14 @@ import re
 import pytest
 
 from support import tiny, twins
+from support.methods import every_method
 
 
 def num_rounds(result):
     return int(re.search(r"in (\d+) rounds?:", result.err)[1])
 
 
+@every_method
 def test_generate_prints_the_targets_own_reply_with_drafts_coloured(cli, finished_run, target, monkeypatch):
     (prompt,) = tiny.prompts(1, seed=3)
     (tokens,) = twins.encoded(target, 1, seed=3)

@@ -10,6 +10,7 @@ from drafthead.export.exporter import export_drafter
 from drafthead.export.opening import open_drafter
 from support import foreign, tiny
 from support.foreign import TAPS
+from support.methods import distinct_exports
 from support.runs import contents, edit_json
 
 MLP = "layers.0.mlp.up_proj.weight"
@@ -148,7 +149,7 @@ def check(cli):
     return call
 
 
-@pytest.mark.parametrize("engine", ["vllm", "nxdi"])
+@distinct_exports
 def test_every_export_of_ours_passes(cli, check, deep_run, deep_folder, method, engine):
     errors, _, probe = check(deep_run(method) / "export" / engine, engine, "--target", deep_folder)
     assert not errors

@@ -10,6 +10,7 @@ from drafthead.models.drafters.checkpoint import TrainedDrafter
 from drafthead.train import job
 from drafthead.train.warm_start import plan_run
 from support import twins
+from support.methods import every_method
 from support.runs import metrics
 
 STANDSTILL = ["train.max_steps=1", "train.learning_rate=1e-12"]  # a training that changes no weight
@@ -32,6 +33,7 @@ def logits(network, target):
 
 
 @pytest.mark.parametrize("part", ["drafter", "export/vllm"])
+@every_method
 def test_it_starts_as_the_drafter_that_it_continues(train_from, finished_run, drafter, target, part):
     continued = train_from(finished_run / part, *STANDSTILL, "data.seed=1", "drafter.vocab_size=20")
     assert continued.config.method == drafter.config.method

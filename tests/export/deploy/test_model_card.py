@@ -27,6 +27,7 @@ from support.export_files import (
     read_evaluation,
     read_resources,
 )
+from support.methods import distinct_exports
 from support.runs import edit_json
 
 
@@ -35,7 +36,7 @@ def run(deep_run, tmp_path):
     return shutil.copytree(deep_run("eagle3"), tmp_path / "run")
 
 
-@pytest.mark.parametrize("engine", ["vllm", "nxdi"])
+@distinct_exports
 def test_the_card_holds_the_measurement_its_conditions_and_an_alert(deep_run, method, engine):
     run = deep_run(method)
     measured = json.loads((run / "eval/eval.json").read_text())

@@ -17,6 +17,7 @@ from drafthead.export.exporter import export_drafter
 from drafthead.export.opening import open_drafter
 from drafthead.models.target.files import TargetFiles
 from support import contracts, tiny, twins
+from support.methods import nxdi_methods
 
 
 def exported(run, folder, **nxdi):
@@ -27,6 +28,7 @@ def json_after(flag, words):
     return json.loads(words[words.index(flag) + 1])
 
 
+@nxdi_methods
 def test_the_files_run_by_the_engines_contract_give_the_same_proposals(deep_run, deep_target, method):
     drafter = open_drafter(deep_run(method))
     drafter.attach(deep_target)
@@ -35,6 +37,7 @@ def test_the_files_run_by_the_engines_contract_give_the_same_proposals(deep_run,
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("source", "engine"), [("vllm", "nxdi"), ("nxdi", "vllm")])
+@nxdi_methods
 def test_one_engines_export_converts_to_the_others(cli, deep_run, deep_target, method, source, engine, tmp_path):
     run = deep_run(method)
     converted = tmp_path / "converted"

@@ -16,6 +16,7 @@ from drafthead.export.roundtrip import require_same_proposals
 from drafthead.models.drafters.registry import build
 from drafthead.train.job import train
 from support import contracts, tiny, twins
+from support.methods import every_method
 from support.runs import contents
 
 LAYER = ["post_attention_layernorm", *(f"self_attn.{x}_proj" for x in "qkvo")]
@@ -33,6 +34,7 @@ TENSORS = {
 FOR_0_32 = ExportSettings.model_validate({"vllm": {"version": "0.32.0"}})
 
 
+@every_method
 def test_the_file_run_by_the_engines_contract_gives_the_same_proposals(finished_run, target, drafter, method):
     folder = finished_run / "export/vllm"
     assert set(load_file(folder / "model.safetensors")) == TENSORS[method]

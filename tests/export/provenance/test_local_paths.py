@@ -13,10 +13,11 @@ from drafthead.export.opening import open_drafter
 from support.export_files import (
     files_naming,
 )
+from support.methods import distinct_exports
 from support.runs import edit_json
 
 
-@pytest.mark.parametrize("engine", ["vllm", "nxdi"])
+@distinct_exports
 def test_no_file_of_an_export_names_a_local_folder(deep_run, deep_folder, method, engine):
     run = deep_run(method)
     for private in (deep_folder.parent.name, run.name):
