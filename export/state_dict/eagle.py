@@ -19,6 +19,7 @@ from drafthead.export.artifact import DEFAULT_DEPTH, Artifact
 from drafthead.export.state_dict.adapter import OUR_LIMIT, RESTORE, StateDictAdapter, StateDictError
 from drafthead.export.state_dict.vocabulary import OFFSET_MAP, TARGET_MASK, TokenMapAdapter
 from drafthead.models.drafters.base import Drafter
+from drafthead.models.drafters.block_config import BlockConfig
 from drafthead.models.drafters.config import DrafterConfig
 from drafthead.models.drafters.eagle_config import STATIC_ROPE, EagleConfig
 from drafthead.models.files.weights import Weights
@@ -40,7 +41,7 @@ ASSUMED_NUM_LAYERS = 32  # of a target about which nothing is known
 class EagleAdapter(TokenMapAdapter):
     """An adapter that folds the drafter's `fc_scales` into the weight of `fc`, as no format has them."""
 
-    config: EagleConfig
+    config: EagleConfig | BlockConfig
 
     def to_stored(self, state_dict: dict[str, Tensor]) -> dict[str, Tensor]:
         column_scales = state_dict["fc_scales"].repeat_interleave(self.config.hidden_size)
@@ -174,7 +175,7 @@ def read_config(
     _require_neutral_values(keys, has_taps=bool(taps))
     if artifact.method == "eagle3" and (not taps or list(taps) != sorted(set(taps))):
         raise StateDictError(f"Its taps {list(taps)} are not distinct and ascending", f"Name them in {TAPS}. {RESTORE}")
-    layer = _read_layer(keys)
+    layer = read_layer(keys)
     return EagleConfig(
         method=artifact.method,
         depth=artifact.manifest.drafter.depth if artifact.manifest else depth,
@@ -214,7 +215,7 @@ def _require_neutral_values(keys: Mapping[str, Any], *, has_taps: bool) -> None:
             )
 
 
-def _read_layer(keys: Mapping[str, Any]) -> dict[str, Any]:
+def read_layer(keys: Mapping[str, Any]) -> dict[str, Any]:
     """Return the settings of the decoder layer. One that the config lacks has transformers' default."""
     num_heads = keys["num_attention_heads"]
     layer = {
