@@ -68,11 +68,17 @@ def plain_keys(config: BlockConfig, target: TargetFacts | None) -> dict[str, Any
         **eagle.older_rope_keys(config.layer["rope_parameters"]),
         "attention_bias": "attention_bias" in config.switches,
         "tie_word_embeddings": False,
+        "dtype": "bfloat16",  # without one, SGLang runs it in float16
         **_visibility_keys(config),
         "block_size": config.block_size,
         "sample_from_anchor": config.sample_from_anchor,
-        # This format numbers a tap by the layer whose output it is.
-        NESTED: {"mask_token_id": config.mask_token_id, "target_layer_ids": [tap - 1 for tap in config.taps]},
+        NESTED: {
+            "target_layer_ids": [tap - 1 for tap in config.taps],  # the layers whose outputs they are
+            "mask_token_id": config.mask_token_id,
+            # SGLang does not start if the tokenizer has another id for this name, which is `<|MASK|>` by default.
+            "mask_token": f"the token of id {config.mask_token_id}",
+            "input_embedding_scale": 1.0,  # without one, llama.cpp scales a Gemma's embedding
+        },
     }
     if target:
         keys["num_target_layers"] = target.num_layers
