@@ -1,0 +1,105 @@
+"""What the block drafters have beyond the contract: their shapes, their first weights and their own heads."""
+
+import pytest
+import torch
+from torch.testing import assert_close
+from transformers import Qwen3Config
+
+from drafthead.configs.sections.drafter import DrafterSettings
+from drafthead.errors import InputError
+from drafthead.models.drafters.block_config import Visibility
+from drafthead.models.drafters.registry import build, configure, network_class, parse_config
+from support.twins import batch_of, documents, unrolled_logits
+
+QWEN3_8B = {"hidden_size": 4096, "num_hidden_layers": 36, "vocab_size": 151936, "eos_token_id": 151645}
+
+
+def architecture(method="dflash", target=None, **keys):
+    settings = DrafterSettings(method=method, **keys)
+    return network_class(method).architecture(settings, Qwen3Config(**QWEN3_8B | (target or {})))
+
+
+def initialized(target, method, **keys):
+    torch.manual_seed(0)
+    drafter = build(configure(DrafterSettings(method=method, **keys), target.identity, target.layer_config))
+    drafter.tie_to_target(target.embedding, target.teacher.weight)
+    batch = batch_of(target, drafter, documents(target, 2))
+    drafter.initialize(target.teacher.weight, batch)
+    return drafter, batch
+
+
+def test_an_8b_target_gets_the_published_shape():
+    fields = architecture("dspark")
+    assert fields["visibility"] == (Visibility(),) * 5
+    assert fields["taps"] == (2, 10, 18, 26, 34)  # the published 1, 9, 17, 25 and 33 name the layers before these
+    assert fields["markov_rank"] == 256
+
+
+def test_a_small_target_gets_a_small_drafter():
+    fields = architecture("dflash2", {"hidden_size": 576, "num_hidden_layers": 30})
+    assert len(fields["visibility"]) == 2
+    assert fields["taps"] == (2, 15, 27)
+    assert fields["selector_rank"] == 128
+
+
+@pytest.mark.parametrize("num_target_layers", range(1, 12))
+def test_the_default_taps_are_distinct_layers_of_any_target(num_target_layers):
+    taps = architecture(target={"num_hidden_layers": num_target_layers})["taps"]
+    assert list(taps) == sorted(set(taps) & set(range(num_target_layers)))
+
+
+@pytest.mark.parametrize(("stop_tokens", "expected"), [(7, 7), ([7, 9], 9), (None, 151935), ([], 151935)])
+def test_the_mask_is_the_token_that_ends_a_reply(stop_tokens, expected):
+    assert architecture(target={"eos_token_id": stop_tokens})["mask_token_id"] == expected
+
+
+def test_a_mask_token_must_be_one_of_the_targets():
+    assert architecture(mask_token_id=0)["mask_token_id"] == 0
+    with pytest.raises(InputError, match="mask_token_id is 151936, and the target has 151936 tokens"):
+        architecture(mask_token_id=151936)
+
+
+@pytest.mark.parametrize("method", ["dflash", "dflash2", "dspark"])
+def test_a_config_keeps_its_recipe_keys_when_stored(target, method):
+    keys = {"layers": 3, "window": 9, "causal": True, "anchors": 5, "depth_weighting": "decay", "taps": [0, 3]}
+    config = configure(DrafterSettings(method=method, **keys), target.identity, target.layer_config)
+    assert parse_config(config.model_dump(mode="json")) == config
+    assert config.recipe_settings().items() >= keys.items()
+
+
+@pytest.mark.parametrize("method", ["dflash2", "dspark"])
+@torch.no_grad()
+def test_the_added_parts_start_by_changing_nothing(target, method):
+    drafter, batch = initialized(target, method)
+    plain, _ = initialized(target, "dflash")
+    plain.config = plain.config.model_copy(update={"sample_from_anchor": drafter.config.sample_from_anchor})
+    plain.load_state_dict({name: drafter.state_dict()[name] for name in plain.state_dict()})
+    best, expected = (unrolled_logits(each, batch).topk(16) for each in (drafter, plain))
+    assert_close(best.values, expected.values)
+    assert torch.equal(best.indices, expected.indices)
+
+
+@torch.no_grad()
+def test_a_causal_block_is_drafted_alike_at_every_size(target):
+    drafter, deep = initialized(target, "dflash2", causal=True)
+    shallow = batch_of(target, drafter, documents(target, 2), depth=2)
+    assert not drafter.config.depths_interact
+    assert_close(drafter.unroll(shallow), drafter.unroll(deep)[:, :2], atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("any_drafter", ["dflash2"], indirect=True)
+@torch.no_grad()
+def test_the_selector_drafts_only_candidates_and_reorders_them(target, any_drafter):
+    batch = batch_of(target, any_drafter, documents(target, 4))
+    states = any_drafter.unroll(batch)[:, 2]
+    alone = any_drafter.logits(states, 2)
+    selected = any_drafter.logits(states, 2, batch.previous_tokens[:, 2])
+    assert torch.equal(selected.isfinite(), alone >= alone.topk(16).values[:, -1:])
+    assert not torch.equal(selected.argmax(-1), alone.argmax(-1))
+
+
+def test_dpace_weighs_a_depth_by_the_acceptance_that_hangs_on_it(target):
+    drafter, _ = initialized(target, "dflash")
+    label_probs = torch.tensor([[1.0, 0.0, 0.5], [0.0, 1.0, 1.0]])
+    valid = torch.tensor([[True, True, True], [True, True, False]])
+    assert_close(drafter.prediction_weights(label_probs, valid), torch.tensor([[1.875, 0.875, 0.375], [1, 0.5, 0]]))
