@@ -22,8 +22,10 @@ from drafthead.export.deploy.places import MERGED_TARGET_FOLDER
 from drafthead.export.engines.registry import checkpoint_format, get_engine, read_as_author, read_as_engine
 from drafthead.export.findings import Finding, error, warning
 from drafthead.export.state_dict.adapter import RESTORE, StateDictError, reading_config
+from drafthead.export.state_dict.block import method_fields
 from drafthead.export.state_dict.causal_lm import tokenizer_difference
 from drafthead.export.state_dict.eagle import TAPS, rope_parameters
+from drafthead.models.drafters.block_config import BlockConfig
 from drafthead.models.drafters.checkpoint import CONFIG
 from drafthead.models.drafters.config import DrafterConfig
 from drafthead.models.drafters.draft_model import DraftModelConfig
@@ -37,6 +39,7 @@ CHANGED = "changed"  # the topic of tensors that no longer have their exported v
 EMBEDDING = "embed_tokens.weight"
 STORED_HEAD = re.compile(r"(lm_heads?(\.\d+)?|(medusa_head[._])?\d+\.\d+)\.weight")
 HALF_PRECISION_ERROR = 0.02  # the most that a cast explains, as a share of the largest value
+IDLE_FIELDS = ("enable_confidence_head", "confidence_head_with_markov")  # they change no draft
 VALUES_AT_ONCE = 2**24
 USE_OWN_TARGET = "Serve it with its own target."
 
@@ -222,7 +225,8 @@ def _misreadings(intended: DrafterConfig, read: DrafterConfig, serving: Serving)
                 f"which should be {value}"
             )
             yield error(setting.topic, problem, _misreading_cure(setting, intended, serving))
-    if read.method == "eagle3" and read.borrows_head and not intended.borrows_head:
+    may_own_head = read.method == "eagle3" or isinstance(read, BlockConfig)
+    if may_own_head and read.borrows_head and not intended.borrows_head:
         yield error("missing", "It lacks lm_head.weight, so the target's head would take its place", RESTORE)
 
 
@@ -235,9 +239,23 @@ def _silent_settings(config: DrafterConfig) -> dict[_Setting, object]:
         settings[_Setting("dropped", "norm switches")] = sorted(weightless_norms)
         layer = config.layer | {"rope_parameters": rope_parameters(config.layer), "sliding_window": config.window}
         settings |= _layer_settings(layer)
+    if isinstance(config, BlockConfig):
+        settings |= _block_settings(config)
     if isinstance(config, DraftModelConfig):
         settings |= _layer_settings(config.language_model.get("text_config", config.language_model))
     return settings
+
+
+def _block_settings(config: BlockConfig) -> dict[_Setting, object]:
+    windows = [layer.window for layer in config.visibility]
+    fields = method_fields(config)
+    return {
+        **_layer_settings(config.layer | {"rope_parameters": rope_parameters(config.layer), "sliding_window": windows}),
+        _Setting("causality", "layers' causality"): [layer.causal for layer in config.visibility],
+        _Setting("first slot", "sample_from_anchor"): config.sample_from_anchor,
+        _Setting("mask token", "mask_token_id"): config.mask_token_id,
+        **{_Setting("dropped", name): value for name, value in fields.items() if name not in IDLE_FIELDS},
+    }
 
 
 def _layer_settings(keys: dict[str, Any]) -> dict[_Setting, object]:
@@ -281,7 +299,7 @@ def _position_findings(config: DrafterConfig, target: TargetFacts, *, is_raised:
 
     `is_raised` says that the engine corrects that, where the drafter's RoPE allows it.
     """
-    if not isinstance(config, EagleConfig):
+    if not isinstance(config, EagleConfig | BlockConfig):
         return
     limit = config.layer["max_position_embeddings"]
     if limit >= target.max_positions:
@@ -315,7 +333,7 @@ def _identity_findings(artifact: Artifact, config: DrafterConfig, target: Target
 
 
 def _rope_findings(config: DrafterConfig, target: TargetFiles) -> Iterator[Finding]:
-    if not isinstance(config, EagleConfig):
+    if not isinstance(config, EagleConfig | BlockConfig):
         return
     drafter_rope = llama_rope(rope_parameters(config.layer))
     target_rope = rope_parameters(layer_like(target.config.per_layer_config[0]))

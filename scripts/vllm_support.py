@@ -33,6 +33,7 @@ BACKEND_MODULE = "vllm.model_executor.models.transformers"
 EMBEDDING_NAMES = ("embed_tokens", "embedding")  # where vLLM's EAGLE looks in the target's `model`
 SET_TAPS = "set_aux_hidden_state_layers"
 BY_BATCH_SIZE = "num_speculative_tokens_per_batch_size"
+BLOCK_DRAFTERS = {"DFlashDraftModel", "DFlash2DraftModel", "Qwen3DSparkModel"}
 
 Entry = tuple[str, str]  # a module and a class
 T = TypeVar("T")
@@ -157,13 +158,17 @@ class Vllm:
         speculators = self.package.tree("vllm.v1.worker.gpu.spec_decode.speculator_config")
         functions = {node.name for node in speculators.body if isinstance(node, ast.FunctionDef)}
         takes_depths = BY_BATCH_SIZE in _words(speculative.node)
+        drafters = set(self._entries("_SPECULATIVE_DECODING_MODELS"))
+        dflash = self.package.classes("vllm.v1.worker.gpu.spec_decode.dflash.config", "DFlashSpeculatorConfig")
         return {
-            "own_medusa": "MedusaModel" in self._entries("_SPECULATIVE_DECODING_MODELS"),
+            "own_medusa": "MedusaModel" in drafters,
             "method_plugins": "register_speculative_method" in functions,
             "depth_by_batch_size": takes_depths and not any(map(_penalises_depths, engine.node.body)),
             # Later releases moved this guess to where it is made only if no method is given.
             "guesses_method_from_path": "eagle-" in _words(speculative.node),
             "lowers_length_to_drafts": engine.method("_limit_max_model_len_to_draft") is not None,
+            "block_drafters": drafters >= BLOCK_DRAFTERS,
+            "dflash_from_anchor": any(config.method("sample_from_anchor") for config in dflash),
         }
 
     def _offers(self, model: SourceClass) -> tuple[str, ...] | None:

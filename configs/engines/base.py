@@ -302,8 +302,8 @@ class Serving:
         depth = self.settings.depth
         if self.mode is None or depth is None:
             return
-        heads = f"{trained_depth} {self.method.capitalize()} heads"
-        cause = f"export.{self.engine.name}.depth cannot be {depth} with {heads}"
+        title = METHODS[self.method].title or self.method
+        cause = f"export.{self.engine.name}.depth cannot be {depth} for a {title} drafter of depth {trained_depth}"
         if self.mode.depths == "only_trained" and depth != trained_depth:
             raise InputError(cause, f"Set it to {trained_depth}, or unset it.")
         if self.mode.depths == "up_to_trained" and depth > trained_depth:

@@ -12,6 +12,7 @@ from drafthead.configs.engines.flags import value_of
 from drafthead.configs.engines.positions import can_raise_position_limit, served_length, text_keys
 from drafthead.configs.engines.settings import EngineSettings
 from drafthead.configs.engines.vllm_releases import (
+    TAPPING_METHODS,
     Release,
     TargetSupport,
     nearest_release,
@@ -25,7 +26,7 @@ from drafthead.errors import InputError
 
 EAGLE3 = Mode(
     traits=(
-        *("attention_bias", "own_embedding", "qk_norm", "sliding_window"),
+        *("attention_bias", "own_embedding", "qk_norm", "several_layers", "sliding_window"),
         *("norm_before_fc", "fc_norm", "norm_before_residual", "norm_output"),
     ),
     samples_drafts=True,
@@ -33,6 +34,16 @@ EAGLE3 = Mode(
 )
 # The export leaves the drafter's own head out, once that has proved to be a copy of the target's.
 EAGLE = Mode(traits=("attention_bias", "own_embedding", "own_head"), samples_drafts=True)
+# A block drafter takes no depths by batch size: vLLM would run the deepest block and cut its drafts short, and those
+# are not the drafts of the smaller block that was evaluated.
+BLOCK_TRAITS = (
+    *("attention_bias", "own_embedding", "own_head", "separate_head"),
+    *("sliding_window", "mixed_windows", "mixed_causality"),
+)
+DFLASH = Mode(
+    traits=(*BLOCK_TRAITS, "reduced_vocabulary"), depths="up_to_trained", samples_drafts=True, reduced_head=True
+)
+DFLASH2 = replace(DFLASH, traits=(*BLOCK_TRAITS, "scaled_ends"), reduced_head=False)
 DRAFT_MODEL = Mode(samples_drafts=True)
 # It runs on the old model runner, which would pay for depths by batch size with its full CUDA graphs.
 OWN_MEDUSA = Mode(traits=("several_blocks",), depths="up_to_trained")
@@ -40,7 +51,7 @@ PLUGIN_MEDUSA = replace(OWN_MEDUSA, reduced_head=True)
 
 # By release, the architectures whose own class in vLLM gives no taps, and for which EAGLE-3 has run on the Transformers
 # backend. The source cannot show that a model runs there, so `tests/engines/test_real_vllm_families.py` does.
-EAGLE3_ON_BACKEND = {
+TAPPED_ON_BACKEND = {
     "0.36.0": (
         "Cohere2ForCausalLM",
         "CohereForCausalLM",
@@ -116,7 +127,7 @@ def needs_medusa_plugin(serving: Serving) -> bool:
 
 def needs_backend_flag(serving: Serving) -> bool:
     """Return whether the export moves the target to the Transformers backend, as only that gives its taps."""
-    return serving.method == "eagle3" and _given_implementation(serving) is None and _has_run_on_backend(serving)
+    return serving.method in TAPPING_METHODS and _given_implementation(serving) is None and _has_run_on_backend(serving)
 
 
 def target_support(serving: Serving) -> TargetSupport:
@@ -149,7 +160,7 @@ def _has_run_on_backend(serving: Serving) -> bool:
     if target is None or target.remote_code:
         return False
     release = vllm_release(serving)
-    return release.architecture_of(target.model_type, target.architecture) in EAGLE3_ON_BACKEND.get(release.version, ())
+    return release.architecture_of(target.model_type, target.architecture) in TAPPED_ON_BACKEND.get(release.version, ())
 
 
 def _version_in_image(settings: EngineSettings) -> str | None:
@@ -159,8 +170,20 @@ def _version_in_image(settings: EngineSettings) -> str | None:
 
 def _lack(serving: Serving, target: TargetFacts) -> str | None:
     """Return why the nearest known version cannot serve the method for this target, in a sentence without subject."""
-    lack = target_support(serving).lack(serving.method)
+    # vLLM drops an EAGLE-1's own head.
+    borrows_head = serving.method == "eagle" or {"own_head", "separate_head"}.isdisjoint(serving.shape.traits)
+    lack = target_support(serving).lack(serving.method, borrows_head=borrows_head)
     return lack and f"cannot serve {serving.method} for a {target.model_type} target, whose class {lack}"
+
+
+def _block_modes(release: Release) -> dict[str, Mode]:
+    def with_either_first_slot(mode: Mode) -> Mode:
+        return replace(mode, traits=(*mode.traits, "other_first_slot"))
+
+    modes = {"dflash": DFLASH, "dflash2": DFLASH2}
+    if release.dflash_from_anchor:
+        modes = {method: with_either_first_slot(mode) for method, mode in modes.items()}
+    return modes | {"dspark": with_either_first_slot(DFLASH)}
 
 
 class VllmSpec(EngineSpec):
@@ -194,6 +217,8 @@ class VllmSpec(EngineSpec):
             modes = {method: replace(mode, depth_by_batch_size=True) for method, mode in modes.items()}
         if release.own_medusa:
             modes["medusa"] = OWN_MEDUSA
+        if release.block_drafters:
+            modes |= _block_modes(release)
         return modes
 
     def obstacles(self, serving: Serving, target: TargetFacts) -> Iterator[Obstacle]:

@@ -16,6 +16,9 @@ from drafthead.configs.target_facts import TargetFacts
 
 TABLES = Path(__file__).parent / "vllm_tables"
 BACKEND = "TransformersForCausalLM"  # the class in which vLLM runs a model of transformers'
+BLOCK_METHODS = ("dflash", "dflash2", "dspark")
+TAPPING_METHODS = ("eagle3", *BLOCK_METHODS)  # vLLM gets their taps from the target in the same way
+EMBEDDING_METHODS = ("eagle", *TAPPING_METHODS)  # and lends these the target's embedding module
 
 _VERSION = re.compile(r"v?(\d+)\.(\d+)(\.\d+)?((?:rc\d+)?(?:\.post\d+)?(?:\.dev\d+)?)(?:\+[\w.]+)?", re.ASCII)
 
@@ -49,21 +52,23 @@ class TargetSupport(NamedTuple):
     embedding: Embedding
     head: bool | None
 
-    def lack(self, method: str) -> str | None:
+    def lack(self, method: str, *, borrows_head: bool) -> str | None:
         """Return in words what the class is known to lack for a method, or None if it is not known to lack anything."""
-        if method not in ("eagle", "eagle3"):
+        if method not in EMBEDDING_METHODS:
             return None
         if self.embedding == "missing":
             return "has no embedding to lend"
-        if method == "eagle3":
-            return "gives no inner hidden states" if self.taps is False else None
+        if method in TAPPING_METHODS and self.taps is False:
+            return "gives no inner hidden states"
+        if method == "eagle3":  # it normalises the embedding, and is trained with a head of its own
+            return None
         if self.embedding == "scaled":  # vLLM lends it even to a drafter that has a copy of the rows
             return "lends an embedding that it has scaled"
-        return "has no head to lend" if self.head is False else None
+        return "has no head to lend" if borrows_head and self.head is False else None
 
     def is_known_for(self, method: str) -> bool:
         """Return whether everything that a method needs of the class is known."""
-        if method in ("eagle", "eagle3"):
+        if method in EMBEDDING_METHODS:
             return self.runs and self.embedding != "unknown"
         return self.runs
 
@@ -84,6 +89,8 @@ class Release(BaseModel, frozen=True, extra="forbid"):
     depth_by_batch_size: bool  # its new model runner takes that, and keeps its full CUDA graphs
     guesses_method_from_path: bool  # even when the method is given
     lowers_length_to_drafts: bool  # the server takes no longer a text than its drafter does
+    block_drafters: bool  # it has DFlash, DFlash2 and DSpark
+    dflash_from_anchor: bool  # the two DFlashes may have `sample_from_anchor`
     architectures: dict[str, list[Offer]]
 
     def architecture_of(self, model_type: str, recorded: str | None = None) -> str:
@@ -140,6 +147,12 @@ def nearest_release(version: str) -> Release:
     """Return the known release of a version's series, or else the last before it, or else the oldest."""
     earlier = (release for release in releases() if series(release.version) <= series(version))
     return next(earlier, releases()[-1])
+
+
+def scales_embedding(target: TargetFacts) -> bool:
+    """Return whether transformers' embedding module for this target is known to multiply its rows."""
+    family = _families().get(target.model_type)
+    return family is not None and family.embedding == "scaled"
 
 
 @cache

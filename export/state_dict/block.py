@@ -87,9 +87,9 @@ def plain_keys(config: BlockConfig, target: TargetFacts | None) -> dict[str, Any
     if not config.borrows_head:
         keys["has_own_lm_head"] = True
     if isinstance(config, DFlash2Config):
-        keys[NESTED] |= _own_fields(config)
+        keys[NESTED] |= {name: value for name, value in method_fields(config).items() if value is not None}
     if isinstance(config, DSparkConfig):
-        keys |= _own_fields(config) | {"markov_head_type": "vanilla"}
+        keys |= method_fields(config) | {"markov_head_type": "vanilla"}
     return keys
 
 
@@ -106,6 +106,6 @@ def _visibility_keys(config: BlockConfig) -> dict[str, Any]:
     return keys
 
 
-def _own_fields(config: BlockConfig) -> dict[str, Any]:
+def method_fields(config: BlockConfig) -> dict[str, Any]:
     """Return the fields that a method adds to DFlash's. They have the names of the format's keys."""
-    return config.model_dump(exclude=set(BlockConfig.model_fields), exclude_none=True)
+    return config.model_dump(exclude=set(BlockConfig.model_fields))

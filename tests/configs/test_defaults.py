@@ -66,9 +66,9 @@ def test_the_depth_to_serve_is_checked_against_the_heads_that_will_be_trained(mi
     model = config_only(tmp_path / "target", LLAMA)
     assert heads(model, "export.vllm.depth=4") == 4
     assert heads(model, "export.engines=[nxdi]", "export.nxdi.depth=5") == 5
-    with pytest.raises(InputError, match="cannot be 5 with 4 Medusa heads"):
+    with pytest.raises(InputError, match="cannot be 5 for a Medusa drafter of depth 4"):
         heads(model, "export.vllm.depth=5")
-    with pytest.raises(InputError, match="cannot be 5 with 4 Medusa heads"):
+    with pytest.raises(InputError, match="cannot be 5 for a Medusa drafter of depth 4"):
         planned(minimal(wide_folder), "drafter.method=medusa", "export.vllm.depth=5")
 
 

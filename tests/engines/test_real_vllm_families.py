@@ -13,7 +13,7 @@ import torch
 from torch.testing import assert_close
 
 from drafthead.cli.pipeline import run
-from drafthead.configs.engines.vllm import EAGLE3_ON_BACKEND, VLLM
+from drafthead.configs.engines.vllm import TAPPED_ON_BACKEND, VLLM
 from drafthead.configs.engines.vllm_releases import releases
 from drafthead.configs.loader import load_recipe
 from drafthead.configs.sections.target import GenerationSettings
@@ -114,7 +114,7 @@ def expected(result, output):
 
 
 def test_every_architecture_that_is_moved_to_the_backend_is_run_here():
-    assert sorted(map(releases()[0].architecture_of, ON_BACKEND)) == sorted(EAGLE3_ON_BACKEND[NEWEST])
+    assert sorted(map(releases()[0].architecture_of, ON_BACKEND)) == sorted(TAPPED_ON_BACKEND[NEWEST])
 
 
 @pytest.mark.parametrize("family", [*ON_BACKEND, "gemma"])

@@ -200,6 +200,12 @@ def engine_config(method, body):
     return {"vllm/config/vllm.py": f"class VllmConfig:\n def {method}(self):\n  {body}"}
 
 
+def drafters(*names):
+    registry = f"{MODELS}/registry.py"
+    return {registry: VLLM[registry].replace('"MedusaModel"', ": (), ".join(map(repr, names)))}
+
+
+DFLASH_CONFIG = "vllm/v1/worker/gpu/spec_decode/dflash/config.py"
 DYNAMIC = "if self.spec.uses_dynamic_speculative_decoding()"
 
 
@@ -211,7 +217,7 @@ DYNAMIC = "if self.spec.uses_dynamic_speculative_decoding()"
             {"vllm/v1/worker/gpu/spec_decode/speculator_config.py": "def register_speculative_method(): ..."},
             {"method_plugins": True},
         ),
-        ({f"{MODELS}/registry.py": VLLM[f"{MODELS}/registry.py"].replace("MedusaModel", "X")}, {"own_medusa": False}),
+        (drafters("X"), {"own_medusa": False}),
         (
             {"vllm/config/speculative.py": "class SpeculativeConfig: ..."},
             {"depth_by_batch_size": False, "guesses_method_from_path": False},
@@ -221,12 +227,23 @@ DYNAMIC = "if self.spec.uses_dynamic_speculative_decoding()"
         (engine_config("_v2_runner_unsupported_features", f"{DYNAMIC}: return [1]"), {"depth_by_batch_size": False}),
         (engine_config("_v1_runner_unsupported_features", f"{DYNAMIC}: return [1]"), {}),
         (engine_config("_limit_max_model_len_to_draft", "..."), {"lowers_length_to_drafts": True}),
+        (drafters("MedusaModel", "DFlashDraftModel", "DFlash2DraftModel"), {}),
+        (
+            drafters("MedusaModel", "DFlashDraftModel", "DFlash2DraftModel", "Qwen3DSparkModel"),
+            {"block_drafters": True},
+        ),
+        ({DFLASH_CONFIG: "class DFlashSpeculatorConfig: ..."}, {}),
+        (
+            {DFLASH_CONFIG: "class DFlashSpeculatorConfig:\n def sample_from_anchor(): ..."},
+            {"dflash_from_anchor": True},
+        ),
     ],
 )
 def test_a_releases_features_follow_its_source(tables, tmp_path, files, changed):
     table = tables(write(tmp_path / "source", VLLM | files))["1.2.toml"]
     features = {"own_medusa": True, "depth_by_batch_size": True, "guesses_method_from_path": True}
     features |= {"method_plugins": False, "lowers_length_to_drafts": False}
+    features |= {"block_drafters": False, "dflash_from_anchor": False}
     assert {name: value for name, value in table.items() if isinstance(value, bool)} == features | changed
 
 

@@ -25,6 +25,7 @@ from drafthead.export.state_dict.adapter import RESTORE, StateDictAdapter, State
 from drafthead.export.state_dict.embed_head import OpenTarget, is_copy, without_own_head
 from drafthead.export.state_dict.vocabulary import OFFSET_MAP
 from drafthead.models.drafters.checkpoint import CONFIG
+from drafthead.models.drafters.config import DrafterConfig
 from drafthead.models.drafters.draft_model import DraftModelConfig
 from drafthead.models.drafters.eagle_config import EagleConfig
 
@@ -66,7 +67,7 @@ class VllmEagle3(CheckpointFormat[EagleConfig]):
         require_model_folder(artifact)
         if speculators.recognises(artifact):
             return speculators.describe(artifact, serving.target)
-        _require_architecture(artifact, LLAMA_EAGLE3_ARCHITECTURES + QWEN3_EAGLE3_ARCHITECTURES)
+        require_architecture(artifact, LLAMA_EAGLE3_ARCHITECTURES + QWEN3_EAGLE3_ARCHITECTURES)
         keys = artifact.config
         biased_projections = _biased_projections(keys, qkv=bool(keys.get("attention_bias")))
         switches = _common_switches(artifact, biased_projections) | eagle.norms_in_config(keys)
@@ -91,7 +92,7 @@ class VllmEagle3(CheckpointFormat[EagleConfig]):
 
     def findings(self, artifact: Artifact, adapter: StateDictAdapter, *, serving: Serving) -> Iterator[Finding]:
         keys = artifact.config
-        yield from _rope_findings(keys)
+        yield from rope_findings(keys)
         yield from self._head_findings(artifact, adapter, serving)
         if eagle.named_taps(keys):
             return
@@ -103,8 +104,7 @@ class VllmEagle3(CheckpointFormat[EagleConfig]):
 
     def _head_findings(self, artifact: Artifact, adapter: StateDictAdapter, serving: Serving) -> Iterator[Finding]:
         config = adapter.config
-        if config.draft_vocab_size == config.vocab_size and OFFSET_MAP in artifact.weights:
-            yield error("extra", f"vLLM fails to load a {OFFSET_MAP} beside a head over the whole vocabulary", CONVERT)
+        yield from token_map_findings(artifact, config)
         if config.borrows_head and serving.target and target_support(serving).head is False:
             problem = f"It has no head, and vLLM's class for a {serving.target.model_type} target has none to lend"
             yield error("missing", problem, "Give it a copy of the target's head, as lm_head.weight.")
@@ -143,7 +143,7 @@ class VllmEagle(CheckpointFormat[EagleConfig]):
 
     def read(self, artifact: Artifact, serving: Serving) -> StateDictAdapter:
         require_model_folder(artifact)
-        _require_architecture(artifact, EAGLE_ARCHITECTURES)
+        require_architecture(artifact, EAGLE_ARCHITECTURES)
         keys = artifact.config
         biased_projections = _biased_projections(keys, qkv=bool(keys.get("qkv_bias", _has_bias(keys))))
         config = eagle.read_config(
@@ -157,7 +157,7 @@ class VllmEagle(CheckpointFormat[EagleConfig]):
         return eagle.eagle_adapter(config, biased_projections=biased_projections, ignored=eagle.ROPE_BUFFERS)
 
     def findings(self, artifact: Artifact, adapter: StateDictAdapter, *, serving: Serving) -> Iterator[Finding]:
-        yield from _rope_findings(artifact.config)
+        yield from rope_findings(artifact.config)
         if dropped := eagle.keys_turned_on(artifact.config, [*eagle.NORMS, "fc_bias", eagle.TAPS]):
             yield error("dropped", f"For an eagle drafter vLLM ignores {', '.join(sorted(dropped))}", RESTORE)
 
@@ -208,7 +208,8 @@ def require_model_folder(artifact: Artifact) -> None:
         raise StateDictError(f"vLLM does not read {artifact.weights.file}, or a drafter with no {CONFIG}", CONVERT)
 
 
-def _require_architecture(artifact: Artifact, architectures: Sequence[str]) -> None:
+def require_architecture(artifact: Artifact, architectures: Sequence[str]) -> None:
+    """Refuse a config that leads vLLM to another class than the method's."""
     model_type = artifact.config.get("model_type")
     # Another family's config has other defaults.
     if artifact.architecture not in architectures or model_type not in ("llama", "qwen3"):
@@ -234,7 +235,14 @@ def _common_switches(artifact: Artifact, biased_projections: str) -> set[str]:
     return switches
 
 
-def _rope_findings(keys: Mapping[str, Any]) -> Iterator[Finding]:
+def token_map_findings(artifact: Artifact, config: DrafterConfig) -> Iterator[Finding]:
+    """Yield an error for a token map that vLLM has no place for."""
+    if config.draft_vocab_size == config.vocab_size and OFFSET_MAP in artifact.weights:
+        yield error("extra", f"vLLM fails to load a {OFFSET_MAP} beside a head over the whole vocabulary", CONVERT)
+
+
+def rope_findings(keys: Mapping[str, Any]) -> Iterator[Finding]:
+    """Yield an error if a config has RoPE settings for transformers 4 and 5, and they differ."""
     has_both_forms = keys.get("rope_parameters") and keys.get("rope_theta") is not None
     if has_both_forms and eagle.rope_parameters(eagle.as_transformers_4(keys)) != eagle.rope_parameters(keys):
         yield error("rope", "Its rope_parameters disagree with its rope_theta and rope_scaling", RESTORE)

@@ -8,10 +8,12 @@ from typing import Any
 from drafthead.configs.engines.base import Serving
 from drafthead.configs.engines.settings import EngineSettings
 from drafthead.configs.engines.vllm import VLLM, vllm_version
+from drafthead.configs.engines.vllm_releases import BLOCK_METHODS
 from drafthead.export.deploy.launch import Deployment, Launch
 from drafthead.export.deploy.places import Places
 from drafthead.export.engines.base import CheckpointFormat, Engine
 from drafthead.export.engines.vllm import plugin
+from drafthead.export.engines.vllm.block import VllmBlockDrafter
 from drafthead.export.engines.vllm.checkpoint import VllmDraftModel, VllmEagle, VllmEagle3
 from drafthead.export.engines.vllm.launch import serve_target_arguments, vllm_deployment, vllm_launch
 from drafthead.export.engines.vllm.medusa import VllmMedusa
@@ -22,6 +24,7 @@ FORMATS: dict[str, CheckpointFormat[Any]] = {
     "eagle": VllmEagle(),
     "medusa": VllmMedusa(),
     "draft_model": VllmDraftModel(),
+    **dict.fromkeys(BLOCK_METHODS, VllmBlockDrafter()),
 }
 FIRST_TO_RAISE_POSITIONS = (0, 32)  # the oldest version in which this was seen
 

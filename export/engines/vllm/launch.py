@@ -13,6 +13,7 @@ from drafthead.export.engines.vllm.parsers import parser_arguments, parser_cauti
 from drafthead.export.provenance.local_paths import is_folder
 from drafthead.models.drafters.checkpoint import Record, TrainedDrafter
 
+VLLM_METHODS = {"dflash2": "dflash"}  # where vLLM has another name. It tells these two apart by their architecture.
 SERVE_QUANTIZED = {  # by `target.quantization`
     "4bit": "To serve it in 4 bits, install vllm-bnb-plugin and add `--quantization bitsandbytes` to export.vllm.args.",
     "8bit": "vLLM serves bitsandbytes' 8 bits only from a checkpoint that was saved so, with vllm-bnb-plugin.",
@@ -104,5 +105,6 @@ def _speculation_arguments(serving: Serving, places: Places) -> list[str]:
         more_keys["num_speculative_tokens_per_batch_size"] = drafting.by_batch_size
     if drafting.sampled:
         more_keys["draft_sample_method"] = "probabilistic"
+    method = VLLM_METHODS.get(serving.method, serving.method)
     # vLLM cuts every batch size's depth to `num_speculative_tokens`.
-    return speculative_config(method=serving.method, model=places.export, num_tokens=max(drafting.depths), **more_keys)
+    return speculative_config(method=method, model=places.export, num_tokens=max(drafting.depths), **more_keys)

@@ -8,8 +8,9 @@ from drafthead.export.findings import Finding, warning
 
 IMAGE = "vllm/vllm-openai"
 AMD_IMAGE = "vllm/vllm-openai-rocm"
-# Older versions guess the method from these words in the drafter's path, whatever `method` says, unless it is an EAGLE.
+# Older versions guess the method from these words in the drafter's path, even if `method` names one of the next.
 METHOD_WORDS = ("eagle-", "eagle3", "dflash", "dspark")
+GUESSED_OVER = ("medusa", "draft_model")
 
 
 def image(serving: Serving) -> str:
@@ -39,7 +40,7 @@ def path_cautions(serving: Serving, path: str) -> list[str]:
 def path_findings(serving: Serving, path: str) -> Iterator[Finding]:
     """Yield a warning for each word in a drafter's path by which this version would take it for another method."""
     method = serving.method
-    if method.startswith("eagle") or not vllm_release(serving).guesses_method_from_path:
+    if method not in GUESSED_OVER or not vllm_release(serving).guesses_method_from_path:
         return
     for word in METHOD_WORDS:
         if word in path.lower():
