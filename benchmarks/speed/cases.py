@@ -51,6 +51,12 @@ def taps_of(target):
     return Eagle3.architecture(DrafterSettings(), target.layer_config)["taps"]
 
 
+def block_shape(config):
+    """Return what a peer must know to build the block drafter that has this config."""
+    shape = config.model_dump(include={"method", "taps", "anchors", "mask_token_id", "markov_rank"})
+    return shape | {"layers": config.layers, "block_size": config.block_size}
+
+
 def sample_tokens(target, count, length):
     """Return tokens [count, length], filled with the shipped seed prompts end to end, and repeated if need be."""
     tokens = torch.tensor(target.tokenizer.encode(" ".join(PROMPTS), verbose=False))
@@ -77,9 +83,9 @@ def write_target(folder, target, vocab_size=0):
     return str(folder)
 
 
-def join_features(features):
+def join_features(features, taps):
     """Concatenate the features of several texts in the peers' layout, where a token's taps lie side by side."""
-    taps_by_text = [torch.cat(list(part.taps.values()), dim=-1) for part in features]
+    taps_by_text = [torch.cat([part.taps[tap] for tap in taps], dim=-1) for part in features]
     final_by_text = [part.final for part in features]
     return {"taps": torch.cat(taps_by_text).cpu(), "final": torch.cat(final_by_text).cpu()}
 
@@ -88,7 +94,7 @@ def with_features(target, tokens):
     """Run the target on `tokens` [count, length], and return them with their features: `tokens`, `taps` and `final`."""
     taps = taps_of(target)
     features = [target.run(row[None], taps) for row in tokens]
-    return {"tokens": tokens, **join_features(features)}
+    return {"tokens": tokens, **join_features(features, taps)}
 
 
 def write_case(folder, sample, *, length, num_tokens, vocab_size, draft_vocab_size):

@@ -1,10 +1,16 @@
-"""Whose EAGLE-3 is accepted more: drafthead's or speculators', each by its defaults and on the same features?
+"""Whose drafter is accepted more: drafthead's or speculators', each by its defaults and on the same features?
 
     python benchmarks/speed/quality.py RECIPE [key=value ...] --prompts FILE [--rates RATE ...]
+
+The recipe's method may be eagle3, dflash or dspark. The peer's block drafter gets the recipe's layers, taps, depth,
+anchors and Markov rank.
 
 The peer trains once at each learning rate, on the recipe's steps. Its best drafter on the validation prompts is then
 scored on --prompts beside two of drafthead's: one trained on the same steps, and one on as many steps as fit in the
 peer's CPU time.
+
+If drafthead's is trained already, give that run's recipe.yaml and --peer-only. It then names the peer's best drafter,
+for `drafthead eval` to score. --steps shortens the peer's trainings, to find its rate more cheaply.
 
 Trainings are kept in OUTPUT/quality, so the command resumes. It needs the peer: `sh scripts/install-peers.sh python3`.
 """
@@ -17,16 +23,17 @@ import sys
 import time
 from pathlib import Path
 
-import torch
-from cases import join_features, write_target
+from cases import block_shape, join_features, write_target
 from safetensors.torch import save_file
 from steps import HERE, trainer_python
 from tables import print_table
+from worker import Case
 
 from drafthead.cli.terminal import TerminalProgress
 from drafthead.configs.loader import load_recipe
 from drafthead.data.context import build_context
 from drafthead.data.prepare import prepare_data
+from drafthead.errors import InputError
 from drafthead.eval.acceptance.statistics import Gain
 from drafthead.files import digest, write_json
 from drafthead.models.device import training_precision
@@ -36,42 +43,44 @@ from drafthead.train.job import train
 from drafthead.train.sampler import plan_steps
 
 # The large save_every leaves one validation, at the end, as the peer's time includes none.
-OVERRIDES = ["drafter.method=eagle3", "data.features=cached", "train.save_every=1000000", "tracking.wandb=off"]
+OVERRIDES = ["data.features=cached", "train.save_every=1000000", "tracking.wandb=off"]
+BLOCK_METHODS = ("dflash", "dspark")
+METHODS = ("eagle3", *BLOCK_METHODS)
 
 
 def write_peer_case(context, dataset, folder):
-    """Write the training documents and their cached features end to end for the peer, with the plan of its steps.
+    """Write the plan of the steps for the peer, and each of their documents with its cached features.
 
     A document's last token is left out. It has no features, as there is nothing after it to predict.
     """
     recipe = context.recipe
     target = context.target.whole()
-    documents = list(dataset)
-    features = [dataset.batch([index], depth=1).features for index in range(len(dataset))]
-    tensors = {
-        **join_features(features),
-        "tokens": torch.cat([document.tokens[:-1] for document in documents]),
-        "supervised": torch.cat([document.supervised[:-1] for document in documents]),
-        "lengths": torch.tensor(dataset.lengths) - 1,
-        "vocabulary": draft_vocabulary(documents, context.drafter.vocab_size, recipe.drafter.vocab_size),
-    }
+    config = context.drafter
     case = {
         "folder": str(folder),
         "target": write_target(folder / "target", target),
         "depth": recipe.drafter.depth,
         "device": str(target.device),
         "precision": training_precision(recipe.train.precision, target.device),
+        "block": block_shape(config) if config.method in BLOCK_METHODS else None,
     }
-    save_file(tensors, folder / "features.safetensors")
-    write_json(folder / "case.json", {"case": case, "steps": plan_steps(dataset.lengths, recipe.train)})
+    steps = plan_steps(dataset.lengths, recipe.train)
+    for index in sorted(set().union(*steps)):
+        document = dataset[index]
+        features = join_features([dataset.batch([index], depth=1).features], config.taps)
+        tensors = {"tokens": document.tokens[:-1], "supervised": document.supervised[:-1], **features}
+        save_file(tensors, Case(**case).document_file(index))
+    vocabulary = draft_vocabulary(dataset, config.vocab_size, recipe.drafter.vocab_size or config.vocab_size)
+    save_file({"vocabulary": vocabulary}, folder / "features.safetensors")
+    write_json(folder / "plan.json", {"case": case, "steps": steps})
 
 
-def train_peer(folder, rate):
+def train_peer(folder, rate, num_steps):
     """Train the peer at this learning rate, unless that is done, and return its drafter's folder."""
-    output = folder / f"speculators-{rate:g}"
+    output = folder / f"speculators-{rate:g}-{num_steps}-steps"
     if not (output / "cost.json").exists():
         script = HERE / "train_speculators.py"
-        command = [trainer_python("speculators"), script, folder / "case.json", str(rate), output]
+        command = [trainer_python("speculators"), script, folder / "plan.json", str(rate), str(num_steps), output]
         subprocess.run(command, stdout=sys.stderr, check=True)
     return output / "0"  # its checkpointer names the folder after the epoch
 
@@ -107,9 +116,11 @@ def evaluate(drafters, target, prompts):
     return output.get("drafters", [output])  # a single drafter's evaluation is not put in a list
 
 
-def best_peer(recipe, folder, rates):
-    """Train the peer at each rate, print how each does on the validation prompts, and return the best."""
-    drafters = [train_peer(folder, rate) for rate in rates]
+def best_peer(recipe, folder, rates, num_steps):
+    """Train the peer at each rate, and return the best. If there are several, it prints their validation scores."""
+    drafters = [train_peer(folder, rate, num_steps) for rate in rates]
+    if len(drafters) == 1:
+        return drafters[0]
     evaluations = evaluate(drafters, recipe.target.model, Path(recipe.output, "data/validation.jsonl"))
     lengths = [evaluation["acceptance_length"] for evaluation in evaluations]
     rows = [{"Rate": f"{rate:g}", "Validation": f"{length:.3f}"} for rate, length in zip(rates, lengths, strict=True)]
@@ -140,9 +151,17 @@ def parse_args():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("recipe")
     parser.add_argument("overrides", nargs="*")
-    parser.add_argument("--prompts", required=True, help="the prompts of the final table")
+    ending = parser.add_mutually_exclusive_group(required=True)
+    ending.add_argument("--prompts", help="the prompts of the final table")
+    ending.add_argument("--peer-only", action="store_true", help="stop once the peer's drafter is chosen")
+    parser.add_argument("--steps", type=int, help="with --peer-only, train on only so many of the recipe's steps")
     parser.add_argument("--rates", nargs="+", type=float, default=[1e-3, 3e-3, 1e-2], help="the peer's learning rates")
-    return parser.parse_args()
+    args = parser.parse_args()
+    if args.steps is not None and (args.steps < 1 or not args.peer_only):
+        parser.error("--steps takes a positive number, and needs --peer-only. To shorten both, set train.max_steps")
+    if not trainer_python("speculators").exists():
+        parser.error("speculators is not installed: run `sh scripts/install-peers.sh python3`")
+    return args
 
 
 def main():
@@ -150,16 +169,25 @@ def main():
     args = parse_args()
     context = build_context(load_recipe(args.recipe, [*OVERRIDES, *args.overrides]))
     recipe = context.recipe
+    if recipe.drafter.method not in METHODS:
+        raise InputError(
+            f"{recipe.drafter.method} is not compared", f"Set drafter.method to one of {', '.join(METHODS)}."
+        )
     data = prepare_data(context, progress=TerminalProgress())
     settings_digest = digest([context.settings, recipe.model_dump(include={"drafter", "train"})])
     folder = Path(recipe.output, "quality", settings_digest).resolve()
-    if not (folder / "case.json").exists():
+    if not (folder / "plan.json").exists():
         write_peer_case(context, data.train, folder)
 
-    same_tokens = train_ours(recipe, folder / "same-tokens")
-    peer = best_peer(recipe, folder, args.rates)
-    our_cost = read_cost(same_tokens)
+    num_steps = len(plan_steps(data.train.lengths, recipe.train)[: args.steps])
+    peer = best_peer(recipe, folder, args.rates, num_steps)
     peer_cost = read_cost(peer)
+    if args.peer_only:
+        print(f"{peer}: {peer_cost['steps']} steps in {peer_cost['seconds']:.0f} CPU seconds")
+        return
+
+    same_tokens = train_ours(recipe, folder / "same-tokens")
+    our_cost = read_cost(same_tokens)
     steps = int(our_cost["steps"] * peer_cost["seconds"] / our_cost["seconds"])
     same_time = train_ours(recipe.with_value("train.max_steps", steps), folder / f"steps-{steps}")
 
@@ -173,4 +201,7 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except InputError as error:
+        sys.exit(str(error))

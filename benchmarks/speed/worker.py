@@ -26,13 +26,14 @@ class Case:
     """The inputs of a training step, as `cases.py` has written them.
 
     `folder` holds the documents and their features. `target` is a folder with the target's config, embedding, last
-    norm and head.
+    norm and head. `block` is the shape of a block drafter, from `cases.block_shape`, or None for EAGLE-3.
     """
 
-    def __init__(self, folder, target, device, precision, depth):
+    def __init__(self, folder, target, device, precision, depth, block=None):
         self.folder = Path(folder)
         self.target = target
         self.depth = depth
+        self.block = block
         self.device = torch.device(device)
         self.dtype = getattr(torch, precision)
 
@@ -45,6 +46,10 @@ class Case:
         """
         stored = load_file(self.folder / "features.safetensors")
         return {name: tensor.to(self.device, copy=True) for name, tensor in stored.items()}
+
+    def document_file(self, index):
+        """Return the file of one document of a training, whose features together might not fit in memory."""
+        return self.folder / f"document-{index}.safetensors"
 
     def target_weight(self, name):
         """Return the weight of one of the target's modules."""
