@@ -17,7 +17,7 @@ Report = dict[str, Any]
 # What the terminal calls the parts of memory and disk whose JSON keys do not speak for themselves.
 PART_LABELS = {
     "ends": "embedding and head",
-    "gathered": "gathered layers",
+    "gathered": "gathered weights",
     "teacher": "rows of the head",
     "checkpoint": "checkpoint copy",
     "server": "the server's files",
@@ -82,10 +82,11 @@ def _run_lines(report: Report) -> Iterator[str]:
     device = report["device"]
     tokens = report["tokens"]
     with_fsdp = " and FSDP" if report["fsdp"] else ""
+    sharded_drafter = ", and the drafter sharded" if report["shard_drafter"] else ""
     parameters = [f"{name} {_abbreviated(count, COUNT_UNITS)}" for name, count in report["parameters"].items()]
     num_tokens = _abbreviated(tokens["tokens"], COUNT_UNITS)
     yield f"{report['method']} for {report['target']}"
-    yield f"On {device['count']} x {device['name']}, with {_hidden_states_label(report)}{with_fsdp}"
+    yield f"On {device['count']} x {device['name']}, with {_hidden_states_label(report)}{with_fsdp}{sharded_drafter}"
     yield f"Parameters: {', '.join(parameters)}"
     yield "Settings"
     for key, value in report["settings"].items():

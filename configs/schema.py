@@ -146,6 +146,9 @@ class Recipe(Section):
                 "train.joint has the target write at each validation, which a sharded one cannot",
                 "Unset train.fsdp, and save memory with train.activation_checkpointing or target.device_map.",
             )
+        for key in ("train.joint", "train.lora"):
+            if self.train.shard_drafter and self.value(key):
+                raise InputError(f"{key} trains an adapter, which cannot be sharded", "Unset train.shard_drafter.")
         if joint and self.data.validation_samples == 0:
             raise InputError("train.joint measures its drift on validation prompts", "Unset data.validation_samples.")
 

@@ -20,6 +20,7 @@ from drafthead.models.files.tensors import read_tensors, write_tensors
 from drafthead.models.target.lora import Adapter
 from drafthead.run_dir import POSITION_FILE, TRAINING_RECORD
 from drafthead.train.schedule import Extension
+from drafthead.train.shards import sharded_like, snapshot_on_first_rank
 
 OPTIMIZER_FILE = "optimizer.safetensors"
 # A checkpoint that holds any other file is never deleted, as a user has put that there.
@@ -49,7 +50,10 @@ class Description(NamedTuple):
 
 
 class Checkpoints:
-    """The folder of one training's checkpoints. They are written on a thread, while training goes on."""
+    """The folder of one training's checkpoints. They are written on a thread, while training goes on.
+
+    A checkpoint holds whole tensors, so it resumes on any number of ranks, whether they shard the drafter or not.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -95,15 +99,23 @@ class Checkpoints:
         description: Description | None,
         keep: int,
     ) -> None:
-        """Copy the state to the host and start writing it. Afterwards the best and the latest `keep` remain."""
+        """Copy the state to the first rank's host, and start writing it there. All ranks must call this.
+
+        Afterwards the best checkpoint and the latest `keep` remain.
+        """
         self.wait()  # so that the host holds one copy at most
+        ranks.wait()  # a slow disk must not time out the gathers of sharded tensors
+        weights_on_host = snapshot_on_first_rank(weights)
+        optimizer_state = snapshot_on_first_rank(_flat_state(optimizer))
+        if not ranks.is_first():
+            return
         if self._writer is None:
             self._writer = ThreadPoolExecutor(max_workers=1)
         self._pending_write = self._writer.submit(
             self._write,
             position=position.model_copy(),
-            weights=snapshot(weights),
-            optimizer_state=snapshot(_flat_state(optimizer)),
+            weights=weights_on_host,
+            optimizer_state=optimizer_state,
             description=description,
             keep=keep,
         )
@@ -150,7 +162,7 @@ class Checkpoints:
         for name, weight in weights.items():
             if name not in stored or stored[name].shape != weight.shape:
                 raise damaged_file_error(path, f"it has no {name} of this drafter's shape")
-            weight.copy_(stored[name])
+            weight.copy_(sharded_like(stored[name], weight))
 
     def _path(self, step: int) -> Path:
         return self.folder / f"step-{step:08d}"
@@ -206,8 +218,11 @@ def _flat_state(optimizer: torch.optim.Optimizer) -> dict[str, Tensor]:
 
 
 def _load_flat_state(optimizer: torch.optim.Optimizer, tensors: Mapping[str, Tensor]) -> None:
+    weights = [weight for group in optimizer.param_groups for weight in group["params"]]
     state: dict[int, dict[str, Tensor]] = {}
     for key, tensor in tensors.items():
         index, name = key.split(".")
-        state.setdefault(int(index), {})[name] = tensor.clone()  # the tensor maps a file, which will be deleted
+        is_step_count = tensor.ndim == 0
+        placed = tensor if is_step_count else sharded_like(tensor, weights[int(index)])
+        state.setdefault(int(index), {})[name] = placed.clone()  # the tensor maps a file, which will be deleted
     optimizer.load_state_dict(optimizer.state_dict() | {"state": state})

@@ -25,7 +25,7 @@ from drafthead.run_dir import RunFolder, locked
 from drafthead.train import continuation
 from drafthead.train.checkpoints import Checkpoints
 from drafthead.train.initialize import check_coverage
-from drafthead.train.parallelize import place_target, require_placeable
+from drafthead.train.parallelize import place_target, require_placeable, should_shard_drafter
 from drafthead.train.record import updated_record
 from drafthead.train.tracking import Tracking
 from drafthead.train.trainer import Trainer
@@ -36,6 +36,7 @@ ADJUSTABLE_KEYS: dict[str, Any] = {
     "precision": True,
     "compile": True,
     "fsdp": True,
+    "shard_drafter": True,
     "activation_checkpointing": True,
     "save_every": True,
     "keep_checkpoints": True,
@@ -44,7 +45,7 @@ ADJUSTABLE_KEYS: dict[str, Any] = {
 }
 OUT_OF_MEMORY_CURE = (
     "Lower train.micro_batch_tokens, or set train.activation_checkpointing=true, data.features=cached or, "
-    "on several ranks, train.fsdp=true; `drafthead plan` shows what each saves."
+    "on several ranks, train.fsdp=true or train.shard_drafter=true; `drafthead plan` shows what each saves."
 )
 
 
@@ -184,9 +185,12 @@ def fit(
     """Train to the last step, and return the best checkpoint's drafter with the record of how it was made."""
     with explaining_out_of_memory("placing the target", "Use more ranks, or set data.features=cached."):
         place_target(context, data.hidden_states.runs_target, progress)
+    shards_drafter = should_shard_drafter(context, data.hidden_states.runs_target)
+    if shards_drafter:
+        progress.note(f"Sharding the drafter over {ranks.count()} ranks.")
     with (
         explaining_out_of_memory("training", OUT_OF_MEMORY_CURE),
-        Trainer(context, data, build_accelerator(), checkpoints, tracking) as trainer,
+        Trainer(context, data, build_accelerator(), checkpoints, tracking, shards_drafter) as trainer,
     ):
         trainer.run(progress)
         drafter = trainer.result()

@@ -72,7 +72,7 @@ class Objective(torch.nn.Module):
         self.hits: Tensor | None = None
         self.borrowed_head = None
         if drafter.config.borrows_head:
-            self.borrowed_head = self.teacher.weight.float() * self.logit_scale
+            self.borrowed_head = (self.teacher.weight.float() * self.logit_scale).to(self.dtype)
 
     def trained_state(self) -> dict[str, Tensor]:
         """Return what a checkpoint holds. Frozen weights are left out, and made again as they were made at first."""

@@ -5,12 +5,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, distributed, nn
+from torch.distributed.tensor import DTensor
 
 from drafthead.configs.sections.train import TrainSettings
 from drafthead.models import ranks
 from drafthead.models.device import DTYPES, training_precision
 from drafthead.models.drafters.base import Drafter
 from drafthead.train.sampler import share_evenly
+from drafthead.train.shards import sharded_like, whole
 
 ADAMW_BETAS = (0.9, 0.95)
 MUON_RATE = 3.0  # times AdamW's
@@ -54,32 +56,37 @@ class Optimizer(torch.optim.AdamW):
         """Update these matrices by Muon, and clear their gradients so that AdamW passes them over.
 
         Orthogonalizing is nearly all the work, so each rank does it only for its own matrices, and sends the others
-        the updates. Every rank keeps all momenta, so a checkpoint does not depend on the number of ranks.
+        the updates. A momentum lies where its weight does, whichever rank owns the matrix.
         """
         owners = assign_matrices([weight.shape for weight in weights], ranks.count())
-        local_updates: dict[Tensor, Tensor] = {}
+        local_directions: dict[Tensor, Tensor] = {}
         for weight, owner in zip(weights, owners, strict=True):
             assert weight.grad is not None
             state = self.state[weight]
             if not state:
                 state["momentum"] = torch.zeros_like(weight)
-                state["step"] = weight.new_zeros(())  # AdamW expects a step count in every state that it loads
+                # AdamW expects a step count in every state that it loads.
+                state["step"] = torch.zeros((), device=weight.device)
             state["momentum"].lerp_(weight.grad, 1 - MUON_MOMENTUM)
-            if owner == ranks.index():
-                direction = weight.grad.lerp_(state["momentum"], MUON_MOMENTUM)
-                local_updates[weight] = orthogonalized(direction.to(self.muon_dtype)).contiguous()
+            if owner == ranks.index() or isinstance(weight, DTensor):  # every rank has rows of a sharded matrix
+                direction = whole(weight.grad.lerp_(state["momentum"], MUON_MOMENTUM).to(self.muon_dtype))
+                if owner == ranks.index():
+                    local_directions[weight] = direction
             weight.grad = None
-        # Updates are sent in a second loop, as a rank that waited for one could not work on its own.
+        # Nothing is exchanged meanwhile, as a rank that waited for another's matrix could not work on its own.
+        local_updates = {
+            weight: orthogonalized(local_directions.pop(weight)).contiguous() for weight in list(local_directions)
+        }
         for weight, owner in zip(weights, owners, strict=True):
             if owner == ranks.index():
                 update = local_updates.pop(weight)
             else:
-                update = weight.new_empty(weight.shape, dtype=self.muon_dtype)
+                update = torch.empty(weight.shape, dtype=self.muon_dtype, device=weight.device)
             if ranks.count() > 1:
                 distributed.broadcast(update, owner)
             scale = 0.2 * max(weight.shape) ** 0.5  # gives the update the RMS that AdamW's usually has
             weight.mul_(1 - rate * weight_decay)
-            weight.sub_(update, alpha=rate * scale)
+            weight.sub_(sharded_like(update, weight), alpha=rate * scale)
 
 
 def set_learning_rate(optimizer: torch.optim.Optimizer, rate: float) -> None:

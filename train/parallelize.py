@@ -1,4 +1,4 @@
-"""What a rank holds of the target while it trains: none of its layers, a shard of each, or all of them."""
+"""What a rank holds while it trains: none, a shard or all of the target's layers, and a shard or all of the drafter."""
 
 from dataclasses import replace
 
@@ -9,7 +9,7 @@ from drafthead.models.device import launched_for_fsdp
 from drafthead.models.target.batching import PACKED
 from drafthead.models.target.device_map import may_shard
 from drafthead.progress import Progress
-from drafthead.train.plan.memory import needs_sharding
+from drafthead.train.plan.memory import needs_drafter_sharding, needs_sharding
 from drafthead.train.plan.meta_run import Machine, MetaRun
 
 
@@ -19,11 +19,22 @@ def place_target(context: RunContext, runs_target: bool, progress: Progress) -> 
     target = context.target
     if not _needs_layers(context, runs_target):
         target.release()
-    elif ranks.count() > 1 and may_shard(context.recipe) and _should_shard(context):
+    elif ranks.count() > 1 and may_shard(context.recipe) and _should_shard_target(context):
         progress.note(f"Sharding the target's layers over {ranks.count()} ranks.")
         target.shard()
     if runs_target and target.embed_head.device.type == "cuda" and target.loaded().batching is not PACKED:
         progress.note("This target cannot take documents packed, so live features need several passes, and are slower.")
+
+
+def should_shard_drafter(context: RunContext, runs_target: bool) -> bool:
+    """Return whether sharding the drafter is asked for, or is needed beside the target as `place_target` has left it."""
+    requested = context.recipe.train.shard_drafter
+    if ranks.count() == 1 or requested is False:
+        return False
+    if requested:
+        return True
+    run = replace(_outline(context), cached=not runs_target, fsdp=context.target.is_sharded)
+    return any(ranks.gather([needs_drafter_sharding(run)]))  # the ranks' devices may differ
 
 
 def require_placeable(context: RunContext, runs_target: bool) -> None:
@@ -42,10 +53,15 @@ def _needs_layers(context: RunContext, runs_target: bool) -> bool:
     return runs_target or context.recipe.train.joint is not None
 
 
-def _should_shard(context: RunContext) -> bool:
+def _should_shard_target(context: RunContext) -> bool:
     """Return whether sharding is asked for, or is needed by the estimate that `drafthead plan` shows."""
     if context.recipe.train.fsdp or launched_for_fsdp() or context.target.spread:
         return True
-    run = MetaRun.of(context.recipe, context.target.files, Machine.here(ranks.count()))
-    is_needed_here = needs_sharding(replace(run, num_devices=ranks.count()))
-    return any(ranks.gather([is_needed_here]))  # the ranks' devices may differ
+    return any(ranks.gather([needs_sharding(_outline(context))]))  # the ranks' devices may differ
+
+
+def _outline(context: RunContext) -> MetaRun:
+    """Return the run as `drafthead plan` sees it on these ranks."""
+    recipe = context.recipe.with_value("target.device_map", None)  # a plan takes that for a single process
+    run = MetaRun.of(recipe, context.target.files, Machine.here(ranks.count()))
+    return replace(run, num_devices=ranks.count(), shards_drafter=bool(recipe.train.shard_drafter))

@@ -19,7 +19,8 @@ class ThroughputMeter:
 
     def __init__(self, context: RunContext, objective: Objective, depth: int, runs_target: bool) -> None:
         """Start counting for a training of `depth` depths. With `runs_target`, the target's passes count too."""
-        self._objective = objective
+        self._drafter = objective.drafter
+        self._teacher_shape = objective.teacher.weight.shape
         self._depth = depth
         self._runs_target = runs_target
         self._is_joint = context.recipe.train.joint is not None
@@ -34,8 +35,8 @@ class ThroughputMeter:
         num_tokens = sum(lengths)
         mean_length = sum(length**2 for length in lengths) / num_tokens  # of the document that a token lies in
         text = Text(rows=num_tokens, anchors=num_anchors, length=mean_length)
-        loss_vocab_size, target_width = self._objective.teacher.weight.shape
-        self._flops += drafter_flops(self._objective.drafter, self._depth, loss_vocab_size, target_width, text)
+        loss_vocab_size, target_width = self._teacher_shape
+        self._flops += drafter_flops(self._drafter, self._depth, loss_vocab_size, target_width, text)
         if self._target_size:
             self._flops += target_flops(self._target_size, text, live=self._runs_target, joint=self._is_joint)
         self._tokens += num_tokens

@@ -31,6 +31,8 @@ from drafthead.train.optimizer import Optimizer, set_learning_rate
 from drafthead.train.record import Recorder, Score
 from drafthead.train.sampler import micro_batch_tokens, plan_steps, split_into_micro_batches
 from drafthead.train.schedule import Schedule
+from drafthead.train.sharding import DrafterSharding
+from drafthead.train.shards import local_part, whole
 from drafthead.train.target import TrainingTarget
 from drafthead.train.throughput import ThroughputMeter
 from drafthead.train.tracking import Tracking
@@ -47,6 +49,14 @@ class MicroBatch(NamedTuple):
     is_filler: bool  # it runs only because the other ranks wait for this one, and adds nothing to the loss
 
 
+class Piece(NamedTuple):
+    """The part of a micro-batch that takes one forward and backward pass."""
+
+    batch: Batch
+    noisy_batch: Batch
+    is_filler: bool  # likewise
+
+
 class Trainer:
     """Trains one drafter on prepared data, with validation, checkpoints and logging.
 
@@ -60,7 +70,9 @@ class Trainer:
         accelerator: Accelerator,
         checkpoints: Checkpoints,
         tracking: Tracking,
+        shards_drafter: bool = False,
     ) -> None:
+        """Set the training up. With `shards_drafter`, `drafter` has its weights again only once `run` has ended."""
         recipe = context.recipe.with_method_defaults()
         self.data = data
         self.accelerator = accelerator
@@ -83,13 +95,15 @@ class Trainer:
         self.objective = Objective(
             self.drafter, self.target, context.target.embed_head.teacher, loss_vocab, self.settings
         )
-        optimizer = Optimizer(self.drafter, self.target.parameters(), self.settings)
-        # Each weight stays where it is: under a device map, those of an adapter lie beside their layers.
-        self.distributed_objective, self.optimizer = accelerator.prepare(
-            self.objective, optimizer, device_placement=[False, False]
-        )
-        self.weights = self.objective.trained_state()
         self._meter = ThroughputMeter(context, self.objective, self.unroll_depth, data.hidden_states.runs_target)
+        self._sharding = DrafterSharding(self.objective) if shards_drafter else None
+        self.optimizer = Optimizer(self.objective.drafter, self.target.parameters(), self.settings)
+        self.distributed_objective = self.objective
+        if not self._sharding:
+            # Each weight stays where it is: under a device map, those of an adapter lie beside their layers.
+            self.distributed_objective, self.optimizer = accelerator.prepare(
+                self.objective, self.optimizer, device_placement=[False, False]
+            )
         self._cleanup = ExitStack()
 
     def __enter__(self) -> Self:
@@ -144,7 +158,10 @@ class Trainer:
             if stop_signal := _signal_of_any_rank(pending_signal.number):  # it came during the last save
                 raise Stopped(stop_signal, "The last step is saved")
 
-        self.checkpoints.load_weights(self.weights, position.best_step)
+        self.checkpoints.load_weights(self.objective.trained_state(), position.best_step)
+        if self._sharding:
+            self._sharding.gather()
+            self._sharding = None
         if self._drafter_lora:
             self._drafter_lora.merge_and_unload()
         return position
@@ -161,7 +178,8 @@ class Trainer:
         """Validate the current weights. All ranks must call this, and all get the result."""
 
         def local_validation() -> Validation:
-            return validate(self.objective, self.target.validation_batches(self.depth, self.micro_batch_tokens))
+            with self._sharding.gathered() if self._sharding else nullcontext():
+                return validate(self.objective, self.target.validation_batches(self.depth, self.micro_batch_tokens))
 
         # Validation is too short to repay compiling for it.
         with torch.compiler.set_stance("force_eager") if self.settings.compile else nullcontext():
@@ -181,7 +199,7 @@ class Trainer:
             raise
 
     def _resume(self, progress: Progress) -> None:
-        position = self.checkpoints.resume(self.weights, self.optimizer)
+        position = self.checkpoints.resume(self.objective.trained_state(), self.optimizer)
         self.position = position
         if ranks.is_first():
             self.checkpoints.save_frozen(self.objective.frozen_state())
@@ -245,7 +263,7 @@ class Trainer:
             loss_sums = self._accumulate_gradients(documents, batches, loss_scales)
         finally:
             self.objective.hits = None
-        gradient_norm = self.accelerator.clip_grad_norm_(self.objective.parameters(), self.settings.clip)
+        gradient_norm = whole(self.accelerator.clip_grad_norm_(self.objective.parameters(), self.settings.clip))
         rate = self.schedule.learning_rate(self.position.step)
         set_learning_rate(self.optimizer, rate)
         self.optimizer.step()
@@ -295,10 +313,10 @@ class Trainer:
         loss_sums = torch.zeros_like(scales)
         micro_batches = self._micro_batches(documents)
         for batch_number, micro_batch in enumerate(micro_batches, start=1):
-            weight = 0 if micro_batch.is_filler else 1
-            pieces = self._pieces(self._fetch(lambda: next(batches), self.position.step - 1), micro_batch.documents)
-            for piece_number, (piece, noisy_piece) in enumerate(pieces, start=1):
-                # The ranks exchange gradients only in the step's last backward pass.
+            pieces = self._pieces(self._fetch(lambda: next(batches), self.position.step - 1), micro_batch)
+            for piece_number, (piece, noisy_piece, is_filler) in enumerate(pieces, start=1):
+                weight = 0 if is_filler else 1
+                # Unless the drafter is sharded, the ranks exchange gradients only in the step's last backward pass.
                 is_last = batch_number == len(micro_batches) and piece_number == len(pieces)
                 with nullcontext() if is_last else accelerator.no_sync(self.distributed_objective):
                     loss, piece_sums = self.distributed_objective(piece, scales * weight, noisy_piece, fraction_done)
@@ -306,12 +324,17 @@ class Trainer:
                 loss_sums += piece_sums * weight
         return loss_sums
 
-    def _pieces(self, batch: Batch, documents: Sequence[int]) -> list[tuple[Batch, Batch]]:
-        """Sample a micro-batch's anchors, and cut it into forward passes. Return each without and with noise."""
-        seeds = [self._document_seed(self.position.step, index) for index in documents]
+    def _pieces(self, batch: Batch, micro_batch: MicroBatch) -> list[Piece]:
+        """Sample a micro-batch's anchors, and cut it into forward passes."""
+        seeds = [self._document_seed(self.position.step, index) for index in micro_batch.documents]
         batch = self.objective.with_sampled_anchors(batch, seeds)
         noisy_batch = with_noise(batch, self.settings.feature_noise or 0, seeds)
-        return list(zip(self.objective.pieces(batch), self.objective.pieces(noisy_batch), strict=True))
+        pairs = zip(self.objective.pieces(batch), self.objective.pieces(noisy_batch), strict=True)
+        pieces = [Piece(piece, noisy_piece, micro_batch.is_filler) for piece, noisy_piece in pairs]
+        if self._sharding:  # every pass gathers weights from all ranks, so all must make as many
+            num_fillers = max(ranks.gather([len(pieces)])) - len(pieces)
+            pieces += [pieces[0]._replace(is_filler=True)] * num_fillers
+        return pieces
 
     def _require_learning(self) -> None:
         if not self.position.has_learnt:
@@ -367,14 +390,14 @@ class Trainer:
     def _save(self, wait: bool) -> None:
         """Start writing a checkpoint of this step. With `wait`, return only once it is on the disk."""
         # The loss would show weights that are not finite only a step later, when they had replaced a good checkpoint.
-        are_finite = [weight.isfinite().all().to(self.accelerator.device) for weight in self.weights.values()]
-        if not torch.stack(are_finite).all():
+        weights = self.objective.trained_state()
+        are_finite = [local_part(weight).isfinite().all().to(self.accelerator.device) for weight in weights.values()]
+        if not all(ranks.gather([bool(torch.stack(are_finite).all())])):
             raise _not_finite_error("The weights are", self.position.step)
-        if ranks.is_first():
-            keep = self.settings.keep_checkpoints
-            self.checkpoints.save(self.position, self.weights, self.optimizer, self._description(), keep)
-            if wait:
-                self.checkpoints.wait()
+        description = self._description() if ranks.is_first() else None
+        self.checkpoints.save(self.position, weights, self.optimizer, description, self.settings.keep_checkpoints)
+        if wait:
+            self.checkpoints.wait()
         ranks.wait()
 
     def _description(self) -> Description | None:

@@ -40,7 +40,8 @@ def validate(objective: Objective, batches: Iterable[Batch]) -> Validation:
     """Return the replayed rounds and the losses of these batches, from one unroll of each."""
     result = Validation(rounds=[], loss_sums=[], label_counts=[])
     for batch in batches:
-        states = objective.drafter.unroll(batch)
+        # In pieces, as all anchors are scored, which may be many times those that a step samples.
+        states = torch.cat([objective.drafter.unroll(piece) for piece in objective.pieces(batch)])
         result.rounds.extend(replay(objective.drafter, batch, states))
         result.loss_sums.append(objective.summed_losses(batch, states).tolist())
         result.label_counts.append(batch.valid.sum(0).tolist())

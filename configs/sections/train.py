@@ -109,6 +109,9 @@ class TrainSettings(Section):
     fsdp: bool | None = None
     """[Shard the target's layers](hardware.md#a-target-that-does-not-fit) over the ranks. Default: on if it is needed,
     or the launcher's config has it."""
+    shard_drafter: bool | None = None
+    """[Shard the drafter's weights, gradients and optimiser state](hardware.md#a-drafter-that-does-not-fit) over the
+    ranks. Default: on if it is needed."""
     activation_checkpointing: bool = False
     """Recompute layers in the backward pass: the drafter's, and a jointly trained target's."""
     save_every: Count = 200

@@ -239,6 +239,13 @@ class Drafter(nn.Module, ABC):
         """Return the parts of `unroll` that train.compile compiles. They take only tensors, so they compile once."""
         return []
 
+    def shardable_layers(self) -> list[nn.Module]:
+        """Return the modules that train.shard_drafter gathers one at a time. All other weights are gathered at once.
+
+        Every `unroll` must call each of them exactly once, and nothing else may read their weights.
+        """
+        return []
+
     def lora_model(self) -> PreTrainedModel:
         """Return the model that train.lora puts its adapter on. A method that takes that key must override this."""
         raise NotImplementedError(f"{self.config.method} has no model for an adapter.")

@@ -121,6 +121,9 @@ class DFlash(FusingDrafter):
     def recomputable(self) -> list[Part]:
         return [(layer, "forward") for layer in self.layers]
 
+    def shardable_layers(self) -> list[nn.Module]:
+        return list(self.layers)
+
     def fusable(self) -> list[Part]:
         parts: list[Part] = []
         for layer in self.layers:

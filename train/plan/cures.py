@@ -34,6 +34,8 @@ def memory_cures(run: MetaRun, stage_memory: StageMemory) -> list[str]:
 
 
 def _kinds_of_change(run: MetaRun, is_training: bool) -> Iterator[Alternatives]:
+    if is_training and run.machine.is_cuda:
+        yield _with_sharded_drafter(run)
     if run.served:  # it holds none of the target's layers, which is all that the other changes save
         return
     recipe = run.recipe
@@ -53,10 +55,17 @@ def _kinds_of_change(run: MetaRun, is_training: bool) -> Iterator[Alternatives]:
         return
     if is_training and run.can_shard:
         sharded = replace(_with_target_settings(run, device_map=None), fsdp=True)
-        yield {f"train.fsdp=true on {count} devices": replace(sharded, num_devices=count) for count in DEVICE_COUNTS}
-    spread = _with_target_settings(run, device_map="auto")
+        alone = {f"train.fsdp=true on {count} devices": replace(sharded, num_devices=count) for count in DEVICE_COUNTS}
+        both = _with_sharded_drafter(sharded)
+        yield alone | {f"train.fsdp=true {description}": changed for description, changed in both.items()}
+    spread = replace(_with_target_settings(run, device_map="auto"), shards_drafter=False)
     counts = [count for count in DEVICE_COUNTS if count <= DEVICES_PER_MACHINE]
     yield {f"target.device_map=auto on {count} devices": replace(spread, num_devices=count) for count in counts}
+
+
+def _with_sharded_drafter(run: MetaRun) -> Alternatives:
+    runs = [replace(run, num_devices=count, shards_drafter=True) for count in DEVICE_COUNTS]
+    return {f"train.shard_drafter=true on {each.num_devices} devices": each for each in runs if each.can_shard_drafter}
 
 
 def _with_server(run: MetaRun) -> Alternatives:

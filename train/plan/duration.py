@@ -145,7 +145,8 @@ def training_duration(run: MetaRun, speeds: Speeds) -> Duration:
     if data_sheet is None:
         return Duration(flops, {})
     flops_per_second = UTILIZATION * data_sheet.flops
-    update_seconds = run.num_steps * run.trained.total * UPDATE_BYTES / (BANDWIDTH_SHARE * data_sheet.bandwidth)
+    update_bytes = run.num_steps * run.trained.total * UPDATE_BYTES / run.drafter_split
+    update_seconds = update_bytes / (BANDWIDTH_SHARE * data_sheet.bandwidth)
     seconds = {
         "target": flops_of_target / flops_per_second / run.num_ranks,
         "drafter": flops_of_drafter / flops_per_second / run.num_ranks,

@@ -33,7 +33,13 @@ from drafthead.train.plan.duration import (
     streaming_seconds,
     training_duration,
 )
-from drafthead.train.plan.memory import data_memory, needs_sharding, streamed_bytes, training_memory
+from drafthead.train.plan.memory import (
+    data_memory,
+    needs_drafter_sharding,
+    needs_sharding,
+    streamed_bytes,
+    training_memory,
+)
 from drafthead.train.plan.meta_run import Machine, MetaRun
 from drafthead.train.plan.server import PlannedServer
 
@@ -77,7 +83,7 @@ def estimate(
     other_disk = free_bytes_of_other_disk(recipe)
     speeds = _assumed_speeds(run, disk_speed or DEFAULT_DISK_SPEED)
     run = replace(run, cached=_would_cache(run, free_bytes if other_disk is None else other_disk, speeds))
-    run = replace(run, fsdp=_would_shard(run))
+    run = _with_sharding(run)
     stages = {
         "data": _stage_report(run, data_memory, data_duration(run, speeds)),
         "training": _stage_report(run, training_memory, training_duration(run, speeds)),
@@ -91,6 +97,7 @@ def estimate(
         "device": {"name": machine.name, "count": devices, "bytes": round(machine.memory)},
         "features": _features(run),
         "fsdp": run.fsdp,
+        "shard_drafter": run.shards_drafter,
         "parameters": _parameters_report(run),
         "tokens": _tokens_report(run),
         "stages": stages,
@@ -141,7 +148,16 @@ def _would_cache(run: MetaRun, free_bytes: int, speeds: Speeds) -> bool:
     return cost.is_faster(speeds) if cost.needs_speeds else cost.saves_passes
 
 
-def _would_shard(run: MetaRun) -> bool:
+def _with_sharding(run: MetaRun) -> MetaRun:
+    """Return the run with what it would shard. Unasked, it shards the drafter only if the target's is not enough."""
+    requested = run.recipe.train.shard_drafter
+    run = replace(run, shards_drafter=bool(requested))
+    run = replace(run, fsdp=_would_shard_target(run))
+    is_wanted = needs_drafter_sharding(run) if requested is None else requested
+    return replace(run, shards_drafter=is_wanted and run.can_shard_drafter)
+
+
+def _would_shard_target(run: MetaRun) -> bool:
     requested = run.recipe.train.fsdp
     if requested is None:
         return needs_sharding(run)

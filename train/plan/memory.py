@@ -31,15 +31,28 @@ LOGIT_COPIES = 6  # of a chunk, at most. The plain loss needs half, as it works 
 BytesByPart = dict[str, float]
 
 
-# Where the target's weights lie.
+# Where the weights lie.
 
 
 def needs_sharding(run: MetaRun) -> bool:
     """Return whether the ranks can shard the target, and training would not fit with a whole copy on each."""
     if run.num_ranks == 1 or not run.can_shard:
         return False
-    unsharded_bytes = sum(training_memory(replace(run, fsdp=False)).values())
-    return is_spread(run) or unsharded_bytes > USABLE_MEMORY_SHARE * run.machine.memory
+    return is_spread(run) or _training_bytes(replace(run, fsdp=False)) > USABLE_MEMORY_SHARE * run.machine.memory
+
+
+def needs_drafter_sharding(run: MetaRun) -> bool:
+    """Return whether training would not fit with the whole drafter on each rank, and sharding it would take less."""
+    if not run.can_shard_drafter:
+        return False
+    unsharded_bytes = _training_bytes(replace(run, shards_drafter=False))
+    if unsharded_bytes <= USABLE_MEMORY_SHARE * run.machine.memory:
+        return False
+    return _training_bytes(replace(run, shards_drafter=True)) < unsharded_bytes
+
+
+def _training_bytes(run: MetaRun) -> float:
+    return sum(training_memory(run).values())
 
 
 def is_spread(run: MetaRun) -> bool:
@@ -188,13 +201,15 @@ def _share_of_data(run: MetaRun, num_shards: int) -> float:
 
 
 def training_memory(run: MetaRun) -> BytesByPart:
-    """Return the peak of the training stage: that of a step, of setting the first weights, or of loading the target."""
-    if not _holds_layers(run):
-        resident = _resident(run, layer_split=math.inf)
-        return _largest(resident | _during_step(run), resident | _while_initializing(run))
-    layer_split = _training_split(run)
+    """Return the peak of the training stage: that of a step, or of what is done before or between the steps."""
+    layer_split = _training_split(run) if _holds_layers(run) else math.inf
     resident = _resident(run, layer_split)
-    return _largest(resident | _during_step(run), resident | _while_initializing(run), _while_loading(run, layer_split))
+    candidates = [resident | _during_step(run), resident | _while_initializing(run)]
+    if run.shards_drafter:
+        candidates.append(resident | _while_validating_gathered(run))
+    if _holds_layers(run):
+        candidates.append(_while_loading(run, layer_split))
+    return _largest(*candidates)
 
 
 def streamed_bytes(run: MetaRun) -> int:
@@ -212,12 +227,11 @@ def _during_step(run: MetaRun) -> BytesByPart:
     load = _largest_micro_batch(run)
     autocast_copy = BFLOAT16_BYTES * run.drafter_weights if run.uses_autocast else 0
     parts: BytesByPart = {
-        "drafter": _master_weight_bytes(run) + autocast_copy,
+        "drafter": _master_weight_bytes(run) / run.drafter_split + autocast_copy,
         "gradients": _gradient_bytes(run),
-        "optimizer": FLOAT32_BYTES * run.trained.moments,
+        "optimizer": FLOAT32_BYTES * run.trained.moments / run.drafter_split,
+        "gathered": _gathered_target_bytes(run) + _gathered_drafter_bytes(run),
     }
-    if run.fsdp:  # one layer computes, while the next is fetched and copied
-        parts["gathered"] = 3 * _all_layers_bytes(run) / run.target_size.layers
     parts["teacher"] = _teacher_bytes(run)
     parts["features"] = _batch_hidden_state_bytes(run, load)
     parts["activations"] = _autograd_bytes(run, load) + _live_pass_bytes(run, load)
@@ -226,6 +240,36 @@ def _during_step(run: MetaRun) -> BytesByPart:
         parts["features"] += streamed_bytes(run)
         parts["checkpoint"] = FLOAT32_BYTES * (run.trained.total + run.trained.moments)
     return parts
+
+
+def _gathered_target_bytes(run: MetaRun) -> float:
+    """Return what a sharded target has whole: one layer computes, while the next is fetched and copied."""
+    return 3 * _all_layers_bytes(run) / run.target_size.layers if run.fsdp else 0
+
+
+def _gathered_drafter_bytes(run: MetaRun) -> float:
+    """Return what a sharded drafter has whole in a backward pass.
+
+    The weights outside its layers stay, with their gradients. Beside them are either the buffer in which those are
+    exchanged, or four layers: one with its gradient, the next one's weights, and the last one's gradient.
+    """
+    if not run.shards_drafter:
+        return 0
+    layers = [sum(weight.numel() for weight in layer.parameters()) for layer in run.drafter.shardable_layers()]
+    others = run.drafter_weights - sum(layers)
+    return FLOAT32_BYTES * (2 * others + max(others, 4 * max(layers, default=0)))
+
+
+def _while_validating_gathered(run: MetaRun) -> BytesByPart:
+    """Return what a sharded drafter's validation takes: all its weights, but no gradients and few activations."""
+    parts = _during_step(run)
+    load = _largest_micro_batch(run)
+    return parts | {
+        "drafter": _master_weight_bytes(run) / run.drafter_split,
+        "gradients": 0,
+        "gathered": _gathered_target_bytes(run) + _master_weight_bytes(run),
+        "activations": _autograd_bytes(run, load._replace(checkpointing=True)) + _live_pass_bytes(run, load),
+    }
 
 
 def _while_initializing(run: MetaRun) -> BytesByPart:
@@ -270,9 +314,9 @@ def _loss_head_bytes(run: MetaRun) -> int:
     return FLOAT32_BYTES * run.loss_vocab_size * run.drafter.config.hidden_size
 
 
-def _gradient_bytes(run: MetaRun) -> int:
-    num_copies = 2 if run.num_ranks > 1 else 1  # DDP keeps a copy of all gradients
-    size = num_copies * FLOAT32_BYTES * run.trained.total
+def _gradient_bytes(run: MetaRun) -> float:
+    num_copies = 2 if run.num_ranks > 1 and not run.shards_drafter else 1  # DDP keeps a copy of all gradients
+    size = num_copies * FLOAT32_BYTES * run.trained.total / run.drafter_split
     heads = {run.drafter.head(depth_index) for depth_index in range(run.unroll_depth)}
     head_weights = sum(head.numel() for head in heads if head.requires_grad)
     # A micro-batch's share of a head's gradient is formed apart, and under autocast so is each chunk's.
@@ -288,8 +332,8 @@ def _teacher_bytes(run: MetaRun) -> int:
     size = 0
     if run.loss_vocab_size < run.files.facts.vocab_size:
         size += run.loss_vocab_size * run.target_size.width * run.value_bytes
-    if run.drafter.config.borrows_head:
-        size += _loss_head_bytes(run)
+    if run.drafter.config.borrows_head:  # in the training's precision
+        size += _loss_head_bytes(run) // (2 if run.uses_autocast else 1)
     return size
 
 

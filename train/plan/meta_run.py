@@ -37,6 +37,7 @@ from drafthead.models.target.widening import stays_quantized, stays_quantized_he
 from drafthead.run_dir import RunFolder
 from drafthead.train.optimizer import Optimizer
 from drafthead.train.plan.workload import Workload, measure_workload, read_limit
+from drafthead.train.sharding import is_shardable
 from drafthead.train.warm_start import recipe_for_start
 
 # Compute capabilities. Of the listed GPUs, only the A100 is too old for FP8.
@@ -102,7 +103,8 @@ class MetaRun:
     num_devices: int = 1
     accelerator: Hardware | None = None  # that the plan was asked for, beyond the recipe's
     cached: bool = False  # whether hidden states are read from the disk
-    fsdp: bool = False
+    fsdp: bool = False  # whether the target's layers are sharded
+    shards_drafter: bool = False
 
     @staticmethod
     def of(recipe: Recipe, files: TargetFiles, machine: Machine, reply_tokens: int | None = None) -> "MetaRun":
@@ -185,6 +187,17 @@ class MetaRun:
     def can_shard(self) -> bool:
         """Whether training runs the target's layers in a form that FSDP can shard."""
         return not (self.cached or self.served or self.recipe.train.joint or self.recipe.target.quantization)
+
+    @property
+    def can_shard_drafter(self) -> bool:
+        """Whether there are ranks to share the drafter, and it is trained in a way that allows that."""
+        train = self.recipe.train
+        return self.num_ranks > 1 and not (train.joint or train.lora) and is_shardable(self.drafter)
+
+    @property
+    def drafter_split(self) -> int:
+        """The number of ranks that share one copy of the drafter's weights, gradients and optimizer state."""
+        return self.num_ranks if self.shards_drafter else 1
 
     @property
     def writes_replies(self) -> bool:
