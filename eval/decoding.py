@@ -61,10 +61,12 @@ def decode(
         round_tree = tree.cut(request.max_new_tokens - num_written - 1)
         drafts = []
         if round_tree.paths:
+            # An engine drafts the whole block even where the reply must end sooner, and a shorter one would differ.
+            proposed_tree = tree if drafter.config.depths_interact else round_tree
             unread_tokens = torch.tensor(text[-len(features.final) - 1 :], device=features.final.device)
             with torch.no_grad():
                 drafter.extend(drafter_state, unread_tokens, features)
-                drafts = drafter.propose(drafter_state, round_tree, rule.choose_drafts)
+                drafts = drafter.propose(drafter_state, proposed_tree, rule.choose_drafts)[: len(round_tree)]
 
         num_cached = len(text) - 1
         features = _run_target(target, [text[-1], *drafts], round_tree, taps, target_cache, num_cached)
@@ -147,7 +149,7 @@ class Rejection(Matching):
         p = target_probs(logits, self.settings)
         q = torch.zeros_like(p)  # the last row stays empty: after all drafts, the target draws from p itself
         if drafts:
-            q[:-1, self.vocabulary] = torch.cat(self.round_probs)
+            q[:-1, self.vocabulary] = torch.cat(self.round_probs[: len(drafts)])
         self.round_probs.clear()
         num_accepted = 0
         for draft in drafts:

@@ -95,7 +95,11 @@ def compare(
     _note_left_out(progress, len(prompts) - len(distinct_prompts), "prompt", "the same as an earlier one")
 
     trees_by_drafter = scorer.search_trees(distinct_prompts)
-    tables_by_drafter = scorer.tabulate(distinct_prompts, task_name="Evaluating")
+    depths = [
+        scorer.scored_depths(network, trees.values())
+        for network, trees in zip(scorer.networks, trees_by_drafter, strict=True)
+    ]
+    tables_by_drafter = scorer.tabulate(distinct_prompts, depths, task_name="Evaluating")
     all_turns = [table.turn for table in tables_by_drafter[0]]
     answered_prompts = _answered_prompts(scorer, distinct_prompts, all_turns)
     num_skipped = len(distinct_prompts) - len(answered_prompts)
@@ -207,6 +211,7 @@ def _evaluation(
         trained_on_prompts=None if was_trained_on is None else sum(was_trained_on),
         trained_tokens=training.supervised_tokens if training else None,
         trained_depth=config.depth,
+        depths_interact=config.depths_interact,
         trained_length=training.longest_sample if training else None,
         longest_context=max(len(turn.request.prompt) + len(turn.reply) for turn in turns),
         drift=drafter.drift,
@@ -220,7 +225,7 @@ def _evaluation(
 def _scores(scorer: Scorer, result: _DrafterReplies, baseline: _DrafterReplies | None) -> Scores:
     """Return the headline score, and those of every chain, every searched tree and n-gram lookup."""
     network = result.drafter.network
-    depths = range(1, scorer.max_scored_depth(network) + 1)
+    depths = scorer.scored_depths(network).chains
     chain_rounds = {depth: group_by_prompt(walk_chain(result.tables, depth)) for depth in depths}
     distinct_trees = dict.fromkeys(result.trees.values())  # two budgets may give the same tree
     headline = summarize(result.headline_rounds, scorer.headline_tree(result.trees).depth)

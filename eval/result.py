@@ -107,6 +107,7 @@ class Evaluation(Scores, frozen=True):
     trained_on_prompts: int | None  # how many of these prompts it was trained on; None if that is unknown
     trained_tokens: int | None  # None for someone else's drafter
     trained_depth: int
+    depths_interact: bool = False  # a shallower chain is not the start of a deeper one, and has a pass of its own
     trained_length: int | None
     longest_context: int
     drift: Drift | None = None  # after joint training; `target` then names the model without the adapter

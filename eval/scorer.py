@@ -1,6 +1,6 @@
 """Run drafters over the replies of the target that they share, by replay or by real speculative decoding."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 from drafthead.configs.defaults import evaluation_length
@@ -14,7 +14,7 @@ from drafthead.data.splits.lengths import begins_with_thinking
 from drafthead.data.states_server.remote_target import AnyTarget, require_loaded
 from drafthead.errors import InputError
 from drafthead.eval.acceptance.breakdown import ReplyRounds
-from drafthead.eval.acceptance.rank_tables import RankTable, tabulate
+from drafthead.eval.acceptance.rank_tables import Depths, RankTable, tabulate
 from drafthead.eval.acceptance.tree_search import best_packed_tree, best_tree, count_paths
 from drafthead.eval.decoding import decode, require_decodable
 from drafthead.eval.references import ReferenceWriter, ReplyStore, Turn
@@ -101,15 +101,19 @@ class Scorer:
         """Return what the headline score drafts: the tree that the options ask for, or else a chain."""
         return trees[self.options.tree] if self.options.tree else Tree.chain(self.depth)
 
-    def tabulate(
-        self, prompts: Sequence[Conversation], *, task_name: str, greedy: bool = False
-    ) -> list[list[RankTable]]:
-        """Return, for each drafter, the rank table of every reply. The ranks share the work, and each gets all tables.
+    def scored_depths(self, drafter: Drafter, trees: Iterable[Tree] = ()) -> Depths:
+        """Return the depths of all the chains that are scored for this drafter, and those of these trees."""
+        return Depths(chains=range(1, self.max_scored_depth(drafter) + 1), trees={tree.depth for tree in trees})
 
-        With `greedy`, no drafts are sampled whatever the options say.
+    def tabulate(
+        self, prompts: Sequence[Conversation], depths: Sequence[Depths], *, task_name: str
+    ) -> list[list[RankTable]]:
+        """Return, for each drafter and its `depths`, the rank table of every reply.
+
+        The ranks share the work, and each gets all tables.
         """
         try:
-            tables_by_turn = ranks.failing_together(lambda: self._tabulate_share(prompts, task_name, greedy))
+            tables_by_turn = ranks.failing_together(lambda: self._tabulate_share(prompts, depths, task_name))
         except InputError:  # A server has failed, and the first rank is to save every rank's replies.
             self._share_replies()
             raise
@@ -125,7 +129,11 @@ class Scorer:
         if not any(search.sizes for search in searches):
             return [{} for _ in self.networks]
         if prompts := _without_repeats_of(scored_prompts, options.tree_prompts)[:MAX_SEARCH_PROMPTS]:
-            tables_by_drafter = self.tabulate(prompts, task_name="Searching trees", greedy=True)
+            depths = [
+                Depths(trees=[self.max_scored_depth(drafter)] if search.sizes else [])
+                for drafter, search in zip(self.networks, searches, strict=True)
+            ]
+            tables_by_drafter = self.tabulate(prompts, depths, task_name="Searching trees")
             if any(tables_by_drafter):
                 return [_best_trees(search, tables) for search, tables in zip(searches, tables_by_drafter, strict=True)]
 
@@ -173,7 +181,9 @@ class Scorer:
                 subject = "a tree" if self.options.tree else drafter.config.method
                 self.progress.note(f"No engine samples the drafts of {subject}, so they are greedy.")
 
-    def _tabulate_share(self, prompts: Sequence[Conversation], task_name: str, greedy: bool) -> list[list[RankTable]]:
+    def _tabulate_share(
+        self, prompts: Sequence[Conversation], depths: Sequence[Depths], task_name: str
+    ) -> list[list[RankTable]]:
         """Return, for each turn of this rank's prompts, a table for each drafter."""
         max_turns = self.options.turns
         local_prompts = ranks.share(list(enumerate(prompts)))
@@ -181,16 +191,19 @@ class Scorer:
         tables_by_turn = []
         with self.progress.task(task_name, num_turns) as advance:
             for turn, features in self.references.turns(local_prompts, max_turns, lambda done: advance(done, "")):
-                tables_by_turn.append([self._tabulate(drafter, turn, features, greedy) for drafter in self.networks])
+                tables_by_turn.append(self._tabulate_turn(turn, features, depths))
         return tables_by_turn
 
     def _share_replies(self) -> None:
         store = self.references.store
         store.replies |= dict(ranks.gather(list(store.replies.items())))
 
-    def _tabulate(self, drafter: Drafter, turn: Turn, features: Features, greedy: bool) -> RankTable:
-        sampling = self.generation if self.samples_drafts(drafter) and not greedy else None
-        return tabulate(self.target, drafter, turn, features, self.max_scored_depth(drafter), sampling)
+    def _tabulate_turn(self, turn: Turn, features: Features, depths: Sequence[Depths]) -> list[RankTable]:
+        tables = []
+        for drafter, drafter_depths in zip(self.networks, depths, strict=True):
+            sampling = self.generation if self.samples_drafts(drafter) else None
+            tables.append(tabulate(self.target, drafter, turn, features, drafter_depths, sampling))
+        return tables
 
     def _decode_turn(self, target: Target, drafter: Drafter, turn: Turn, tree: Tree) -> ReplyRounds:
         prefill_tokens, *tokens_by_round = decode(
@@ -221,7 +234,7 @@ def _without_repeats_of(excluded: Sequence[Conversation], prompts: Sequence[Conv
 
 
 def _best_trees(search: TreeSearch, tables: Sequence[RankTable]) -> TreesByBudget:
-    """Return the best tree for each number of nodes."""
-    counts = count_paths(anchor_ranks for table in tables for anchor_ranks in table.ranks)
+    """Return the best tree for each number of nodes, from tables that hold the ranks of the deepest round."""
+    counts = count_paths(row for table in tables for ranks in table.ranks.values() for row in ranks)
     best = best_packed_tree if search.packed else best_tree
     return {nodes: best(counts, nodes) for nodes in search.sizes}

@@ -21,7 +21,7 @@ from drafthead.models.decoding.tree import RANKS
 from drafthead.models.drafters.base import Drafter
 from drafthead.models.target.embed_head import Teacher
 
-# The rank of a token outside the draft vocabulary, past the reply's end, or after one that no tree holds.
+# The rank of a token that the drafter cannot propose, that is past the reply's end, or that no round reaches.
 NEVER = 2**30
 CHUNK_LOGITS = 2**23
 
@@ -31,10 +31,10 @@ Rounds = list[int]  # the number of drafts accepted in each verification
 def replay(drafter: Drafter, batch: Batch, states: Tensor | None = None) -> list[Rounds]:
     """Return the rounds of a greedy chain in each document, with all of its replies together.
 
-    Training validates with this. An evaluation keeps the `rank_table` instead, to walk it for every depth and tree.
+    Training validates with this. An evaluation keeps tables instead, to walk them for every depth and tree.
     `states` is the drafter's unroll of the batch, if that is at hand.
     """
-    leading_hits = count_leading_hits(rank_table(drafter, batch, states) == 0)
+    leading_hits = count_leading_hits(rank_table(drafter, batch, states, num_ranks=1) == 0)
     rounds_by_document = []
     for span in batch.spans:
         rounds: Rounds = []
@@ -66,10 +66,11 @@ def count_leading_hits(hits: Tensor) -> list[int]:
 
 
 @torch.no_grad()
-def rank_table(drafter: Drafter, batch: Batch, states: Tensor | None = None) -> Tensor:
+def rank_table(drafter: Drafter, batch: Batch, states: Tensor | None = None, num_ranks: int = RANKS) -> Tensor:
     """Return how many draft tokens come before the written one, as [anchors, depth]. Ties go to the lower id.
 
-    `states` is the drafter's unroll of the batch, if that is at hand.
+    `states` is the drafter's unroll of the batch, if that is at hand. An anchor is followed only while the written
+    token is among its first `num_ranks` guesses. A chain needs just one, which saves most of the head's work.
     """
     if states is None:
         states = drafter.unroll(batch)
@@ -81,25 +82,33 @@ def rank_table(drafter: Drafter, batch: Batch, states: Tensor | None = None) -> 
             label_logits = logits.gather(1, labels)
             is_not_ahead = (logits < label_logits) | ((logits == label_logits) & (draft_ids >= labels))
             # Counted by negation, so that a logit that is not a number counts against the label.
-            ranks[anchors, depth_index] = (~is_not_ahead).sum(1)
-        is_reached = ranks[:, depth_index] < RANKS
+            num_ahead = (~is_not_ahead).sum(1)
+            # A drafter that chooses among a few candidates rules out all other tokens.
+            ranks[anchors, depth_index] = num_ahead.masked_fill(label_logits[:, 0].isneginf(), NEVER)
+        is_reached = ranks[:, depth_index] < num_ranks
     return ranks
 
 
 @torch.no_grad()
+def written_probs(batch: Batch, teacher: Teacher, settings: GenerationSettings) -> Tensor:
+    """Return the probability [rows] with which the target wrote each row's next token, where that is a label."""
+    next_token_probs = torch.zeros(len(batch.tokens), device=batch.tokens.device)
+    for rows in batch.depth_rows[:, 0].split(_chunk_rows(len(teacher.weight))):
+        probs = target_probs(teacher.logits(batch.features.final[rows]), settings)
+        next_token_probs[rows] = probs.gather(1, batch.next_tokens[rows, None]).squeeze(1)
+    return next_token_probs
+
+
+@torch.no_grad()
 def sampled_hits(
-    drafter: Drafter, batch: Batch, states: Tensor, teacher: Teacher, settings: GenerationSettings, uniforms: Tensor
+    drafter: Drafter, batch: Batch, states: Tensor, probs: Tensor, settings: GenerationSettings, uniforms: Tensor
 ) -> Tensor:
     """Return whether a chain of sampled drafts is accepted up to each [anchors, depth], given a number in [0, 1) each.
 
     A verification emits x with probability p(x), and emits it as an accepted draft with min(p(x), q(x)). So once x
-    is written, it was a draft with probability min(1, q(x) / p(x)).
+    is written, it was a draft with probability min(1, q(x) / p(x)). `probs` has p(x), as `written_probs` gives it.
     """
-    next_token_probs = torch.zeros(len(batch.tokens), device=batch.tokens.device)  # of each row's next token
-    for rows in batch.depth_rows[:, 0].split(_chunk_rows(len(teacher.weight))):
-        probs = target_probs(teacher.logits(batch.features.final[rows]), settings)
-        next_token_probs[rows] = probs.gather(1, batch.next_tokens[rows, None]).squeeze(1)
-    thresholds = uniforms.to(next_token_probs.device) * next_token_probs[batch.depth_rows]
+    thresholds = uniforms.to(probs.device) * probs[batch.depth_rows]
 
     hits = torch.zeros_like(batch.valid)
     is_reached = torch.ones_like(batch.anchors, dtype=torch.bool)

@@ -10,7 +10,7 @@ import torch
 from drafthead.configs.sections.target import GenerationSettings
 from drafthead.data.chat.conversation import Conversation
 from drafthead.data.regenerate.local import Request
-from drafthead.eval.acceptance.replay import sampled_hits
+from drafthead.eval.acceptance.replay import sampled_hits, written_probs
 from drafthead.eval.decoding import Matching, Rejection, decode
 from drafthead.eval.evaluation import Options, compare
 from drafthead.models.decoding.sampling import target_probs
@@ -133,8 +133,9 @@ def test_replay_accepts_a_written_token_with_probability_q_over_p(target, any_dr
     probs = target_probs(target.teacher.logits(batch.features.final), settings)
     p = probs[batch.depth_rows, batch.labels]
     chances = (q / p).where(batch.valid & (labels >= 0), 0)
+    written = written_probs(batch, target.teacher, settings)
     for uniform in chances[chances > 0].clamp(max=1).quantile(torch.tensor([0.2, 0.5, 0.8])).mul(0.999).tolist():
-        hits = sampled_hits(any_drafter, batch, states, target.teacher, settings, torch.full_like(chances, uniform))
+        hits = sampled_hits(any_drafter, batch, states, written, settings, torch.full_like(chances, uniform))
         assert hits.tolist() == (uniform < chances).cummin(dim=1).values.tolist()
         assert hits.any()
         assert not hits.all()

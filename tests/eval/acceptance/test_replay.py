@@ -65,6 +65,16 @@ def test_a_token_outside_the_draft_vocabulary_is_a_miss(target, any_drafter):
     assert (rank_table(any_drafter, batch) == NEVER).tolist() == [[True, True, True], [False, True, True]]
 
 
+@pytest.mark.parametrize("any_drafter", ["dflash2"], indirect=True)
+@torch.no_grad()
+def test_a_token_outside_the_candidates_has_no_rank(target, any_drafter):
+    any_drafter.config = any_drafter.config.model_copy(update={"selector_top_k": 2})
+    batch = twins.batch_of(target, any_drafter, [Document.of_reply([5], [7, 0, 1, 2, 3, 4])], depth=1)
+    is_ruled_out = twins.unrolled_logits(any_drafter, batch).gather(2, batch.labels[..., None]).isneginf()
+    assert is_ruled_out.any()
+    assert (rank_table(any_drafter, batch) == NEVER).tolist() == is_ruled_out[..., 0].tolist()
+
+
 @torch.no_grad()
 def test_ties_rank_as_argmax_breaks_them(target, any_drafter):
     make_all_logits_equal(any_drafter)
