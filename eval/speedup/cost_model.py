@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from typing import NamedTuple, Protocol
 
-from drafthead.models.drafters.base import DraftPass
+from drafthead.models.drafters.base import DraftPass, SideStep
 
 TARGET = -1  # the `depth_index` of a pass of the target
 
@@ -16,7 +16,9 @@ class Pass(NamedTuple):
     context_length: int  # this and the next two are for each sequence
     num_tokens: int  # that go through the layers
     num_scored: int  # that go through the head
-    is_own_launch: bool = True  # as in `DraftPass`
+    is_own_launch: bool = True  # this and the next two are as in `DraftPass`
+    num_rows: int = 0
+    side_steps: tuple[SideStep, ...] = ()
 
     @staticmethod
     def of_target(*, num_sequences: int, context_length: int, num_tokens: int, num_scored: int) -> "Pass":
@@ -35,7 +37,7 @@ class Pass(NamedTuple):
 
     def for_one_sequence(self) -> DraftPass:
         """Return this pass of the drafter as the drafter itself describes it."""
-        return DraftPass(self.depth_index, self.num_tokens, self.num_scored, self.is_own_launch)
+        return DraftPass._make(getattr(self, name) for name in DraftPass._fields)
 
 
 class CostModel(Protocol):

@@ -12,12 +12,14 @@ from drafthead.configs.engines.cache_format import CacheFormat
 from drafthead.configs.engines.parallelism import BYTES_PER_WEIGHT
 from drafthead.eval.speedup.cost_model import Pass
 from drafthead.models.costs.sizes import Size
+from drafthead.models.drafters.base import SideStep
 
 # Assumptions about a well-tuned engine. They give the plain decoding steps that are published for Llama-3.1-8B.
 BANDWIDTH_SHARE = 0.8
 ARITHMETIC_SHARE = 0.6
 PASS_SECONDS = 250e-6  # launches and sampling
 LAYER_SECONDS = 25e-6  # small kernels
+SIDE_STEP_SECONDS = 10e-6  # fewer of them, in the same captured graph as their pass
 USABLE_MEMORY_SHARE = 0.9
 MAX_CONCURRENCY = 1024
 # Engines pay more for a round than its bytes and arithmetic: this share of a lone decoding step, times the square root
@@ -80,7 +82,14 @@ class Roofline:
         head_flops = 2 * forward.num_sequences * forward.num_scored * size.head
         head = self._read_or_compute_seconds(num_bytes=BYTES_PER_WEIGHT * size.head, flops=head_flops)
         attention = self._attention_seconds(forward, size)
-        return launch + size.layers * LAYER_SECONDS + (layers + head + attention) / self.num_chips
+        side_steps = sum(self._side_step_seconds(step, forward.num_sequences) for step in forward.side_steps)
+        return launch + size.layers * LAYER_SECONDS + (layers + head + attention) / self.num_chips + side_steps
+
+    def _side_step_seconds(self, step: SideStep, num_sequences: int) -> float:
+        flops = 2 * num_sequences * step.num_tokens * step.num_weights
+        seconds = self._read_or_compute_seconds(num_bytes=BYTES_PER_WEIGHT * step.num_weights, flops=flops)
+        num_copies = 1 if step.is_sharded else self.cache_format.degree
+        return SIDE_STEP_SECONDS + num_copies * seconds / self.num_chips
 
     def _layer_seconds(self, forward: Pass, size: Size) -> float:
         num_tokens = forward.num_sequences * forward.num_tokens

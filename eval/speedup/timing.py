@@ -83,7 +83,7 @@ class Timing:
         A first small pass allocates the memory. What the other slots hold does not change the time.
         """
         longest_sequence = max(forward.context_length + forward.num_tokens for forward in passes)
-        largest_batch = max(forward.num_sequences * forward.num_tokens for forward in passes)
+        largest_batch = max(forward.num_sequences * (forward.num_rows + forward.num_tokens) for forward in passes)
         num_sequences = next(iter(passes)).num_sequences
 
         target_cache = KVCache(longest_sequence)

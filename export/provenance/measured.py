@@ -45,6 +45,8 @@ def summarize_evaluation(evaluation: Mapping[str, Any], engine: str) -> Evaluati
     if stored_speedup := speedups.get(engine):
         speedup = Speedup.model_validate(stored_speedup)
         fields |= _predicted_fields(speedup) | _fastest_tree_fields(speedup, trees)
+    if evaluation.get("depths_interact"):  # Under load an engine cuts its one block short, which was not measured.
+        fields["depth_by_batch_size"] = []
     if not scores["prompts"]:  # every reply was a loop
         fields |= {"chains": [], "tree": None}
     # The other fields, such as the evaluation's conditions, have the same names in both files.

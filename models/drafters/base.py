@@ -67,6 +67,14 @@ class Predictions(NamedTuple):
     logit_scale: float  # by which the loss multiplies the drafter's logits
 
 
+class SideStep(NamedTuple):
+    """Work of a pass beside its layers and its head. It is a kernel or a few, and waits for the work before it."""
+
+    num_weights: int  # that it reads
+    num_tokens: int  # of one sequence, that go through those weights
+    is_sharded: bool = False  # tensor parallelism splits the weights; otherwise each device does all the work
+
+
 class DraftPass(NamedTuple):
     """One forward pass of a drafter in a round, for one sequence."""
 
@@ -74,6 +82,8 @@ class DraftPass(NamedTuple):
     num_tokens: int  # that go through the layers
     num_scored: int  # that go through the head
     is_own_launch: bool = True  # False if it waits for no earlier draft, so that an engine runs it with the pass before
+    num_rows: int = 0  # verified rows that are read beside `num_tokens`, and give the layers only keys and values
+    side_steps: tuple[SideStep, ...] = ()
 
 
 class Drafter(nn.Module, ABC):
@@ -165,15 +175,22 @@ class Drafter(nn.Module, ABC):
         return bias.table.shape[1] if bias else 0
 
     def logits(self, states: Tensor, depth_index: int, previous_tokens: Tensor | None = None) -> Tensor:
-        """Return the logits [n, draft vocabulary] of n states. Without `previous_tokens`, they lack `logit_bias`.
+        """Return the logits [n, draft vocabulary] of n states. Without `previous_tokens`, they are the head's alone.
 
         Replay and decoding call this. Training does not: it forms the same logits in chunks from `head` and
-        `logit_bias`. So an override that ranks the drafts anew must train its weights in `aux_losses`.
+        `logit_bias`.
         """
         head = self.head(depth_index)
         logits = nn.functional.linear(states.to(head.dtype), head)
-        bias = None if previous_tokens is None else self.logit_bias(previous_tokens)
-        return logits if bias is None else logits + bias.codes @ bias.table.T
+        return logits if previous_tokens is None else self.logits_after(previous_tokens, logits, states)
+
+    def logits_after(self, previous_tokens: Tensor, head_logits: Tensor, states: Tensor) -> Tensor:
+        """Return the logits of n states once the tokens before them are known. By default that adds `logit_bias`.
+
+        Training does not call this, so an override that ranks the drafts anew must train its weights in `aux_losses`.
+        """
+        bias = self.logit_bias(previous_tokens)
+        return head_logits if bias is None else head_logits + bias.codes @ bias.table.T
 
     def draft_ids(self, tokens: Tensor) -> Tensor:
         """Return the draft id of each target token, or -1 for a token outside the draft vocabulary."""
@@ -278,13 +295,17 @@ class Drafter(nn.Module, ABC):
         self, tree: Tree, depth_index: int, states: Tensor, parent_tokens: Tensor, choose: ChooseDrafts
     ) -> list[int]:
         """Return the tokens of a tree's nodes at one depth, given the state and the token of each of their parents."""
+        return self.choose_children(tree, depth_index, self.logits(states, depth_index, parent_tokens), choose)
+
+    def choose_children(self, tree: Tree, depth_index: int, logits: Tensor, choose: ChooseDrafts) -> list[int]:
+        """Return what `draft_children` does, given the logits of each parent."""
         parent_rows = []
         ranks = []
         for row, parent in enumerate(tree.parents_by_depth[depth_index]):
             for child in tree.children[parent]:
                 parent_rows.append(row)
                 ranks.append(tree.paths[child - 1][-1])
-        draft_ids = choose(self.logits(states, depth_index, parent_tokens), max(ranks) + 1)
+        draft_ids = choose(logits, max(ranks) + 1)
         return self.vocabulary[draft_ids[parent_rows, ranks]].tolist()
 
     def require_trees(self) -> None:

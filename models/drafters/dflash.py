@@ -27,7 +27,7 @@ from drafthead.models.costs.activations import ActivationLoad, attention_sizes, 
 from drafthead.models.costs.text import Text
 from drafthead.models.decoding.kv_cache import KVCache
 from drafthead.models.decoding.tree import Tree
-from drafthead.models.drafters.base import ChooseDrafts, DraftPass
+from drafthead.models.drafters.base import ChooseDrafts, DraftPass, SideStep
 from drafthead.models.drafters.block_attention import BlockAttention, CachedAttention, GroupedAttention
 from drafthead.models.drafters.block_config import BlockConfig, Visibility
 from drafthead.models.drafters.block_layer import BlockInputs, BlockLayer
@@ -143,11 +143,13 @@ class DFlash(FusingDrafter):
     def propose(self, state: BlockState, tree: Tree, choose: ChooseDrafts) -> list[int]:
         assert state.root is not None, "A round needs `extend` first."
         (states,) = self._run_round(state, state.root, tree.depth)
+        head_logits = self.logits(states, depth_index=0)  # one reading of the head serves all slots
         node_tokens = state.root.tolist()
         for depth_index, parents in enumerate(tree.parents_by_depth):
             parent_tokens = state.root.new_tensor([node_tokens[parent] for parent in parents])
-            parent_states = states[depth_index].expand(len(parents), -1)
-            node_tokens += self.draft_children(tree, depth_index, parent_states, parent_tokens, choose)
+            slots = torch.full_like(parent_tokens, depth_index)
+            logits = self.logits_after(parent_tokens, head_logits[slots], states[slots])
+            node_tokens += self.choose_children(tree, depth_index, logits, choose)
         return node_tokens[1:]
 
     # Costs.
@@ -161,37 +163,47 @@ class DFlash(FusingDrafter):
             ]
         return layers
 
+    def body_weights(self) -> int:
+        return super().body_weights() - self.fc.weight.numel()  # only the context goes through `fc`
+
     def passes(self, tree: Tree, num_verified: int) -> list[DraftPass]:
-        # Only the block goes through the layers. `body_weights` counts `fc` for each slot, which stands for the few
-        # products of the verified rows.
-        num_parents = sum(map(len, tree.parents_by_depth))
-        return [DraftPass(depth_index=0, num_tokens=self.config.num_slots(tree.depth), num_scored=num_parents)]
+        # The block goes through the layers and the head once, however many drafts are taken from each slot.
+        fusing = SideStep(self.fc.weight.numel(), num_verified)
+        caching = SideStep(self._key_value_weights(), num_verified, is_sharded=True)
+        draft_pass = DraftPass(
+            depth_index=0,
+            num_tokens=self.config.num_slots(tree.depth),
+            num_scored=tree.depth,
+            num_rows=num_verified,
+            side_steps=(fusing, caching, *self._choosing_steps(tree)),
+        )
+        return [draft_pass]
 
     def rehearse(
         self, draft_pass: DraftPass, tokens: Tensor, features: Features, context: int, cache: KVCache
     ) -> Callable[[], object]:
-        # A drafter has no batch, so the blocks of all sequences are run as one, on one context.
+        # A drafter has no batch, so the rows and the blocks of all sequences share one context.
         cache.truncate(context)
-        tokens = tokens.flatten()
-        features = features[torch.zeros_like(tokens[:: draft_pass.num_tokens])]
-        num_scored = len(features.final) * draft_pass.num_scored
-        depth = max(1, len(tokens) - self.config.num_slots(0))
+        roots = tokens[:, 0]
+        features = features[roots.new_zeros(len(roots) * draft_pass.num_rows)]
 
         def run() -> object:
-            state = BlockState(cache, context, [self._context(features)])
-            (states,) = self._run_round(state, tokens[:1], depth)
-            scored = torch.arange(num_scored, device=tokens.device) % depth
-            return self.logits(states[scored], 0, tokens[scored]).argmax(-1).tolist()
+            states = self._run_round(
+                BlockState(cache, context, [self._context(features)]), roots, draft_pass.num_scored
+            )
+            drafts = roots
+            for slot_logits, slot_states in zip(self.logits(states, 0).unbind(1), states.unbind(1), strict=True):
+                drafts = self.vocabulary[self.logits_after(drafts, slot_logits, slot_states).argmax(-1)]
+                on_host = drafts.tolist()  # as in `propose`, each depth waits for the device
+            return on_host
 
         return run
 
     def training_flops(self, text: Text, depth: int) -> float:
         # `fc` reads every row once, and hands no gradient back to the target. Each row also gives keys and values.
-        fc_weights = self.fc.weight.numel()
-        _, key_size = attention_sizes(self.config.llama())
-        per_row = 4 * fc_weights + 6 * self.config.layers * 2 * key_size * self.config.hidden_size
+        per_row = 4 * self.fc.weight.numel() + 6 * self._key_value_weights()
         seen = text._replace(length=min(text.length, 2 * (self.config.window or text.length)))
-        per_slot = 6 * (self.body_weights() - fc_weights) + self.training_attention_flops(seen)
+        per_slot = 6 * self.body_weights() + self.training_attention_flops(seen)
         return per_row * text.rows + per_slot * text.anchors * self.config.num_slots(depth)
 
     def activation_bytes(self, load: ActivationLoad) -> float:
@@ -207,6 +219,15 @@ class DFlash(FusingDrafter):
         if load.checkpointing:  # each layer's input, and the one layer that is being recomputed
             return context_bytes + layer_bytes + config.layers * num_slots * config.hidden_size * 4
         return context_bytes + config.layers * layer_bytes
+
+    def _key_value_weights(self) -> int:
+        """Return the number of weights that turn one row of the context into the keys and values of all layers."""
+        _, key_size = attention_sizes(self.config.llama())
+        return self.config.layers * 2 * key_size * self.config.hidden_size
+
+    def _choosing_steps(self, tree: Tree) -> list[SideStep]:
+        """Return what an engine does to tie each slot's logits to the draft before it."""
+        return []
 
     def _extra_slot_bytes(self, load: ActivationLoad) -> float:
         """Return what a layer keeps of one slot beyond what DFlash's keeps."""
@@ -225,15 +246,19 @@ class DFlash(FusingDrafter):
         context: Tensor = self.hidden_norm(self._fuse([features.taps[layer] for layer in self.config.taps]))
         return context
 
-    def _run_round(self, state: BlockState, root: Tensor, depth: int) -> Tensor:
-        """Return the states [1, depth, hidden] of one block. The cache keeps the new context, and not the block."""
+    def _run_round(self, state: BlockState, roots: Tensor, depth: int) -> Tensor:
+        """Return the states [roots, depth, hidden] of a round. The cache keeps the new context, and not the block.
+
+        A sequence has one root. Several blocks would see each other, which is good only for timing.
+        """
         config = self.config
         context = torch.cat([self.norm.weight.new_empty(0, config.hidden_size), *state.new_context])
         num_rows = state.num_cached + len(context)
-        positions = torch.arange(state.num_cached, num_rows + config.num_slots(depth), device=context.device)
+        num_slots = len(roots) * config.num_slots(depth)
+        positions = torch.arange(state.num_cached, num_rows + num_slots, device=context.device)
         inputs = BlockInputs(context, positions[: len(context)], positions[len(context) :])
         attention_by_layer = [CachedAttention(state.cache, *layer) for layer in enumerate(config.visibility)]
-        states = self._run_blocks(root, depth, inputs, attention_by_layer)
+        states = self._run_blocks(roots, depth, inputs, attention_by_layer)
         state.cache.truncate(num_rows)
         state.num_cached = num_rows
         state.new_context.clear()

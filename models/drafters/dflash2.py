@@ -18,7 +18,8 @@ from drafthead.configs.sections.drafter import DrafterSettings
 from drafthead.configs.sections.train import TrainSettings
 from drafthead.models.batch import Batch
 from drafthead.models.costs.activations import ActivationLoad
-from drafthead.models.drafters.base import AuxLoss, Predictions
+from drafthead.models.decoding.tree import Tree
+from drafthead.models.drafters.base import AuxLoss, Predictions, SideStep
 from drafthead.models.drafters.block_attention import BlockAttention
 from drafthead.models.drafters.block_config import BlockConfig
 from drafthead.models.drafters.block_layer import BlockInputs, BlockLayer
@@ -150,14 +151,11 @@ class DFlash2(DFlash):
         selector.predecessor_codebook.weight.copy_(token_codes(self.embedding, self.config.selector_rank))
         selector.successor_codebook.weight.zero_()  # so it starts as DFlash
 
-    def logits(self, states: Tensor, depth_index: int, previous_tokens: Tensor | None = None) -> Tensor:
+    def logits_after(self, previous_tokens: Tensor, head_logits: Tensor, states: Tensor) -> Tensor:
         """Return the selector's scores of the candidates. No other token can be drafted."""
-        logits = super().logits(states, depth_index)
-        if previous_tokens is None:
-            return logits
-        candidate_logits, candidates = logits.float().topk(self.num_candidates)
+        candidate_logits, candidates = head_logits.float().topk(self.num_candidates)
         scores = self._scores(states, previous_tokens, candidates, candidate_logits)
-        return scores.new_full(logits.shape, -torch.inf).scatter_(1, candidates, scores)
+        return scores.new_full(head_logits.shape, -torch.inf).scatter_(1, candidates, scores)
 
     @property
     def num_candidates(self) -> int:
@@ -180,6 +178,13 @@ class DFlash2(DFlash):
             logits = cap * torch.tanh(logits / cap)
         scores: Tensor = logits + self.candidate_selector(states.float(), previous_tokens, candidates)
         return scores
+
+    def _choosing_steps(self, tree: Tree) -> list[SideStep]:
+        # An engine scores each pair of neighbouring candidates at once, so that one small kernel can walk the block.
+        num_candidates = self.num_candidates
+        finding = walking = SideStep(num_weights=0, num_tokens=tree.depth)
+        scoring = SideStep(num_candidates * self.config.selector_rank, num_tokens=num_candidates * tree.depth)
+        return [finding, scoring, walking]
 
     def _extra_slot_bytes(self, load: ActivationLoad) -> float:
         config = self.config

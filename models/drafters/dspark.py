@@ -15,7 +15,8 @@ from drafthead.configs.sections.base import Count
 from drafthead.configs.sections.drafter import DrafterSettings
 from drafthead.configs.sections.train import TrainSettings
 from drafthead.models.batch import Batch
-from drafthead.models.drafters.base import AuxLoss, LogitBias, Predictions
+from drafthead.models.decoding.tree import Tree
+from drafthead.models.drafters.base import AuxLoss, LogitBias, Predictions, SideStep
 from drafthead.models.drafters.block_config import BlockConfig
 from drafthead.models.drafters.dflash import DFlash
 from drafthead.models.drafters.induction_init import token_codes
@@ -96,3 +97,8 @@ class DSpark(DFlash):
         logits = self.confidence_logits(states, batch.previous_tokens)
         losses = nn.functional.binary_cross_entropy_with_logits(logits, predictions.acceptance, reduction="none")
         return [AuxLoss(CONFIDENCE_WEIGHT, losses)]
+
+    def _choosing_steps(self, tree: Tree) -> list[SideStep]:
+        # A depth's bias needs the draft before it, so the whole table is read again for each depth.
+        table_size = self.markov_head.markov_w2.weight.numel()
+        return [SideStep(table_size, num_tokens=len(parents)) for parents in tree.parents_by_depth]

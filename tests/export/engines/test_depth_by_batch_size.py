@@ -10,6 +10,7 @@ import pytest
 from drafthead.configs.sections.export import ExportSettings
 from drafthead.export.exporter import export_drafter
 from drafthead.export.opening import open_drafter
+from drafthead.export.provenance.measured import summarize_evaluation
 from support.export_files import alert_expression, card_text, predict, read_container, read_evaluation
 
 KEY = "num_speculative_tokens_per_batch_size"
@@ -46,6 +47,13 @@ def test_each_batch_size_gets_the_depth_of_the_nearest_concurrency(export, concu
         assert speculation(words)[KEY] == [[1, 8, 3], [9, 32, 2], [33, 128, 1], [129, 256, 0]]
         assert speculation(words)["num_speculative_tokens"] == 3
     assert "3 up to a batch of 8, 2 up to 32, 1 up to 128, and none above that" in card_text(result)
+
+
+def test_no_depths_by_batch_size_are_recorded_where_a_cut_block_is_not_a_smaller_one(export, tmp_path):
+    export()
+    evaluation = read_evaluation(tmp_path / "run")
+    assert summarize_evaluation(evaluation, "vllm").depth_by_batch_size
+    assert not summarize_evaluation(evaluation | {"depths_interact": True}, "vllm").depth_by_batch_size
 
 
 def test_the_alert_does_not_fire_for_a_sound_server_under_load(export, deep_run):

@@ -175,7 +175,7 @@ def test_a_round_takes_a_pass_for_each_depth_or_one_for_a_block(any_drafter):
         assert passes == [DraftPass(depth_index=0, num_tokens=5, num_scored=4)]
     elif isinstance(any_drafter, DFlash):
         num_slots = 3 if any_drafter.config.method == "dspark" else 4
-        assert passes == [DraftPass(depth_index=0, num_tokens=num_slots, num_scored=4)]
+        assert [each._replace(side_steps=()) for each in passes] == [DraftPass(0, num_slots, num_scored=3, num_rows=2)]
     else:
         waits = any_drafter.config.method != "medusa"
         assert passes == [DraftPass(0, 2, 1), DraftPass(1, 2, 2, waits), DraftPass(2, 1, 1, waits)]
