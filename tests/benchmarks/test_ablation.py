@@ -2,7 +2,8 @@
 
 import pytest
 
-from support.runs import ROOT, python
+from support.forked import forked
+from support.runs import ROOT
 
 NO_GAIN = "+0.000 (+0.000 to +0.000)"
 
@@ -10,7 +11,7 @@ NO_GAIN = "+0.000 (+0.000 to +0.000)"
 @pytest.mark.slow
 def test_the_ablation_compares_arms_with_the_first(recipe_file, tmp_path):
     arms = ["--arms", "plain", "muon", "--arm", "again", "train.seed=0", "--arm", "taps", "drafter.taps=[1]"]
-    result = python(ROOT / "benchmarks/ablation.py", recipe_file, f"output={tmp_path}", *arms)
+    result = forked(ROOT / "benchmarks/ablation.py", recipe_file, f"output={tmp_path}", *arms)
     assert result.returncode == 0, result.stderr
     rows = [line.strip("| ").split(" | ") for line in result.stdout.splitlines()[2:]]
     gains = {name: gain for name, _, _, gain, _ in rows}

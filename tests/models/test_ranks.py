@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from drafthead.models import ranks
-from support.runs import ROOT, launcher, on_two_ranks, python
+from support.runs import ROOT, launcher, python
 
 needs_thread_names = pytest.mark.skipif(sys.platform != "linux", reason="reads the names of threads from /proc")
 
@@ -17,6 +17,12 @@ def first_of_two_ranks(monkeypatch):
     monkeypatch.setattr(ranks, "process_state", lambda: SimpleNamespace(num_processes=2, process_index=0))
     monkeypatch.setattr(ranks, "_long_wait_group", lambda: None)
     monkeypatch.setattr(ranks.distributed, "broadcast_object_list", lambda *_, **__: None)
+
+
+def end_with(exit_code, folder):
+    """Run `support.ending` in new processes, as it must begin before drafthead is imported."""
+    arguments, environment = launcher("support.ending", folder, exit_code)
+    return python(*arguments, cwd=ROOT / "tests", **environment)
 
 
 def test_the_first_rank_gets_all_the_work_only_inside_by_first(first_of_two_ranks):
@@ -30,7 +36,8 @@ def test_the_first_rank_gets_all_the_work_only_inside_by_first(first_of_two_rank
 @pytest.mark.slow
 @needs_thread_names
 def test_no_gloo_thread_is_left_to_abort_a_finished_program(tmp_path):
-    on_two_ranks("support.ending", tmp_path, 0)
+    result = end_with(0, tmp_path)
+    assert result.returncode == 0, result.stderr
     for rank in range(2):
         threads = json.loads((tmp_path / f"rank-{rank}.json").read_text())
         assert threads["at_work"]
@@ -40,7 +47,5 @@ def test_no_gloo_thread_is_left_to_abort_a_finished_program(tmp_path):
 @pytest.mark.slow
 @needs_thread_names
 def test_a_failed_rank_ends_although_another_waits_for_it(tmp_path):
-    arguments, environment = launcher("support.ending", tmp_path, 3)
-    result = python(*arguments, cwd=ROOT / "tests", **environment)
-    assert result.returncode != 0
+    assert end_with(3, tmp_path).returncode != 0
     assert json.loads((tmp_path / "rank-1.json").read_text())["at_exit"] == []

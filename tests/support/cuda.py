@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from support.forked import fork_server, forked
 from support.runs import ROOT, python
 
 SIMULATED_TORCH = "2.13.0+cpu"
@@ -23,7 +24,9 @@ ENVIRONMENT = {"ACCELERATE_USE_CPU": "false", "HF_HUB_OFFLINE": "1"}
 def simulated(*command, devices=1, valueless=False, **environment):
     """Run a module or script on simulated devices, and return the finished process."""
     options = ["--devices", devices, *["--valueless"] * valueless]
-    return python("-m", "support.simulated_cuda", *options, *command, cwd=ROOT / "tests", **ENVIRONMENT | environment)
+    server = fork_server("support.simulated_cuda", *options, **ENVIRONMENT)
+    arguments = command if str(command[0]).endswith(".py") else ["-m", *command]
+    return forked(*arguments, server=server, cwd=ROOT / "tests", **ENVIRONMENT | environment)
 
 
 def on_gpu(*command, **environment):

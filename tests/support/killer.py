@@ -1,6 +1,6 @@
 """python -m support.killer KILLS RECIPE FOLDER: kill -9 `drafthead run` at random moments, and let it finish.
 
-It imports once and forks, so that the kills fall on the work and not on imports. Runs go to FOLDER/0 (undisturbed),
+Start it with `forked`, so that the kills fall on the work and not on imports. Runs go to FOLDER/0 (undisturbed),
 FOLDER/1 and so on, until that many kills have hit a living process. It prints what each kill left in its folder.
 """
 
@@ -13,7 +13,6 @@ import time
 from itertools import count
 from pathlib import Path
 
-import drafthead.cli.summaries  # noqa: F401
 from drafthead.cli.main import main
 from drafthead.configs.loader import load_recipe
 from drafthead.train.warm_start import plan_run

@@ -6,7 +6,7 @@ import socket
 import subprocess
 import sys
 import tarfile
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -17,12 +17,14 @@ from drafthead.configs.methods import METHODS
 from drafthead.data.shards import DataFolder
 from drafthead.train.trainer import Trainer
 from drafthead.train.validation import Validation
+from support.forked import Fork, fork_server, wait_for_all
 
 ROOT = Path(__file__).resolve().parents[2]
 # The overrides for each way of training, by name.
 VARIANTS = {method: [f"drafter.method={method}"] for method in METHODS}
 VARIANTS["joint"] = ["drafter.method=medusa", "train.joint={rank: 4, heads_first: 0.2, head_weight: 0.3}"]
 VARIANTS["lora"] = ["drafter.method=draft_model", "train.lora={rank: 4}"]
+RANK_ENVIRONMENT = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 TIMED_METRICS = ("tokens_per_second", "flops_per_second", "mfu")
 
 
@@ -48,18 +50,26 @@ def free_port():
 
 
 def launcher(module, *arguments):
-    """Return Python's arguments and the environment variables that run a module on two ranks."""
+    """Return Python's arguments and the environment variables with which torchrun runs a module on two ranks."""
     options = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
-    environment = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    return ["-m", "torch.distributed.run", *options, "-m", module, *map(str, arguments)], environment
+    return ["-m", "torch.distributed.run", *options, "-m", module, *map(str, arguments)], RANK_ENVIRONMENT
 
 
 def on_two_ranks(module, *arguments, **environment):
-    """Run a module on two ranks, require that it succeeds, and return the finished launcher."""
-    python_arguments, launcher_environment = launcher(module, *arguments)
-    result = python(*python_arguments, cwd=ROOT / "tests", **launcher_environment, **environment)
-    assert result.returncode == 0, result.stderr
-    return result
+    """Run a module on two forked ranks, require that both succeed, and return their `stdout` and `stderr`."""
+    environment |= RANK_ENVIRONMENT | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    environment |= {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
+    servers = [fork_server(), fork_server(rank=1)]
+    with ExitStack() as stack:
+        forks = []
+        for rank, server in enumerate(servers):
+            place = {"RANK": str(rank), "LOCAL_RANK": str(rank)}
+            fork = Fork("-m", module, *arguments, server=server, cwd=ROOT / "tests", **environment, **place)
+            forks.append(stack.enter_context(fork))
+        exit_codes = wait_for_all(forks)
+        stdout, stderr = map("".join, zip(*(fork.written() for fork in forks), strict=True))
+    assert exit_codes == [0, 0], stderr
+    return SimpleNamespace(stdout=stdout, stderr=stderr)
 
 
 def in_one_launch(commands):

@@ -19,6 +19,7 @@ from drafthead.models.target.model import Target
 from drafthead.run_dir import locked
 from drafthead.train import checkpoints
 from drafthead.train.trainer import Trainer
+from support.forked import forked
 from support.runs import (
     ROOT,
     Killed,
@@ -167,7 +168,7 @@ def test_a_signal_to_the_launcher_saves_on_two_ranks(recipe_file, tmp_path):
 def test_twenty_kills_end_in_the_same_drafter(recipe_file, tmp_path):
     overrides = ["data.batch_size=5", "train.epochs=4", "train.save_every=2", "eval.trees=[]"]
     arguments = ["-m", "support.killer", 20, recipe_file, tmp_path, *overrides]
-    result = python(*arguments, cwd=ROOT / "tests", OMP_NUM_THREADS="1")
+    result = forked(*arguments, cwd=ROOT / "tests")
     assert result.returncode == 0, result.stderr
     names_after_kills = json.loads(result.stdout)
     assert len(names_after_kills) == 20

@@ -9,8 +9,9 @@ import pytest
 from drafthead.data.shards import DataFolder
 from drafthead.models.target import manager
 from support import tiny
+from support.forked import forked
 from support.mock_writer import MockWriter, shorten_retry_pauses, usual_reply
-from support.runs import contents, python
+from support.runs import contents
 
 SECRETS = {
     "DRAFTHEAD_SERVER_API_KEY": "sk-server-secret",
@@ -44,7 +45,7 @@ def test_a_server_that_goes_down_costs_no_reply_and_doubles_none(cli, recipe_fil
 def test_no_key_reaches_a_file_the_terminal_or_wandb(recipe_file, tmp_path):
     with serving(fault=lambda request: 400 if request.prompt[1] % 9 == 0 else None) as server:
         overrides = [f"output={tmp_path}", f"data.server={server.url}", "tracking.wandb=offline", "data.max_unusable=1"]
-        done = python("-m", "drafthead", "run", recipe_file, *overrides, **SECRETS)
+        done = forked("-m", "drafthead", "run", recipe_file, *overrides, **SECRETS)
     assert done.returncode == 0, done.stderr
     assert server.seen[0].headers["Authorization"] == "Bearer sk-server-secret", done.stderr
     written = contents(tmp_path) | {"terminal": (done.stdout + done.stderr).encode()}

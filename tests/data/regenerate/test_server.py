@@ -2,8 +2,6 @@
 
 import json
 import signal
-import subprocess
-import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -25,6 +23,7 @@ from drafthead.data.regenerate.store import ReplyStore
 from drafthead.errors import DraftheadError, InputError
 from drafthead.files import digest
 from support import tiny
+from support.forked import Fork
 from support.mock_writer import MockWriter, shorten_retry_pauses, usual_reply
 from support.runs import free_port
 
@@ -440,13 +439,10 @@ def test_after_kill_9_nothing_is_lost_or_asked_twice(mock, write, tmp_path, stop
     served = mock(fault=stalling_after(10, stalled))
     TOKENIZER.save_pretrained(tmp_path)
     requests = json.dumps([[request.prompt, request.max_new_tokens] for request in REQUESTS])
-    with subprocess.Popen([sys.executable, "-c", VICTIM, served.url, tmp_path, requests]) as victim:
+    with Fork("-c", VICTIM, served.url, tmp_path, requests) as victim:
         every_slot_stalls = all(stalled.acquire(timeout=PATIENCE) for _ in range(4))
         victim.send_signal(stop_signal)
-        try:
-            exit_code = victim.wait(PATIENCE / 2)
-        finally:
-            victim.kill()
+        exit_code = victim.wait(PATIENCE / 2)
     assert every_slot_stalls
     assert exit_code == (-9 if stop_signal == signal.SIGKILL else 1)
     with journal_files(tmp_path)[0].open("a") as journal:

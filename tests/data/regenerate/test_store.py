@@ -2,8 +2,7 @@
 
 import json
 import shutil
-import subprocess
-import sys
+import signal
 from datetime import datetime
 from types import SimpleNamespace
 
@@ -22,20 +21,21 @@ from drafthead.data.regenerate.served_model import ServedModel
 from drafthead.data.regenerate.store import Conditions, ReplyStore
 from drafthead.errors import InputError
 from drafthead.train.warm_start import plan_run
+from support.forked import Fork
 from support.runs import last_weights
 
 GREEDY = Conditions("the target", GenerationSettings(), seed=0, stop_tokens=frozenset([0]))
 SAMPLED = GREEDY._replace(generation=GenerationSettings(temperature=1))
 # The command, which stands still as its fifth reply ends. It holds the claims on the rest of its batch.
 STALLING_RUN = """
-import sys
+import time
 from drafthead.cli.main import main
 from drafthead.data.regenerate.journal import Journal
 add = Journal.add
 def add_or_stall(journal, *arguments):
     if journal.num_added == 4:
         print("stalled", flush=True)
-        sys.stdin.read()
+        time.sleep(600)
     add(journal, *arguments)
 Journal.add = add_or_stall
 main()
@@ -184,14 +184,14 @@ def test_three_runs_two_at_once_and_one_killed_write_each_reply_once(cli, recipe
     def written(name):
         return json.loads(cli(*arguments("data", name), "--json").out)["written_replies"]
 
-    command = [sys.executable, "-c", STALLING_RUN, *arguments("train", "killed")]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as victim:
-        assert victim.stdout.readline() == "stalled\n"
+    with Fork("-c", STALLING_RUN, *arguments("train", "killed")) as victim:
+        while "stalled" not in victim.written()[0]:
+            assert victim.poll(0.05) is None, victim.written()
         with monkeypatch.context() as patch:  # it dies only once the other run has to wait for it
             for module in (claims, journaled):
-                patch.setattr(module, "time", SimpleNamespace(sleep=lambda _: victim.kill()))
+                patch.setattr(module, "time", SimpleNamespace(sleep=lambda _: victim.send_signal(signal.SIGKILL)))
             assert written("beside") == 32 + 6 - 4
-    assert victim.returncode == -9
+        assert victim.wait(10) == -9
     assert (written("killed"), written("later")) == (0, 0)
     prompts = stored_prompts(tmp_path / "shared/data")
     assert len(prompts) == len(set(prompts)) == 38
