@@ -5,6 +5,7 @@ from itertools import permutations
 
 import pytest
 
+from drafthead.configs.methods import METHODS
 from drafthead.data.regenerate.local import LocalGenerator
 from support import tiny
 from support.evaluating import assert_one_message, one_method
@@ -59,7 +60,7 @@ def test_eval_by_task_and_beyond_the_trained_depth(cli, finished_run, method, tm
     assert {task: part["prompts"] for task, part in evaluation["by_task"].items()} == {"a": 3, "b": 2}
     assert sum(part["rounds"] for part in evaluation["by_task"].values()) == evaluation["rounds"]
     assert len(evaluation["per_depth"]) == evaluation["depth"] == 2
-    if method == "medusa":
+    if METHODS[method].fixed_depth:
         assert_one_message(cli(*command, "--depth", 5), "depth 5", "1 to 3")
     else:
         assert figures(cli(*command, "--depth", 5).out) == figures(cli(*command, "--depth", 5, "--decode").out)

@@ -91,8 +91,8 @@ def test_the_law_applies_temperature_then_top_k_then_top_p():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("method", ["eagle3"], indirect=True)
-def test_the_whole_decoder_follows_the_targets_distribution(target, drafter):
+@pytest.mark.parametrize("any_drafter", ["eagle3", "dflash2"], indirect=True)
+def test_the_whole_decoder_follows_the_targets_distribution(target, any_drafter):
     settings = GenerationSettings(temperature=2.5, top_k=3)
     (prompt,) = twins.encoded(target, 1, seed=4)
     exact = {(): 1.0}
@@ -101,7 +101,7 @@ def test_the_whole_decoder_follows_the_targets_distribution(target, drafter):
         rows = zip(exact.items(), target_probs(logits, settings).tolist(), strict=True)
         exact = {(*text, token): p * q for (text, p), row in rows for token, q in enumerate(row) if q}
     replies = [
-        list(decode(target, drafter, Request(prompt, 3), Tree.chain(3), settings, seed, sampled_drafts=True))
+        list(decode(target, any_drafter, Request(prompt, 3), Tree.chain(3), settings, seed, sampled_drafts=True))
         for seed in range(400)
     ]
     assert {len(rounds) for rounds in replies} == {2, 3}  # the draft is accepted in some, and rejected in others

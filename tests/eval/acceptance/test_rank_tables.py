@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from drafthead.configs.sections.target import GenerationSettings
-from drafthead.data.regenerate.local import Request
+from drafthead.data.regenerate.local import LocalGenerator, Request
 from drafthead.eval.acceptance.rank_tables import Depths, tabulate, walk_chain, walk_tree
 from drafthead.eval.acceptance.replay import walk
 from drafthead.eval.decoding import decode
@@ -48,8 +48,10 @@ def sensitive(any_drafter):
 @pytest.mark.parametrize("settings", [GREEDY, SAMPLING], ids=["greedy", "sampled"])
 def test_each_depth_of_a_block_is_replayed_as_it_is_decoded(target, sensitive, settings):
     num_wrong_if_sliced = 0
-    for request in requests(target, 6):
+    asked = requests(target, 6)
+    for request, plain in zip(asked, LocalGenerator(target, settings).write(asked), strict=True):
         reply, rounds = decoded(target, sensitive, request, Tree.chain(1), settings)
+        assert reply == plain.tokens
         table = table_of(target, sensitive, request, reply, ALL_DEPTHS)
         assert walk_chain([table], 1)[0].rounds == rounds
         assert (reply, walk_chain([table], 3)[0].rounds) == decoded(target, sensitive, request, Tree.chain(3), settings)

@@ -84,7 +84,7 @@ def test_a_drafters_memory_is_that_of_its_export(finished_run, trained, target):
         2 * sum(tensor.numel() for tensor in exported if tensor.is_floating_point()), rel=0.01
     )
     assert result["drafter_kv_tokens"] == round(result["drafter_bytes"] / (2 * 2 * 4 * 2 * 12))
-    layers = {"medusa": 0, "draft_model": 2 * 8 / 12}.get(trained.network.config.method, 1)
+    layers = {"medusa": 0, "dspark": 2, "draft_model": 2 * 8 / 12}.get(trained.network.config.method, 1)
     assert result["kv_overhead"] == pytest.approx(layers / 4)
     assert served_drafter_size(trained.network, reduced_head=False).head == 384 * trained.network.config.hidden_size
 
