@@ -1,6 +1,8 @@
 """The recipe keys of the block drafters, and those of their defaults that follow the target."""
 
-from typing import Literal
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator
 
 from drafthead.configs.sections.base import SMALL_WIDTH, Count, Natural, Positive
 from drafthead.configs.sections.method import MethodSettings
@@ -36,12 +38,18 @@ class BlockSettings(MethodSettings):
         return ("sliding_window",) if self.window else ()
 
 
+def _power_of_two(count: int) -> int:
+    if count.bit_count() != 1:
+        raise ValueError("Input should be a power of two, as SGLang's kernel takes no other")
+    return count
+
+
 class DFlash2Settings(BlockSettings):
     """The recipe keys of DFlash2."""
 
     selector_rank: Count | None = None
     """The width of the tables of the `dflash2` selector. Default: 256, or less for a target narrower than 1,024."""
-    selector_top_k: Count = 16
+    selector_top_k: Annotated[Count, AfterValidator(_power_of_two)] = 16
     """The number of candidates for each slot that the `dflash2` selector chooses from."""
 
 

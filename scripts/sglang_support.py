@@ -1,4 +1,4 @@
-"""Write the table of the targets that SGLang can lend to an EAGLE drafter, from the source of one release.
+"""Write the table of the targets that SGLang can lend to a drafter, from the source of one release.
 
     .venv/bin/python scripts/sglang_support.py sglang-1.0.1-*.whl
 
@@ -9,6 +9,7 @@ the source does not show plainly is written as unknown. `configs/engines/sglang_
 import argparse
 import ast
 import json
+import re
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -21,6 +22,10 @@ MODELS = "sglang.srt.models"
 TEXT_MODELS = ("ForCausalLM", "ForConditionalGeneration", "LMHeadModel")
 LEND = "get_embed_and_head"
 SET_TAPS = "set_eagle3_layers_to_capture"
+SET_DFLASH_TAPS = "set_dflash_layers_to_capture"
+SET_DSPARK_TAPS = "set_dspark_layers_to_capture"
+UNDO_EMBEDDING_SCALE = "get_dflash_noise_embedding_scale"  # only DFlash's worker calls it
+HOOKS = (LEND, SET_TAPS, SET_DFLASH_TAPS, SET_DSPARK_TAPS)
 UNKNOWN = "unknown"
 
 # How a hook turns the ids in a drafter's config into the layers whose inputs it captures, by its conditions on them.
@@ -69,6 +74,26 @@ def tap_numbering(package: Package, model: SourceClass) -> str:
     return NUMBERINGS.get(on_ids, UNKNOWN)
 
 
+def lends_to_dflash(package: Package, model: SourceClass) -> str:
+    """Return whether a target gives a DFlash or DFlash2 drafter its embedding, and its taps as layers' outputs."""
+    definer = package.definer(model, SET_DFLASH_TAPS)
+    if definer is None:
+        return _no_unless_hidden(package, model)
+    adds_one = re.search(r"(\w+) \+ 1 for \1 in layer_ids", ast.unparse(definer.method(SET_DFLASH_TAPS)))
+    has_embedding = package.definer(model, "get_input_embeddings")
+    captures_inputs = _captures(package, model) and not _captures_without_residual(package, model)
+    return "yes" if adds_one and has_embedding and captures_inputs else UNKNOWN
+
+
+def lends_to_dspark(package: Package, model: SourceClass) -> str:
+    """Return the same for DSpark, which takes DFlash's hook from a class without one for it."""
+    if package.definer(model, SET_DSPARK_TAPS):  # each of these captures in a way of its own
+        return UNKNOWN
+    if package.definer(model, UNDO_EMBEDDING_SCALE):
+        return "scaled"
+    return lends_to_dflash(package, model)
+
+
 def _captures(package: Package, model: SourceClass) -> bool:
     """Return whether the passes obey the hook, which a class may inherit while it brings a decoder of its own."""
     decoders = package.attribute_classes(model, "model") or package.attribute_classes(model, "language_model")
@@ -92,7 +117,7 @@ def _captures_without_residual(package: Package, model: SourceClass) -> bool:
 def _no_unless_hidden(package: Package, model: SourceClass) -> str:
     """Return "no" for a class that lacks a hook, unless it may come by one otherwise than through a `def`."""
     statements = [statement for ancestor in package.lineage(model) for statement in ancestor.node.body]
-    is_assigned = any(assigned_value(statement, hook) for statement in statements for hook in (LEND, SET_TAPS))
+    is_assigned = any(assigned_value(statement, hook) for statement in statements for hook in HOOKS)
     return UNKNOWN if is_assigned or package.definer(model, "__getattr__") else "no"
 
 
@@ -107,6 +132,8 @@ def table_text(root: Folder) -> str:
             "model_types": [kind for kind, name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.items() if name == model.name],
             "eagle": lends_to_eagle(package, model),
             "taps": tap_numbering(package, model),
+            "dflash": lends_to_dflash(package, model),
+            "dspark": lends_to_dspark(package, model),
         }
         lines.append(f'  "{model.name}": {json.dumps(row)}')
     rows = ",\n".join(lines)

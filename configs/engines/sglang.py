@@ -8,13 +8,21 @@ from drafthead.configs.engines.base import EngineSpec, MetricNames, Mode, Obstac
 from drafthead.configs.engines.flags import flag_of
 from drafthead.configs.engines.settings import EngineSettings
 from drafthead.configs.engines.sglang_support import VERSION, layer_ids_for, target_class
-from drafthead.configs.target_facts import TargetFacts
+from drafthead.configs.target_facts import TargetFacts, default_taps
 from drafthead.errors import InputError
 
+BLOCK_TRAITS = ("attention_bias", "own_embedding", "own_head", "sliding_window", "mixed_windows", "mixed_causality")
+# No flag chooses how these draft: DFlash always takes the likeliest token, and the others sample as the request does.
+BLOCK_MODES = {
+    "dflash": Mode(traits=(*BLOCK_TRAITS, "separate_head"), depths="up_to_trained"),
+    "dflash2": Mode(traits=(*BLOCK_TRAITS, "scaled_ends"), depths="up_to_trained", samples_drafts=True),
+    "dspark": Mode(traits=(*BLOCK_TRAITS, "other_first_slot"), depths="up_to_trained", samples_drafts=True),
+}
 # An export may hold a drafter's own embedding or head only if that proves to be a copy of the target's.
+# Only DFlash's head may be another.
 MODES = {
     "eagle3": Mode(
-        traits=("own_embedding", "sliding_window", "norm_before_fc", "fc_norm", "norm_output"),
+        traits=("own_embedding", "several_layers", "sliding_window", "norm_before_fc", "fc_norm", "norm_output"),
         samples_drafts=True,
         trees=True,
         dynamic_trees=True,
@@ -27,8 +35,9 @@ MODES = {
         dynamic_trees=True,
     ),
     "draft_model": Mode(trees=True, dynamic_trees=True),
+    **BLOCK_MODES,
 }
-# On ROCm the target samples only with rejection sampling, which takes neither a draft model nor a tree.
+# On ROCm the target samples only if the drafts are sampled too, which those of a tree never are.
 ROCM_MODES = {method: replace(mode, trees=False, greedy_only=not mode.samples_drafts) for method, mode in MODES.items()}
 
 # For these SGLang finds an attention backend that takes a tree. For many others it insists on one that does not.
@@ -53,6 +62,8 @@ class SglangSettings(EngineSettings):
         "--speculative-num-steps": "depth",
         "--speculative-eagle-topk": "depth",
         "--speculative-num-draft-tokens": "depth",
+        "--speculative-dflash-block-size": "depth",
+        "--speculative-dspark-block-size": "depth",
         "--speculative-use-rejection-sampling": "eval.drafts",
     }
     replica_flags = ("--data-parallel-size", "--dp-size", "--dp")
@@ -107,7 +118,22 @@ class SglangSpec(EngineSpec):
             yield Obstacle(f"cannot serve {serving.method} for a {target.model_type} target")
         if row and row.support(serving.method) == "wrong":
             yield Obstacle(f"captures the taps of a {target.model_type} target without the residual stream")
-        taps = serving.shape.taps
+        if row and row.support(serving.method) == "scaled":
+            yield Obstacle(f"gives a {serving.method} drafter the scaled embedding of a {target.model_type} target")
+        if serving.method in BLOCK_MODES:
+            yield from self._block_obstacles(serving, target)
+        else:
+            yield from self._eagle_obstacles(serving.shape.taps, target)
+
+    def _block_obstacles(self, serving: Serving, target: TargetFacts) -> Iterator[Obstacle]:
+        if 0 in (serving.shape.taps or default_taps(target.num_layers)):
+            cure = "Train a drafter with drafter.taps that start at 1 or later."
+            yield Obstacle(f"cannot give a {serving.method} drafter tap 0, the target's embedding", cure)
+        if serving.settings.stages > 1:
+            cure = "Take the size of the pipeline out of export.sglang.args."
+            yield Obstacle(f"cannot serve {serving.method} with pipeline parallelism", cure)
+
+    def _eagle_obstacles(self, taps: tuple[int, ...], target: TargetFacts) -> Iterator[Obstacle]:
         if len(taps) == 1:  # it tells the target's states from the drafter's own by their width
             yield Obstacle("would skip the fc of a drafter that has only one tap", OTHER_TAPS)
         if taps and layer_ids_for(taps, target) is None:
@@ -122,7 +148,9 @@ class SglangSpec(EngineSpec):
         row = target_class(target)
         architecture = target.architecture or target.model_type
         if row is None:
-            needs = "" if serving.method == "draft_model" else ", and its fallback to transformers serves no EAGLE"
+            needs = (
+                "" if serving.method == "draft_model" else ", and its fallback to transformers serves only draft models"
+            )
             yield f"This target is unverified: SGLang {VERSION} has no class for {architecture}{needs}."
         elif row.support(serving.method) == "unknown":
             yield (

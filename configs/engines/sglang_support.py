@@ -1,4 +1,4 @@
-"""What SGLang's class for each target lends to an EAGLE drafter, and how it numbers the taps.
+"""What SGLang's class for each target lends to a drafter, and how it numbers the taps.
 
 `scripts/sglang_support.py` writes the table from SGLang's source.
 """
@@ -21,10 +21,13 @@ class TargetClass(BaseModel, frozen=True):
     model_types: list[str]  # those of transformers that have a class of its name
     eagle: Literal["yes", "no", "unknown"]
     taps: TapNumbering | Literal["no", "wrong", "unknown"]  # "wrong" if it captures other states than layers' inputs
+    dflash: Literal["yes", "no", "unknown"]  # and DFlash2
+    dspark: Literal["yes", "no", "scaled", "unknown"]  # "scaled" if it would get the embedding times a factor
 
     def support(self, method: str) -> str:
-        """Return "no", "wrong" or "unknown" unless it is known to have the hooks that this method needs."""
-        return {"eagle": self.eagle, "eagle3": self.taps}.get(method, "yes")
+        """Return "no", "wrong", "scaled" or "unknown" unless it is known to have the hooks that this method needs."""
+        of_blocks = {"dflash": self.dflash, "dflash2": self.dflash, "dspark": self.dspark}
+        return {"eagle": self.eagle, "eagle3": self.taps, **of_blocks}.get(method, "yes")
 
 
 class _Table(BaseModel, frozen=True):

@@ -7,6 +7,7 @@ from dataclasses import replace
 from drafthead.configs.engines.base import Serving
 from drafthead.export.deploy.kubernetes import render_manifests
 from drafthead.export.deploy.launch import Launch
+from drafthead.export.deploy.llama_cpp import llama_cpp_handover
 from drafthead.export.deploy.model_card import Handover, render_model_card
 from drafthead.export.deploy.places import CHAT_TEMPLATE, Places
 from drafthead.export.engines.registry import get_engine
@@ -40,7 +41,12 @@ def render_documents(
         cautions = [*cautions, *publication.cautions(record, serving.engine.name)]
     launch = replace(launch, cautions=[*launch.cautions, *cautions])
 
-    handover = Handover(launch=launch, places=places, deployment=deployment, pod=pod, publication=publication)
+    download, local = _download(publication, places, fingerprint) if publication else (None, places)
+    llama_cpp = llama_cpp_handover(drafter.network.config, record, serving.drafting, local, download)
+
+    handover = Handover(
+        launch=launch, places=places, deployment=deployment, pod=pod, publication=publication, llama_cpp=llama_cpp
+    )
     documents = {CARD: render_model_card(manifest, handover, _target_license(record, publication))}
     if deployment:
         documents |= render_manifests(record, serving, deployment)
@@ -65,8 +71,14 @@ def _launch_from_hub(
     if engine.loads_from_hub and not needs_other_files:
         return engine.launch(drafter, serving, replace(places, export=publication.repository))
 
-    folder = f"./{publication.name}"
-    launch = engine.launch(drafter, serving, replace(places, export=folder, work=f"{folder}-{fingerprint[:8]}-work"))
-    download = shlex.join(["hf", "download", publication.repository, "--local-dir", folder])
+    download, downloaded = _download(publication, places, fingerprint)
+    launch = engine.launch(drafter, serving, downloaded)
     other_commands = {caption: f"{download} && {command}" for caption, command in launch.other_commands.items()}
     return replace(launch, command=f"{download} && {launch.command}", other_commands=other_commands)
+
+
+def _download(publication: Publication, places: Places, fingerprint: str) -> tuple[str, Places]:
+    """Return the command that downloads a published export, and the places after it."""
+    folder = f"./{publication.name}"
+    command = shlex.join(["hf", "download", publication.repository, "--local-dir", folder])
+    return command, replace(places, export=folder, work=f"{folder}-{fingerprint[:8]}-work")

@@ -7,10 +7,12 @@ template calls.
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import EvalResult, ModelCard, ModelCardData
+from jinja2 import Template
 
 from drafthead.configs.engines.registry import engine_spec
 from drafthead.configs.methods import METHODS
@@ -19,6 +21,7 @@ from drafthead.configs.stored_keys import AUTHOR_ID_KEY, AUTHOR_NAME_KEY
 from drafthead.export.deploy.alert import acceptance_alert
 from drafthead.export.deploy.kubernetes import HUB_CACHE, MANIFESTS
 from drafthead.export.deploy.launch import Deployment, Launch
+from drafthead.export.deploy.llama_cpp import LlamaCppHandover
 from drafthead.export.deploy.places import Places
 from drafthead.export.manifest import EvaluationSummary, Manifest
 from drafthead.export.provenance.local_paths import is_folder, public_name
@@ -39,6 +42,7 @@ class Handover:
     deployment: Deployment | None  # None if there are no manifests
     pod: Places
     publication: Publication | None  # None if the card stays in its folder
+    llama_cpp: LlamaCppHandover | None  # None if the card says nothing of it
 
 
 def render_model_card(manifest: Manifest, handover: Handover, target_license: License | None) -> str:
@@ -51,9 +55,8 @@ def render_model_card(manifest: Manifest, handover: Handover, target_license: Li
         "engine_title": engine_spec(manifest.engine).title,
     }
     title = "{method_title} drafter for {target_name} on {engine_title}".format(**words)
-    model_card = ModelCard.from_template(
-        _metadata(manifest, title, target_license),
-        template_path=str(_TEMPLATE),
+    text = _template().render(
+        card_data=_metadata(manifest, title, target_license).to_yaml(),
         manifest=manifest,
         target_license=target_license,
         manifest_files=MANIFESTS,
@@ -63,7 +66,12 @@ def render_model_card(manifest: Manifest, handover: Handover, target_license: Li
         **vars(handover),
         **_TEMPLATE_FUNCTIONS,
     )
-    return str(model_card)
+    return str(ModelCard(text))
+
+
+@cache
+def _template() -> Template:
+    return Template(_TEMPLATE.read_text(encoding="utf-8"))
 
 
 def _metadata(manifest: Manifest, title: str, target_license: License | None) -> ModelCardData:

@@ -39,7 +39,7 @@ class Importer:
 
 
 def plain_attention(layer, queries, keys, values, forward_batch, **_):
-    """Attend causally within one sequence. The new keys replace all that were cached from their first position on."""
+    """Attend within one sequence. The new keys replace all that were cached from their first position on."""
     positions = forward_batch.positions
     first = int(positions[0])
     new = torch.stack([keys.reshape(len(positions), -1), values.reshape(len(positions), -1)])
@@ -47,13 +47,27 @@ def plain_attention(layer, queries, keys, values, forward_batch, **_):
     keys, values = layer.cached.unflatten(2, (layer.tp_k_head_num, -1)).transpose(1, 2)
     queries = queries.reshape(len(positions), layer.tp_q_head_num, -1).transpose(0, 1)
     distances = positions[:, None] - torch.arange(keys.shape[1])
-    mask = distances >= 0
+    mask = (distances >= 0) | (layer.attn_type.name == "ENCODER_ONLY")
     if layer.sliding_window_size not in (None, -1):
-        mask &= distances <= layer.sliding_window_size  # its backends pass this on as the kernels' `window_left`
+        mask &= distances.abs() <= layer.sliding_window_size  # its backends pass this on as the kernels' window
     attended = torch.nn.functional.scaled_dot_product_attention(
         queries, keys, values, attn_mask=mask, scale=layer.scaling, enable_gqa=True
     )
     return attended.transpose(0, 1).flatten(1)
+
+
+class Pool:
+    """Takes the place of the pool into which a block drafter's context is written, for `plain_attention` to read."""
+
+    @property
+    def layer_router(self):
+        return self
+
+    def layer(self, layer_id):
+        return self
+
+    def store(self, layer, places, keys, values, *scales):
+        layer.cached = torch.stack([keys.flatten(1), values.flatten(1)])
 
 
 def install():

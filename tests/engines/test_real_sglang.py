@@ -3,68 +3,46 @@
 Importing SGLang takes a while, so one process does the jobs of all tests.
 """
 
-import json
-import os
 import re
 import shlex
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch.testing import assert_close
 
 from drafthead.configs.engines import sglang_support
 from drafthead.configs.engines.base import Drafting
 from drafthead.configs.engines.sglang import TREE_FAMILIES
-from drafthead.configs.sections.export import ExportSettings
-from drafthead.configs.sections.target import TargetSettings
 from drafthead.eval.bench import prometheus
 from drafthead.export.artifact import Artifact
 from drafthead.export.check import check_files
-from drafthead.export.deploy.places import Places
-from drafthead.export.engines.sglang.engine import ENGINE
 from drafthead.export.exporter import export_drafter
 from drafthead.export.opening import open_drafter
 from drafthead.models.drafters.checkpoint import Traffic
-from drafthead.models.target.model import load_target
+from drafthead.models.drafters.eagle_config import layer_like
 from support import tiny, twins
 from support.foreign import TAPS
 from support.random_drafter import random_drafter
-from support.runs import ROOT, edit_json
+from support.runs import ROOT
+from support.sglang_jobs import (
+    GPUS,
+    NEEDS_SGLANG,
+    PROMPT_LENGTH,
+    PYTHON,
+    TARGETS,
+    TOKENS,
+    Jobs,
+    with_config,
+    without_tensor,
+)
 
-PYTHON = os.environ.get("DRAFTHEAD_SGLANG_PYTHON")
-pytestmark = [pytest.mark.outside, pytest.mark.skipif(not PYTHON, reason="run `make test-sglang`")]
+pytestmark = NEEDS_SGLANG
 
-TOKENS = torch.randint(4, 300, [24], generator=torch.Generator().manual_seed(0)).tolist()
-PROMPT_LENGTH = 9
 METHODS = ("eagle3", "eagle", "draft_model")
-
-
-def rope(rope_type, **more):
-    return {"rope_parameters": {"rope_type": rope_type, "rope_theta": 500.0, "factor": 4.0, **more}}
-
-
-# By name: the family of an untrained target, and what its config changes.
-TARGETS = {
-    "llama": ("llama", {}),
-    "bfloat16": ("llama", {"dtype": "bfloat16"}),
-    "llama3_rope": (
-        "llama",
-        rope("llama3", low_freq_factor=1.0, high_freq_factor=4.0, original_max_position_embeddings=64),
-    ),
-    "yarn": ("llama", rope("yarn", original_max_position_embeddings=128)),
-    "linear_rope": ("llama", rope("linear")),
-    "dynamic_rope": ("llama", rope("dynamic")),  # SGLang gives it a longer context than its position limit
-    "mistral": ("mistral", {"sliding_window": None}),
-    "phi3": ("phi3", {}),
-    "qwen2": ("qwen2", {}),
-    "qwen3": ("qwen3", {}),
-    "gemma3": ("gemma3_text", {"sliding_window": 5}),
-}
 # By name: a method, a target, and what the drafter's config changes.
 RANDOM = {f"{method}-{name}": (method, name, {}) for method in ("eagle3", "eagle") for name in TARGETS}
 RANDOM |= {
@@ -75,6 +53,7 @@ RANDOM |= {
     "fc_norm": ("eagle3", "llama", {"switches": ("fc_norm",)}),
     "norm_output": ("eagle3", "llama", {"switches": ("norm_output",)}),
     "window": ("eagle3", "llama", {"window": 4}),
+    "three_layers": ("eagle3", "llama", {"window": 4, "layer": {"num_hidden_layers": 3}}),
     "full_vocabulary": ("eagle3", "llama", {"draft_vocab_size": 384}),
     "borrowed_head": ("eagle3", "llama", {"draft_vocab_size": 384, "borrows_head": True}),
     "own_embedding": ("eagle3", "llama", {"switches": ("own_embedding",)}),
@@ -87,23 +66,12 @@ DYNAMIC_ROPE = ["eagle3-dynamic_rope", "eagle-dynamic_rope"]
 SOUND = [*(f"trained-{method}" for method in METHODS), "short_draft_model"]
 SOUND += [name for name in RANDOM if name not in DYNAMIC_ROPE]
 
-
-def without_fc_bias(folder):
-    tensors = load_file(folder / "model.safetensors")
-    del tensors["fc.bias"]
-    save_file(tensors, folder / "model.safetensors")
-
-
-def with_config(**changes):
-    return lambda folder: edit_json(folder / "config.json", **changes)
-
-
 # By name: a sound export, its damage, how the comparison then fails, and the topic under which `check` reports it.
 BROKEN = {
     "taps_only_at_the_top": ("other_taps", with_config(eagle_config=...), "other features", "taps"),
     "taps_not_less_one": ("four_taps", with_config(eagle_config={TAPS: [0, 1, 4, 6]}), "other features", "taps"),
     "norm_before_residual": ("eagle3-llama", with_config(norm_before_residual=True), "other logits", "dropped"),
-    "no_fc_bias": ("eagle-llama", without_fc_bias, "left random.*model.fc.bias", "missing"),
+    "no_fc_bias": ("eagle-llama", without_tensor("fc.bias"), "left random.*model.fc.bias", "missing"),
     "plain_llama_name": (
         "eagle-llama",
         with_config(architectures=["LlamaForCausalLM"]),
@@ -127,63 +95,9 @@ BROKEN = {
     "no_dtype": ("eagle3-bfloat16", with_config(dtype=..., torch_dtype=...), "another dtype", "dtype"),
 }
 
-CUDA = {"is_cuda": True, "has_flashinfer": True}
-GPUS = {
-    "Ada": CUDA | {"device_sm": 89, "device_capability": [8, 9]},
-    "Hopper": CUDA | {"device_sm": 90, "device_capability": [9, 0], "is_sm90": True, "is_hopper_with_cuda_12_3": True},
-    "Blackwell": CUDA | {"device_sm": 100, "device_capability": [10, 0], "is_sm100": True, "is_blackwell": True},
-}
 TREE = [[0], [1], [2], [0, 0], [0, 1], [1, 0], [0, 0, 0]]
 LAYER_IDS = [[1, 3, 4], [2, 4, 5], [-1, 2, 6], [2, 4, 8]]
 HOOK_CLASSES = ("LlamaForCausalLM", "DeepseekV3ForCausalLM", "GptOssForCausalLM")
-
-
-class Jobs:
-    """Collects jobs for `sglang_runner.py`, runs them, and gives their reports by name."""
-
-    def __init__(self, folder):
-        self.folder = folder
-        self.jobs = []
-        self.drafters = {}
-        self.targets = {}  # by their folders
-
-    def add(self, name, task, folder=None, **inputs):
-        places = {"folder": str(folder or self.folder), "output": str(self.folder / name)}
-        self.jobs.append({"task": task, **places, **inputs})
-
-    def add_export(self, name, drafter):
-        """Run the command on an export's card, in the export's folder."""
-        folder = self.folder / name
-        if not folder.exists():
-            export_drafter(drafter, "sglang", folder, settings=ExportSettings(sglang={"depth": 3}))
-        self.drafters[name] = drafter
-        target = drafter.record.target.model
-        command = re.search(r"^sglang serve .*$", (folder / "README.md").read_text(), re.MULTILINE)[0]
-        words = shlex.split(command.replace(f"path/to/{Path(target).name}", target))
-        self.add(name, "run_models", folder, command=words, tokens=TOKENS, prompt_length=PROMPT_LENGTH)
-
-    def add_pod(self, name, export, platform, drafting, record=None, **settings):
-        """Parse the command of a pod whose files lie here. With nothing to draft, that is the baseline's."""
-        drafter = self.drafters[export]
-        record = record or drafter.record
-        serving = ExportSettings(sglang=settings).serving(
-            "sglang", drafter.network.config.method, target=record.target, drafting=drafting
-        )
-        deployment = ENGINE.deployment(record, serving, Places.on_this_machine(record, serving.settings, "."))
-        command = deployment.speculative if drafting else deployment.baseline
-        self.add(name, "resolve_arguments", self.folder / export, command=command, platform=platform)
-
-    def run(self):
-        file = self.folder / "jobs.json"
-        file.write_text(json.dumps(self.jobs))
-        command = [ROOT / PYTHON, Path(__file__).with_name("sglang_runner.py"), file]
-        done = subprocess.run(command, capture_output=True, text=True, check=False)
-        assert done.returncode == 0, done.stderr[-4000:]
-
-    def report(self, name):
-        report = json.loads((self.folder / f"{name}.json").read_text())
-        assert "error" not in report, report["error"]
-        return report
 
 
 @pytest.fixture(scope="module")
@@ -191,26 +105,20 @@ def sglang(deep_run, deep_target, tmp_path_factory):
     jobs = Jobs(tmp_path_factory.mktemp("sglang"))
     jobs.targets[deep_target.identity.model] = deep_target
 
-    def target_named(name):
-        family, changes = TARGETS[name]
-        folder = jobs.folder / "targets" / name
-        if not folder.exists():
-            tiny.save(tiny.random_model(family, num_hidden_layers=8, initializer_range=0.1, **changes), folder)
-            jobs.targets[str(folder)] = load_target(TargetSettings(model=str(folder), dtype="float32"))
-        return jobs.targets[str(folder)]
-
     for method in METHODS:
         jobs.add_export(f"trained-{method}", open_drafter(deep_run(method)))
     short = tiny.save(tiny.random_model("qwen3", seed=1, max_position_embeddings=64), jobs.folder / "short")
-    jobs.add_export("short_draft_model", open_drafter(short, target_named("bfloat16").identity.model))
+    jobs.add_export("short_draft_model", open_drafter(short, jobs.target("bfloat16").identity.model))
     for name, (method, target, changes) in RANDOM.items():
-        jobs.add_export(name, random_drafter(method, target_named(target), **changes))
+        if "layer" in changes:
+            changes = changes | {"layer": layer_like(jobs.target(target).layer_config) | changes["layer"]}
+        jobs.add_export(name, random_drafter(method, jobs.target(target), **changes))
     for name, (sound, damage, *_) in BROKEN.items():
         damage(shutil.copytree(jobs.folder / sound, jobs.folder / name))
         jobs.add_export(name, jobs.drafters[sound])
     # The same weights, as an author would mean them who trained with this switch.
     jobs.drafters["norm_before_residual"] = random_drafter(
-        "eagle3", target_named("llama"), switches=("norm_before_residual",)
+        "eagle3", jobs.target("llama"), switches=("norm_before_residual",)
     )
 
     export = export_drafter(jobs.drafters["eagle3-mistral"], "sglang", jobs.folder / "eagle3-mistral")
@@ -249,7 +157,9 @@ def sglang(deep_run, deep_target, tmp_path_factory):
 def assert_sglang_agrees(sglang, name):
     report = sglang.report(name)
     assert not report["dropped"], f"dropped: {report['dropped']}"
-    assert not report["left_random"], f"left random: {report['left_random']}"
+    # SGLang builds this norm in an EAGLE-3's later layers too, where it never runs.
+    left_random = [name for name in report["left_random"] if not re.search(r"layers\.[1-9]\.input_layernorm", name)]
+    assert not left_random, f"left random: {left_random}"
     target_dtype, drafter_dtype = report["default_dtypes"]
     assert drafter_dtype == target_dtype, "another dtype"
 
@@ -327,11 +237,15 @@ def test_each_numbering_of_the_taps_is_the_hooks(sglang, deep_target, architectu
 
 def test_the_table_of_targets_agrees_with_the_classes(sglang, deep_target):
     compared = 0
-    for architecture, (lends, sets_taps) in sglang.report("hooks").items():
+    for architecture, (lends, sets_taps, sets_dflash_taps, sets_dspark_taps) in sglang.report("hooks").items():
         row = sglang_support.target_class(deep_target.identity.model_copy(update={"architecture": architecture}))
         if row and "unknown" not in (row.eagle, row.taps):
             assert (row.eagle != "no", row.taps != "no") == (lends, lends and sets_taps), architecture
             compared += 1
+        if row and row.dflash != "unknown":
+            assert (row.dflash != "no") == sets_dflash_taps, architecture
+        if row and row.dspark != "unknown":
+            assert (row.dspark != "no") == (sets_dflash_taps or sets_dspark_taps), architecture
     assert compared > 100
 
 

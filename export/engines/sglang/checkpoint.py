@@ -1,7 +1,7 @@
-"""SGLang's format for each method: how to write it, and how SGLang reads it."""
+"""SGLang's formats for the EAGLEs and for draft models: how to write them, and how SGLang reads them."""
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,28 +15,28 @@ from drafthead.configs.engines.sglang_support import captured_taps, layer_ids_fo
 from drafthead.errors import InputError
 from drafthead.export.artifact import Artifact
 from drafthead.export.engines.base import CheckpointFormat, write_checkpoint
-from drafthead.export.engines.sglang.launch import window_arguments
-from drafthead.export.engines.sglang.model_config import (
-    HALF_PRECISION,
-    context_length,
-    is_taken_for_mistral,
-    keys_to_match,
-    stored_dtype,
+from drafthead.export.engines.sglang.findings import (
+    CONVERT,
+    common_findings,
+    layer_findings,
+    replaced_tensor_findings,
+    require_copy,
+    require_model_folder,
 )
+from drafthead.export.engines.sglang.launch import window_arguments
+from drafthead.export.engines.sglang.model_config import context_length, keys_to_match
 from drafthead.export.findings import Finding, error, warning
 from drafthead.export.state_dict import causal_lm, eagle
 from drafthead.export.state_dict.adapter import OUR_LIMIT, RESTORE, StateDictAdapter, StateDictError
-from drafthead.export.state_dict.embed_head import OpenTarget, is_copy, without_own_head
+from drafthead.export.state_dict.embed_head import OpenTarget, without_own_head
 from drafthead.models.drafters.draft_model import DraftModelConfig
 from drafthead.models.drafters.eagle_config import EagleConfig
-from drafthead.models.files.weights import MODEL_FILES
-
-CONVERT = "Convert it with `drafthead export --engine sglang`."
 
 ARCHITECTURES = {"eagle3": "LlamaForCausalLMEagle3", "eagle": "LlamaForCausalLMEagle"}
 # SGLang has classes for these drafters too.
 OTHER_ARCHITECTURES = ("Eagle3DeepseekV2ForCausalLM", "MistralForCausalLMEagle", "Qwen2ForCausalLMEagle")
 FC_BIAS = "fc.bias"
+LATER_NORM = "hidden_norm"  # which an EAGLE-3's later layers run before attention, where vLLM's run `input_layernorm`
 
 
 class SglangEagle3(CheckpointFormat[EagleConfig]):
@@ -58,7 +58,7 @@ class SglangEagle3(CheckpointFormat[EagleConfig]):
         keys["eagle_config"] = {eagle.TAPS: layer_ids_for(config.taps, serving.target)}
         keys["num_aux_hidden_states"] = len(config.taps)
         keys["draft_vocab_size"] = None if config.borrows_head else config.draft_vocab_size
-        write_checkpoint(folder, keys, eagle.eagle_adapter(config).to_stored(weights))
+        write_checkpoint(folder, keys, eagle.eagle_adapter(config, later_norm=LATER_NORM).to_stored(weights))
 
     def read(self, artifact: Artifact, serving: Serving) -> StateDictAdapter:
         _require_eagle(artifact)
@@ -83,6 +83,7 @@ class SglangEagle3(CheckpointFormat[EagleConfig]):
             config,
             model_prefix="model." if artifact.has(r"model\.fc\.") else "",
             layer_prefix="midlayer." if artifact.has(r"(model\.)?midlayer\.") else "layers.0.",
+            later_norm=LATER_NORM,
             biased_projections=biased_projections,
             ignored=eagle.unused_tensors(artifact),
         )
@@ -125,7 +126,7 @@ class SglangEagle(CheckpointFormat[EagleConfig]):
         folder: Path,
     ) -> None:
         if "own_head" in config.switches:
-            _require_copy("head", weights["own_head"], open_target().head())
+            require_copy("head", weights["own_head"], open_target().head())
             config = without_own_head(config)
         tensors = eagle.eagle_adapter(config).to_stored(weights)
         tensors.setdefault(FC_BIAS, torch.zeros(config.hidden_size))
@@ -168,11 +169,11 @@ class SglangDraftModel(CheckpointFormat[DraftModelConfig]):
         causal_lm.write_draft_model(config, weights, folder, **keys_to_match(model_config, open_target()))
 
     def read(self, artifact: Artifact, serving: Serving) -> StateDictAdapter:
-        _require_model_folder(artifact)
+        require_model_folder(artifact)
         return causal_lm.describe(artifact, serving.target)
 
     def findings(self, artifact: Artifact, adapter: StateDictAdapter, *, serving: Serving) -> Iterator[Finding]:
-        yield from _common_findings(artifact)
+        yield from common_findings(artifact, artifact.config)
         assert isinstance(adapter, causal_lm.CausalLMAdapter)
         context = context_length(adapter.stored_config)
         target = serving.target
@@ -188,29 +189,15 @@ class SglangDraftModel(CheckpointFormat[DraftModelConfig]):
 def _eagle_keys(config: EagleConfig, weights: dict[str, Tensor], open_target: OpenTarget) -> dict[str, Any]:
     """Return the keys that both EAGLEs have, after refusing an embedding that SGLang would replace by another."""
     if "own_embedding" in config.switches:
-        _require_copy("embedding", weights["own_embedding"], open_target().embedding())
+        require_copy("embedding", weights["own_embedding"], open_target().embedding())
     keys = eagle.llama_keys_for_both_versions(config)
     keys["architectures"] = [ARCHITECTURES[config.method]]
     return keys | keys_to_match(config.llama(), open_target())
 
 
-def _require_copy(name: str, own: Tensor, of_target: Tensor) -> None:
-    if not is_copy(own, of_target):
-        raise InputError(
-            f"SGLang gives a drafter the target's {name}, and this one has another",
-            "Export it for another engine.",
-        )
-
-
-def _require_model_folder(artifact: Artifact) -> None:
-    file = artifact.weights.file
-    if file not in MODEL_FILES and not file.endswith(".safetensors"):
-        raise StateDictError(f"SGLang does not read {file}", CONVERT)
-
-
 def _require_eagle(artifact: Artifact) -> None:
     """Refuse the files unless SGLang builds its Llama-type class for this method from them."""
-    _require_model_folder(artifact)
+    require_model_folder(artifact)
     if artifact.architecture in OTHER_ARCHITECTURES:
         raise InputError(f"drafthead cannot tell how SGLang reads a {artifact.architecture}", OUR_LIMIT)
     expected = ARCHITECTURES[artifact.method]
@@ -237,33 +224,9 @@ def _common_switches(artifact: Artifact, biased_projections: str) -> set[str]:
 
 def _eagle_findings(artifact: Artifact) -> Iterator[Finding]:
     keys = artifact.config
-    yield from _common_findings(artifact)
-    yield from _layer_findings(keys)
+    yield from common_findings(artifact, keys)
+    yield from layer_findings(keys)
     if keys.get("tie_word_embeddings"):
         problem = "Its tie_word_embeddings is true, so SGLang would take the embedding for its head, or not start"
         yield error("config", problem, "Set the key to false.")
-    if artifact.has(r"(model\.)?embed_tokens") and not artifact.is_export_for("sglang"):
-        cure = "That is harmless if it is a copy, which `drafthead export --engine sglang` checks."
-        yield warning("dropped", "SGLang replaces its embed_tokens.weight by the target's embedding", cure)
-
-
-def _layer_findings(keys: Mapping[str, Any]) -> Iterator[Finding]:
-    if keys.get("hidden_act", "silu") != "silu":
-        yield error("config", f"SGLang's EAGLE has no hidden_act {keys['hidden_act']}", "Export it for another engine.")
-    if not keys.get("rope_is_neox_style", True):
-        yield error("rope", "SGLang obeys its rope_is_neox_style, which drafthead cannot follow", OUR_LIMIT)
-    older_keys = eagle.as_transformers_4(keys)
-    if keys.get("rope_scaling") and eagle.rope_parameters(older_keys) != eagle.rope_parameters(keys):
-        yield error("rope", "Its rope_scaling, which SGLang prefers, disagrees with its rope_parameters", RESTORE)
-
-
-def _common_findings(artifact: Artifact) -> Iterator[Finding]:
-    if stored_dtype(artifact.config) not in HALF_PRECISION:
-        yield warning(
-            "dtype",
-            "Its config names no half-precision dtype, so SGLang runs it in float16 even beside a bfloat16 target",
-            "Give --dtype to the server, or set its dtype to the target's.",
-        )
-    if is_taken_for_mistral(artifact.repository.name):
-        problem = "By the words in its path, SGLang would look for a drafter in Mistral's own format, and not start"
-        yield warning("path", problem, "Move it, or start the server in its folder and name that as `.`.")
+    yield from replaced_tensor_findings(artifact, "embed_tokens", "embedding")

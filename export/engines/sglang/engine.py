@@ -6,10 +6,11 @@ from typing import Any
 
 from drafthead.configs.engines.base import Serving
 from drafthead.configs.engines.settings import EngineSettings
-from drafthead.configs.engines.sglang import SGLANG
+from drafthead.configs.engines.sglang import BLOCK_MODES, SGLANG
 from drafthead.export.deploy.launch import Deployment, Launch
 from drafthead.export.deploy.places import Places
 from drafthead.export.engines.base import CheckpointFormat, Engine
+from drafthead.export.engines.sglang.block import SglangBlock
 from drafthead.export.engines.sglang.checkpoint import SglangDraftModel, SglangEagle, SglangEagle3
 from drafthead.export.engines.sglang.launch import serve_command, sglang_deployment, sglang_launch
 from drafthead.models.drafters.checkpoint import Record, TrainedDrafter
@@ -18,6 +19,7 @@ FORMATS: dict[str, CheckpointFormat[Any]] = {
     "eagle3": SglangEagle3(),
     "eagle": SglangEagle(),
     "draft_model": SglangDraftModel(),
+    **dict.fromkeys(BLOCK_MODES, SglangBlock()),
 }
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from drafthead.configs.engines.base import Serving
-from drafthead.configs.engines.sglang import SGLANG, on_rocm
+from drafthead.configs.engines.sglang import BLOCK_MODES, SGLANG, on_rocm
 from drafthead.configs.engines.sglang_support import VERSION
 from drafthead.export.deploy.arguments import with_user_arguments
 from drafthead.export.deploy.launch import AcceptanceCounters, Deployment, Launch, baseline_record, request_cautions
@@ -15,7 +15,14 @@ from drafthead.export.provenance.local_paths import is_folder
 from drafthead.models.decoding.tree import Tree
 from drafthead.models.drafters.checkpoint import Record, TrainedDrafter
 
-ALGORITHMS = {"eagle3": "EAGLE3", "eagle": "EAGLE", "draft_model": "STANDALONE"}
+ALGORITHMS = {
+    "eagle3": "EAGLE3",
+    "eagle": "EAGLE",
+    "draft_model": "STANDALONE",
+    "dflash": "DFLASH",
+    "dflash2": "DFLASH",
+    "dspark": "DSPARK",
+}
 IMAGE = f"lmsysorg/sglang:v{VERSION}"
 ROCM_IMAGE = f"{IMAGE}-rocm10-mi30x"
 PORT = 30000
@@ -97,11 +104,25 @@ def _under_a_safe_name(places: Places) -> tuple[str, Places]:
 
 
 def _speculation_arguments(serving: Serving, places: Places) -> list[str]:
+    return [
+        *("--speculative-algorithm", ALGORITHMS[serving.method]),
+        *("--speculative-draft-model-path", places.export),
+        *(_block_arguments(serving) if serving.method in BLOCK_MODES else _stepwise_arguments(serving)),
+    ]
+
+
+def _block_arguments(serving: Serving) -> list[str]:
+    """Return the flag for a block's size. SGLang reads a block drafter's window from its config."""
+    depth = serving.drafting.depth
+    if serving.method == "dspark":  # with the other flag alone, it refuses any size but its config's
+        return ["--speculative-dspark-block-size", str(depth)]
+    return ["--speculative-num-draft-tokens", str(depth + 1)]  # it counts the root
+
+
+def _stepwise_arguments(serving: Serving) -> list[str]:
     drafting = serving.drafting
     tree = Tree.of(drafting.tree) if drafting.tree else Tree.chain(drafting.depth)
     arguments = [
-        *("--speculative-algorithm", ALGORITHMS[serving.method]),
-        *("--speculative-draft-model-path", places.export),
         *("--speculative-num-steps", str(tree.depth)),
         *("--speculative-eagle-topk", str(tree.beam_width)),
         *("--speculative-num-draft-tokens", str(len(tree) + 1)),  # it counts the root
@@ -119,7 +140,13 @@ def _must_sample_drafts(serving: Serving) -> bool:
 
 
 def _cautions(record: Record, serving: Serving) -> Iterator[str]:
-    if _must_sample_drafts(serving) and not serving.drafting.sampled:
+    if serving.method in BLOCK_MODES:
+        if serving.target_samples and serving.mode and serving.mode.samples_drafts and not serving.drafting.sampled:
+            yield (
+                f"Above temperature 0, SGLang samples the drafts of a {serving.method} drafter. "
+                "To measure that, set eval.drafts=sampled."
+            )
+    elif _must_sample_drafts(serving) and not serving.drafting.sampled:
         yield (
             "On AMD's GPUs SGLang obeys a temperature only if it samples the drafts too, so the command has it do so. "
             "To measure that above temperature 0, set eval.drafts=sampled."
