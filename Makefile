@@ -34,7 +34,7 @@ test-vllm-tables: $(VENV)/dev-tools  # make test-vllm-tables VLLM_SOURCES="wheel
 	DRAFTHEAD_VLLM_SOURCES="$(NEED_SOURCES)" $(BIN)/python -m pytest -rs tests/scripts/test_vllm_support.py $(ARGS)
 
 test-sglang: $(VENV)/dev-tools .venv-sglang/complete
-	DRAFTHEAD_SGLANG_PYTHON=.venv-sglang/bin/python $(BIN)/python -m pytest -rsP --show-capture=stdout tests/engines/test_real_sglang.py $(ARGS)
+	DRAFTHEAD_SGLANG_PYTHON=.venv-sglang/bin/python $(BIN)/python -m pytest -rsP --show-capture=stdout tests/engines/test_real_sglang*.py $(ARGS)
 
 test-nxdi: $(VENV)/dev-tools .venv-nxdi/complete  # make test-nxdi NXDI=CHECKOUT NXD=CHECKOUT
 	DRAFTHEAD_NXDI="$(or $(NXDI),$(error Set NXDI to a checkout of neuronx-distributed-inference))" \
