@@ -18,6 +18,15 @@ TRAINING_STATE = "training_state.pt"  # SpecForge's checkpoint in the middle of 
 # Heads come first, as they may lie beside their target's weights.
 WEIGHT_FILES = (MEDUSA_HEADS, "medusa_lm_head.safetensors", "medusa_lm_head.pt", *MODEL_FILES, TRAINING_STATE)
 MEDUSA_TENSOR = re.compile(r"medusa_head|blocks\.\d+\.layers\.|lm_heads\.|\d+\.\d+\.linear\.")
+SPECULATORS_METHODS = ("eagle3", "dflash", "dflash2", "dspark")
+BLOCK_ARCHITECTURES = {
+    "DFlashDraftModel": "dflash",
+    "DFlash2DraftModel": "dflash2",
+    "Qwen3DSparkModel": "dspark",
+    "DSparkDraftModel": "dspark",  # SpecForge's name
+}
+# Relatives of those, with other layers or heads. They would otherwise pass for an EAGLE-3 or a language model.
+OTHER_BLOCK_ARCHITECTURE = re.compile(r"dflash|dspark|dspine|dfly|domino|xpress|lilicorr", re.IGNORECASE)
 DEFAULT_DEPTH = 3  # for a checkpoint that stores none
 
 
@@ -71,22 +80,41 @@ class Artifact:
         model_type = self.config.get("model_type")
         if isinstance(model_type, str) and model_type in CONFIG_MAPPING:
             return "draft_model"
-        cure = "Name a run folder, an export, a small LM, or a Medusa, EAGLE, SpecForge or speculators checkpoint."
+        cure = "Name a run folder, an export, a small LM, or a Medusa, EAGLE, DFlash or DSpark checkpoint."
         if self.repository.is_local or self.config:
             raise InputError(f"{self.place} holds no drafter", cure)
         raise InputError(f"{self.place}: no such folder, nor such a drafter on the Hub", cure)
 
     def _method_by_config(self) -> str | None:
         speculators_method = self.config.get("speculators_model_type")
-        if speculators_method not in (None, "eagle3"):
-            cure = "Of speculators' methods, give an eagle3 one."
+        if speculators_method not in (None, *SPECULATORS_METHODS):
+            cure = f"Of speculators' methods, drafthead reads {', '.join(SPECULATORS_METHODS)}."
             raise InputError(f"{self.place} is a {speculators_method} drafter", cure)
+        if speculators_method != "eagle3" and (block_method := speculators_method or self._plain_block_method()):
+            # DeepSpec stores its DFlash as a DSpark without the Markov head.
+            is_dflash = block_method == "dspark" and not self.has(r".*markov_head\.") and not self._markov_rank()
+            return "dflash" if is_dflash else str(block_method)
         names_medusa = self.config.get("model_type") == "medusa" or "medusa_num_heads" in self.config
         if names_medusa or self.repository.find(MEDUSA_HEADS):
             return "medusa"
         if speculators_method or "eagle3" in self.architecture.lower() or "draft_vocab_size" in self.config:
             return "eagle3"
         return None
+
+    def _plain_block_method(self) -> str | None:
+        if self.architecture in BLOCK_ARCHITECTURES:
+            return BLOCK_ARCHITECTURES[self.architecture]
+        names_eagle = "eagle" in self.architecture.lower()
+        if OTHER_BLOCK_ARCHITECTURE.search(self.architecture) or ("dflash_config" in self.config and not names_eagle):
+            raise InputError(
+                f"{self.place} is a block drafter of the class {self.architecture or '(not named)'}",
+                f"Under `architectures`, drafthead reads {', '.join(BLOCK_ARCHITECTURES)}.",
+            )
+        return None
+
+    def _markov_rank(self) -> object:
+        nested = self.config.get("dflash_config")
+        return self.config.get("markov_rank") or (nested.get("markov_rank") if isinstance(nested, dict) else None)
 
     def _method_by_tensors(self) -> str | None:
         may_be_small = self.config.get("num_hidden_layers", 1) in (1, 2)

@@ -9,6 +9,7 @@ from drafthead.errors import InputError
 from drafthead.export.artifact import Artifact
 from drafthead.export.check import embedding_findings, value_findings
 from drafthead.export.engines.registry import exported_serving, read_as_author, read_as_engine
+from drafthead.export.importers.mask_embedding import with_mask_embedding
 from drafthead.export.importers.registry import describe
 from drafthead.export.manifest import MANIFEST
 from drafthead.export.provenance import served_target
@@ -141,6 +142,7 @@ def _import(artifact: Artifact, target: TargetFiles, *, target_embedding: bool) 
     _require_fit(adapter.config, identity, artifact.place)
     network = adapter.load(artifact.weights, artifact.place)
     _require_sound_values(artifact, adapter, target)
+    network = with_mask_embedding(network, artifact, target)
     record = Record(
         target=identity,
         target_license=read_license(identity),

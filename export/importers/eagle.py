@@ -48,6 +48,8 @@ def describe(artifact: Artifact, target: TargetFacts | None, nested_inputs: Sequ
         config,
         model_prefix="model." if artifact.has(r"model\.fc\.") else "",
         layer_prefix="midlayer." if artifact.has(r"(model\.)?midlayer\.") else "layers.0.",
+        # SGLang's later layers have their first norm under the other name.
+        later_norm="input_layernorm" if artifact.has(r".*layers\.1\.input_layernorm") else "hidden_norm",
         biased_projections="".join(initial for initial in "qkvo" if artifact.has(rf".*\.{initial}_proj\.bias")),
         ignored=f"{SAVED_TARGET}|{eagle.unused_tensors(artifact)}",
     )

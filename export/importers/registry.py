@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from drafthead.configs.target_facts import TargetFacts
 from drafthead.export.artifact import Artifact
-from drafthead.export.importers import eagle, medusa, specforge, speculators
+from drafthead.export.importers import block, eagle, medusa, specforge, speculators
 from drafthead.export.state_dict import causal_lm
 from drafthead.export.state_dict.adapter import StateDictAdapter, StateDictError, reading_config
 
@@ -18,9 +18,19 @@ def _describe_eagle(artifact: Artifact, target: TargetFacts | None) -> StateDict
     return eagle.describe(artifact, target)
 
 
+def _describe_block(artifact: Artifact, target: TargetFacts | None) -> StateDictAdapter:
+    """Read a block drafter in the format that its config has."""
+    if speculators.recognises(artifact):
+        return speculators.describe_block(artifact)
+    return block.describe(artifact)
+
+
 IMPORTERS: dict[str, Callable[[Artifact, TargetFacts | None], StateDictAdapter]] = {
     "eagle3": _describe_eagle,
     "eagle": _describe_eagle,
+    "dflash": _describe_block,
+    "dflash2": _describe_block,
+    "dspark": _describe_block,
     "medusa": medusa.describe,
     "draft_model": causal_lm.describe,
 }

@@ -1,12 +1,32 @@
-"""The EAGLE-3 checkpoints of the speculators package, which vLLM reads as they are."""
+"""The checkpoints of the speculators package: EAGLE-3, DFlash, DFlash2 and DSpark."""
 
+from dataclasses import replace
 from typing import Any
+
+from transformers import PreTrainedConfig
 
 from drafthead.configs.sections.base import MAX_DEPTH
 from drafthead.configs.target_facts import TargetFacts
 from drafthead.export.artifact import Artifact
-from drafthead.export.state_dict import eagle
+from drafthead.export.findings import warning
+from drafthead.export.importers import block
+from drafthead.export.state_dict import block_keys, eagle
 from drafthead.export.state_dict.adapter import StateDictAdapter
+from drafthead.export.state_dict.block import block_adapter
+
+# The keys of a block drafter's config beside transformers' own and its method's.
+BLOCK_KEYS = (
+    *("speculators_model_type", "speculators_config", "speculators_version", "auto_map", "torch_dtype"),
+    *(block_keys.LAYER_KEYS, block_keys.SPECULATORS_TAPS, "draft_vocab_size", "target_hidden_size", "max_anchors"),
+    *("block_size", "mask_token_id", "sample_from_anchor", "sliding_window_non_causal"),
+)
+METHOD_KEYS = {"dflash": (), "dflash2": block.DFLASH2_KEYS, "dspark": block.DSPARK_KEYS}
+TEACHER_TENSORS = r"verifier_(lm_head|norm)\.weight"  # copies of the target's, which only training reads
+WINDOW_DOUBT = warning(
+    "window",
+    "speculators trained it on a window that ends at the root, and engines count theirs back from each slot",
+    "In a longer text its later slots miss a few of the oldest tokens. `drafthead eval` scores it as it is served.",
+)
 
 
 def recognises(artifact: Artifact) -> bool:
@@ -36,3 +56,42 @@ def describe(artifact: Artifact, target: TargetFacts | None) -> StateDictAdapter
     )
     target_name = serving_keys["verifier"]["name_or_path"]
     return eagle.eagle_adapter(config, ignored=eagle.unused_tensors(artifact), target=target_name)
+
+
+def describe_block(artifact: Artifact) -> StateDictAdapter:
+    """Return the block drafter in these files.
+
+    speculators trains every slot on one window, which ends at the root. No engine can attend so, and the drafter is
+    read with the window that it will be served with: the same number of positions, counted back from each slot.
+    """
+    keys = artifact.config
+    method = keys["speculators_model_type"]
+    block.require_known_keys(artifact, keys, (*BLOCK_KEYS, *METHOD_KEYS[method], *PreTrainedConfig().to_dict()))
+    layer_keys = dict(keys[block_keys.LAYER_KEYS])
+    window = layer_keys.get("sliding_window")
+    if layer_keys.get("model_type", "qwen3") == "qwen3":
+        layer_keys = block.QWEN3_DEFAULTS | layer_keys
+        window = block_keys.qwen3_window(layer_keys)
+    # Of a RoPE for each type of layer, it gives the sliding layers' to all.
+    if sliding_rope := (layer_keys.get("rope_parameters") or {}).get(block_keys.SLIDING):
+        layer_keys["rope_parameters"] = sliding_rope
+    # Its full layers are never causal, whatever this key says.
+    non_causal = block.flag(keys, "sliding_window_non_causal", default=method == "dflash2")
+    types = block_keys.layer_types(layer_keys)
+    serving_keys = keys["speculators_config"]
+    # Releases without the key show by the number of drafts whether the root's slot gives one.
+    every_slot_drafts = serving_keys["proposal_methods"][0]["speculative_tokens"] == keys["block_size"]
+    config = block_keys.read_config(
+        artifact,
+        layer_keys,
+        taps=keys[block_keys.SPECULATORS_TAPS],
+        visibility=block_keys.read_visibility(types, window=window, causal=False if non_causal else None),
+        mask_token_id=keys["mask_token_id"],
+        sample_from_anchor=block.flag(keys, "sample_from_anchor", default=method == "dspark" and every_slot_drafts),
+        block_size=keys["block_size"],
+        draft_vocab_size=keys.get("draft_vocab_size"),
+        method_keys=keys | block.confidence_keys(artifact, layer_keys["hidden_size"]),
+    )
+    ignored = f"{TEACHER_TENSORS}|{eagle.unused_tensors(artifact)}"
+    adapter = block_adapter(config, ignored=ignored, target=serving_keys["verifier"]["name_or_path"])
+    return replace(adapter, doubts=[WINDOW_DOUBT] if config.window else [])

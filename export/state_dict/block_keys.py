@@ -153,5 +153,5 @@ def _require_supported(artifact: Artifact, layer_keys: Mapping[str, Any]) -> Non
         for key, neutral in neutral_values.items():
             if keys.get(key) not in (None, neutral):
                 raise InputError(f"{artifact.place} has {key} {keys[key]}, which drafthead cannot follow", OUR_LIMIT)
-    if artifact.repository.find(MASK_EMBEDDING):
+    if artifact.method == "dspark" and artifact.repository.find(MASK_EMBEDDING):  # vLLM would pass over it
         raise InputError(f"{artifact.place} has a {MASK_EMBEDDING}, which drafthead cannot follow", OUR_LIMIT)

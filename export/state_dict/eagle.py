@@ -1,12 +1,14 @@
-"""EAGLE-1 and EAGLE-3 in other formats, all of which store them as a one-layer Llama.
+"""EAGLE-1 and EAGLE-3 in other formats, all of which store them as a small Llama.
 
 The formats differ in which keys of that Llama config count, and in what those mean. In this file, `keys` is the JSON of
 such a config, and `config` is drafthead's own.
 """
 
 import math
+import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import count
 from typing import Any
 
 import torch
@@ -68,12 +70,14 @@ def eagle_adapter(
     *,
     model_prefix: str = "",
     layer_prefix: str = "layers.0.",
+    later_norm: str = "input_layernorm",
     biased_projections: str = "qkvo",
     ignored: str = "",
     target: str | None = None,
 ) -> StateDictAdapter:
     """Return the adapter for an EAGLE drafter whose tensors are stored under these prefixes.
 
+    `layer_prefix` is that of the first layer. `later_norm` names the norm before the attention of any later one.
     `biased_projections` holds the initials of the attention projections whose bias is stored, if the config has any.
     """
     exceptions = {
@@ -89,6 +93,9 @@ def eagle_adapter(
     def stored_name(name: str) -> str | None:
         if name in exceptions:
             return exceptions[name]
+        if later := re.fullmatch(r"later_layers\.(\d+)\.(.+)", name):
+            in_layer = exceptions.get(later[2], later[2].replace("input_layernorm", later_norm))
+            return in_layer and f"{model_prefix}layers.{int(later[1]) + 1}.{in_layer}"
         if name.startswith(LAYER_MODULES):
             return model_prefix + layer_prefix + name
         return model_prefix + name
@@ -128,11 +135,11 @@ def borrows_head(artifact: Artifact, draft_vocab_size: int | None, vocab_size: i
 
 
 def llama_keys(config: EagleConfig) -> dict[str, Any]:
-    """Return the drafter's config as that of a one-layer Llama in transformers 4."""
+    """Return the drafter's config as that of a Llama in transformers 4."""
     keys = {
         "model_type": "llama",
         "architectures": ["LlamaForCausalLM"],
-        "num_hidden_layers": 1,
+        "num_hidden_layers": config.num_layers,
         **as_transformers_4(config.layer),
         **older_rope_keys(config.layer["rope_parameters"]),
         "hidden_size": config.hidden_size,
@@ -156,7 +163,8 @@ def window_keys(config: EagleConfig) -> dict[str, Any]:
     """Return the config's keys for the drafter's sliding window, if it has one."""
     if not config.window:
         return {}
-    return {"sliding_window": config.window, "use_sliding_window": True, "layer_types": ["sliding_attention"]}
+    layer_types = ["sliding_attention"] * config.num_layers
+    return {"sliding_window": config.window, "use_sliding_window": True, "layer_types": layer_types}
 
 
 def read_config(
@@ -171,11 +179,13 @@ def read_config(
     depth: int = DEFAULT_DEPTH,
 ) -> EagleConfig:
     """Return the drafter that a Llama config describes. The keywords are what each format reads in its own way."""
-    _require_one_layer(artifact, keys)
+    num_layers = _count_layers(artifact, keys)
     _require_neutral_values(keys, has_taps=bool(taps))
     if artifact.method == "eagle3" and (not taps or list(taps) != sorted(set(taps))):
         raise StateDictError(f"Its taps {list(taps)} are not distinct and ascending", f"Name them in {TAPS}. {RESTORE}")
     layer = read_layer(keys)
+    if num_layers > 1:
+        layer["num_hidden_layers"] = num_layers
     return EagleConfig(
         method=artifact.method,
         depth=artifact.manifest.drafter.depth if artifact.manifest else depth,
@@ -190,16 +200,22 @@ def read_config(
     )
 
 
-def _require_one_layer(artifact: Artifact, keys: Mapping[str, Any]) -> None:
-    if artifact.has(r"(model\.)?layers\.1\.") or keys.get("target_hidden_size") not in (None, keys["hidden_size"]):
-        raise InputError(
-            f"{artifact.place} has several layers, or a width other than its target's, and drafthead reads neither",
-            OUR_LIMIT,
-        )
-    num_layers = keys.get("num_hidden_layers")
-    if num_layers != 1:
-        cause = f"Its config has num_hidden_layers {num_layers}, and it has one layer"
-        raise StateDictError(cause, "Set the key to 1.")
+def _count_layers(artifact: Artifact, keys: Mapping[str, Any]) -> int:
+    """Return the number of stored layers. Refuse those that the config does not describe, or drafthead cannot run."""
+    num_layers = next(index for index in count(1) if not artifact.has(rf"(model\.)?layers\.{index}\."))
+    limits = {
+        "has a width other than its target's": keys.get("target_hidden_size") not in (None, keys["hidden_size"]),
+        "is an EAGLE-1 with several layers": num_layers > 1 and artifact.method != "eagle3",
+        "has layers with a window and layers without": len(set((keys.get("layer_types") or ())[:num_layers])) > 1,
+    }
+    for limit, is_passed in limits.items():
+        if is_passed:
+            raise InputError(f"{artifact.place} {limit}, which drafthead does not read", OUR_LIMIT)
+    if keys.get("num_hidden_layers") != num_layers:
+        stored = "one layer" if num_layers == 1 else f"{num_layers} layers"
+        cause = f"Its config has num_hidden_layers {keys.get('num_hidden_layers')}, and it has {stored}"
+        raise StateDictError(cause, f"Set the key to {num_layers}.")
+    return num_layers
 
 
 def _require_neutral_values(keys: Mapping[str, Any], *, has_taps: bool) -> None:

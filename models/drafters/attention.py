@@ -10,6 +10,7 @@ from transformers import LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from drafthead.models.batch import Batch
+from drafthead.models.decoding.kv_cache import KVCache
 from drafthead.models.decoding.tree import within_window
 from drafthead.models.drafters.eagle_config import EagleConfig
 from drafthead.models.drafters.ttt_attention import Context, KeysValues, attend
@@ -75,10 +76,11 @@ class AttentionProjections(nn.Module):
 class Attention(AttentionProjections):
     """The attention of an EAGLE's layer, both for the unroll and for a cached step."""
 
-    def __init__(self, config: EagleConfig, input_size: int) -> None:
+    def __init__(self, config: EagleConfig, input_size: int, layer_index: int = 0) -> None:
         has_bias = "attention_bias" in config.switches
         super().__init__(config.llama(), input_size, has_bias=has_bias, has_qk_norm="qk_norm" in config.switches)
         self.window = config.window
+        self.layer_index = layer_index
 
     def project_tokens(self, embedded: Tensor | None, batch: Batch) -> tuple[TokenProjections, list[TokenProjections]]:
         """Return what the tokens add to the projections: to the keys and values of all rows, and at each depth.
@@ -105,10 +107,13 @@ class Attention(AttentionProjections):
             by_depth.append(TokenProjections(queries.index_select(0, first_slots + offsets), depth_keys, depth_values))
         return TokenProjections(keys=keys, values=values), by_depth
 
-    def cached(self, inputs: Tensor, positions: Tensor, cached: KeysValues, attention_mask: Tensor) -> Tensor:
-        """Return the attention's output in a step, over the cache's keys and values, which end with the inputs' own."""
+    def cached(self, inputs: Tensor, positions: Tensor, attention_mask: Tensor, cache: KVCache) -> Tensor:
+        """Append the inputs' keys and values to the cache, and return the attention's output over all that it holds."""
+        # The cache holds [1, heads, slots, head size].
+        keys, values = (states.transpose(0, 1)[None] for states in self.keys_values(inputs, positions))
+        keys, values = (states[0].transpose(0, 1) for states in cache.update(keys, values, self.layer_index))
         queries = self.queries(inputs, positions)
-        return self.merge_heads(attend(queries, *cached, within_window(attention_mask, self.window)))
+        return self.merge_heads(attend(queries, keys, values, within_window(attention_mask, self.window)))
 
     def unrolled(
         self,

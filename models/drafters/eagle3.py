@@ -9,6 +9,7 @@ from transformers import PreTrainedConfig
 from drafthead.configs.sections.drafter import DrafterSettings
 from drafthead.configs.target_facts import default_taps
 from drafthead.models.batch import Batch, Features
+from drafthead.models.costs.sizes import multiplied_weights
 from drafthead.models.costs.text import Text
 from drafthead.models.drafters.eagle_base import EagleBase
 from drafthead.models.drafters.eagle_config import EagleConfig, with_plain_rope
@@ -73,7 +74,11 @@ class Eagle3(EagleBase):
         projections = (self.self_attn.q_proj, self.self_attn.k_proj, self.self_attn.v_proj)
         token_weights = sum(projection.weight.numel() for projection in projections) // 2
         per_anchor = per_depth * depth - 6 * token_weights * (depth - 1)
-        return 4 * fc_weights * text.rows + per_anchor * text.anchors
+        per_row = 4.0 * fc_weights
+        if self.later_layers:  # every row goes through all layers but the last
+            last_layer = 6 * multiplied_weights(self.later_layers[-1], [])
+            per_row += per_depth - last_layer - self.training_attention_flops(text) / self.config.num_layers
+        return per_row * text.rows + per_anchor * text.anchors
 
     def _fc_inputs(self, sample: Batch) -> list[Tensor]:
         return self._normed_taps(sample.features[sample.anchors])

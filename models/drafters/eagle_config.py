@@ -37,9 +37,16 @@ class EagleConfig(DrafterConfig, frozen=True):
         "own_head",
     )
 
-    layer: dict[str, Any]  # the sizes and RoPE settings of its decoder layer, as keys of a Llama config
-    window: Count | None = None  # that layer's sliding window
+    # The sizes and RoPE settings of its decoder layer, as keys of a Llama config. Another trainer's EAGLE-3 may have
+    # several such layers, and only then is `num_hidden_layers` among the keys.
+    layer: dict[str, Any]
+    window: Count | None = None  # the sliding window of every layer
     plain_rope: bool | None = None  # as its recipe had it; `layer` holds the outcome
+
+    @property
+    def num_layers(self) -> int:
+        """The number of its decoder layers."""
+        return int(self.layer.get("num_hidden_layers", 1))
 
     @property
     def norms(self) -> list[str]:
@@ -51,12 +58,15 @@ class EagleConfig(DrafterConfig, frozen=True):
         traits = set(self.switches)
         if self.window:
             traits.add("sliding_window")
+        if self.num_layers > 1:
+            traits.add("several_layers")
         heads = AttentionHeads(self.layer["num_attention_heads"], self.layer["num_key_value_heads"])
         return DrafterShape(traits, self.taps, heads=heads, window=self.window, layer=self.layer)
 
     def llama(self) -> LlamaConfig:
-        """Return the transformers config of its decoder layer."""
-        return LlamaConfig(hidden_size=self.hidden_size, **copy.deepcopy(self.layer))
+        """Return the transformers config of its decoder layers."""
+        keys = copy.deepcopy(self.layer) | {"num_hidden_layers": self.num_layers}
+        return LlamaConfig(hidden_size=self.hidden_size, **keys)
 
 
 def layer_like(target: PreTrainedConfig) -> dict[str, Any]:

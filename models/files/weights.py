@@ -136,10 +136,10 @@ class Weights(Mapping[str, Tensor]):
         raise unreadable_file_error(Path(self._repository.name, self.file), f"its shard {shard} is missing")
 
 
-def _unpickle(path: Path) -> dict[str, Tensor]:
-    """Read the tensors of a file that `torch.save` wrote, without running any code in it."""
+def unpickled(path: Path) -> object:
+    """Read a file that `torch.save` wrote, without running any code in it."""
     try:
-        stored = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+        return torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     except pickle.UnpicklingError:
         raise InputError(
             f"{path} is damaged, or holds objects other than tensors, whose loading could run code",
@@ -147,6 +147,11 @@ def _unpickle(path: Path) -> dict[str, Tensor]:
         ) from None
     except Exception as error:  # A cut file fails in the zip reader, or anywhere in the unpickler.
         raise unreadable_file_error(path, first_line(error).partition(". ")[0]) from None
+
+
+def _unpickle(path: Path) -> dict[str, Tensor]:
+    """Return the tensors of such a file by name."""
+    stored = unpickled(path)
     tensors = stored.get("draft_state_dict", stored) if isinstance(stored, dict) else {}  # SpecForge nests them.
     if not isinstance(tensors, dict) or not any(isinstance(value, Tensor) for value in tensors.values()):
         raise unreadable_file_error(path, "it holds no named tensors")

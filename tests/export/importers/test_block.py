@@ -1,0 +1,98 @@
+"""Block drafters in other trainers' formats. tests/peers holds the same against those trainers' own code."""
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from drafthead.errors import InputError
+from drafthead.export.opening import open_drafter
+from drafthead.models.drafters.block_config import Visibility
+from support import twins
+from support.block_formats import (
+    deepspec,
+    nested,
+    older_speculators,
+    plain,
+    saved,
+    sliding_by_one_key,
+    specforge,
+    speculators,
+    z_lab,
+)
+from support.random_drafter import random_drafter
+
+TEXT = list(range(260, 285))
+MIXED = (Visibility(window=6, causal=True), Visibility())
+WINDOWED = (Visibility(window=6),) * 2
+REDUCED = {"borrows_head": False, "draft_vocab_size": 32}
+COPIES = {"borrows_head": False, "switches": ("own_embedding", "own_head")}
+
+
+def imported(folder, target):
+    drafter = open_drafter(folder, target.identity.model)
+    drafter.attach(target)
+    return drafter.network
+
+
+@pytest.mark.parametrize(
+    ("method", "changes", "edit"),
+    [
+        ("dflash", {"visibility": MIXED}, z_lab),
+        ("dflash", {"visibility": WINDOWED}, sliding_by_one_key),
+        ("dflash", {"sample_from_anchor": True, **COPIES}, deepspec),
+        ("dflash", {"visibility": MIXED, **REDUCED}, speculators),
+        ("dflash2", {"visibility": WINDOWED, "input_embedding_scale": 3.0, "final_logit_softcapping": 2.0}, plain),
+        ("dflash2", {"visibility": WINDOWED, "selector_top_k": 5}, speculators),
+        ("dspark", {"enable_confidence_head": False, **COPIES}, deepspec),
+        ("dspark", {"confidence_head_with_markov": False}, specforge),
+        ("dspark", REDUCED, speculators),
+        ("dspark", {"sample_from_anchor": False}, older_speculators),
+        ("dspark", {}, older_speculators),
+    ],
+)
+def test_each_format_is_read_as_its_author_meant(target, tmp_path, method, changes, edit):
+    theirs = random_drafter(method, target, **changes).network
+    ours = imported(saved(theirs, tmp_path, edit), target)
+    assert ours.config == theirs.config
+    assert_close(twins.chain_logits(ours, target, TEXT, 5), twins.chain_logits(theirs, target, TEXT, 5))
+
+
+@pytest.mark.parametrize(
+    ("method", "edit", "message"),
+    [
+        ("dflash", lambda keys: keys | {"architectures": ["DominoDraftModel"]}, "DominoDraftModel"),
+        ("dflash", lambda keys: keys | {"architectures": ["Qwen3ForCausalLM"]}, "class Qwen3ForCausalLM"),
+        ("dflash", lambda keys: keys | nested(keys, projector_type="domino"), "projector_type domino"),
+        ("dflash", lambda keys: keys | nested(keys, shift_label=True), "shift_label"),
+        ("dflash", lambda keys: keys | nested(keys, input_embedding_scale=7), "input_embedding_scale"),
+        ("dflash", lambda keys: keys | nested(keys, target_layer_ids=None), "does not name its taps"),
+        ("dflash", lambda keys: keys | {"mask_token_id": 1}, "mask_token_id is 1 at the top"),
+        ("dflash", lambda keys: keys | {"is_causal": "false"}, "without quotes"),
+        ("dflash", lambda keys: keys | {"layer_types": ["linear_attention"] * 2}, "layer_types"),
+        ("dflash", lambda keys: speculators(keys) | {"speculators_model_type": "xpress"}, "xpress drafter"),
+        ("dflash", lambda keys: speculators(keys) | {"message_dim": 8}, "message_dim"),
+        ("dspark", lambda keys: specforge(keys) | nested(keys, attention_mode="mla"), "attention_mode mla"),
+        ("dspark", lambda keys: speculators(keys) | {"markov_head_type": "rnn"}, "markov_head_type rnn"),
+        ("dspark", lambda keys: keys | {"architectures": ["DFlashDraftModel"]}, "no place for .*markov"),
+    ],
+)
+def test_what_is_not_understood_is_refused_by_name(target, tmp_path, method, edit, message):
+    folder = saved(random_drafter(method, target).network, tmp_path, edit)
+    with pytest.raises(InputError, match=message):
+        imported(folder, target)
+
+
+def test_a_trained_mask_embedding_takes_the_place_of_the_targets_row(target, tmp_path):
+    theirs = random_drafter("dflash", target).network
+    token = theirs.config.mask_token_id
+    row = torch.randn(theirs.config.hidden_size)
+    folder = saved(theirs, tmp_path)
+    torch.save({"embedding": row, "mask_token_id": token}, folder / "mask_embedding.pt")
+    theirs.tie_to_target(target.embedding.index_put([torch.tensor(token)], row), target.teacher.weight)
+    ours = imported(folder, target)
+    assert_close(twins.chain_logits(ours, target, TEXT, 5), twins.chain_logits(theirs, target, TEXT, 5))
+
+    for stored, message in [({"embedding": row, "mask_token_id": token + 1}, "is for token"), (row.repeat(3), "48")]:
+        torch.save(stored, folder / "mask_embedding.pt")
+        with pytest.raises(InputError, match=message):
+            imported(folder, target)
