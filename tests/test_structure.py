@@ -38,7 +38,7 @@ def test_imports_follow_the_layers(folder):
 
 @pytest.mark.parametrize("folder", ["data", "eval", "train"])
 def test_the_stages_name_no_method_and_no_engine(folder):
-    names = re.compile(r"medusa|eagle|draft_?model|vllm|nxdi|neuron|sglang", re.IGNORECASE)
+    names = re.compile(r"medusa|eagle|dflash|dspark|draft_?model|vllm|nxdi|neuron|sglang", re.IGNORECASE)
     files = [*(ROOT / folder).rglob("*.py"), *(ROOT / folder).rglob("*.html")]
     assert files
     assert {file: words for file in files if (words := names.findall(file.read_text()))} == {}

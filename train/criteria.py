@@ -80,7 +80,7 @@ def _lk_hybrid(log_probs: Tensor, targets: TeacherTargets) -> tuple[Tensor, Tens
 
 
 def _total_variation(log_probs: Tensor, targets: TeacherTargets) -> tuple[Tensor, Tensor]:
-    """Compute DSpark's loss: the L1 distance, which is twice the total variation, and a little cross-entropy."""
+    """Compute the `tv` loss: the L1 distance, which is twice the total variation, and a little cross-entropy."""
     draft_probs = log_probs.exp()
     distances = (draft_probs - targets.probs).abs_().sum(-1)
     distance_gradients = _rejection_gradients(draft_probs, targets.probs).mul_(2)
