@@ -5,7 +5,7 @@ import gc
 import os
 import sys
 import tempfile
-from functools import cache
+from functools import cache, lru_cache
 from types import SimpleNamespace
 
 # Set before any library reads them. Exactness is tested on the CPU, in float32.
@@ -44,21 +44,33 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
-def pytest_collection_finish():
-    gc.freeze()  # a run collects garbage between its stages, and would search all that was imported each time
+@lru_cache(maxsize=1)  # so it does nothing until more is imported
+def freeze_imports(num_modules):
+    """Hide what exists from the garbage collector. A run calls that between its stages, and it would search it all."""
+    gc.collect()
+    gc.freeze()
+
+
+def pytest_runtest_logstart():
+    freeze_imports(len(sys.modules))
 
 
 @pytest.fixture(scope="session")
-def model_folder(tmp_path_factory):
-    """Give the folder of the model of this name, which only the first worker to ask for it makes."""
+def shared_folder(tmp_path_factory):
+    """The folder that holds each worker's own."""
     worker_folder = tmp_path_factory.getbasetemp()
-    shared = worker_folder.parent if "PYTEST_XDIST_WORKER" in os.environ else worker_folder
+    return worker_folder.parent if "PYTEST_XDIST_WORKER" in os.environ else worker_folder
+
+
+@pytest.fixture(scope="session")
+def model_folder(shared_folder, tmp_path_factory):
+    """Give the folder of the model of this name, which only the first worker to ask for it makes."""
 
     def folder(name, make):
-        with FileLock(shared / f"{name}.lock"):
-            if not (shared / name).exists():
-                tiny.save(make(), tmp_path_factory.mktemp("model")).rename(shared / name)
-        return shared / name
+        with FileLock(shared_folder / f"{name}.lock"):
+            if not (shared_folder / name).exists():
+                tiny.save(make(), tmp_path_factory.mktemp("model")).rename(shared_folder / name)
+        return shared_folder / name
 
     return folder
 

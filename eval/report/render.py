@@ -3,6 +3,7 @@
 import io
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import cycle
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
@@ -44,14 +45,18 @@ class Series:
 
 def render(template: str, **values: object) -> str:
     """Return the page made from `template`, which is a file in `templates/` that extends `base.html`."""
-    environment = Environment(
+    return _environment().get_template(template).render(**values)
+
+
+@cache  # and with it the compiled templates
+def _environment() -> Environment:
+    return Environment(
         loader=PackageLoader("drafthead.eval.report"),
         autoescape=True,
         undefined=StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    return environment.get_template(template).render(**values)
 
 
 def plot(

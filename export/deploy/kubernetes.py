@@ -5,9 +5,10 @@ Their text is in `templates/kubernetes.yaml.jinja`, and what only Neuron needs i
 
 import math
 from dataclasses import dataclass
+from functools import cache
 
 import yaml
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
 from drafthead.configs.engines.base import Serving
 from drafthead.configs.engines.flags import number_of, value_of
@@ -39,11 +40,7 @@ class _Needs:
 
 def render_manifests(record: Record, serving: Serving, deployment: Deployment) -> dict[str, str]:
     """Return the text of the baseline's and the speculative server's manifests, by their file names."""
-    templates = Environment(
-        loader=PackageLoader("drafthead.export.deploy"), undefined=StrictUndefined, trim_blocks=True
-    )
-    templates.filters["quoted"] = _quoted
-    template = templates.get_template("kubernetes.yaml.jinja")
+    template = _template()
     neuron = neuron_pod.allocation(serving) if serving.accelerator.kind == "trainium" else None
     needs = _needs_on_neuron(neuron) if neuron else _needs_on_gpus(serving)
     commands = {"baseline": deployment.baseline, "speculative": deployment.speculative}
@@ -84,6 +81,15 @@ def _needs_on_gpus(serving: Serving) -> _Needs:
 
 def _needs_on_neuron(neuron: neuron_pod.Allocation) -> _Needs:
     return _Needs(cpus=neuron.cpus, memory_gib=neuron.memory_gib, start_seconds=neuron_pod.COMPILE_SECONDS)
+
+
+@cache
+def _template() -> Template:
+    templates = Environment(
+        loader=PackageLoader("drafthead.export.deploy"), undefined=StrictUndefined, trim_blocks=True
+    )
+    templates.filters["quoted"] = _quoted
+    return templates.get_template("kubernetes.yaml.jinja")
 
 
 def _quoted(text: str) -> str:

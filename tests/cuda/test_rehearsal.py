@@ -15,11 +15,13 @@ GPU_MARK = re.compile(r"marks?\s*=\s*ON_GPU|mark\.gpu")
 
 @pytest.mark.slow
 @NEEDS_SIMULATION
-def test_the_gpu_tests_pass():
+@pytest.mark.usefixtures("target_folder", "small_folder")
+def test_the_gpu_tests_pass(shared_folder):
     """Whole runs are left out: they have simulated twins, and compiling needs a real device."""
     options = ["-m", "gpu", "-k", "not test_runs and not compiled_run", "-q", "-p", "no:cacheprovider"]
     files = [path for path in sorted(ROOT.glob("tests/**/test_*.py")) if GPU_MARK.search(path.read_text())]
-    done = simulated("pytest", *options, *files)
+    # As one more worker, it finds the models that these tests have made.
+    done = simulated("pytest", *options, f"--basetemp={shared_folder / 'gpu'}", *files, PYTEST_XDIST_WORKER="gpu")
     assert done.returncode == 0, done.stdout
     assert re.search(r"^\d+ passed, \d+ deselected", done.stdout, re.MULTILINE), done.stdout
 

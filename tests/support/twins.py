@@ -1,11 +1,16 @@
 """Slow and obvious ways to do what the source does quickly."""
 
+import weakref
+from functools import cache, partial
+
 import torch
 
 from drafthead.eval.decoding import likeliest
 from drafthead.models.batch import Document, pack
 from drafthead.models.decoding.tree import Tree
 from support import tiny
+
+_remembered_greedy = weakref.WeakKeyDictionary()  # by target. Hundreds of tests take the same few documents
 
 
 @torch.no_grad()
@@ -34,8 +39,11 @@ def encoded(target, count, seed):
 
 
 def documents(target, count, seed=7, max_new_tokens=14):
-    """Return so many prompts, each with the target's greedy reply."""
-    return [Document.of_reply(ids, greedy(target, ids, max_new_tokens)) for ids in encoded(target, count, seed)]
+    """Return so many prompts, each with the greedy reply that this target gave when it was first asked."""
+    if target not in _remembered_greedy:
+        _remembered_greedy[target] = cache(partial(greedy, weakref.proxy(target)))
+    reply_to = _remembered_greedy[target]
+    return [Document.of_reply(ids, reply_to(tuple(ids), max_new_tokens)) for ids in encoded(target, count, seed)]
 
 
 def joined(*turns):
@@ -94,10 +102,10 @@ def chain_logits(drafter, target, tokens, prompt_length, depth=3):
 
 
 @torch.no_grad()
-def assert_engine_agrees(engine, folder, target, drafter):
+def assert_engine_agrees(engine, folder, target, drafter, num_documents=5):
     """Assert that one of the engines in `contracts` drafts from an export what the drafter does."""
     chains = set()
-    for document in documents(target, 5):
+    for document in documents(target, num_documents):
         for end in document.supervised.nonzero().flatten().tolist():
             text = document.tokens[: end + 1]
             output = target.model(text[None, :-1], output_hidden_states=True)

@@ -31,7 +31,8 @@ def make_all_logits_equal(drafter):
 )
 @pytest.mark.parametrize("depth", [pytest.param(1, marks=pytest.mark.slow), 3])
 def test_replay_equals_decoding_round_for_round(target, any_drafter, depth, settings):
-    requests = [Request(prompt, 14 + i % 5) for i, prompt in enumerate(twins.encoded(target, 40, seed=11))]
+    prompts = twins.encoded(target, 40 if depth > 1 else 15, seed=11)  # it takes many to see every length of a round
+    requests = [Request(prompt, 14 + i % 5) for i, prompt in enumerate(prompts)]
     replies = LocalGenerator(target, settings).write(requests)
     documents = [Document.of_reply(ask.prompt, reply.tokens) for ask, reply in zip(requests, replies, strict=True)]
     replayed = replay(any_drafter, twins.batch_of(target, any_drafter, documents, depth))
