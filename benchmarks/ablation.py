@@ -1,15 +1,16 @@
-"""Which training settings pay? Train EAGLE-3 once for each arm, on one cached data set and for the same steps.
+"""Which training settings pay? Train a drafter once for each arm, on one cached data set and for the same steps.
 
     python benchmarks/ablation.py RECIPE [key=value ...] [--arms NAME ...] [--arm NAME 'key=value ...']
 
 An arm is one variant of the settings. Each is scored on the recipe's validation prompts, and compared with the first by
 a paired interval. Finished arms are kept in OUTPUT/ablation, so the command resumes. Set train.max_steps to keep them
-short.
+short. The method is EAGLE-3, unless drafter.method=NAME is among the overrides.
 """
 
 import argparse
 import json
 import shlex
+import sys
 import tempfile
 import time
 from dataclasses import replace
@@ -19,6 +20,7 @@ from drafthead.cli.terminal import TerminalProgress
 from drafthead.configs.loader import load_recipe
 from drafthead.data.context import build_context
 from drafthead.data.prepare import prepare_data
+from drafthead.errors import InputError
 from drafthead.eval.acceptance.statistics import paired_gain, pooled_acceptance_length
 from drafthead.files import digest, write_json
 from drafthead.train.checkpoints import Checkpoints
@@ -40,6 +42,18 @@ ARMS = {
     "hard": "train.loss=hard",
     "lk": "train.loss=lk",
     "temperature 1": "train.teacher_temperature=1",
+    "tv": "train.loss=tv",
+    "decaying weights": "drafter.depth_weighting=decay",
+    "causal": "drafter.causal=true",
+}
+BLOCK_METHODS = ("dflash", "dflash2", "dspark")
+# The methods to which an arm applies, if not to all.
+ARM_METHODS = {
+    "late taps": ("eagle3", *BLOCK_METHODS),
+    "3.1 norms": ("eagle3",),
+    FROZEN_HEAD: ("eagle3",),
+    "decaying weights": BLOCK_METHODS,
+    "causal": BLOCK_METHODS,
 }
 
 
@@ -48,7 +62,7 @@ def parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("recipe")
     parser.add_argument("overrides", nargs="*")
-    parser.add_argument("--arms", nargs="+", choices=ARMS, default=list(ARMS))
+    parser.add_argument("--arms", nargs="+", choices=ARMS, help="by default all that apply to the method")
     parser.add_argument("--arm", nargs=2, action="append", default=[], metavar=("NAME", "OVERRIDES"))
     return parser.parse_args()
 
@@ -56,7 +70,12 @@ def parse_arguments():
 def arm_contexts(arguments):
     """Return each arm's run context by name. All share one loaded target."""
     common = [*BASELINE.split(), *NO_SIDE_WORK.split(), *arguments.overrides]
-    arms = {name: ARMS[name] for name in arguments.arms} | dict(arguments.arm)
+    method = load_recipe(arguments.recipe, common).drafter.method
+    applicable = [name for name in ARMS if name not in ARM_METHODS or method in ARM_METHODS[name]]
+    names = arguments.arms or applicable
+    if other_arms := [name for name in names if name not in applicable]:
+        raise InputError(f"The arm `{other_arms[0]}` does not apply to {method}", "Leave it out of --arms.")
+    arms = {name: ARMS[name] for name in names} | dict(arguments.arm)
     contexts = {}
     target = None
     for name, overrides in arms.items():
@@ -125,4 +144,7 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except InputError as error:
+        sys.exit(str(error))

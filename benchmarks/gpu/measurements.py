@@ -41,7 +41,7 @@ class StepTotals(NamedTuple):
 
 
 def measure_training(folder, features, args):
-    """Train EAGLE-3 with the defaults, and return its speed and memory beside those that `drafthead plan` gives.
+    """Train the method with its defaults, and return its speed and memory beside those that `drafthead plan` gives.
 
     `folder` holds the target and the conversations, and `features` is "live" or "cached". The first half of the steps
     warms the device up, and the second is timed.
@@ -144,6 +144,7 @@ def _write_recipe(folder, features, args):
             "validation_samples": 0,
             "held_out_samples": 0,
         },
+        "drafter": {"method": args.method},
         "train": {"max_steps": args.steps, "batch_tokens": args.batch_tokens, "log_every": 1},
         "tracking": {"wandb": "off"},
         "output": str(folder / "run"),

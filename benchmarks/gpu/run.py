@@ -24,6 +24,7 @@ from inputs import write_conversations, write_target
 from measurements import measure_replies, measure_training, measure_verification
 
 from drafthead.configs.accelerators import ACCELERATORS
+from drafthead.configs.methods import METHODS
 from drafthead.configs.sections.target import TargetSettings
 from drafthead.files import write_json
 from drafthead.models.device import free_memory
@@ -31,6 +32,7 @@ from drafthead.models.target.model import load_target
 
 HERE = Path(__file__).resolve().parent
 REPOSITORY = HERE.parents[1]
+TRAINED_METHODS = [name for name, spec in METHODS.items() if not spec.starts_from_language_model]
 
 
 class Report:
@@ -42,6 +44,7 @@ class Report:
             "device": torch.cuda.get_device_name(),
             "data_sheet": args.data_sheet,
             "target": args.target.name,
+            "method": args.method,
             "torch": torch.__version__,
             "transformers": transformers.__version__,
             "failed": [],
@@ -71,6 +74,7 @@ def parse_args():
     add("--output", type=Path, default=Path("runs/gpu.json"), help="default: %(default)s")
     add("--target", type=Path, default=HERE / "llama-8b.json", help="the config.json of another shape")
     add("--data-sheet", choices=ACCELERATORS, help="the accelerator to compare with; by default from the GPU's name")
+    add("--method", choices=TRAINED_METHODS, default="eagle3", help="the drafter to train; default: %(default)s")
     add("--tests", action=argparse.BooleanOptionalAction, default=True, help="run the `gpu` tests first")
     add("--length", type=int, default=512, help="the mean tokens of a document, and the context of a verification")
     add("--batch-tokens", type=int, default=32768, help="the tokens of a training step")

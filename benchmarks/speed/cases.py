@@ -18,6 +18,7 @@ from drafthead.data.reader import SEED_PROMPTS
 from drafthead.models.batch import Document
 from drafthead.models.causal_lm import decoder_of
 from drafthead.models.drafters.eagle3 import Eagle3
+from drafthead.models.drafters.registry import configure
 from drafthead.models.target.model import Target, load_target
 from drafthead.train.initialize import draft_vocabulary
 
@@ -44,6 +45,11 @@ def _word_tokenizer(vocab_size):
     tokenizer.train_from_iterator(PROMPTS, trainer)
     template = "{{ messages[0].content }}"
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<end>", chat_template=template)
+
+
+def drafter_config(target, method, **keys):
+    """Return the config of the drafter that these keys of a recipe's `drafter` section give on this target."""
+    return configure(DrafterSettings(method=method, **keys), target.identity, target.layer_config)
 
 
 def taps_of(target):
@@ -90,9 +96,8 @@ def join_features(features, taps):
     return {"taps": torch.cat(taps_by_text).cpu(), "final": torch.cat(final_by_text).cpu()}
 
 
-def with_features(target, tokens):
+def with_features(target, tokens, taps):
     """Run the target on `tokens` [count, length], and return them with their features: `tokens`, `taps` and `final`."""
-    taps = taps_of(target)
     features = [target.run(row[None], taps) for row in tokens]
     return {"tokens": tokens, **join_features(features, taps)}
 

@@ -1,4 +1,4 @@
-"""Speed and memory: drafthead's EAGLE-3 training step beside speculators' and SpecForge's, and the target's passes.
+"""Speed and memory: drafthead's training steps beside speculators' and SpecForge's, and the target's passes.
 
     make bench ARGS="--device cuda --target config.json --vocabulary 32000"
 
@@ -21,8 +21,11 @@ from drafthead.errors import InputError
 
 MAX_PROMPTS = 2 * len(PROMPTS)  # each seed prompt is asked in two ways
 PART_TITLES = {
-    "step": "The training step",
-    "memory": "One long document",
+    "step": "EAGLE-3's training step",
+    "memory": "EAGLE-3 on one long document",
+    "dflash": "DFlash's training step",
+    "dspark": "DSpark's training step",
+    "block-memory": "DSpark on one long document",
     "growth": "Growth",
     "regeneration": "Regeneration",
     "extraction": "Feature extraction",
@@ -69,8 +72,11 @@ def main():
     print(f"{args.target} on {args.device}, {args.precision}, {args.threads} threads, torch {torch.__version__}")
     with tempfile.TemporaryDirectory() as folder, StepBenchmark(target, Path(folder), args) as steps:
         measurements = {
-            "step": steps.compare_speed,
-            "memory": steps.compare_memory,
+            "step": lambda: steps.compare_speed("eagle3"),
+            "memory": lambda: steps.compare_memory("eagle3"),
+            "dflash": lambda: steps.compare_speed("dflash"),
+            "dspark": lambda: steps.compare_speed("dspark"),
+            "block-memory": lambda: steps.compare_memory("dspark"),
             "growth": steps.measure_growth,
             "regeneration": lambda: measure_regeneration(target, args),
             "extraction": lambda: measure_extraction(target, args),

@@ -1,31 +1,17 @@
 """The worker that times drafthead's training step: the objective that its loop calls, and the backward pass."""
 
 import torch
-from transformers import AutoConfig
 from worker import serve
 
-from drafthead.configs.sections.drafter import DrafterSettings
 from drafthead.configs.sections.train import TrainSettings
 from drafthead.models.batch import Document, Features, pack
-from drafthead.models.drafters.eagle3 import Eagle3
-from drafthead.models.drafters.eagle_config import EagleConfig
+from drafthead.models.drafters.registry import build, parse_config
 from drafthead.models.target.embed_head import Teacher
 from drafthead.train.loss import Objective
 from drafthead.train.sampler import micro_batch_tokens, split_into_micro_batches
 from drafthead.train.target import TrainingTarget
 
-
-def new_drafter(target_config, depth, vocab_size, draft_vocab_size):
-    """Return an untrained EAGLE-3 for a target with this config."""
-    config = EagleConfig(
-        method="eagle3",
-        depth=depth,
-        hidden_size=target_config.hidden_size,
-        vocab_size=vocab_size,
-        draft_vocab_size=draft_vocab_size,
-        **Eagle3.architecture(DrafterSettings(), target_config),
-    )
-    return Eagle3(config)
+SMALL_PASS_SLOTS = 256
 
 
 def micro_batches(case, taps, settings):
@@ -52,25 +38,31 @@ def prepare(case, mode):
     """Return the trained weights, and a function that runs one step."""
     head = case.target_weight("lm_head")
     vocabulary = case.tensors["vocabulary"]
-    target_config = AutoConfig.from_pretrained(case.target)
-    drafter = new_drafter(target_config, case.depth, vocab_size=len(head), draft_vocab_size=len(vocabulary))
+    drafter = build(parse_config(case.config))
     drafter.tie_to_target(case.target_weight("model.embed_tokens"), head)
-    drafter.vocabulary.copy_(vocabulary)
-    drafter.lm_head.weight.data.copy_(head[vocabulary])
-    drafter.lm_head.requires_grad_("trained head" in mode)
-
-    precision = str(case.dtype).removeprefix("torch.")
-    settings = TrainSettings(precision=precision, compile="compiled" in mode)
-    teacher = Teacher(head, bias=None, scale=1, soft_cap=None)
-    objective = Objective(drafter, TrainingTarget(data=None), teacher, drafter.vocabulary, settings)
+    settings = TrainSettings(
+        precision=str(case.dtype).removeprefix("torch."),
+        compile="compiled" in mode,
+        micro_batch_tokens=SMALL_PASS_SLOTS if "small passes" in mode else None,
+    )
     batches = micro_batches(case, drafter.config.taps, settings)
+    if case.block:
+        drafter.initialize(head[vocabulary], batches[0])
+    else:
+        drafter.vocabulary.copy_(vocabulary)
+        drafter.lm_head.weight.data.copy_(head[vocabulary])
+        drafter.lm_head.requires_grad_("trained head" in mode)
+
+    teacher = Teacher(head, bias=None, scale=1, soft_cap=None)
+    objective = Objective(drafter, TrainingTarget(data=None), teacher, vocabulary, settings)
     num_anchors = sum(len(batch.anchors) for batch in batches)
     loss_scales = torch.ones(case.depth + 1, device=case.device) / num_anchors  # each depth's, and then the target's
 
     def step():
         with objective.compiled_or_recomputed():
             for batch in batches:
-                for piece in objective.pieces(batch):
+                seeds = [[index] for index in range(len(batch.spans))]
+                for piece in objective.pieces(objective.with_sampled_anchors(batch, seeds)):
                     loss, _ = objective(piece, loss_scales)
                     loss.backward()
 

@@ -8,16 +8,11 @@ from worker import serve
 PLAIN_EAGLE = "--no-norm-before-fc --no-norm-before-residual --no-norm-output --full-attention-indices 0"
 # The one loss that both trainers compute alike. Its D-PACE takes only a cross-entropy against the teacher's argmax.
 BLOCK_LOSS = "--loss-fn kl_div --per-position-loss-weight fixed-exp-decay"
-FLAGS_BY_PHRASE = {
-    "eager attention": "--draft-attn-impl eager",
-    "FlexAttention": "--draft-attn-impl simple_flex_attention",
-    "fused loss": "--loss-implementation fused",
-}
 
 
 def choose_flags(case, mode):
     """Return the flags that make speculators do the same work as drafthead, with the kernels that the mode names."""
-    flags = [flag for phrase, flag in FLAGS_BY_PHRASE.items() if phrase in mode]
+    flags = ["--draft-attn-impl eager"] if "eager attention" in mode else []
     if case.block:
         flags += [BLOCK_LOSS, "--full-attention-indices", *map(str, range(case.block["layers"]))]
     else:

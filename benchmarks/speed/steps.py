@@ -13,11 +13,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from cases import sample_tokens, with_features, write_case, write_target
-from step_drafthead import new_drafter
+from cases import block_shape, drafter_config, sample_tokens, with_features, write_case, write_target
 
 from drafthead.models.costs.flops import drafter_flops, matmul_flops
 from drafthead.models.costs.text import Text
+from drafthead.models.drafters.registry import build
 
 HERE = Path(__file__).parent
 REPOSITORY = HERE.parents[1]
@@ -25,6 +25,11 @@ REPOSITORY = HERE.parents[1]
 STEP_TOKENS = 2048
 DOCUMENT_LENGTH = 256
 DEPTH = 3
+# The block drafters have their published shapes, with blocks of 8 slots. SpecForge's recipes sample 512 anchors from
+# 4,096 tokens. With decaying weights, both trainers have the same loss.
+BLOCK_KEYS = {"layers": 5, "depth_weighting": "decay"}
+BLOCK_METHODS = {"dflash": {"depth": 7}, "dspark": {"depth": 8, "markov_rank": 256}}
+TOKENS_PER_ANCHOR = 8
 # A worker looks for phrases such as "compiled" in its mode's name.
 # A peer's first mode is its default, as far as that runs on the device. drafthead's default is to train the head.
 MODES = {
@@ -35,6 +40,15 @@ MODES = {
         "by document",
         "by document, compiled",
         "by document, compiled, compact teacher",
+    ],
+}
+BLOCK_MODES = {
+    "drafthead": ["default", "compiled", "small passes"],
+    "speculators": [
+        "packed",
+        "by document",
+        "by document, eager attention",
+        "by document, compiled",
     ],
 }
 PEERS = [trainer for trainer in MODES if trainer != "drafthead"]
@@ -67,13 +81,13 @@ def trainer_python(trainer):
     return REPOSITORY / f".venv-{trainer}" / "bin" / "python"
 
 
-def choose_contenders(peers, with_compiled):
+def choose_contenders(method, peers, with_compiled):
     """Return the modes of drafthead and these peers. A trainer's first mode is always there, even if it compiles."""
+    modes = BLOCK_MODES if method in BLOCK_METHODS else MODES
     contenders = []
     for trainer in ["drafthead", *peers]:
-        first_mode = MODES[trainer][0]
-        for mode in MODES[trainer]:
-            if with_compiled or "compiled" not in mode or mode == first_mode:
+        for index, mode in enumerate(modes.get(trainer, [])):
+            if with_compiled or "compiled" not in mode or index == 0:
                 contenders.append(Contender(trainer, mode))
     return contenders
 
@@ -95,14 +109,12 @@ class StepBenchmark(ExitStack):
         self.folder = folder
         self.args = args
         self.workers = {}  # by trainer
-        tokens = sample_tokens(target, count=STEP_TOKENS // DOCUMENT_LENGTH, length=DOCUMENT_LENGTH)
-        self.sample = with_features(target, tokens)
-        self.contenders = choose_contenders(args.peers, with_compiled=args.compile)
+        self.samples = {}  # by the taps of their features
 
-    def compare_speed(self):
+    def compare_speed(self, method):
         """Return a row with each mode's median speed, over rounds in which all take turns with `torch.mm`."""
-        workload = self._write_workload()
-        answers = self._warm_up_and_measure_memory(workload)
+        workload = self._write_workload(method)
+        answers = self._warm_up_and_measure_memory(self._contenders(method), workload)
 
         matmul_speeds = []
         timings = {contender: [] for contender in answers}
@@ -133,19 +145,22 @@ class StepBenchmark(ExitStack):
             rows.append(row)
         return rows
 
-    def compare_memory(self):
+    def compare_memory(self, method):
         """Return a row with each mode's memory for one long document."""
-        workload = self._write_one_document(self.args.long)
+        workload = self._write_one_document(self.args.long, method)
+        contenders = self._contenders(method)
         answers = {}
-        for contender in self.contenders:
+        for contender in contenders:
             if contender.trainer != "drafthead" and "by document" not in contender.mode:
                 continue  # with a single document, a peer's other modes do the same work
+            if "eager attention" in contender.mode:
+                continue  # it keeps the scores of every pair, so it is never the leanest
             # The memory of a first import or of the compiler is not the step's, so a warm-up takes it.
             if "compiled" in contender.mode or contender.trainer not in self.workers:
                 self._run_step(contender, workload)
             answers[contender] = self._run_step(contender, workload, with_memory=True)
 
-        first_bytes = answers[self.contenders[0]].get("bytes", math.nan)
+        first_bytes = answers[contenders[0]].get("bytes", math.nan)
         return [
             {
                 "Trainer": contender.trainer,
@@ -171,10 +186,13 @@ class StepBenchmark(ExitStack):
         rows += self._vary(contender, "depth", args.depths, lambda depth: self._write_workload(depth=depth))
         return rows
 
-    def _warm_up_and_measure_memory(self, workload):
+    def _contenders(self, method):
+        return choose_contenders(method, self.args.peers, with_compiled=self.args.compile)
+
+    def _warm_up_and_measure_memory(self, contenders, workload):
         """Return an answer with the step's memory for each contender that runs here, and print why others do not."""
         answers = {}
-        for contender in self.contenders:
+        for contender in contenders:
             warm_up = self._run_step(contender, workload)
             if "error" in warm_up:
                 print(f"{contender.trainer}, {contender.mode}, does not run here: {warm_up['error']}\n")
@@ -202,14 +220,25 @@ class StepBenchmark(ExitStack):
             rows.append(row)
         return rows
 
-    def _write_one_document(self, length):
-        return self._write_workload(length=length, num_tokens=length)
+    def _write_one_document(self, length, method="eagle3"):
+        return self._write_workload(method, length=length, num_tokens=length)
 
-    def _write_workload(self, length=DOCUMENT_LENGTH, draft_vocab_size=None, depth=DEPTH, num_tokens=STEP_TOKENS):
-        """Write the files of a step of this size, and return its workload."""
+    def _write_workload(
+        self, method="eagle3", length=DOCUMENT_LENGTH, draft_vocab_size=None, depth=DEPTH, num_tokens=STEP_TOKENS
+    ):
+        """Write the files of a step of this size, and return its workload. A block drafter has its own depth."""
         target_vocab_size = len(self.target.embedding)
         draft_vocab_size = draft_vocab_size or min(self.args.vocabulary, target_vocab_size)
         vocab_size = max(draft_vocab_size, target_vocab_size)  # the target's is enlarged to hold a larger draft one
+        is_block = method in BLOCK_METHODS
+        if is_block:
+            anchors = max(1, length // TOKENS_PER_ANCHOR)
+            config = drafter_config(self.target, method, anchors=anchors, **BLOCK_KEYS, **BLOCK_METHODS[method])
+        else:
+            config = drafter_config(self.target, method, depth=depth, vocab_size=draft_vocab_size)
+        config = config.model_copy(
+            update={"vocab_size": vocab_size, "draft_vocab_size": vocab_size if is_block else draft_vocab_size}
+        )
         target_folder = self.folder / f"target-{vocab_size}"
         num_folders = len(list(self.folder.iterdir()))
         case_folder = self.folder / f"case-{num_folders}"  # a worker tells cases apart by their folders
@@ -217,28 +246,31 @@ class StepBenchmark(ExitStack):
             write_target(target_folder, self.target, vocab_size)
         documents = write_case(
             case_folder,
-            self.sample,
+            self._sample(config.taps),
             length=length,
             num_tokens=num_tokens,
             vocab_size=vocab_size,
             draft_vocab_size=draft_vocab_size,
         )
 
-        num_anchors = sum(int(document.valid(1).sum()) for document in documents)
+        num_anchors = sum(min(int(document.valid(1).sum()), config.max_anchors or length) for document in documents)
         text = Text(rows=length * len(documents), anchors=num_anchors, length=length)
         with torch.device("meta"):  # counting FLOPs needs only the shapes
-            drafter = new_drafter(self.target.layer_config, depth, vocab_size, draft_vocab_size)
+            drafter = build(config)
+            drafter.tie_to_target(torch.empty(0), torch.empty(0))
 
         def count_flops(trains_head):
-            drafter.lm_head.requires_grad_(trains_head)
-            return drafter_flops(drafter, depth, draft_vocab_size, drafter.config.hidden_size, text)
+            drafter.head(0).requires_grad_(trains_head)
+            return drafter_flops(drafter, config.depth, draft_vocab_size, config.hidden_size, text)
 
         case = {
             "folder": str(case_folder),
             "target": str(target_folder),
-            "depth": depth,
+            "depth": config.depth,
             "device": str(self.args.device),
             "precision": self.args.precision,
+            "block": block_shape(config) if is_block else None,
+            "config": config.model_dump(mode="json"),
         }
         return Workload(
             case=case,
@@ -246,6 +278,13 @@ class StepBenchmark(ExitStack):
             frozen_head_flops=count_flops(trains_head=False),
             trained_head_flops=count_flops(trains_head=True),
         )
+
+    def _sample(self, taps):
+        """Return a step's tokens with the target's features at these taps."""
+        if taps not in self.samples:
+            tokens = sample_tokens(self.target, count=STEP_TOKENS // DOCUMENT_LENGTH, length=DOCUMENT_LENGTH)
+            self.samples[taps] = with_features(self.target, tokens, taps)
+        return self.samples[taps]
 
     def _worker(self, trainer):
         """Return a trainer's process, which is started when it is first needed."""

@@ -26,14 +26,16 @@ class Case:
     """The inputs of a training step, as `cases.py` has written them.
 
     `folder` holds the documents and their features. `target` is a folder with the target's config, embedding, last
-    norm and head. `block` is the shape of a block drafter, from `cases.block_shape`, or None for EAGLE-3.
+    norm and head. `block` is the shape of a block drafter, from `cases.block_shape`, or None for EAGLE-3. `config`
+    is the drafter's config, which only drafthead reads.
     """
 
-    def __init__(self, folder, target, device, precision, depth, block=None):
+    def __init__(self, folder, target, device, precision, depth, block=None, config=None):
         self.folder = Path(folder)
         self.target = target
         self.depth = depth
         self.block = block
+        self.config = config
         self.device = torch.device(device)
         self.dtype = getattr(torch, precision)
 
