@@ -67,8 +67,9 @@ class DrafterSettings(Section):
         """Return the names of other methods' own keys that are set to something else than their default."""
         names = []
         for name, value in self._method_values.items():
-            settings_class = self._settings_class(name)
-            if settings_class is not self.spec.settings and value != getattr(settings_class(), name):
+            # Several methods may have a key of one name, each with a default of its own.
+            takers = [spec.settings for spec in METHODS.values() if name in spec.settings.model_fields]
+            if self.spec.settings not in takers and all(value != getattr(taker(), name) for taker in takers):
                 names.append(name)
         return names
 

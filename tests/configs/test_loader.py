@@ -68,7 +68,7 @@ def test_defaults_follow_the_target_and_given_values_stay(tmp_path):
         ("epochs=2", ["`train.epochs`"]),
         ("data.depth=2", ["`drafter.depth`"]),
         ("train.lr=1", ["`train.learning_rate`"]),
-        ("drafter.method=eagel", ["`drafter.method`", "'medusa' or 'draft_model'"]),
+        ("drafter.method=eagel", ["`drafter.method`", "'dflash' or 'draft_model'"]),
         ("drafter.depth=0", ["`drafter.depth`", "greater than or equal to 1"]),
         ("drafter.depth=true", ["`drafter.depth`", "number"]),
         ("train.clip=nan", ["`train.clip`", "finite"]),

@@ -17,7 +17,7 @@ def load(*overrides):
 def test_a_method_is_known_only_while_it_is_registered():
     with toy_method():
         assert load(TOY).drafter.spec is SPEC
-    with pytest.raises(InputError, match="It must be 'eagle3', 'eagle', 'medusa' or 'draft_model'"):
+    with pytest.raises(InputError, match="It must be 'eagle3', 'eagle', 'medusa', .* or 'draft_model'"):
         load(TOY)
 
 
@@ -38,7 +38,10 @@ def test_a_methods_own_key_has_its_default_and_outlasts_saving(tmp_path):
     [
         ([TOY, "drafter.anchors=0"], "`drafter.anchors` cannot be 0"),
         ([TOY, "drafter.anchor=3"], "(?s)unknown key `drafter.anchor`.*`drafter.anchors`"),
-        (["drafter.method=medusa", "drafter.anchors=3"], f"(?s)medusa takes no drafter.anchors.*to {NAME}"),
+        (
+            ["drafter.method=medusa", "drafter.anchors=3"],
+            f"(?s)medusa takes no drafter.anchors.*to dspark or .* {NAME}",
+        ),
         ([TOY, "drafter.norms=[fc_norm]"], f"(?s){NAME} takes no drafter.norms.*to eagle3"),
         ([TOY, "train.unroll_depth=2"], f"(?s){NAME} takes no train.unroll_depth.*to eagle3 or eagle"),
     ],
