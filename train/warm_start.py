@@ -121,7 +121,11 @@ def continued_drafter(
 def _has_copy_of_embedding(drafter: Drafter, target: TargetEmbedHead) -> bool:
     if "own_embedding" not in drafter.config.switches:
         return False
-    return are_related(sample_values(drafter.get_buffer("own_embedding")), sample_values(target.embedding))
+    own = drafter.get_buffer("own_embedding")
+    num_other_rows = (own.to("cpu", target.embedding.dtype) != target.embedding.cpu()).any(1).sum()
+    if num_other_rows == 1:  # that row was trained, as a mask token's may be, and borrowing would lose it
+        return False
+    return are_related(sample_values(own), sample_values(target.embedding))
 
 
 def _weights_for_vocabulary(start: Drafter, vocabulary: Tensor, target: TargetEmbedHead) -> dict[str, Tensor]:

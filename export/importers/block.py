@@ -31,7 +31,7 @@ KEYS_BY_METHOD = {
     "dspark": (EMBEDDING_SCALE, *DSPARK_KEYS),
 }
 # Keys that bear only on training, or that repeat what other keys say.
-IDLE_KEYS = ("confidence_head_alpha", "mask_token", "num_anchors", "num_target_layers", "mask_token")
+IDLE_KEYS = ("confidence_head_alpha", "mask_token", "num_anchors", "num_target_layers")
 # SpecForge's names for the parts that drafthead has.
 KNOWN_KINDS = {"projector_type": ("dspark",), "attention_mode": ("gqa", "mha")}
 

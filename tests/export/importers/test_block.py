@@ -4,9 +4,11 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from drafthead.configs.sections.drafter import DrafterSettings
 from drafthead.errors import InputError
 from drafthead.export.opening import open_drafter
 from drafthead.models.drafters.block_config import Visibility
+from drafthead.train.warm_start import continued_drafter
 from support import twins
 from support.block_formats import (
     deepspec,
@@ -91,6 +93,9 @@ def test_a_trained_mask_embedding_takes_the_place_of_the_targets_row(target, tmp
     theirs.tie_to_target(target.embedding.index_put([torch.tensor(token)], row), target.teacher.weight)
     ours = imported(folder, target)
     assert_close(twins.chain_logits(ours, target, TEXT, 5), twins.chain_logits(theirs, target, TEXT, 5))
+
+    continued = continued_drafter(ours, DrafterSettings(method="dflash", depth=3), None, target)
+    assert torch.equal(continued.own_embedding[token], row)
 
     for stored, message in [({"embedding": row, "mask_token_id": token + 1}, "is for token"), (row.repeat(3), "48")]:
         torch.save(stored, folder / "mask_embedding.pt")

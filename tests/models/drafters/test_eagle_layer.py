@@ -18,7 +18,7 @@ DOCUMENTS = [Document.of_reply(range(20, 25), range(30, 40)), Document.of_reply(
 @torch.no_grad()
 def test_the_unroll_of_any_anchors_equals_the_proposals(target, changes):
     drafter = layered_eagle3(target, 3, **changes).network
-    batch = batch_of(target, drafter, DOCUMENTS).select_anchors([0, 3, 6, 11, 13])
+    batch = batch_of(target, drafter, DOCUMENTS).select_anchors([0, 3, 6, 10, 12])
     assert batch.valid.all()
     unrolled = unrolled_logits(drafter, batch)
     for document, span in zip(DOCUMENTS, batch.spans, strict=True):
