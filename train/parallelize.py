@@ -27,7 +27,7 @@ def place_target(context: RunContext, runs_target: bool, progress: Progress) -> 
 
 
 def should_shard_drafter(context: RunContext, runs_target: bool) -> bool:
-    """Return whether sharding the drafter is asked for, or is needed beside the target as `place_target` has left it."""
+    """Return whether sharding the drafter is asked for, or is needed beside what `place_target` has left."""
     requested = context.recipe.train.shard_drafter
     if ranks.count() == 1 or requested is False:
         return False

@@ -29,7 +29,7 @@ def is_shardable(drafter: Drafter) -> bool:
 
 
 class DrafterSharding:
-    """Puts a sharded drafter in the place of an objective's own. All ranks must make each call, of the objective too."""
+    """Puts a sharded drafter in the place of an objective's own. All ranks must make every call and pass."""
 
     def __init__(self, objective: Objective) -> None:
         from torch.distributed.fsdp import fully_shard  # FSDP is slow to import.

@@ -28,7 +28,7 @@ from drafthead.models.costs.text import Text
 from drafthead.models.decoding.kv_cache import KVCache
 from drafthead.models.decoding.tree import Tree
 from drafthead.models.drafters.base import ChooseDrafts, DraftPass, SideStep
-from drafthead.models.drafters.block_attention import BlockAttention, CachedAttention, GroupedAttention
+from drafthead.models.drafters.block_attention import GPU_GROUP_SLOTS, BlockAttention, CachedAttention, GroupedAttention
 from drafthead.models.drafters.block_config import BlockConfig, Visibility
 from drafthead.models.drafters.block_layer import BlockInputs, BlockLayer
 from drafthead.models.drafters.eagle_config import layer_like
@@ -215,10 +215,15 @@ class DFlash(FusingDrafter):
         key_bytes = key_size * (8 + 4 * value_bytes)  # a key's norm and rotation, and its copies for the groups
         slot_bytes = decoder_layer_bytes(layer, value_bytes) + 8 * query_size + key_bytes + self._extra_slot_bytes(load)
         layer_bytes = num_slots * slot_bytes + load.rows * (key_bytes + config.hidden_size * value_bytes)
+        # Each group of blocks has a mask for all layers, and in each layer a copy of the context that it sees.
+        rows_seen = min(load.rows / 2, config.window or load.rows)
+        layer_bytes += num_slots / GPU_GROUP_SLOTS * rows_seen * 2 * key_size * value_bytes
+        mask_bytes = num_slots * query_size / key_size * (rows_seen + GPU_GROUP_SLOTS) * value_bytes
         context_bytes = load.rows * config.hidden_size * (len(config.taps) * value_bytes + 12)
+        shared_bytes = context_bytes + mask_bytes + num_slots * config.hidden_size * 8  # the last is the final norm's
         if load.checkpointing:  # each layer's input, and the one layer that is being recomputed
-            return context_bytes + layer_bytes + config.layers * num_slots * config.hidden_size * 4
-        return context_bytes + config.layers * layer_bytes
+            return shared_bytes + layer_bytes + config.layers * num_slots * config.hidden_size * 4
+        return shared_bytes + config.layers * layer_bytes
 
     def _key_value_weights(self) -> int:
         """Return the number of weights that turn one row of the context into the keys and values of all layers."""

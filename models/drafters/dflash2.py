@@ -188,7 +188,9 @@ class DFlash2(DFlash):
 
     def _extra_slot_bytes(self, load: ActivationLoad) -> float:
         config = self.config
-        convolution_bytes = 2 * config.hidden_size * (4 + 2 * load.value_bytes)
+        # A convolution keeps both sides' inputs and their changes. Autocast widens the second input for each lag.
+        widened_bytes = 4 * config.conv_kernel_size if load.value_bytes < 4 else 0
+        convolution_bytes = 2 * config.hidden_size * (10 + widened_bytes)
         return convolution_bytes + 4 * config.selector_top_k * config.selector_rank / config.layers
 
     def _new_layer(self) -> BlockLayer:

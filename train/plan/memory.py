@@ -370,4 +370,7 @@ def _logit_bytes(run: MetaRun, load: ActivationLoad) -> float:
     logits_per_row = vocab_size if criterion_of(train).needs_mass or train.joint else run.loss_vocab_size
     num_copies = LOGIT_COPIES if logits_per_row == vocab_size else LOGIT_COPIES // 2
     rows = min(load.anchors * load.depth, chunk_rows(run.machine.device, logits_per_row))
-    return rows * logits_per_row * FLOAT32_BYTES * num_copies
+    size = rows * logits_per_row * FLOAT32_BYTES * num_copies
+    if bias_rank := run.drafter.bias_rank:  # a chunk of the bias, and the loss's copies of its table and that gradient
+        size += (rows + 4 * bias_rank) * run.loss_vocab_size * FLOAT32_BYTES
+    return size
