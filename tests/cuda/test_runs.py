@@ -86,6 +86,25 @@ def test_the_defaults_use_fused_kernels_and_learn_as_float32_does(
         assert live.threads == cached.threads == ["MainThread"]
 
 
+@SIMULATED_AND_REAL
+def test_block_drafters_learn_in_bfloat16_as_in_float32(launch, arguments, recipe, model_folder, tmp_path):
+    target = f"target.model={model_folder('wide heads', lambda: tiny.learnt_model(head_dim=16))}"
+    source = tiny.write_jsonl(tmp_path / "answers.jsonl", tiny.answered_prompts(40, seed=2))
+    common = [target, f"data.sources={source}", "data.regenerate=false", "data.validation_samples=2"]
+    cases = {
+        "dflash": ["data.features=cached", "drafter.window=8", "drafter.anchors=4"],
+        "dflash2": ["data.features=live", "train.activation_checkpointing=true"],
+        "dspark": ["data.features=live", "train.loss=tv"],
+    }
+    overrides = {method: [*VARIANTS[method], *common, *own] for method, own in cases.items()}
+    commands(launch, *(["train", *arguments(method, *overrides[method], "train.precision=auto")] for method in cases))
+    for method in cases:
+        on_cpu = tmp_path / f"{method} on the CPU"
+        job.train(plan_run(recipe(*SHORT, *overrides[method], f"output={on_cpu}")))
+        assert losses(tmp_path / method) == pytest.approx(losses(on_cpu), rel=0.03), method
+        assert losses(tmp_path / method) != losses(on_cpu), method
+
+
 @NEEDS_SIMULATION
 def test_a_killed_run_resumes_exactly(arguments, tmp_path):
     calm, killed = (["train", *arguments(name, "train.precision=auto")] for name in ("calm", "killed"))

@@ -1,11 +1,12 @@
 """python -m support.counted_step FOLDER CASES: count what a training step for Llama-3.1-8B asks of a device.
 
 It runs on simulated tensors without values, with the default recipe at depth 3.
-Each case is a number of documents and their length.
+Each case is a number of documents, their length, and any overrides of that recipe.
 """
 
 import json
 import sys
+import tempfile
 from contextlib import suppress
 from pathlib import Path
 from unittest.mock import patch
@@ -16,7 +17,7 @@ from transformers import AutoConfig
 from drafthead.configs.loader import load_recipe
 from drafthead.data.context import build_context
 from drafthead.models.device import free_memory, process_state
-from drafthead.models.drafters.eagle3 import Eagle3
+from drafthead.models.drafters.registry import network_class
 from drafthead.models.files.loading import from_config
 from drafthead.models.target.model import Target
 from drafthead.train import job
@@ -45,7 +46,7 @@ def write_source(path, num_documents, length):
     return tiny.write_jsonl(path, records)
 
 
-def recipe_for(folder, documents_per_step, length):
+def recipe_for(folder, documents_per_step, length, *overrides):
     """Return a recipe whose every step has so many documents of this length."""
     source = write_source(folder / f"{documents_per_step}.jsonl", STEPS * documents_per_step, length)
     recipe = {
@@ -60,10 +61,10 @@ def recipe_for(folder, documents_per_step, length):
         "drafter": {"depth": 3},
         "train": {"batch_tokens": documents_per_step * length, "epochs": 1},
         "tracking": {"wandb": "off"},
-        "output": str(folder / f"run-{documents_per_step}"),
+        "output": tempfile.mkdtemp(dir=folder),
     }
     (folder / "recipe.yaml").write_text(json.dumps(recipe))
-    return load_recipe(folder / "recipe.yaml", [])
+    return load_recipe(folder / "recipe.yaml", overrides)
 
 
 def count_step(target, recipe):
@@ -84,13 +85,16 @@ def count_step(target, recipe):
             waits=list(tally.waits.elements()),
             flops=tally.flops,
             largest_mask=tally.largest_mask,
+            unfused_attention=tally.unfused_attention,
             peak=torch.cuda.max_memory_allocated(),
         )
         raise StepCounted
 
-    skip_initialization = patch.object(Eagle3, "initialize")  # it solves equations, which takes values
+    context = build_context(recipe, target)
+    # It solves equations, which takes values.
+    skip_initialization = patch.object(network_class(context.drafter.method), "initialize")
     with patch.object(Trainer, "_train_step", counted_step), skip_initialization, suppress(StepCounted):
-        job.train(build_context(recipe, target))
+        job.train(context)
     free_memory()
     planned = estimate(recipe, "H100")["stages"]["training"]
     counts["planned_peak"] = planned["bytes"] - planned["parts"]["process"]

@@ -54,6 +54,7 @@ class Tally:
     flops: float = 0  # of matrix products
     overlapped_bytes: int = 0  # uploaded on a side stream
     largest_mask: int = 0  # the elements of an attention mask
+    unfused_attention: int = 0  # calls with a mask that no fused kernel takes as it is
 
     @property
     def launches(self):
@@ -256,11 +257,20 @@ def _sdpa(query, key, value, mask=None, dropout=0.0, causal=False, *, scale=None
     assert all(states.ndim == 4 and states.stride(-1) == 1 for states in (query, key, value))
     assert enable_gqa or query.shape[1] == key.shape[1]
     if mask is not None:
+        assert mask.dtype in (torch.bool, query.dtype), (mask.dtype, query.dtype)
         tally.largest_mask = max(tally.largest_mask, mask.numel())
+        tally.unfused_attention += not _suits_masked_kernel(query, key, mask)
         if mask.dtype == torch.bool:
             mask = torch.zeros_like(mask, dtype=query.dtype).masked_fill_(~mask, -torch.inf)
     options = {"attn_mask": mask, "scale": scale}
     return aten._scaled_dot_product_flash_attention_for_cpu(query, key, value, 0.0, causal, **options)[0]
+
+
+def _suits_masked_kernel(query, key, mask):
+    """Return whether the memory-efficient kernel, the only one that takes a mask, takes these without a copy of it."""
+    heads_suit = query.shape[1] == key.shape[1] and query.shape[-1] * query.itemsize % 16 == 0
+    is_aligned = mask.stride(-1) == 1 and all(stride % 16 == 0 for stride in mask.stride()[:-1])
+    return heads_suit and is_aligned and mask.dtype == query.dtype
 
 
 def _lower_right(query, key, value, scale):

@@ -46,7 +46,7 @@ def test_bfloat16_follows_float32_on_the_cpu_and_keeps_float32_gradients(device,
     assert torch.cosine_similarity(gradients.cpu(), expected, dim=0) > 0.99
 
 
-@pytest.mark.parametrize("any_drafter", ["eagle3", "eagle", "medusa", "toy_block"], indirect=True)
+@pytest.mark.parametrize("any_drafter", ["eagle3", "eagle", "medusa", "dflash2", "dspark", "toy_block"], indirect=True)
 @pytest.mark.parametrize("loss", ["soft", "hard", "lk"])
 def test_forward_and_backward_never_wait_for_the_device(device, target, any_drafter, loss, monkeypatch):
     """On a CPU, the meta device stands in: it has no values, so whatever reads one fails."""

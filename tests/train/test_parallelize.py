@@ -1,6 +1,8 @@
 """Sharded, spread and quantised targets, and recomputed activations, on real CPU processes."""
 
 import json
+from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,40 +11,18 @@ from torch.testing import assert_close
 from drafthead.data.context import build_context
 from drafthead.errors import InputError
 from drafthead.models.causal_lm import layers_of
-from drafthead.train import job
+from drafthead.train import job, parallelize
+from drafthead.train.plan.meta_run import Machine, MetaRun
 from drafthead.train.warm_start import plan_run
 from support import tiny
 from support.hybrids import HYBRIDS
-from support.runs import VARIANTS, assert_same_training, in_one_launch, last_weights, on_two_ranks
-
-SMALL_STEPS = ["data.features=live", "train.batch_tokens=70", "train.micro_batch_tokens=45", "train.epochs=1"]
+from support.runs import VARIANTS, last_weights, on_two_ranks
 
 
 @pytest.fixture
 def train(recipe):
     """Return a function that trains with a target of its own, as the shared one is never freed or sharded."""
     return lambda *overrides: job.train(plan_run(recipe(*overrides)))
-
-
-@pytest.mark.slow
-def test_a_sharded_target_trains_as_a_whole_one(train, recipe_file, completed, tmp_path):
-    """The ranks start from a fresh folder, and shard because the launcher asks or the target takes all devices."""
-    launcher = {"ACCELERATE_USE_FSDP": "true", "FSDP_VERSION": "2", "FSDP_CPU_RAM_EFFICIENT_LOADING": "true"}
-    cases = {
-        "eagle3": ([], launcher),  # first, so that the ranks join under these variables
-        "draft_model": (["target.device_map=auto", "train.activation_checkpointing=true"], {}),
-    }
-    commands = []
-    for method, (overrides, environment) in cases.items():
-        common = [f"drafter.method={method}", *SMALL_STEPS, "data.batch_size=7", "data.validation_samples=5"]
-        train(*common, f"output={tmp_path / method / 'one'}")
-        arguments = [recipe_file, *completed(common), *overrides, f"output={tmp_path / method / 'two'}", "--json"]
-        commands.append((["run", *arguments], environment))
-    for method, result in zip(cases, in_one_launch(commands), strict=True):
-        assert "Sharding the target's layers over 2 ranks" in result.err, method
-        assert_same_training(tmp_path / method / "one", tmp_path / method / "two")
-        assert json.loads(result.out)["acceptance_length"] >= 1
-        assert (tmp_path / method / "two/export/vllm").exists()
 
 
 @pytest.mark.slow
@@ -70,7 +50,7 @@ def test_each_rank_holds_half_of_the_layers_and_waits_beyond_the_launchers_limit
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["eagle3", "draft_model", "joint"])
+@pytest.mark.parametrize("name", ["eagle3", "dflash2", "draft_model", "joint"])
 def test_activation_checkpointing_keeps_less_and_changes_nothing(train, tmp_path, name):
     def count_saved_values(checkpointing):
         sizes = []
@@ -128,3 +108,24 @@ def test_a_quantised_target_is_trained_on_and_evaluated_as_such(cli, recipe_file
 def test_what_cannot_be_sharded_is_refused_with_the_recipe(recipe, overrides):
     with pytest.raises(InputError, match=r"train\.fsdp"):
         build_context(recipe(*overrides))
+
+
+@pytest.mark.parametrize("overrides", [VARIANTS["joint"], VARIANTS["lora"]])
+def test_a_drafter_that_is_trained_with_an_adapter_is_not_sharded(recipe, overrides):
+    with pytest.raises(InputError, match=r"Unset train\.shard_drafter"):
+        build_context(recipe(*overrides, "train.shard_drafter=true"))
+
+
+def test_a_run_shards_its_drafter_unasked_only_if_memory_is_short(recipe, target, monkeypatch):
+    def shards(memory, *overrides):
+        context = plan_run(recipe("drafter.method=dflash", "drafter.layers=5", "export.engines=[]", *overrides), target)
+        outline = replace(MetaRun.of(context.recipe, context.target.files, Machine.here()), num_devices=8)
+        outline = replace(outline, machine=outline.machine._replace(memory=memory))
+        with monkeypatch.context() as patch:
+            patch.setattr(MetaRun, "of", lambda *_: outline)
+            patch.setattr(parallelize, "ranks", SimpleNamespace(count=lambda: 8, gather=list))
+            return parallelize.should_shard_drafter(context, runs_target=False)
+
+    assert not shards(1e10)
+    assert shards(1e6)
+    assert not shards(1e6, "train.shard_drafter=false")

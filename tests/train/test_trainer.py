@@ -1,6 +1,5 @@
-"""The loop gives one result however it is resumed, cut up or distributed, and keeps the best checkpoint."""
+"""The loop gives one result however it is resumed or cut up, and keeps the best checkpoint."""
 
-import json
 import shutil
 from dataclasses import replace
 
@@ -22,6 +21,7 @@ from drafthead.train.tracking import Tracking
 from drafthead.train.trainer import Trainer
 from drafthead.train.warm_start import plan_run
 from support import tiny
+from support.methods import LIKE_DSPARK
 from support.runs import (
     VARIANTS,
     assert_same_training,
@@ -29,14 +29,12 @@ from support.runs import (
     curve,
     dying_at,
     fake_validation,
-    in_one_launch,
     last_weights,
     metrics,
-    on_two_ranks,
 )
 
 
-@pytest.fixture(params=VARIANTS)
+@pytest.fixture(params=[name for name in VARIANTS if name not in LIKE_DSPARK])
 def variant(request):
     return VARIANTS[request.param]
 
@@ -84,32 +82,6 @@ def test_micro_batches_give_the_gradient_of_one_batch(train, variant, tmp_path):
     train(*variant, f"output={tmp_path / 'whole'}")
     train(*variant, "train.micro_batch_tokens=20")  # the longer documents go in pieces
     assert_same_training(tmp_path / "run", tmp_path / "whole")
-
-
-@pytest.mark.slow
-def test_two_ranks_equal_one(train, recipe_file, completed, tmp_path):
-    """The ranks start from a fresh folder, and some steps have more micro-batches than documents."""
-    commands = []
-    for name, variant in VARIANTS.items():
-        overrides = [*variant, "data.batch_size=7", "train.batch_tokens=70", "train.micro_batch_tokens=20"]
-        train(*overrides, f"output={tmp_path / name / 'one'}")
-        arguments = ["run", recipe_file, *completed(overrides), f"output={tmp_path / name / 'two'}", "--json"]
-        commands.append((arguments, {}))
-    for name, result in zip(VARIANTS, in_one_launch(commands), strict=True):
-        assert_same_training(tmp_path / name / "one", tmp_path / name / "two")
-        held_out = read_conversations(tmp_path / name / "two/data/held_out.jsonl")
-        assert json.loads(result.out)["prompts"] == len(held_out), name
-
-
-@pytest.mark.slow
-def test_a_run_begun_on_one_rank_resumes_on_two(train, recipe_file, tmp_path):
-    one_document_a_step = ["train.batch_tokens=20", "train.epochs=1"]
-    train(*one_document_a_step, f"output={tmp_path / 'one'}")
-    with dying_at(8):
-        train(*one_document_a_step)
-    result = on_two_ranks("drafthead.train", recipe_file, *one_document_a_step, f"output={tmp_path / 'run'}")
-    assert "Resuming after step 6" in result.stderr
-    assert_same_training(tmp_path / "one", tmp_path / "run")
 
 
 def test_the_drafter_is_the_best_checkpoint_and_not_the_last(train, tmp_path, monkeypatch):

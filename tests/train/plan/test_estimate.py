@@ -15,7 +15,7 @@ from drafthead.files import write_versioned
 from drafthead.train.plan.estimate import estimate
 from support import tiny
 from support.runs import contents, last_weights
-from support.shapes import LLAMA_8B
+from support.shapes import LLAMA_8B, LLAMA_70B
 
 QWEN = {"model_type": "qwen3", "vocab_size": 151936, "head_dim": 128, "num_key_value_heads": 8}
 QWEN |= {"max_position_embeddings": 40960}
@@ -55,7 +55,7 @@ def tensor_bytes(*files):
 @pytest.mark.parametrize(
     "overrides",
     [
-        *((f"drafter.method={method}",) for method in ("eagle3", "eagle", "medusa", "draft_model")),
+        *((f"drafter.method={method}",) for method in ("eagle3", "eagle", "medusa", "dspark", "draft_model")),
         ("drafter.method=draft_model", "train.lora.rank=4"),
         JOINT,
     ],
@@ -123,6 +123,24 @@ def test_qwen3_32b_needs_more_than_one_card_and_fits_eight(large, overrides):
     assert alone["optimizer"] / 8 < shared["optimizer"] <= alone["optimizer"]  # every rank updates all weights
     assert not large(*overrides, "train.fsdp=false", devices=8)["stages"]["training"]["fits"]
     assert not large(*overrides, "data.features=cached", devices=8)["fsdp"]
+
+
+@pytest.mark.slow
+def test_a_block_drafter_for_a_70b_target_fits_only_if_it_is_sharded(large):
+    block = [*EAGLE3, "drafter.method=dspark", "drafter.depth=7", "data.sources=[]"]
+    plan = partial(large, *block, target=LLAMA_70B | {"model_type": "llama"}, devices=8)
+    sharded = plan("data.features=cached")
+    whole = plan("data.features=cached", "train.shard_drafter=false")
+    assert 4e9 < sharded["parameters"]["drafter"] < 5e9
+    assert (sharded["shard_drafter"], whole["shard_drafter"]) == (True, False)
+    assert sharded["disk"] | {"free": 0} == whole["disk"] | {"free": 0}
+    training, whole_training = (each["stages"]["training"] for each in (sharded, whole))
+    assert (training["fits"], whole_training["fits"]) == (True, False)
+    assert training["parts"]["optimizer"] == pytest.approx(whole_training["parts"]["optimizer"] / 8)
+    assert any(cure.startswith("train.shard_drafter=true on") for cure in whole_training["cures"])
+    live = plan()
+    assert (live["fsdp"], live["shard_drafter"], live["stages"]["training"]["fits"]) == (True, True, True)
+    assert not plan(target=LLAMA_8B | {"model_type": "llama"})["shard_drafter"]
 
 
 @pytest.mark.slow
