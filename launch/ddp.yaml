@@ -1,4 +1,4 @@
-# One node, a rank on each GPU. drafthead still turns train.fsdp on if the run would not fit otherwise.
+# One node, a rank on each GPU. drafthead still shards the target or the drafter if the run would not fit otherwise.
 #   accelerate launch --config_file launch/ddp.yaml -m drafthead run RECIPE
 compute_environment: LOCAL_MACHINE
 distributed_type: MULTI_GPU
