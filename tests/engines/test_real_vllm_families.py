@@ -1,15 +1,11 @@
 """Real vLLM bears out what its tables cannot show, on tiny targets. Run it with `make test-vllm`."""
 
-import json
-import os
-import shutil
-import subprocess
 import sys
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
+from engines import vllm_server
 from torch.testing import assert_close
 
 from drafthead.cli.pipeline import run
@@ -21,17 +17,10 @@ from drafthead.data.chat.tokenization import Chat
 from drafthead.data.reader import read_conversations
 from support import tiny, twins
 
-PROGRAM = os.environ.get("DRAFTHEAD_VLLM")
-pytestmark = [pytest.mark.outside, pytest.mark.skipif(not PROGRAM, reason="run `make test-vllm`")]
+pytestmark = vllm_server.NEEDS_VLLM
 
 NEWEST = VLLM.versions[0]
 MAX_TOKENS = 20
-ENVIRONMENT = {
-    "GLOO_SOCKET_IFNAME": "lo",
-    "HF_HUB_OFFLINE": "1",
-    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
-}
 SIZES = {"hidden_size": 64, "num_attention_heads": 2, "head_dim": 32}  # vLLM's CPU attention has no smaller head
 WINDOWS = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"] * 2}
 FAMILIES = {
@@ -52,18 +41,10 @@ CASES = {
 
 
 @pytest.fixture(scope="module")
-def python():
-    program = Path(shutil.which(PROGRAM)).absolute().with_name("python")
-    code = "import importlib.metadata as m; print(m.version('vllm'))"
-    version = subprocess.run([program, "-c", code], capture_output=True, text=True, check=True).stdout
-    if VLLM.parse_version(version.strip()) != NEWEST:
-        pytest.skip(f"these facts are about vLLM {NEWEST}")
-    return program
-
-
-@pytest.fixture(scope="module")
-def served(python, model_folder, recipe_file, tmp_path_factory):
+def served(model_folder, recipe_file, tmp_path_factory):
     """Give, for a case, what drafthead expects of its export and what vLLM made of it."""
+    if VLLM.parse_version(vllm_server.version()) != NEWEST:
+        pytest.skip(f"these facts are about vLLM {NEWEST}")
     folder = tmp_path_factory.mktemp("served")
     short_draft = model_folder("short", lambda: tiny.small_model("qwen3", head_dim=32, max_position_embeddings=64))
     cases = {}
@@ -73,17 +54,11 @@ def served(python, model_folder, recipe_file, tmp_path_factory):
         overrides += [f"target.model={target}", f"output={folder / name}", "eval.trees=[]"]
         overrides += ["data.max_samples=80", "data.held_out_samples=8", "train.epochs=4", "train.learning_rate=0.005"]
         cases[name] = expected(run(load_recipe(recipe_file, overrides)), folder / name)
-    (folder / "cases.json").write_text(json.dumps(cases))
-
-    log = folder / "vllm.log"
-    with log.open("w") as output:
-        runner = Path(__file__).with_name("vllm_families_runner.py")
-        subprocess.run([python, runner, folder], env=os.environ | ENVIRONMENT, stdout=output, stderr=output, check=True)
+    result_of = vllm_server.run_in_forks("vllm_families_runner.py", cases, folder)
 
     def both(name):
-        assert (folder / f"{name}.json").exists(), f"vLLM failed: see {log}"
         ours = SimpleNamespace(**cases[name])
-        theirs = SimpleNamespace(**json.loads((folder / f"{name}.json").read_text()))
+        theirs = SimpleNamespace(**result_of(name))
         print(f"vLLM {NEWEST} | {name} | rounds {theirs.rounds}, ours {ours.rounds}")
         assert theirs.replies == ours.replies
         assert ours.acceptance_length > 1.15

@@ -1,19 +1,7 @@
-"""Run several `vllm serve` commands as engines without a server, in vLLM's own Python. Usage: FOLDER
+"""Run each case's command and prompts with `vllm_forks`, and note what an EAGLE is given. Usage: FOLDER"""
 
-FOLDER/cases.json gives each case's command and prompts. FOLDER/NAME.json gets what vLLM made of them.
-Importing vLLM takes longer than a tiny target does, so it is imported once, and each case runs in a fork.
-"""
-
-import json
-import multiprocessing
-import shlex
-import sys
-from pathlib import Path
-
-from vllm import LLM, EngineArgs, SamplingParams
-from vllm.utils.argparse_utils import FlexibleArgumentParser
-
-SMALL_AND_EXACT = "--dtype float32 --enforce-eager --max-num-seqs 8 --kv-cache-memory-bytes 100000000"
+from vllm import SamplingParams
+from vllm_forks import count_rounds, run_cases, start_engine
 
 
 def watch_fc(worker, inputs):
@@ -22,29 +10,20 @@ def watch_fc(worker, inputs):
         fc.register_forward_pre_hook(lambda _, arguments: inputs.append(arguments[0].tolist()))
 
 
-def serve(case, output):
-    _, _, target, *flags = shlex.split(case["command"])
-    parser = EngineArgs.add_cli_args(FlexibleArgumentParser())
-    arguments = parser.parse_args(["--model", target, *flags, *SMALL_AND_EXACT.split()])
-    engine = LLM.from_engine_args(EngineArgs.from_cli_args(arguments))
+def serve(case):
+    engine = start_engine(case["command"])
     fc_inputs = []
-    engine.collective_rpc(watch_fc, args=(fc_inputs,))  # the worker is in this process
+    engine.collective_rpc(watch_fc, args=(fc_inputs,))
     first, *others = [{"prompt_token_ids": prompt} for prompt in case["prompts"]]
     greedy = SamplingParams(temperature=0, max_tokens=case["max_tokens"])
     answers = engine.generate(first, greedy, use_tqdm=False) + engine.generate(others, greedy, use_tqdm=False)
-    (rounds,) = (metric.value for metric in engine.get_metrics() if metric.name == "vllm:spec_decode_num_drafts")
-    result = {
+    return {
         "replies": [list(answer.outputs[0].token_ids) for answer in answers],
-        "rounds": rounds,
+        "rounds": count_rounds(engine),
         "fc_input": fc_inputs[0] if fc_inputs else None,  # for the first prompt
         "length": engine.model_config.max_model_len,
     }
-    output.write_text(json.dumps(result))
 
 
 if __name__ == "__main__":
-    folder = Path(sys.argv[1])
-    for name, case in json.loads((folder / "cases.json").read_text()).items():
-        process = multiprocessing.get_context("fork").Process(target=serve, args=(case, folder / f"{name}.json"))
-        process.start()
-        process.join()
+    run_cases(serve)

@@ -38,11 +38,33 @@ ENVIRONMENT = {
 LOOPBACK = request.build_opener(request.ProxyHandler({}))
 
 
+def python():
+    """Return the Python of the vLLM under test."""
+    return Path(shutil.which(VLLM)).absolute().with_name("python")
+
+
 @cache
 def version():
     """Return the version of the vLLM under test, without a suffix such as +cpu."""
-    printed = subprocess.run([VLLM, "--version"], capture_output=True, text=True, check=True).stdout
-    return printed.split()[-1].partition("+")[0]
+    code = "import importlib.metadata as m; print(m.version('vllm'))"
+    printed = subprocess.run([python(), "-c", code], capture_output=True, text=True, check=True).stdout
+    return printed.strip().partition("+")[0]
+
+
+def run_in_forks(runner, cases, folder):
+    """Run a script that is built on `vllm_forks`, and return a function that gives the result of a case by its name."""
+    (folder / "cases.json").write_text(json.dumps(cases))
+    log = folder / "vllm.log"
+    command = [python(), Path(__file__).with_name(runner), folder]
+    with log.open("w") as output:
+        environment = os.environ | ENVIRONMENT | {"HF_HUB_OFFLINE": "1"}
+        subprocess.run(command, env=environment, stdout=output, stderr=output, check=True)
+
+    def result_of(name):
+        assert (folder / f"{name}.json").exists(), f"vLLM failed: see {log}"
+        return json.loads((folder / f"{name}.json").read_text())
+
+    return result_of
 
 
 class Server:

@@ -9,6 +9,8 @@ import torch
 from safetensors.torch import load_file
 from torch.nn.functional import silu
 
+from support import block_contract
+
 
 def vllm(folder, model, text, hidden, depth):
     """Return the tokens that vLLM drafts after the text."""
@@ -23,6 +25,8 @@ def vllm(folder, model, text, hidden, depth):
     assert config["rope_parameters"]["rope_type"] == "default"
     config["rope_theta"] = config["rope_parameters"]["rope_theta"]
     borrowed = {"embed_tokens.weight": model.model.embed_tokens.weight, "lm_head.weight": model.lm_head.weight}
+    if config["architectures"][0] in block_contract.ARCHITECTURES:
+        return block_contract.drafts(config, borrowed | tensors, text, hidden, depth)
     if config["architectures"] == ["LlamaForCausalLM"]:
         assert "lm_head.weight" not in tensors
         return _eagle(config, borrowed | tensors, text, hidden[-1], depth)
@@ -88,7 +92,10 @@ def _eagle3(config, tensors, text, taps, depth):
         embedded = tensors["embed_tokens.weight"][text[1:] + drafts]
         parts = {"input_layernorm": embedded, "hidden_norm": states}
         both = torch.cat([_norm(config, tensors[f"layers.0.{name}.weight"], x) for name, x in parts.items()], dim=1)
-        out = _layer(config, tensors, both, states)[-1]
+        out = _layer(config, tensors, both, states)
+        for i in range(1, config["num_hidden_layers"]):
+            out = _layer(config, tensors, _norm(config, tensors[f"layers.{i}.input_layernorm.weight"], out), out, i)
+        out = out[-1]
         draft = int((tensors["lm_head.weight"] @ _norm(config, tensors["norm.weight"], out)).argmax())
         drafts.append(draft + (int(tensors["d2t"][draft]) if "d2t" in tensors else 0))
         states = torch.cat([states, out[None]])

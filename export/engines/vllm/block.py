@@ -19,6 +19,7 @@ from drafthead.export.engines.vllm.checkpoint import (
 )
 from drafthead.export.findings import Finding, error, warning
 from drafthead.export.importers import speculators
+from drafthead.export.importers.block import QWEN3_DEFAULTS
 from drafthead.export.state_dict import block, block_keys, eagle
 from drafthead.export.state_dict.adapter import RESTORE, StateDictAdapter, StateDictError
 from drafthead.export.state_dict.block_keys import FULL, NESTED, SLIDING, nested_keys
@@ -99,7 +100,8 @@ def _keys_as_loaded(artifact: Artifact) -> dict[str, Any]:
     keys = artifact.config
     if keys["model_type"] != "qwen3":
         return keys
-    return keys | {"layer_types": block_keys.layer_types(keys), "sliding_window": block_keys.qwen3_window(keys)}
+    derived = {"layer_types": block_keys.layer_types(keys), "sliding_window": block_keys.qwen3_window(keys)}
+    return QWEN3_DEFAULTS | keys | derived
 
 
 def _from_speculators(method: str, stored: Mapping[str, Any]) -> dict[str, Any]:
@@ -177,15 +179,11 @@ def _plain_findings(keys: Mapping[str, Any], config: BlockConfig) -> Iterator[Fi
         )
     if keys.get("has_own_lm_head") and config.borrows_head and config.method != "dspark":
         yield error("missing", "It has has_own_lm_head and no lm_head.weight, so vLLM leaves its head random", RESTORE)
-    scale = nested_keys(keys).get("input_embedding_scale")
-    if scale not in (None, 1) and config.method != "dflash2":
-        problem = f"For a {config.method} drafter vLLM ignores input_embedding_scale, which is {scale}"
-        yield error("dropped", problem, "Remove the key, and store the scaled embedding as embed_tokens.weight.")
 
 
 def _embedding_scale_findings(keys: Mapping[str, Any], config: BlockConfig) -> Iterator[Finding]:
     """Yield a doubt about a drafter that may have been trained on its target's embedding module, which scales."""
-    if "input_embedding_scale" not in nested_keys(keys) and "own_embedding" not in config.switches:
+    if nested_keys(keys).get("input_embedding_scale") is None and "own_embedding" not in config.switches:
         yield warning(
             "embedding",
             "Its target scales its embedding, and vLLM gives this drafter the rows unscaled",

@@ -190,6 +190,43 @@ def test_the_users_own_choice_of_implementation_counts():
     assert "unverified" in cautions(moved)
 
 
+# Block drafters.
+
+BLOCK_METHODS = ("dflash", "dflash2", "dspark")
+
+
+@pytest.mark.parametrize(
+    ("family", "lack"),
+    [
+        *((family, None) for family in ("llama", "qwen3", "qwen3_moe", "gpt_oss", "gemma4", "mixtral", "cohere")),
+        *((family, "an embedding that it has scaled") for family in ("gemma", "gemma2", "gemma3_text")),
+        ("glm4", "no inner hidden states"),
+        ("gpt2", "no embedding"),
+        ("cohere2_moe", "no head"),
+    ],
+)
+def test_a_block_drafter_needs_the_targets_taps_its_plain_embedding_and_its_head(family, lack):
+    for method in BLOCK_METHODS:
+        served = serving(method, family)
+        causes = [obstacle.cause for obstacle in served.obstacles()]
+        assert [lack in cause for cause in causes] == ([True] if lack else [])
+        assert lack or (release.target_arguments(served) == ON_BACKEND) == (family in ("mixtral", "cohere"))
+
+
+def test_a_block_drafter_with_a_head_of_its_own_needs_none_lent():
+    assert serving("dflash", "cohere2_moe", shape=DrafterShape({"own_head"})).is_possible
+
+
+@pytest.mark.parametrize("method", BLOCK_METHODS)
+def test_a_block_drafter_has_one_depth_up_to_its_trained_one_and_is_refused_for_nxdi(method):
+    assert not serving(method).mode.depth_by_batch_size
+    assert fitted(f"drafter.method={method}", "drafter.window=2048", "export.vllm.version=0.32")[1] is None
+    with pytest.raises(InputError, match=r"depth cannot be 8 for a D.* drafter of depth 7"):
+        load_recipe("quickstart", [f"drafter.method={method}", "drafter.depth=7", "export.vllm.depth=8"])
+    with pytest.raises(InputError, match=rf"NxDI.* has no {method}.*export.engines=\[vllm\]"):
+        load_recipe("quickstart", [f"drafter.method={method}", "export.engines=[nxdi]"])
+
+
 # Medusa.
 
 

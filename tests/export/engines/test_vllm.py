@@ -23,7 +23,17 @@ LAYER = ["post_attention_layernorm", *(f"self_attn.{x}_proj" for x in "qkvo")]
 LAYER += [f"mlp.{x}_proj" for x in ("gate", "up", "down")]
 HEAD = ["blocks.{}.layers.0.weight", "blocks.{}.layers.0.bias", "lm_heads.{}.weight"]
 EAGLE = {"fc.weight", *(f"layers.0.{name}.weight" for name in LAYER)}
+BLOCK_LAYER = [*LAYER, "input_layernorm", "self_attn.q_norm", "self_attn.k_norm"]
+DFLASH = {"fc.weight", "hidden_norm.weight", "norm.weight"}
+DFLASH |= {f"layers.{i}.{name}.weight" for name in BLOCK_LAYER for i in range(2)}
+CONV = ["base_kernel", "kernel_projection.weight"]
+SELECTOR = ["predecessor_codebook", "successor_codebook", "hidden_projection.weight"]
 TENSORS = {
+    "dflash": DFLASH,
+    "dflash2": {*DFLASH, *(f"candidate_selector.{name}" for name in SELECTOR)}
+    | {f"layers.{i}.{part}_conv.{name}" for part in ("attention", "mlp") for name in CONV for i in range(2)},
+    "dspark": {*DFLASH, "markov_head.markov_w1.weight", "markov_head.markov_w2.weight"}
+    | {"confidence_head.proj.weight", "confidence_head.proj.bias"},
     "eagle": EAGLE,
     "eagle3": {*EAGLE, "norm.weight", "lm_head.weight", "d2t", "t2d"}
     | {"layers.0.input_layernorm.weight", "layers.0.hidden_norm.weight"},
@@ -151,7 +161,7 @@ def test_only_an_old_vllm_is_said_to_guess_the_method_from_the_path(trained, met
         export = export_drafter(trained, "vllm", tmp_path / "eagle3", settings=settings)
         return any("Move the folder" in caution for caution in export.cautions)
 
-    assert asks_to_move(FOR_0_32) == (not method.startswith("eagle"))
+    assert asks_to_move(FOR_0_32) == (method in ("medusa", "draft_model"))
     assert not asks_to_move(ExportSettings())
 
 
