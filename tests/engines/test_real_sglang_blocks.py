@@ -21,7 +21,7 @@ from drafthead.export.opening import open_drafter
 from drafthead.models.batch import Document
 from drafthead.models.decoding.tree import Tree
 from drafthead.models.drafters.block_config import Visibility
-from support import tiny, twins
+from support import block_formats, tiny, twins
 from support.random_drafter import random_drafter
 from support.runs import edit_json
 from support.sglang_jobs import GPUS, NEEDS_SGLANG, PROMPT_LENGTH, TOKENS, Jobs, with_config, without_tensor
@@ -67,19 +67,8 @@ def causal_only_nested(folder):
 def as_speculators(folder):
     """Rewrite an export's config in speculators' format."""
     keys = json.loads((folder / "config.json").read_text())
-    method = json.loads((folder / "drafthead.json").read_text())["drafter"]["method"]
-    nested = keys.pop("dflash_config")
-    del keys["architectures"], keys["is_causal"], keys["num_target_layers"]
-    own_keys = ("block_size", "sample_from_anchor", "markov", "confidence", "dtype")
-    top = {key: keys.pop(key) for key in list(keys) if any(word in key for word in own_keys)}
-    top |= {
-        "architectures": [{"dflash": "DFlashDraftModel", "dspark": "DSparkDraftModel"}[method]],
-        "speculators_model_type": method,
-        "transformer_layer_config": keys,
-        "aux_hidden_state_layer_ids": [layer + 1 for layer in nested["target_layer_ids"]],
-        "mask_token_id": nested["mask_token_id"],
-    }
-    (folder / "config.json").write_text(json.dumps(top))
+    architecture = keys["architectures"][0].replace("Qwen3DSparkModel", "DSparkDraftModel")
+    (folder / "config.json").write_text(json.dumps(block_formats.speculators(keys) | {"architectures": [architecture]}))
 
 
 # By name: a sound export, its damage, how the comparison then fails, and the topic under which `check` reports it.
