@@ -17,7 +17,7 @@ def load(*overrides):
 def test_a_method_is_known_only_while_it_is_registered():
     with toy_method():
         assert load(TOY).drafter.spec is SPEC
-    with pytest.raises(InputError, match="It must be 'eagle3', 'eagle', 'medusa', .* or 'draft_model'"):
+    with pytest.raises(InputError, match=r"It must be 'eagle3', 'eagle', 'medusa', .* or 'draft_model'"):
         load(TOY)
 
 
