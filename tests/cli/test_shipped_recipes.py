@@ -62,7 +62,7 @@ def test_a_shipped_recipe_suits_its_target_and_runs_on_a_shrunken_one(recipe_fil
     smaller += ["data.max_new_tokens=8", "eval.max_new_tokens=8", "train.batch_tokens=256", "train.max_steps=2"]
     smaller += ["export.nxdi.tensor_parallel=2", "export.vllm.tensor_parallel=2"]
     if recipe.drafter.taps:
-        smaller += ["drafter.taps=[0,1,2]", "drafter.mask_token_id=0", "drafter.layers=2"]
+        smaller += ["drafter.taps=[1,2]", "drafter.mask_token_id=0", "drafter.layers=2"]
     if recipe.drafter.init:
         smaller.append(f"drafter.init={model}")
     with ExitStack() as stack:
