@@ -44,6 +44,18 @@ def _power_of_two(count: int) -> int:
     return count
 
 
+class DFlashSettings(BlockSettings):
+    """The recipe keys of DFlash."""
+
+    reduced_head: bool = False
+    """Gives `dflash` or `dspark` a [head of its own](block-drafters.md#a-reduced-head) for `drafter.vocab_size` tokens.
+    It is cheaper to train and to run, and fewer engines serve it."""
+
+    @property
+    def traits(self) -> tuple[str, ...]:
+        return (*super().traits, "separate_head", "reduced_vocabulary") if self.reduced_head else super().traits
+
+
 class DFlash2Settings(BlockSettings):
     """The recipe keys of DFlash2."""
 
@@ -53,7 +65,7 @@ class DFlash2Settings(BlockSettings):
     """The number of candidates for each slot that the `dflash2` selector chooses from."""
 
 
-class DSparkSettings(BlockSettings):
+class DSparkSettings(DFlashSettings):
     """The recipe keys of DSpark."""
 
     markov_rank: Count | None = None

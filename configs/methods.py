@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 from pydantic import AfterValidator, BeforeValidator
 
-from drafthead.configs.block_settings import BlockSettings, DFlash2Settings, DSparkSettings
+from drafthead.configs.block_settings import BlockSettings, DFlash2Settings, DFlashSettings, DSparkSettings
 from drafthead.configs.sections.base import as_list, ascending
 from drafthead.configs.sections.method import MethodSettings
 from drafthead.errors import InputError
@@ -139,7 +139,7 @@ _BUILT_IN = (
     ),
     _block_method("dspark", "DSpark", DSparkSettings),
     _block_method("dflash2", "DFlash2", DFlash2Settings),
-    _block_method("dflash", "DFlash", BlockSettings),
+    _block_method("dflash", "DFlash", DFlashSettings),
     MethodSpec(
         name="draft_model",
         title="Small-model",

@@ -34,7 +34,7 @@ def initial_drafter(recipe: Recipe, context: RunContext, dataset: PreparedDatase
     loss_vocab = draft_vocabulary(
         dataset,
         vocab_size=config.vocab_size,
-        size=settings.vocab_size or config.vocab_size,
+        size=config.loss_vocab_size(settings),
         preferred=start.vocabulary.cpu() if start else None,
     )
     if start:

@@ -184,7 +184,8 @@ class Objective(torch.nn.Module):
         bias = self.drafter.logit_bias(previous_tokens)
         if bias is None or self.borrowed_head is None:
             return bias
-        return LogitBias(bias.codes * self.logit_scale, bias.table.index_select(0, self.vocabulary))
+        is_whole = len(self.vocabulary) == len(bias.table)
+        return LogitBias(bias.codes * self.logit_scale, bias.table if is_whole else bias.table[self.vocabulary])
 
     def _heads(self, depth: int) -> list[Tensor]:
         """Return one head for all depths, or one for each."""

@@ -25,8 +25,9 @@ class DrafterSettings(Section):
     """The number of tokens drafted per round, from 1 to 15. Default: that of `drafter.init`; else 3 for a small target
     or a mixture of experts; else 5 (4 for `medusa`, 7 for a block drafter)."""
     vocab_size: Annotated[int, Field(ge=2)] | None = None
-    """The drafter is taught this many of the most frequent reply tokens, and proposes only those. `eagle` and the
-    block drafters use the target's head, and so propose any token. Default: 8,192 for a small target, else 32,000."""
+    """The drafter is taught this many of the most frequent reply tokens, and proposes only those. `eagle` uses the
+    target's head, and so proposes any token. A block drafter is taught all tokens, unless `reduced_head` is set.
+    Default: 8,192 for a small target, else 32,000."""
     taps: Annotated[list[Natural], Field(min_length=1), AfterValidator(ascending)] | None = None
     """The target layers whose inputs `eagle3` or a block drafter reads. Default: 2, L/2 and L-3 of the target's L
     layers; for a block drafter of over three layers, one for each, from 2 to L-2."""

@@ -100,7 +100,7 @@ def _cache_cost(context: RunContext, rows: _RowCounts) -> CacheCost:
         embedding = torch.empty(context.target.embed_head.embedding.shape)
         drafter = build(context.drafter).tie_to_target(embedding, embedding)
     depth = train.unroll_depth or recipe.drafter.depth
-    loss_vocab_size = recipe.drafter.vocab_size or len(embedding)
+    loss_vocab_size = drafter.config.loss_vocab_size(recipe.drafter)
     trained_rows = train.max_steps * (train.batch_tokens or 0) if train.max_steps else train.epochs * rows.per_epoch
     return CacheCost(
         row_bytes=row_bytes(context),

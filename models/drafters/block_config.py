@@ -9,6 +9,7 @@ from transformers import LlamaConfig
 from drafthead.configs.engines.base import DrafterShape
 from drafthead.configs.engines.parallelism import AttentionHeads
 from drafthead.configs.sections.base import Count, Natural, Positive
+from drafthead.configs.sections.drafter import DrafterSettings
 from drafthead.models.drafters.config import DrafterConfig
 
 
@@ -51,6 +52,11 @@ class BlockConfig(DrafterConfig, frozen=True):
         return all(layer.causal for layer in self.visibility)
 
     @property
+    def reduced_head(self) -> bool:
+        """Whether it trains a head of its own, and so may have a smaller vocabulary than the target."""
+        return not self.borrows_head and "own_head" not in self.switches
+
+    @property
     def block_size(self) -> int:
         """The number of slots at its trained depth."""
         return self.num_slots(self.depth)
@@ -77,7 +83,7 @@ class BlockConfig(DrafterConfig, frozen=True):
             "sliding_window": self.window is not None,
             "mixed_windows": len({layer.window for layer in self.visibility}) > 1,
             "mixed_causality": len({layer.causal for layer in self.visibility}) > 1,
-            "separate_head": not self.borrows_head and "own_head" not in self.switches,
+            "separate_head": self.reduced_head,
             "reduced_vocabulary": self.draft_vocab_size < self.vocab_size,
             # DFlash's root slot usually gives no draft, and DSpark's does.
             "other_first_slot": self.sample_from_anchor != type(self).model_fields["sample_from_anchor"].default,
@@ -85,6 +91,10 @@ class BlockConfig(DrafterConfig, frozen=True):
         traits = {*self.switches, *(trait for trait, has in has_trait.items() if has)}
         heads = AttentionHeads(self.layer["num_attention_heads"], self.layer["num_key_value_heads"])
         return DrafterShape(traits, self.taps, heads=heads, window=self.window, layer=self.layer)
+
+    def loss_vocab_size(self, settings: DrafterSettings) -> int:
+        # Nothing ties its states to the target's, so a token that the loss left out would soon outscore all others.
+        return super().loss_vocab_size(settings) if self.reduced_head else self.vocab_size
 
     def llama(self) -> LlamaConfig:
         """Return the transformers config of its layers, which are Llama's with a norm on queries and keys."""

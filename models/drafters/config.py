@@ -74,6 +74,10 @@ class DrafterConfig(BaseModel, frozen=True, extra="forbid"):
         """All that an engine must support beyond the plain method."""
         return DrafterShape(set(self.switches), self.taps)
 
+    def loss_vocab_size(self, settings: DrafterSettings) -> int:
+        """Return how many tokens it is taught, if it is trained with these settings."""
+        return settings.vocab_size or self.vocab_size
+
     def recipe_settings(self) -> dict[str, object]:
         """Return the keys of the recipe's `drafter` section that this config holds, with their values."""
         settings: dict[str, object] = {"method": self.method, "taps": list(self.taps) or None}

@@ -49,7 +49,7 @@ class BlockState:
 
 
 class DFlash(FusingDrafter):
-    """A DFlash drafter, which proposes through the target's head."""
+    """A DFlash drafter, which proposes through the target's head unless it has a reduced one."""
 
     config_class: ClassVar[type[BlockConfig]] = BlockConfig
     config: BlockConfig
@@ -64,7 +64,7 @@ class DFlash(FusingDrafter):
         self.lm_head = None
         if "own_head" in config.switches:
             self.register_buffer("own_head", torch.empty(config.vocab_size, hidden_size))
-        elif not config.borrows_head:
+        elif config.reduced_head:
             self.lm_head = nn.Linear(hidden_size, config.draft_vocab_size, bias=False)
 
     @classmethod
@@ -72,17 +72,20 @@ class DFlash(FusingDrafter):
         fields = super().architecture(settings, target)
         num_layers = fields.pop("layers") or block_layers(target.hidden_size)
         visibility = Visibility(fields.pop("window"), fields.pop("causal"))
+        has_reduced_head = fields.pop("reduced_head", False)
         return fields | {
             "layer": layer_like(target),
             "visibility": (visibility,) * num_layers,
             "taps": block_taps(num_layers, target.num_hidden_layers),
             "mask_token_id": _mask_token_id(fields["mask_token_id"], target),
-            "borrows_head": True,
+            "borrows_head": not has_reduced_head,
         }
 
     @torch.no_grad()
     def initialize(self, head: Tensor, sample: Batch) -> None:
         self._balance(self._fc_inputs(sample))
+        if self.lm_head:
+            self.lm_head.weight.copy_(head)
         # The target's head expects each channel at the size that it has in the target's own states.
         final = sample.features.final[sample.depth_rows[:, 0]].float()
         self.norm.weight.copy_(final.square().mean(0).sqrt())

@@ -207,7 +207,7 @@ class MetaRun:
     @property
     def loss_vocab_size(self) -> int:
         """The number of tokens that the loss covers."""
-        return self.recipe.drafter.vocab_size or self.files.facts.vocab_size
+        return self.drafter.config.loss_vocab_size(self.recipe.drafter)
 
     @property
     def unroll_depth(self) -> int:
