@@ -177,7 +177,7 @@ def test_another_engines_export_is_named_as_that_before_its_faults(cli, deep_run
     assert "drafthead export --engine nxdi" in report["findings"][0]["cure"]
 
 
-@pytest.mark.parametrize("engine", ["vllm", "nxdi"])
+@distinct_exports
 def test_a_sound_export_passes_without_its_record_too_and_fails_for_the_other_engine(check, copy, method, engine):
     folder = copy(method, engine)
     (folder / "drafthead.json").unlink()

@@ -34,7 +34,7 @@ def specforge(keys):
 def speculators(keys):
     method = {"DFlashDraftModel": "dflash", "DFlash2DraftModel": "dflash2"}.get(keys["architectures"][0], "dspark")
     own = ("block_size", "sample_from_anchor", "draft_vocab_size", *DSPARK_KEYS)
-    drafting = without(keys["dflash_config"], "input_embedding_scale", "output_multiplier")
+    drafting = without(keys["dflash_config"], "mask_token", "input_embedding_scale", "output_multiplier")
     taps = [layer + 1 for layer in drafting.pop("target_layer_ids")]
     served = {"proposal_methods": [{"speculative_tokens": 3}], "verifier": {"name_or_path": "org/target"}}
     return {

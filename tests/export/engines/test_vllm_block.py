@@ -188,7 +188,7 @@ def test_check_compares_vllms_reading_with_the_authors(target, case, tmp_path):
         (nested_change(mask_token_id=5), {"mask token"}),
         (nested_change(selector_top_k=4), {"dropped"}),
         (nested_change(final_logit_softcapping=9), {"dropped"}),
-        (changed(architectures=["DFlashDraftModel"]), {"config"}),
+        (changed(architectures=["Qwen3ForCausalLM"]), {"config"}),
         (changed(max_position_embeddings=64), {"positions?"}),
     ],
 )
