@@ -70,7 +70,7 @@ def write_peer_case(context, dataset, folder):
         features = join_features([dataset.batch([index], depth=1).features], config.taps)
         tensors = {"tokens": document.tokens[:-1], "supervised": document.supervised[:-1], **features}
         save_file(tensors, Case(**case).document_file(index))
-    vocabulary = draft_vocabulary(dataset, config.vocab_size, recipe.drafter.vocab_size or config.vocab_size)
+    vocabulary = draft_vocabulary(dataset, config.vocab_size, config.loss_vocab_size(recipe.drafter))
     save_file({"vocabulary": vocabulary}, folder / "features.safetensors")
     write_json(folder / "plan.json", {"case": case, "steps": steps})
 

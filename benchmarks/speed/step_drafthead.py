@@ -46,12 +46,11 @@ def prepare(case, mode):
         micro_batch_tokens=SMALL_PASS_SLOTS if "small passes" in mode else None,
     )
     batches = micro_batches(case, drafter.config.taps, settings)
+    drafter.vocabulary.copy_(vocabulary)
+    drafter.lm_head.weight.data.copy_(head[vocabulary])
+    drafter.lm_head.requires_grad_("trained head" in mode)
     if case.block:
         drafter.initialize(head[vocabulary], batches[0])
-    else:
-        drafter.vocabulary.copy_(vocabulary)
-        drafter.lm_head.weight.data.copy_(head[vocabulary])
-        drafter.lm_head.requires_grad_("trained head" in mode)
 
     teacher = Teacher(head, bias=None, scale=1, soft_cap=None)
     objective = Objective(drafter, TrainingTarget(data=None), teacher, vocabulary, settings)

@@ -26,8 +26,8 @@ STEP_TOKENS = 2048
 DOCUMENT_LENGTH = 256
 DEPTH = 3
 # The block drafters have their published shapes, with blocks of 8 slots. SpecForge's recipes sample 512 anchors from
-# 4,096 tokens. With decaying weights, both trainers have the same loss.
-BLOCK_KEYS = {"layers": 5, "depth_weighting": "decay"}
+# 4,096 tokens. With decaying weights, both trainers have the same loss, and with a reduced head the same weights.
+BLOCK_KEYS = {"layers": 5, "depth_weighting": "decay", "reduced_head": True}
 BLOCK_METHODS = {"dflash": {"depth": 7}, "dspark": {"depth": 8, "markov_rank": 256}}
 TOKENS_PER_ANCHOR = 8
 # A worker looks for phrases such as "compiled" in its mode's name.
@@ -43,7 +43,7 @@ MODES = {
     ],
 }
 BLOCK_MODES = {
-    "drafthead": ["default", "compiled", "small passes"],
+    "drafthead": ["frozen head", "frozen head, small passes", "frozen head, compiled", "trained head"],
     "speculators": [
         "packed",
         "by document",
@@ -236,9 +236,7 @@ class StepBenchmark(ExitStack):
             config = drafter_config(self.target, method, anchors=anchors, **BLOCK_KEYS, **BLOCK_METHODS[method])
         else:
             config = drafter_config(self.target, method, depth=depth, vocab_size=draft_vocab_size)
-        config = config.model_copy(
-            update={"vocab_size": vocab_size, "draft_vocab_size": vocab_size if is_block else draft_vocab_size}
-        )
+        config = config.model_copy(update={"vocab_size": vocab_size, "draft_vocab_size": draft_vocab_size})
         target_folder = self.folder / f"target-{vocab_size}"
         num_folders = len(list(self.folder.iterdir()))
         case_folder = self.folder / f"case-{num_folders}"  # a worker tells cases apart by their folders
