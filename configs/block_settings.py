@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator
 
 from drafthead.configs.sections.base import SMALL_WIDTH, Count, Natural, Positive
-from drafthead.configs.sections.method import MethodSettings
+from drafthead.configs.sections.method import RopeSettings
 from drafthead.configs.target_facts import default_taps
 
 PUBLISHED_LAYERS = 5
@@ -13,7 +13,7 @@ SMALL_TARGET_LAYERS = 2
 PUBLISHED_RANK = 256
 
 
-class BlockSettings(MethodSettings):
+class BlockSettings(RopeSettings):
     """The recipe keys that all block drafters take."""
 
     training_keys = ("anchors", "depth_weighting", "decay_length")

@@ -12,7 +12,7 @@ from pydantic import AfterValidator, BeforeValidator
 
 from drafthead.configs.block_settings import BlockSettings, DFlash2Settings, DFlashSettings, DSparkSettings
 from drafthead.configs.sections.base import as_list, ascending
-from drafthead.configs.sections.method import MethodSettings
+from drafthead.configs.sections.method import MethodSettings, RopeSettings
 from drafthead.errors import InputError
 
 if TYPE_CHECKING:
@@ -70,13 +70,11 @@ METHOD_KEYS = (
 )
 
 
-class Eagle3Settings(MethodSettings):
-    """The recipe keys that only EAGLE-3 takes."""
+class Eagle3Settings(RopeSettings):
+    """The recipe keys of EAGLE-3."""
 
     norms: Annotated[list[Norm], BeforeValidator(as_list), AfterValidator(ascending)] = []
     """The optional norms of an `eagle3` drafter. See [Methods](methods.md#settings-that-change-what-is-learnt)."""
-    plain_rope: bool | None = None
-    """Gives an `eagle3` drafter RoPE without the target's scaling. Default: only if a chosen engine needs that."""
 
     @property
     def switches(self) -> tuple[str, ...]:

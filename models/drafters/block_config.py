@@ -27,6 +27,7 @@ class BlockConfig(DrafterConfig, frozen=True):
     allowed_switches: ClassVar[tuple[str, ...]] = ("own_embedding", "own_head", "attention_bias")
 
     layer: dict[str, Any]  # the sizes and RoPE settings of its layers, as keys of a Llama config
+    plain_rope: bool | None = None  # as its recipe had it; `layer` holds the outcome
     visibility: tuple[Visibility, ...] = Field(min_length=1)  # of each layer
     mask_token_id: Natural  # whose embedding fills the slots after the root's
     sample_from_anchor: bool = False  # the root's slot gives the first draft; otherwise it gives none

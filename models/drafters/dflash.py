@@ -31,7 +31,7 @@ from drafthead.models.drafters.base import ChooseDrafts, DraftPass, SideStep
 from drafthead.models.drafters.block_attention import GPU_GROUP_SLOTS, BlockAttention, CachedAttention, GroupedAttention
 from drafthead.models.drafters.block_config import BlockConfig, Visibility
 from drafthead.models.drafters.block_layer import BlockInputs, BlockLayer
-from drafthead.models.drafters.eagle_config import layer_like
+from drafthead.models.drafters.eagle_config import layer_like, with_plain_rope
 from drafthead.models.drafters.fusion import FusingDrafter
 from drafthead.models.parts import Part
 
@@ -72,9 +72,10 @@ class DFlash(FusingDrafter):
         fields = super().architecture(settings, target)
         num_layers = fields.pop("layers") or block_layers(target.hidden_size)
         visibility = Visibility(fields.pop("window"), fields.pop("causal"))
+        layer = layer_like(target)
         has_reduced_head = fields.pop("reduced_head", False)
         return fields | {
-            "layer": layer_like(target),
+            "layer": with_plain_rope(layer) if fields["plain_rope"] else layer,
             "visibility": (visibility,) * num_layers,
             "taps": block_taps(num_layers, target.num_hidden_layers),
             "mask_token_id": _mask_token_id(fields["mask_token_id"], target),

@@ -53,6 +53,26 @@ def test_the_mask_is_the_token_that_ends_a_reply(stop_tokens, expected):
     assert architecture(target={"eos_token_id": stop_tokens})["mask_token_id"] == expected
 
 
+def test_plain_rope_drops_the_targets_scaling():
+    target = {"rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 5e5}}
+    assert architecture(target=target)["layer"]["rope_parameters"]["factor"] == 2
+    plain = architecture(target=target, plain_rope=True)["layer"]["rope_parameters"]
+    assert plain == {"rope_type": "default", "rope_theta": 5e5}
+
+
+@pytest.mark.parametrize(
+    ("method", "keys", "num_tokens"),
+    [("dflash", {}, 384), ("dflash2", {}, 384), ("dspark", {}, 384), ("dspark", {"reduced_head": True}, 32)],
+)
+def test_every_token_that_can_be_drafted_is_taught(target, method, keys, num_tokens):
+    """With the target's head and a smaller loss vocabulary, untaught tokens took nearly every draft."""
+    settings = DrafterSettings(method=method, vocab_size=32, **keys)
+    config = configure(settings, target.identity, target.layer_config)
+    assert config.draft_vocab_size == num_tokens
+    assert config.loss_vocab_size(settings) == num_tokens
+    assert set(settings.method_settings.traits) == set(config.shape.traits)
+
+
 def test_a_mask_token_must_be_one_of_the_targets():
     assert architecture(mask_token_id=0)["mask_token_id"] == 0
     with pytest.raises(InputError, match="mask_token_id is 151936, and the target has 151936 tokens"):
