@@ -138,7 +138,7 @@ def test_a_block_drafter_for_a_70b_target_fits_only_if_it_is_sharded(large):
     assert (training["fits"], whole_training["fits"]) == (True, False)
     assert training["parts"]["optimizer"] == pytest.approx(whole_training["parts"]["optimizer"] / 8)
     assert any(cure.startswith("train.shard_drafter=true on") for cure in whole_training["cures"])
-    live = plan()
+    live = plan(devices=16)
     assert (live["fsdp"], live["shard_drafter"], live["stages"]["training"]["fits"]) == (True, True, True)
     assert not plan(target=LLAMA_8B | {"model_type": "llama"})["shard_drafter"]
 
