@@ -1,5 +1,6 @@
 import json
 import os
+import re
 from itertools import product
 
 import pytest
@@ -14,6 +15,7 @@ from drafthead.export.exporter import export_drafter
 from drafthead.export.opening import open_drafter
 from drafthead.models.files import hub
 from support import contracts, foreign, tiny, twins
+from support.random_drafter import layered_eagle3
 from support.runs import edit_json
 
 TEXT = list(range(260, 290))
@@ -107,6 +109,20 @@ def test_medusa_with_two_blocks_and_the_targets_head(deep_target, deep_folder, t
     twins.assert_engine_agrees(contracts.vllm, tmp_path / "out", deep_target, drafter.network)
 
 
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+def test_an_eagle3_with_several_layers_is_exported_and_imported(deep_target, engine, tmp_path):
+    drafter = layered_eagle3(deep_target, 3, window=6)
+    folder = export_drafter(drafter, engine, tmp_path / "out").folder
+    # The engines call the first norm of a later layer differently.
+    norms = {name for name in load_file(folder / "model.safetensors") if re.match(r"layers\.2\.(input|hidden)", name)}
+    assert norms == {f"layers.2.{'input_layernorm' if engine == 'vllm' else 'hidden_norm'}.weight"}
+    (folder / "drafthead.json").unlink()
+    assert_close(logits(folder, deep_target), twins.chain_logits(drafter.network, deep_target, TEXT, 5))
+    edit_json(folder / "config.json", layer_types=["sliding_attention", "full_attention", "full_attention"])
+    with pytest.raises(InputError, match="layers with a window and layers without"):
+        logits(folder, deep_target)
+
+
 def test_a_hub_id_and_shards(written, deep_run, deep_target, monkeypatch):
     theirs = written(foreign.speculators)
     tensors = load_file(theirs / "model.safetensors")
@@ -143,6 +159,6 @@ def test_a_pickle_is_never_run(cli, written, deep_folder, tmp_path):
 
 def test_a_tensor_that_is_not_understood_is_not_passed_over(deep_run, deep_folder, tmp_path):
     config, tensors = foreign.parts(deep_run("eagle3"))
-    for name, message in [("mask_hidden", "mask_hidden"), ("layers.1.mlp.up_proj.weight", "several layers")]:
+    for name, message in [("mask_hidden", "mask_hidden"), ("layers.1.mlp.up_proj.weight", "it has 2 layers")]:
         with pytest.raises(InputError, match=message):
             open_drafter(foreign.save(tmp_path, config, tensors | {name: torch.ones(2)}), str(deep_folder))

@@ -1,4 +1,4 @@
-"""What both writers share. They run in the peers' own environments, so nothing here may import drafthead."""
+"""What the writers share. They run in the peers' own environments, so nothing here may import drafthead."""
 
 import argparse
 import json
@@ -56,6 +56,25 @@ class Case:
         save_file({"logits": logits, "proposals": proposals}, self.out / f"{variant}.safetensors")
         right = proposals == self.tokens[anchors[:, None] + 2 + torch.arange(DEPTH)]
         print(f"{variant}: {right.sum(0).tolist()} of {len(anchors)} right, {len(proposals.unique())} distinct ids")
+
+    def record_blocks(self, variant, logits, block_size, d2t=None):
+        """Save a block drafter's logits, which must be those of one block for each token of the reply, in order."""
+        num_anchors = len(self.tokens) - self.prompt_length - DEPTH - 1  # those whose block lies within the text
+        logits = logits.reshape(-1, block_size, logits.shape[-1])[:num_anchors, -DEPTH:].contiguous()
+        assert len(logits) == num_anchors
+        assert logits.dtype == torch.float32
+        best = logits.argmax(-1)
+        proposals = best if d2t is None else best + d2t[best]
+        save_file({"logits": logits, "proposals": proposals}, self.out / f"{variant}.safetensors")
+
+
+@torch.no_grad()
+def scatter_weights(drafter):
+    """Give every trained weight a say in the logits. Some start at zero, and a block drafter is slow to train."""
+    for weight in drafter.parameters():
+        if weight.requires_grad and weight.ndim > 1:
+            weight.add_(torch.randn_like(weight) / weight.shape[-1] ** 0.5)
+    scatter_norms(drafter)
 
 
 @torch.no_grad()

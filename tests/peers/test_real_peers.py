@@ -24,15 +24,24 @@ pytestmark = [
 ]
 
 TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
-# With the engines that can express each.
+# By their writers, with the engines that can express each.
 VARIANTS = {
     ("speculators", "default"): ["vllm"],
     ("speculators", "qwen3"): ["vllm"],
     ("speculators", "trained_embedding"): ["vllm"],
+    ("speculators", "two_layers"): ["vllm"],
+    ("speculators", "dflash"): ["vllm"],
+    ("speculators", "dflash2"): ["vllm", "sglang"],
+    ("speculators", "dspark"): ["vllm", "sglang"],
+    ("speculators", "reduced_dspark"): ["vllm"],
+    ("specforge_block", "dflash"): ["vllm", "sglang"],
+    ("specforge_block", "dspark"): ["vllm", "sglang"],
     ("specforge", "sglang"): ["vllm", "nxdi"],
     ("specforge", "hf"): ["vllm"],
     ("specforge", "state"): ["vllm", "nxdi"],
 }
+# These have random or barely trained weights, and propose the same few tokens everywhere.
+FEW_PROPOSALS = ("two_layers", "dflash", "dspark", "reduced_dspark")
 
 
 @pytest.fixture(scope="module")
@@ -53,7 +62,8 @@ def written_by(text, tmp_path_factory):
     def folder(peer):
         out = tmp_path_factory.mktemp(peer)
         (out / "tokens.json").write_text(json.dumps(text))
-        writer = [ROOT / f".venv-{peer}/bin/python", Path(__file__).with_name(f"{peer}_writer.py")]
+        python = ROOT / f".venv-{peer.removesuffix('_block')}/bin/python"
+        writer = [python, Path(__file__).with_name(f"{peer}_writer.py")]
         done = subprocess.run([*writer, TARGET, out / "tokens.json", out], capture_output=True, text=True, check=False)
         assert done.returncode == 0, done.stderr[-4000:]
         return out
@@ -65,12 +75,17 @@ def written_by(text, tmp_path_factory):
 def test_we_propose_what_their_own_forward_pass_does(cli, written_by, smol, text, peer, variant, tmp_path):
     checkpoint = written_by(peer) / variant
     theirs = load_file(written_by(peer) / f"{variant}.safetensors")
-    assert len(theirs["proposals"].unique()) > 10
+    if variant in FEW_PROPOSALS:  # then the logits must tell the anchors apart, by far more than the tolerance
+        assert theirs["logits"].std(0).median() > 0.05
+    else:
+        assert len(theirs["proposals"].unique()) > 10
     imported = open_drafter(checkpoint, TARGET)
     exports = [export_drafter(imported, engine, tmp_path / engine).folder for engine in VARIANTS[peer, variant]]
     for drafter in [imported, *map(open_drafter, exports)]:
         drafter.attach(smol)
         ours = twins.chain_logits(drafter.network, smol, **text)
+        if drafter.network.config.tokens_per_anchor:  # the peers run no block that reaches the end of the text
+            ours = ours[:-1]
         assert_close(ours, theirs["logits"], atol=2e-4, rtol=1e-4)
         assert torch.equal(drafter.network.vocabulary[ours.argmax(-1)], theirs["proposals"])
     scored = cli("eval", checkpoint, "--target", TARGET, "--limit", 1, "--max-new-tokens", 8, "--json")

@@ -11,17 +11,17 @@ from drafthead.models.costs.text import Text
 from support.random_drafter import layered_eagle3, random_drafter
 from support.twins import batch_of, proposed_logits, unrolled_logits
 
-DOCUMENTS = [Document.of_reply(range(20, 25), range(30, 40)), Document.of_reply(range(50, 59), range(70, 77))]
-
 
 @pytest.mark.parametrize("changes", [{}, {"window": 4, "switches": ("norm_output", "qk_norm", "attention_bias")}])
 @torch.no_grad()
 def test_the_unroll_of_any_anchors_equals_the_proposals(target, changes):
     drafter = layered_eagle3(target, 3, **changes).network
-    batch = batch_of(target, drafter, DOCUMENTS).select_anchors([0, 3, 6, 10, 12])
+    reply = drafter.vocabulary.tolist()  # only such tokens can be proposed, and so be fed to the next depth
+    documents = [Document.of_reply(range(20, 25), reply[:10]), Document.of_reply(range(50, 59), reply[10:17])]
+    batch = batch_of(target, drafter, documents).select_anchors([0, 3, 6, 10, 12])
     assert batch.valid.all()
     unrolled = unrolled_logits(drafter, batch)
-    for document, span in zip(DOCUMENTS, batch.spans, strict=True):
+    for document, span in zip(documents, batch.spans, strict=True):
         for row, logits in zip(batch.anchor_rows[span.anchors], unrolled[span.anchors], strict=True):
             proposed = proposed_logits(drafter, document.tokens, batch.features[span.rows], row - span.rows.start, 3)
             assert_close(logits, proposed, atol=1e-4, rtol=1e-4)
