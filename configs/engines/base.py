@@ -17,6 +17,7 @@ from drafthead.configs.engines.cache_format import CacheFormat
 from drafthead.configs.engines.flags import flag_of
 from drafthead.configs.engines.parallelism import AttentionHeads, Parallelism
 from drafthead.configs.engines.settings import EngineSettings
+from drafthead.configs.engines.traits import cure_for_traits, describe_traits
 from drafthead.configs.methods import METHODS
 from drafthead.configs.target_facts import TargetFacts, published_taps
 from drafthead.errors import InputError
@@ -343,11 +344,9 @@ class Serving:
         traits = set(self.shape.traits)
         if mode.num_taps and self.shape.taps and len(self.shape.taps) != mode.num_taps:
             traits.add("tap_count")
-        if unsupported := sorted(traits - set(mode.traits)):
-            yield Obstacle(
-                f"cannot express this {self.method} drafter's {', '.join(unsupported)}",
-                "Train a drafter with drafter.taps, drafter.norms and drafter.init unset.",
-            )
+        if unsupported := traits - set(mode.traits):
+            cause = f"cannot express this {self.method} drafter's {describe_traits(unsupported)}"
+            yield Obstacle(cause, cure_for_traits(unsupported))
         if mode.greedy_only and self.target_samples:
             yield Obstacle(f"decodes {self.method} only greedily, and generation.temperature is above 0")
         if self.drafting.sampled and not mode.samples_drafts:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from drafthead.configs.engines.base import Drafting
+from drafthead.configs.engines.traits import describe_traits
 from drafthead.configs.target_facts import TargetFacts
 from drafthead.export.deploy.places import CHAT_TEMPLATE, Places
 from drafthead.export.provenance.local_paths import PLACEHOLDER, is_folder
@@ -88,11 +89,14 @@ def _obstacles(config: BlockConfig, target: TargetFacts) -> Iterator[str]:
         yield "is not known to serve a block drafter for this family of targets"
     rope = config.layer["rope_parameters"]
     if rope["rope_type"] == "llama3" or rope.get("mscale_all_dim"):
-        yield f"would convert this drafter without all of its {rope['rope_type']} scaling of RoPE"
+        yield (
+            f"would lose some of this drafter's {rope['rope_type']} scaling of RoPE. "
+            "A drafter that is trained with `drafter.plain_rope=true` has none"
+        )
     if config.layer["hidden_act"] != "silu":
         yield "would convert this drafter without its activation function"
-    if traits := sorted(set(config.shape.traits) & set(_LACKS[config.method])):
-        yield f"cannot express this drafter's {', '.join(traits)}"
+    if traits := set(config.shape.traits) & set(_LACKS[config.method]):
+        yield f"cannot express this drafter's {describe_traits(traits)}"
     if config.method == "dspark" and not config.borrows_head and config.draft_vocab_size == config.vocab_size:
         yield "would convert this drafter without its own head"
     if config.window and config.window < config.block_size and not config.causal:

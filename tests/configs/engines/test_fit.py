@@ -33,6 +33,10 @@ def fitted(*overrides, **facts):
         (["drafter.rebuild_vocabulary=true"], ["drafter.init"]),
         ([NXDI, "drafter.norms=[norm_output]"], ["cannot express", "norm_output", "drafter.norms"]),
         ([NXDI, "export.nxdi.generation=3", "drafter.taps=[1, 2]"], ["cannot express", "tap_count", "drafter.taps"]),
+        (
+            ["export.engines=sglang", "drafter.method=dspark", "drafter.reduced_head=true"],
+            ["only some of the tokens", "with drafter.reduced_head and drafter.init unset", "export.engines=[vllm]"],
+        ),
         (["export.nxdi.generation=4"], ["export.nxdi.generation", "1, 2 or 3"]),
         (["export.nxdi.tp_degree=4"], ["unknown key", "export.nxdi."]),
     ],
