@@ -19,6 +19,7 @@ from drafthead.export.state_dict.causal_lm import CausalLMAdapter
 from drafthead.export.state_dict.eagle import EagleAdapter
 from drafthead.export.wandb_reference import downloaded
 from drafthead.files import user_path
+from drafthead.models.drafters.block_config import BlockConfig
 from drafthead.models.drafters.checkpoint import CONFIG, WEIGHTS, Record, TrainedDrafter
 from drafthead.models.drafters.config import DrafterConfig
 from drafthead.models.files.hub import Repository
@@ -48,9 +49,11 @@ def open_drafter(
 
 def import_cautions(drafter: TrainedDrafter) -> list[str]:
     """Return notes on where someone else's checkpoint could mean something other than it was taken to."""
+    config = drafter.network.config
     is_imported = drafter.record.training is None
-    if drafter.folder is None or not is_imported or drafter.network.config.method != "eagle3":
-        return []  # only EAGLE-3 has keys that trainers read differently
+    may_be_ambiguous = config.method == "eagle3" or isinstance(config, BlockConfig)
+    if drafter.folder is None or not is_imported or not may_be_ambiguous:
+        return []
     return [str(doubt) for doubt in read_as_author(Artifact(drafter.folder), drafter.record.target).doubts]
 
 
@@ -174,9 +177,10 @@ def _without_embedding(adapter: StateDictAdapter) -> StateDictAdapter:
 
 
 def _require_sound_values(artifact: Artifact, adapter: StateDictAdapter, target: TargetFiles) -> None:
-    """Refuse the tensors that `check` would."""
+    """Refuse the tensors that `check` would, and a config that leaves too much open."""
     names = artifact.weights if isinstance(adapter, CausalLMAdapter) else adapter.stored_shapes()
-    findings = list(value_findings(artifact, names))
+    findings = [doubt for doubt in adapter.doubts if doubt.severity == "error"]
+    findings += value_findings(artifact, names)
     if "own_embedding" in adapter.config.switches and target.weights:
         findings += embedding_findings(artifact, target)
     if findings:

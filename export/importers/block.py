@@ -4,24 +4,31 @@ z-lab's code and SpecForge keep a drafter's own keys under `dflash_config`, and 
 """
 
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from typing import Any
 
-from drafthead.errors import InputError
+from drafthead.configs.target_facts import TargetFacts
 from drafthead.export.artifact import BLOCK_ARCHITECTURES, Artifact
+from drafthead.export.importers.block_doubts import plain_doubts
 from drafthead.export.state_dict import block_keys, eagle
-from drafthead.export.state_dict.adapter import OUR_LIMIT, StateDictAdapter, StateDictError
+from drafthead.export.state_dict.adapter import StateDictAdapter, StateDictError
 from drafthead.export.state_dict.block import block_adapter
-from drafthead.export.state_dict.block_keys import FULL, NESTED, SLIDING
+from drafthead.export.state_dict.block_keys import (
+    DFLASH2_KEYS,
+    FULL,
+    NESTED,
+    QWEN3_DEFAULTS,
+    SLIDING,
+    unknown_key_error,
+)
 from drafthead.models.drafters.block_config import Visibility
 
-QWEN3_DEFAULTS = {"head_dim": 128}  # where they differ from Llama's
 # The keys that are read below.
 COMMON_KEYS = (
     *("target_layer_ids", "mask_token_id", "block_size", "sample_from_anchor"),
     *("causal", "use_swa", "swa_window_size"),
 )
 DSPARK_KEYS = ("markov_rank", "markov_head_type", "enable_confidence_head", "confidence_head_with_markov")
-DFLASH2_KEYS = ("conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k")
 # These keep the order of a slot's logits, and engines leave them out, unless a selector adds to the result.
 LOGIT_SCALES = ("output_multiplier", "final_logit_softcapping")
 EMBEDDING_SCALE = "input_embedding_scale"
@@ -36,7 +43,7 @@ IDLE_KEYS = ("confidence_head_alpha", "mask_token", "num_anchors", "num_target_l
 KNOWN_KINDS = {"projector_type": ("dspark",), "attention_mode": ("gqa", "mha")}
 
 
-def describe(artifact: Artifact) -> StateDictAdapter:
+def describe(artifact: Artifact, target: TargetFacts | None) -> StateDictAdapter:
     """Return the block drafter in these files."""
     # The class's own method, which is DSpark also for a DFlash that DeepSpec trained.
     class_method = BLOCK_ARCHITECTURES.get(artifact.architecture, artifact.method)
@@ -59,7 +66,8 @@ def describe(artifact: Artifact) -> StateDictAdapter:
         draft_vocab_size=keys.get("draft_vocab_size"),
         method_keys=keys | confidence_keys(artifact, keys["hidden_size"]),
     )
-    return block_adapter(config, ignored=eagle.unused_tensors(artifact))
+    adapter = block_adapter(config, ignored=eagle.unused_tensors(artifact))
+    return replace(adapter, doubts=list(plain_doubts(keys, config, target)))
 
 
 def flag(keys: Mapping[str, Any], name: str, *, default: bool = False) -> bool:
@@ -85,11 +93,6 @@ def require_known_keys(artifact: Artifact, keys: Mapping[str, Any], known: Colle
         is_known = name in known or name in block_keys.NEUTRAL_VALUES or value in KNOWN_KINDS.get(name, ())
         if not is_known and value not in (None, False):
             raise unknown_key_error(artifact, name, value)
-
-
-def unknown_key_error(artifact: Artifact, name: str, value: object) -> InputError:
-    """Return the refusal of a key whose meaning no drafter here has."""
-    return InputError(f"{artifact.place} has {name} {value}, which drafthead cannot follow", OUR_LIMIT)
 
 
 def _merged_keys(artifact: Artifact, known: Collection[str]) -> dict[str, Any]:

@@ -22,7 +22,7 @@ def _describe_block(artifact: Artifact, target: TargetFacts | None) -> StateDict
     """Read a block drafter in the format that its config has."""
     if speculators.recognises(artifact):
         return speculators.describe_block(artifact)
-    return block.describe(artifact)
+    return block.describe(artifact, target)
 
 
 IMPORTERS: dict[str, Callable[[Artifact, TargetFacts | None], StateDictAdapter]] = {

@@ -8,8 +8,8 @@ from transformers import PreTrainedConfig
 from drafthead.configs.sections.base import MAX_DEPTH
 from drafthead.configs.target_facts import TargetFacts
 from drafthead.export.artifact import Artifact
-from drafthead.export.findings import warning
 from drafthead.export.importers import block
+from drafthead.export.importers.block_doubts import speculators_doubts
 from drafthead.export.state_dict import block_keys, eagle
 from drafthead.export.state_dict.adapter import StateDictAdapter
 from drafthead.export.state_dict.block import block_adapter
@@ -20,13 +20,8 @@ BLOCK_KEYS = (
     *(block_keys.LAYER_KEYS, block_keys.SPECULATORS_TAPS, "draft_vocab_size", "target_hidden_size", "max_anchors"),
     *("block_size", "mask_token_id", "sample_from_anchor", "sliding_window_non_causal"),
 )
-METHOD_KEYS = {"dflash": (), "dflash2": block.DFLASH2_KEYS, "dspark": block.DSPARK_KEYS}
+METHOD_KEYS = {"dflash": (), "dflash2": block_keys.DFLASH2_KEYS, "dspark": block.DSPARK_KEYS}
 TEACHER_TENSORS = r"verifier_(lm_head|norm)\.weight"  # copies of the target's, which only training reads
-WINDOW_DOUBT = warning(
-    "window",
-    "speculators trained it on a window that ends at the root, and engines count theirs back from each slot",
-    "In a longer text its later slots miss a few of the oldest tokens. `drafthead eval` scores it as it is served.",
-)
 
 
 def recognises(artifact: Artifact) -> bool:
@@ -70,7 +65,7 @@ def describe_block(artifact: Artifact) -> StateDictAdapter:
     layer_keys = dict(keys[block_keys.LAYER_KEYS])
     window = layer_keys.get("sliding_window")
     if layer_keys.get("model_type", "qwen3") == "qwen3":
-        layer_keys = block.QWEN3_DEFAULTS | layer_keys
+        layer_keys = block_keys.QWEN3_DEFAULTS | layer_keys
         window = block_keys.qwen3_window(layer_keys)
     # Of a RoPE for each type of layer, it gives the sliding layers' to all.
     if sliding_rope := (layer_keys.get("rope_parameters") or {}).get(block_keys.SLIDING):
@@ -94,4 +89,4 @@ def describe_block(artifact: Artifact) -> StateDictAdapter:
     )
     ignored = f"{TEACHER_TENSORS}|{eagle.unused_tensors(artifact)}"
     adapter = block_adapter(config, ignored=ignored, target=serving_keys["verifier"]["name_or_path"])
-    return replace(adapter, doubts=[WINDOW_DOUBT] if config.window else [])
+    return replace(adapter, doubts=list(speculators_doubts(layer_keys, config)))

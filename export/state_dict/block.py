@@ -11,7 +11,7 @@ from torch import Tensor
 from drafthead.configs.target_facts import TargetFacts
 from drafthead.export.state_dict import eagle
 from drafthead.export.state_dict.adapter import StateDictAdapter
-from drafthead.export.state_dict.block_keys import ARCHITECTURES, FULL, NESTED, SLIDING, default_causality
+from drafthead.export.state_dict.block_keys import ARCHITECTURES, FULL, NESTED, OWN_HEAD, SLIDING, default_causality
 from drafthead.export.state_dict.vocabulary import OFFSET_MAP
 from drafthead.models.drafters.block_config import BlockConfig
 from drafthead.models.drafters.config import DrafterConfig
@@ -82,10 +82,10 @@ def plain_keys(config: BlockConfig, target: TargetFacts | None) -> dict[str, Any
     }
     if target:
         keys["num_target_layers"] = target.num_layers
-    if config.draft_vocab_size < config.vocab_size:
+    if config.reduced_head:  # even for the whole vocabulary, as this tells a trained head from a copy
         keys["draft_vocab_size"] = config.draft_vocab_size
     if not config.borrows_head:
-        keys["has_own_lm_head"] = True
+        keys[OWN_HEAD] = True
     if isinstance(config, DFlash2Config):
         keys[NESTED] |= {name: value for name, value in method_fields(config).items() if value is not None}
     if isinstance(config, DSparkConfig):

@@ -21,6 +21,10 @@ ARCHITECTURES = {"dflash": "DFlashDraftModel", "dflash2": "DFlash2DraftModel", "
 NESTED = "dflash_config"
 SLIDING = "sliding_attention"
 FULL = "full_attention"
+OWN_HEAD = "has_own_lm_head"
+DFLASH2_KEYS = ("conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k")  # engines need all of them
+# What transformers fills in for a Qwen3, where that differs from a Llama.
+QWEN3_DEFAULTS = {"head_dim": 128, "num_key_value_heads": 32, "max_position_embeddings": 32768}
 # In speculators' format.
 LAYER_KEYS = "transformer_layer_config"
 SPECULATORS_TAPS = "aux_hidden_state_layer_ids"
@@ -58,7 +62,7 @@ def read_config(
     sample_from_anchor: bool,
     block_size: int | None,
     draft_vocab_size: int | None = None,
-    method_keys: Mapping[str, Any] = {},
+    method_keys: Mapping[str, Any],
 ) -> BlockConfig:
     """Return the drafter of `artifact.method` whose layers a Qwen3 config describes.
 
@@ -74,7 +78,7 @@ def read_config(
     draft_vocab_size = draft_vocab_size or vocab_size
     switches = eagle.keys_turned_on(layer_keys, ["attention_bias"])
     switches |= eagle.switches_with_tensors(artifact, own_embedding="embed_tokens")
-    if draft_vocab_size == vocab_size:
+    if draft_vocab_size == vocab_size and not _declares_trained_head(artifact.config):
         switches |= eagle.switches_with_tensors(artifact, own_head="lm_head")
     depth = (block_size or DEFAULT_BLOCK_SIZE) - (0 if sample_from_anchor else 1)
     config_class = CONFIG_CLASSES[artifact.method]
@@ -139,6 +143,22 @@ def read_visibility(types: Sequence[str], *, window: int | None, causal: bool | 
     ]
 
 
+def names_rope_base(keys: Mapping[str, Any]) -> bool:
+    """Return whether a config has a `rope_theta`, in the form of either version of transformers."""
+    places = (keys, keys.get("rope_parameters") or {}, keys.get("rope_scaling") or {})
+    return any(place.get("rope_theta") for place in places)
+
+
+def unknown_key_error(artifact: Artifact, name: str, value: object) -> InputError:
+    """Return the refusal of a key whose meaning no drafter here has."""
+    return InputError(f"{artifact.place} has {name} {value}, which drafthead cannot follow", OUR_LIMIT)
+
+
+def _declares_trained_head(keys: Mapping[str, Any]) -> bool:
+    """Return whether a head over the whole vocabulary was trained. Any other is taken for a copy of the target's."""
+    return bool(keys.get(OWN_HEAD) and keys.get("draft_vocab_size"))
+
+
 def _is_given(keys: Mapping[str, Any], name: str) -> bool:
     if name == "final_logit_softcapping":  # engines take 0 for no cap
         return bool(keys.get(name))
@@ -152,6 +172,6 @@ def _require_supported(artifact: Artifact, layer_keys: Mapping[str, Any]) -> Non
     for keys in (artifact.config, nested_keys(artifact.config), layer_keys, rope_keys):
         for key, neutral in neutral_values.items():
             if keys.get(key) not in (None, neutral):
-                raise InputError(f"{artifact.place} has {key} {keys[key]}, which drafthead cannot follow", OUR_LIMIT)
+                raise unknown_key_error(artifact, key, keys[key])
     if artifact.method == "dspark" and artifact.repository.find(MASK_EMBEDDING):  # vLLM would pass over it
         raise InputError(f"{artifact.place} has a {MASK_EMBEDDING}, which drafthead cannot follow", OUR_LIMIT)

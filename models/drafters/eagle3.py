@@ -35,9 +35,8 @@ class Eagle3(EagleBase):
 
     @classmethod
     def architecture(cls, settings: DrafterSettings, target: PreTrainedConfig) -> dict[str, Any]:
-        fields: dict[str, Any] = super().architecture(settings, target) | {
-            "taps": default_taps(target.num_hidden_layers)
-        }
+        fields = super().architecture(settings, target)
+        fields["taps"] = default_taps(target.num_hidden_layers)
         if settings.value("plain_rope"):
             fields |= {"layer": with_plain_rope(fields["layer"]), "plain_rope": True}
         return fields

@@ -22,21 +22,18 @@ from drafthead.export.engines.sglang.findings import (
 )
 from drafthead.export.engines.sglang.model_config import keys_to_match
 from drafthead.export.findings import Finding, error, warning
-from drafthead.export.importers.block import DFLASH2_KEYS
 from drafthead.export.state_dict import block_keys, eagle
 from drafthead.export.state_dict.adapter import OUR_LIMIT, RESTORE, StateDictAdapter, StateDictError
 from drafthead.export.state_dict.block import block_adapter, plain_checkpoint
+from drafthead.export.state_dict.block_keys import DFLASH2_KEYS, MASK_EMBEDDING, OWN_HEAD, QWEN3_DEFAULTS
 from drafthead.export.state_dict.embed_head import OpenTarget, without_own_head
 from drafthead.models.drafters.block_config import BlockConfig, Visibility
 from drafthead.models.drafters.dflash2 import DFlash2Config
 
 SPECULATORS_DSPARK = "DSparkDraftModel"  # a plain config may have this name too
-# transformers reads the config for SGLang, and fills in these where its model type differs from a Llama's.
-DEFAULTS_BY_MODEL_TYPE: dict[str, dict[str, Any]] = {
-    "llama": {},
-    "qwen3": {"head_dim": 128, "num_key_value_heads": 32, "max_position_embeddings": 32768},
-}
-OWN_HEAD = "has_own_lm_head"
+DEFAULTS_BY_MODEL_TYPE: dict[str, dict[str, int]] = {"llama": {}, "qwen3": QWEN3_DEFAULTS}
+# In speculators' format, any other key of the layers must agree with one of that name at the top.
+MAY_DIFFER = ("architectures", "model_type", "auto_map", "_name_or_path")
 
 
 class SglangBlock(CheckpointFormat[BlockConfig]):
@@ -61,7 +58,7 @@ class SglangBlock(CheckpointFormat[BlockConfig]):
             require_copy("head", weights["own_head"], open_target().head())
             config = without_own_head(config)
         keys, tensors = plain_checkpoint(config, weights, serving.target)
-        # This changes nothing for a target in bfloat16 whose context is its position limit.
+        # SGLang needs the target's dtype and context length. For most targets the plain config has them already.
         keys |= {key: value for key, value in keys_to_match(config.llama(), open_target()).items() if key in keys}
         write_checkpoint(folder, keys, tensors)
 
@@ -95,8 +92,12 @@ class SglangBlock(CheckpointFormat[BlockConfig]):
             yield from replaced_tensor_findings(artifact, "lm_head", "head")
         elif config.method != "dflash" or config.borrows_head:
             yield error("config", f"With {OWN_HEAD}, SGLang starts only a DFlash that has an lm_head.weight", CONVERT)
-        if artifact.repository.find(block_keys.MASK_EMBEDDING):
-            yield _mask_embedding_finding(config.method)
+        if artifact.repository.find(MASK_EMBEDDING):
+            problem = (
+                f"SGLang finds its {MASK_EMBEDDING} only in a local folder, "
+                "and writes it into the target's own embedding"
+            )
+            yield warning("mask token", problem, "Serve it from a folder, and only if no text holds its mask token.")
         if config.method != "dflash2" and block_keys.nested_keys(keys).get("conv_kernel_size"):
             yield error("config", "For its conv_kernel_size SGLang builds convolutions, which it lacks", RESTORE)
         if isinstance(config, DFlash2Config) and config.selector_top_k.bit_count() != 1:
@@ -129,10 +130,7 @@ def _from_speculators(artifact: Artifact) -> dict[str, Any]:
         cause = f"Of speculators' format SGLang reads only a `{SPECULATORS_DSPARK}` with Qwen3's layers"
         raise StateDictError(cause, CONVERT)
     for key, value in layer_keys.items():
-        if key not in ("architectures", "model_type", "auto_map", "_name_or_path") and keys.get(key) not in (
-            None,
-            value,
-        ):
+        if key not in MAY_DIFFER and keys.get(key) not in (None, value):
             raise StateDictError(f"SGLang refuses its {key}, which differs from that of its layers", CONVERT)
     return {**keys, **layer_keys, "target_layer_ids": [tap - 1 for tap in keys[block_keys.SPECULATORS_TAPS]]}
 
@@ -192,11 +190,3 @@ def _method_keys(artifact: Artifact, keys: Mapping[str, Any], settings: Mapping[
         raise StateDictError("Its config lacks markov_head_type, without which SGLang does not start", CONVERT)
     # Unless it is told to verify only some drafts, SGLang neither needs a confidence head nor minds one.
     return {**keys, "enable_confidence_head": artifact.has(r"confidence_head\.")}
-
-
-def _mask_embedding_finding(method: str) -> Finding:
-    file = block_keys.MASK_EMBEDDING
-    if method == "dspark":
-        return error("dropped", f"For a dspark drafter SGLang ignores {file}", OTHER_ENGINE)
-    problem = f"SGLang finds its {file} only in a local folder, and writes it into the target's own embedding"
-    return warning("mask token", problem, "Serve it from a folder, and only if no text holds its mask token.")

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from drafthead.configs.engines.base import Serving
 from drafthead.configs.engines.vllm import vllm_release
-from drafthead.configs.engines.vllm_releases import scales_embedding
 from drafthead.export.artifact import Artifact
 from drafthead.export.engines.base import CheckpointFormat, write_checkpoint
 from drafthead.export.engines.vllm.checkpoint import (
@@ -17,17 +16,23 @@ from drafthead.export.engines.vllm.checkpoint import (
     rope_findings,
     token_map_findings,
 )
-from drafthead.export.findings import Finding, error, warning
+from drafthead.export.findings import Finding, error
 from drafthead.export.importers import speculators
-from drafthead.export.importers.block import QWEN3_DEFAULTS
 from drafthead.export.state_dict import block, block_keys, eagle
 from drafthead.export.state_dict.adapter import RESTORE, StateDictAdapter, StateDictError
-from drafthead.export.state_dict.block_keys import FULL, NESTED, SLIDING, nested_keys
+from drafthead.export.state_dict.block_keys import (
+    DFLASH2_KEYS,
+    FULL,
+    NESTED,
+    OWN_HEAD,
+    QWEN3_DEFAULTS,
+    SLIDING,
+    nested_keys,
+)
 from drafthead.export.state_dict.embed_head import OpenTarget
 from drafthead.models.drafters.block_config import BlockConfig, Visibility
 
 OTHER_ARCHITECTURES = {"dspark": ("DSparkDraftModel",)}  # which vLLM renames
-REQUIRED_BY_DFLASH2 = ("conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k")
 DSPARK_DEFAULTS = {"enable_confidence_head": False, "confidence_head_with_markov": False}
 ROPE_BASE_WITHOUT_DEFAULTS = 1_000_000  # speculators' format gets no defaults from transformers
 
@@ -81,14 +86,8 @@ class VllmBlockDrafter(CheckpointFormat[BlockConfig]):
         layer_keys = artifact.config.get(block_keys.LAYER_KEYS, artifact.config)
         yield from rope_findings(layer_keys)
         yield from token_map_findings(artifact, config)
-        if not _names_rope_base(layer_keys):
-            problem = f"It names no rope_theta, so vLLM takes {config.layer['rope_parameters']['rope_theta']:,.0f}"
-            yield error("rope", problem, "Set the one that it was trained with, which is usually the target's.")
-        if speculators.recognises(artifact):
-            return
-        yield from _plain_findings(artifact.config, config)
-        if artifact.manifest is None and serving.target and scales_embedding(serving.target):
-            yield from _embedding_scale_findings(artifact.config, config)
+        if artifact.config.get(OWN_HEAD) and config.borrows_head and config.method != "dspark":
+            yield error("missing", f"It has {OWN_HEAD} and no lm_head.weight, so vLLM leaves its head random", RESTORE)
 
 
 def _keys_as_loaded(artifact: Artifact) -> dict[str, Any]:
@@ -109,7 +108,7 @@ def _from_speculators(method: str, stored: Mapping[str, Any]) -> dict[str, Any]:
     if (named := stored["speculators_model_type"]) != method:
         raise StateDictError(f"Its speculators_model_type is {named}, so vLLM does not read it as {method}", RESTORE)
     keys = dict(stored[block_keys.LAYER_KEYS])
-    if not _names_rope_base(keys):
+    if not block_keys.names_rope_base(keys):
         keys["rope_theta"] = ROPE_BASE_WITHOUT_DEFAULTS
     keys[eagle.TAPS] = stored[block_keys.SPECULATORS_TAPS]
     keys |= _given(stored, "draft_vocab_size", "block_size")
@@ -117,23 +116,18 @@ def _from_speculators(method: str, stored: Mapping[str, Any]) -> dict[str, Any]:
     if method == "dspark":
         return keys | drafting | _given(stored, "markov_rank", *DSPARK_DEFAULTS)
     causal = not stored.get("sliding_window_non_causal", True)  # vLLM applies it to the full layers too
-    return keys | {NESTED: drafting | {"causal": causal} | _given(stored, *REQUIRED_BY_DFLASH2)}
+    return keys | {NESTED: drafting | {"causal": causal} | _given(stored, *DFLASH2_KEYS)}
 
 
 def _given(keys: Mapping[str, Any], *names: str) -> dict[str, Any]:
     return {name: keys[name] for name in names if keys.get(name) is not None}
 
 
-def _names_rope_base(keys: Mapping[str, Any]) -> bool:
-    places = (keys, keys.get("rope_parameters") or {}, keys.get("rope_scaling") or {})
-    return any(place.get("rope_theta") for place in places)
-
-
 def _method_keys(method: str, keys: Mapping[str, Any]) -> dict[str, Any]:
     if method == "dspark":
         return DSPARK_DEFAULTS | dict(keys)
     nested = nested_keys(keys)
-    if method == "dflash2" and (absent := [name for name in REQUIRED_BY_DFLASH2 if nested.get(name) is None]):
+    if method == "dflash2" and (absent := [name for name in DFLASH2_KEYS if nested.get(name) is None]):
         raise StateDictError(f"Its config lacks {', '.join(absent)}, without which vLLM does not start", RESTORE)
     return nested
 
@@ -141,17 +135,12 @@ def _method_keys(method: str, keys: Mapping[str, Any]) -> dict[str, Any]:
 def _visibility(keys: Mapping[str, Any]) -> list[Visibility]:
     nested = nested_keys(keys)
     types = block_keys.layer_types(keys) if keys.get("layer_types") else [FULL] * keys["num_hidden_layers"]
-    causal = _named_causality(keys)
+    causal = nested.get("causal") if keys.get("is_causal") is None else keys["is_causal"]
     if nested.get("use_swa") and SLIDING not in types:  # it gives every layer the window, and makes none causal
         types = [SLIDING] * len(types)
         causal = bool(causal)
     window = nested.get("swa_window_size", keys.get("sliding_window"))
     return block_keys.read_visibility(types, window=window, causal=causal)
-
-
-def _named_causality(keys: Mapping[str, Any]) -> bool | None:
-    causal: bool | None = keys.get("is_causal")
-    return nested_keys(keys).get("causal") if causal is None else causal
 
 
 def _samples_from_anchor(keys: Mapping[str, Any], serving: Serving) -> bool:
@@ -167,25 +156,3 @@ def _samples_from_anchor(keys: Mapping[str, Any], serving: Serving) -> bool:
     if len(named) > 1:
         raise StateDictError(f"Its sample_from_anchor disagrees with that in its {NESTED}", RESTORE)
     return True in named
-
-
-def _plain_findings(keys: Mapping[str, Any], config: BlockConfig) -> Iterator[Finding]:
-    """Yield where vLLM reads a plain config in a way that its author may not expect."""
-    if _named_causality(keys) is None and any(layer.causal for layer in config.visibility):
-        yield warning(
-            "causality",
-            "It has no is_causal, so vLLM hides the later slots of a block in its sliding layers",
-            "That is right only if it was trained so; if not, set is_causal to false.",
-        )
-    if keys.get("has_own_lm_head") and config.borrows_head and config.method != "dspark":
-        yield error("missing", "It has has_own_lm_head and no lm_head.weight, so vLLM leaves its head random", RESTORE)
-
-
-def _embedding_scale_findings(keys: Mapping[str, Any], config: BlockConfig) -> Iterator[Finding]:
-    """Yield a doubt about a drafter that may have been trained on its target's embedding module, which scales."""
-    if nested_keys(keys).get("input_embedding_scale") is None and "own_embedding" not in config.switches:
-        yield warning(
-            "embedding",
-            "Its target scales its embedding, and vLLM gives this drafter the rows unscaled",
-            "That is right only if it was trained so; if not, store the scaled embedding as embed_tokens.weight.",
-        )

@@ -6,6 +6,9 @@ from torch.testing import assert_close
 
 from drafthead.configs.sections.drafter import DrafterSettings
 from drafthead.errors import InputError
+from drafthead.export.artifact import Artifact
+from drafthead.export.check import check_files
+from drafthead.export.exporter import export_drafter
 from drafthead.export.opening import open_drafter
 from drafthead.models.drafters.block_config import Visibility
 from drafthead.train.warm_start import continued_drafter
@@ -19,6 +22,7 @@ from support.block_formats import (
     sliding_by_one_key,
     specforge,
     speculators,
+    without,
     z_lab,
 )
 from support.random_drafter import random_drafter
@@ -68,6 +72,8 @@ def test_each_format_is_read_as_its_author_meant(target, tmp_path, method, chang
         ("dflash", lambda keys: keys | nested(keys, shift_label=True), "shift_label"),
         ("dflash", lambda keys: keys | nested(keys, input_embedding_scale=7), "input_embedding_scale"),
         ("dflash", lambda keys: keys | nested(keys, target_layer_ids=None), "does not name its taps"),
+        ("dflash", lambda keys: without(keys, "rope_theta", "rope_parameters"), "no rope_theta"),
+        ("dflash", lambda keys: speculators(without(keys, "rope_theta", "rope_parameters")), "no rope_theta"),
         ("dflash", lambda keys: keys | {"mask_token_id": 1}, "mask_token_id is 1 at the top"),
         ("dflash", lambda keys: keys | {"is_causal": "false"}, "without quotes"),
         ("dflash", lambda keys: keys | {"layer_types": ["linear_attention"] * 2}, "layer_types"),
@@ -82,6 +88,22 @@ def test_what_is_not_understood_is_refused_by_name(target, tmp_path, method, edi
     folder = saved(random_drafter(method, target).network, tmp_path, edit)
     with pytest.raises(InputError, match=message):
         imported(folder, target)
+
+
+@pytest.mark.parametrize(("edit", "words"), [(z_lab, "no is_causal"), (speculators, "window that ends at the root")])
+def test_a_doubt_reaches_the_export_and_the_check_for_any_engine(target, tmp_path, edit, words):
+    folder = saved(random_drafter("dflash", target, visibility=WINDOWED).network, tmp_path / "theirs", edit)
+    export = export_drafter(open_drafter(folder, target.identity.model), "vllm", tmp_path / "out")
+    assert words in " ".join(export.cautions)
+    assert any(words in finding.problem for finding in check_files(Artifact(folder), "sglang"))
+
+
+def test_a_trained_head_over_the_whole_vocabulary_is_not_taken_for_a_copy(target, tmp_path):
+    drafter = random_drafter("dspark", target, borrows_head=False)
+    read = open_drafter(export_drafter(drafter, "vllm", tmp_path).folder).network
+    continued = read.without_copy("own_head")  # as a warm start does
+    assert continued.config.reduced_head
+    assert torch.equal(continued.head(0), drafter.network.head(0))
 
 
 def test_a_trained_mask_embedding_takes_the_place_of_the_targets_row(target, tmp_path):
