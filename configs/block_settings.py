@@ -1,8 +1,6 @@
 """The recipe keys of the block drafters, and those of their defaults that follow the target."""
 
-from typing import Annotated, Literal
-
-from pydantic import AfterValidator
+from typing import Literal
 
 from drafthead.configs.sections.base import SMALL_WIDTH, Count, Natural, Positive
 from drafthead.configs.sections.method import RopeSettings
@@ -25,7 +23,7 @@ class BlockSettings(RopeSettings):
     causal: bool = False
     """Hide the later slots of a block from the earlier ones."""
     mask_token_id: Natural | None = None
-    """The token whose embedding fills a block's slots after the first. Default: the one that ends a reply."""
+    """The token whose embedding fills a block's slots after the first. Default: one that ends a text."""
     anchors: Count = 512
     """The most blocks of one document that a step trains on. They are drawn anew each time."""
     depth_weighting: Literal["dpace", "decay"] = "dpace"
@@ -34,14 +32,12 @@ class BlockSettings(RopeSettings):
     """With `depth_weighting: decay`, the weights fall by a factor of e over this many depths."""
 
     @property
+    def teaches_all_tokens(self) -> bool:
+        return True
+
+    @property
     def traits(self) -> tuple[str, ...]:
         return ("sliding_window",) if self.window else ()
-
-
-def _power_of_two(count: int) -> int:
-    if count.bit_count() != 1:
-        raise ValueError("Input should be a power of two, as SGLang's kernel takes no other")
-    return count
 
 
 class DFlashSettings(BlockSettings):
@@ -50,6 +46,10 @@ class DFlashSettings(BlockSettings):
     reduced_head: bool = False
     """Gives `dflash` or `dspark` a [head of its own](block-drafters.md#a-reduced-head) for `drafter.vocab_size` tokens.
     It is cheaper to train and to run, and fewer engines serve it."""
+
+    @property
+    def teaches_all_tokens(self) -> bool:
+        return not self.reduced_head
 
     @property
     def traits(self) -> tuple[str, ...]:
@@ -61,8 +61,12 @@ class DFlash2Settings(BlockSettings):
 
     selector_rank: Count | None = None
     """The width of the tables of the `dflash2` selector. Default: 256, or less for a target narrower than 1,024."""
-    selector_top_k: Annotated[Count, AfterValidator(_power_of_two)] = 16
+    selector_top_k: Count = 16
     """The number of candidates for each slot that the `dflash2` selector chooses from."""
+
+    @property
+    def traits(self) -> tuple[str, ...]:
+        return (*super().traits, *selector_traits(self.selector_top_k))
 
 
 class DSparkSettings(DFlashSettings):
@@ -70,6 +74,11 @@ class DSparkSettings(DFlashSettings):
 
     markov_rank: Count | None = None
     """The width of the tables of the `dspark` Markov head. Default: 256, or less for a target narrower than 1,024."""
+
+
+def selector_traits(top_k: int) -> tuple[str, ...]:
+    """Return what an engine must support of a selector with so many candidates."""
+    return () if top_k.bit_count() == 1 else ("any_top_k",)
 
 
 def block_layers(hidden_size: int) -> int:

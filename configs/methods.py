@@ -103,7 +103,7 @@ def _block_method(name: str, title: str, settings: type[BlockSettings]) -> Metho
     )
 
 
-# Best first: an unset drafter.method is the first that the engines serve.
+# In order of preference: an unset drafter.method is the first that the engines serve.
 _BUILT_IN = (
     MethodSpec(
         name="eagle3",

@@ -91,7 +91,9 @@ class Recipe(Section):
         """Fill in the draft vocabulary's size, the batch size and the learning rate, which follow the target's size."""
         recipe = self.as_given(SIZED_KEYS)
         is_small = hidden_size <= SMALL_WIDTH
-        draft_vocab_size = recipe.drafter.vocab_size or (8192 if is_small else 32000)
+        usual_size = 8192 if is_small else 32000
+        default_size = vocab_size if recipe.drafter.method_settings.teaches_all_tokens else usual_size
+        draft_vocab_size = recipe.drafter.vocab_size or default_size
         drafter = recipe.drafter.changed(vocab_size=min(draft_vocab_size, vocab_size))
         train = recipe.train.with_nones_filled(
             batch_tokens=2048 if is_small else 32768, learning_rate=self._default_learning_rate(hidden_size)

@@ -141,10 +141,14 @@ def build_context(
         drafter = init_drafter.network.config
     else:
         drafter = configure(final_recipe.drafter, embed_head.identity, manager.files.config.per_layer_config[0])
+    notes = [note]
+    num_taught = drafter.loss_vocab_size(final_recipe.drafter)
+    if users_recipe.drafter.vocab_size and num_taught != final_recipe.drafter.vocab_size:
+        notes.append(f"This drafter is taught all {num_taught:,} tokens, so drafter.vocab_size has no effect.")
     remote_target = None
     if is_served:
         remote_target, cautions = _remote_target(final_recipe, manager, drafter.taps)
-        note = " ".join(filter(None, [note, *cautions])) or None
+        notes += cautions
         if not folder.manifest.exists():  # once data exists, the server may no longer be needed
             remote_target.connect()
     return RunContext(
@@ -156,7 +160,7 @@ def build_context(
         day=day,
         selection=selection,
         settings=_with_stored_shard_size(selection.settings, folder),
-        note=note,
+        note=" ".join(filter(None, notes)) or None,
         drafter=drafter,
         init_drafter=init_drafter,
     )

@@ -43,6 +43,7 @@ class Grid:
     def __init__(self, batch: Batch, num_heads: int, keeps_anchors_whole: bool) -> None:
         """Lay the batch out. With `keeps_anchors_whole`, all depths of an anchor lie in one chunk."""
         assert num_heads == 1 or not keeps_anchors_whole, "A method with several heads cannot weigh its predictions."
+        # A batch with gaps gives each anchor slots of its own, side by side.
         self.batch = replace(batch, has_gaps=True) if keeps_anchors_whole else batch
         self.rows = self.batch.slot_rows()
         # A column for each depth would be mostly empty if the anchors have gaps. Only separate heads need that.
@@ -228,9 +229,8 @@ class _Chunks:
         if grades.acceptance is not None:
             self.acceptance[cells] = grades.acceptance
         if grades.label_probs is not None:
-            by_anchor = self.grid.by_depth  # as the grid is flat
-            label_probs = by_anchor(grades.label_probs * self.has_label[cells])
-            weights = objective.drafter.prediction_weights(label_probs, by_anchor(self.valid[cells]))
+            label_probs = self.grid.by_depth(grades.label_probs * self.has_label[cells])
+            weights = objective.drafter.prediction_weights(label_probs, self.grid.by_depth(self.valid[cells]))
             self.weights[cells] = weights.view(-1, 1)
         return grades.gradients
 

@@ -4,7 +4,8 @@
 
 There are three vocabularies. The *target's* has all tokens. The *draft* vocabulary has those that the drafter can
 propose, and the *loss* vocabulary those that it is taught. The last two are the same for a drafter with a head of its
-own. One that borrows the target's head can propose every token, but is taught only the frequent ones, which is cheaper.
+own. One that borrows the target's head can propose every token, but may be taught only the frequent ones, which is
+cheaper.
 """
 
 from collections.abc import Iterator, Sequence
@@ -65,9 +66,10 @@ class Objective(torch.nn.Module):
         self.teacher = teacher.restricted(vocabulary) if len(vocabulary) < len(teacher.weight) else teacher
         num_teacher_logits = len(teacher.weight) if self.criterion.needs_mass else len(vocabulary)
         self.chunk_rows = chunk_rows(vocabulary.device, num_teacher_logits)
-        # The teacher's logits are scaled, and divided by the temperature. A borrowed head gets the same factor, so that
-        # a drafter which predicts the target's state exactly has the least loss.
-        self.logit_scale = teacher.scale / self.temperature if drafter.config.borrows_head else 1.0
+        # The teacher's logits are divided by the temperature, and so are those from a borrowed head.
+        self.logit_scale = 1.0
+        if drafter.config.borrows_head:
+            self.logit_scale = drafter.borrowed_head_scale(teacher.scale) / self.temperature
         # While this is a tensor [depth], each pass adds to it how often the likeliest draft was the written token.
         self.hits: Tensor | None = None
         self.borrowed_head = None

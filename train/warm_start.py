@@ -28,6 +28,8 @@ from drafthead.models.target.fingerprint import are_related, sample_values
 from drafthead.models.target.model import Target
 
 HEAD_FIT_RIDGE = 0.01
+USUAL_ROWS = 1024  # of two embeddings, from which their usual distance is taken
+TRAINED_DISTANCE = 4  # times that distance
 
 
 def plan_run(recipe: Recipe, target: Target | None = None) -> RunContext:
@@ -78,20 +80,22 @@ def recipe_for_start(recipe: Recipe, start: Drafter, is_plain_language_model: bo
         if settings.is_given(key):
             del fixed_settings[key]
     for key, value in fixed_settings.items():
-        if settings.is_given(key) and settings.value(key) not in (value, []):
+        is_same = settings.value(key) in (value, []) or (value is None and settings.value(key) is False)
+        if settings.is_given(key) and not is_same:
+            theirs = "unset" if value is None else value
             raise InputError(
-                f"drafter.{key} is {settings.value(key)}, and that of {settings.init} is {value}",
+                f"drafter.{key} is {settings.value(key)}, and that of {settings.init} is {theirs}",
                 "Unset the key, or drafter.init.",
             )
     depth = settings.depth if settings.is_given("depth") else config.depth
-    if depth > config.max_depth:
+    if depth > config.max_trainable_depth:
         raise InputError(
             f"{settings.init} can draft only to depth {config.max_depth}", f"Set drafter.depth={config.max_depth}."
         )
     if settings.rebuild_vocabulary and not start.vocabulary_weight_names():
         raise InputError(f"{settings.init} has no token map to rebuild", "Unset drafter.rebuild_vocabulary.")
 
-    # With the target's head, drafter.vocab_size limits only the loss, so it is free to differ.
+    # With the target's head, drafter.vocab_size limits at most the loss, so it is free to differ.
     may_choose_size = config.borrows_head or (settings.rebuild_vocabulary and settings.vocab_size is not None)
     vocab_size = settings.vocab_size if may_choose_size else config.draft_vocab_size
     recipe = recipe.changed(drafter=settings.changed(**fixed_settings, vocab_size=vocab_size))
@@ -104,9 +108,15 @@ def continued_drafter(
     start: Drafter, settings: DrafterSettings, vocabulary: Tensor | None, target: TargetEmbedHead
 ) -> Drafter:
     """Return a copy of `start` for these settings and, if one is given, for this draft vocabulary."""
+    embedding = {}
     if _has_copy_of_embedding(start, target):
-        start = start.without_copy("own_embedding")
-    weights = {name: tensor.cpu() for name, tensor in start.state_dict().items()}
+        if trained_tokens := _trained_placeholders(start, target):
+            rows = target.embedding.to("cpu", torch.float32, copy=True)
+            rows[trained_tokens] = start.get_buffer("own_embedding")[trained_tokens].to(rows)
+            embedding["own_embedding"] = rows
+        else:
+            start = start.without_copy("own_embedding")
+    weights = {name: tensor.cpu() for name, tensor in start.state_dict().items()} | embedding
     config = start.config.continued(settings)
     if vocabulary is not None:
         weights |= _weights_for_vocabulary(start, vocabulary, target)
@@ -121,11 +131,19 @@ def continued_drafter(
 def _has_copy_of_embedding(drafter: Drafter, target: TargetEmbedHead) -> bool:
     if "own_embedding" not in drafter.config.switches:
         return False
-    own = drafter.get_buffer("own_embedding")
-    num_other_rows = (own.to("cpu", target.embedding.dtype) != target.embedding.cpu()).any(1).sum()
-    if num_other_rows == 1:  # that row was trained, as a mask token's may be, and borrowing would lose it
-        return False
-    return are_related(sample_values(own), sample_values(target.embedding))
+    return are_related(sample_values(drafter.get_buffer("own_embedding")), sample_values(target.embedding))
+
+
+def _trained_placeholders(drafter: Drafter, target: TargetEmbedHead) -> list[int]:
+    """Return the placeholder tokens whose rows lie much further from the target's than other rows of the copy do."""
+
+    def distances(rows: list[int] | slice) -> Tensor:
+        own = drafter.get_buffer("own_embedding")[rows].cpu().float()
+        result: Tensor = (own - target.embedding[rows].cpu().float()).norm(dim=1)
+        return result
+
+    usual = distances(slice(USUAL_ROWS)).median()
+    return [token for token in drafter.config.placeholder_tokens if distances([token]) > TRAINED_DISTANCE * usual]
 
 
 def _weights_for_vocabulary(start: Drafter, vocabulary: Tensor, target: TargetEmbedHead) -> dict[str, Tensor]:

@@ -7,6 +7,7 @@ from drafthead.configs.methods import Norm
 
 # For the traits whose names do not explain them.
 MEANINGS = {
+    "any_top_k": "a number of candidates that is no power of two",
     "mixed_causality": "causal layers beside others",
     "mixed_windows": "layers with different windows",
     "other_first_slot": "sample_from_anchor is not its method's usual one",
@@ -17,6 +18,7 @@ MEANINGS = {
 # The recipe key that gives a new drafter each trait. Any trait may also come with the drafter of `drafter.init`.
 RECIPE_KEYS = {
     **dict.fromkeys(get_args(Norm), "drafter.norms"),
+    "any_top_k": "drafter.selector_top_k",
     "reduced_vocabulary": "drafter.reduced_head",
     "separate_head": "drafter.reduced_head",
     "tap_count": "drafter.taps",

@@ -43,7 +43,7 @@ BLOCK_TRAITS = (
 DFLASH = Mode(
     traits=(*BLOCK_TRAITS, "reduced_vocabulary"), depths="up_to_trained", samples_drafts=True, reduced_head=True
 )
-DFLASH2 = replace(DFLASH, traits=(*BLOCK_TRAITS, "scaled_ends"), reduced_head=False)
+DFLASH2 = replace(DFLASH, traits=(*BLOCK_TRAITS, "scaled_ends", "any_top_k"), reduced_head=False)
 DRAFT_MODEL = Mode(samples_drafts=True)
 # It runs on the old model runner, which would pay for depths by batch size with its full CUDA graphs.
 OWN_MEDUSA = Mode(traits=("several_blocks",), depths="up_to_trained")

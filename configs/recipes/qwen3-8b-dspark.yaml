@@ -19,7 +19,6 @@ drafter:
   layers: 5
   taps: [2, 10, 18, 26, 34]  # published as 1, 9, 17, 25 and 33, the layers whose outputs these are
   mask_token_id: 151669
-  vocab_size: 151936  # the loss covers every token
   markov_rank: 256
   anchors: 512
   depth_weighting: decay
@@ -32,6 +31,6 @@ train:
   warmup: 0.04
   epochs: 10
   batch_tokens: 524288  # about the published 512 conversations
-eval: {max_new_tokens: 2048, accelerator: H100}
+eval: {max_new_tokens: 2048, accelerator: H100, drafts: sampled}
 export: {engines: [vllm, sglang]}
 output: runs/qwen3-8b-dspark

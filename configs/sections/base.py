@@ -31,7 +31,7 @@ def not_boolean(value: object) -> object:
     return value
 
 
-def as_list(value: object) -> object:
+def as_list(value: object) -> Any:
     """Read a single value as a list of one, and no value as an empty list."""
     if value is None:
         return []

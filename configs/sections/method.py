@@ -20,6 +20,11 @@ class MethodSettings(Section):
         return ()
 
     @property
+    def teaches_all_tokens(self) -> bool:
+        """Whether the loss covers the target's whole vocabulary, whatever `drafter.vocab_size` says."""
+        return False
+
+    @property
     def traits(self) -> tuple[str, ...]:
         """All that an engine must support of these settings: the switches, and what other fields of the config hold."""
         return self.switches

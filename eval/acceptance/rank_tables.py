@@ -86,7 +86,10 @@ def _unrolls(drafter: Drafter, depths: Depths) -> dict[int, Depths]:
     all_depths = {*depths.chains, *depths.trees}
     if all_depths and not drafter.config.depths_interact:
         return {max(all_depths): depths}
-    return {depth: Depths({depth} & {*depths.chains}, {depth} & {*depths.trees}) for depth in sorted(all_depths)}
+    return {
+        depth: Depths(chains=[depth] if depth in depths.chains else [], trees=[depth] if depth in depths.trees else [])
+        for depth in sorted(all_depths)
+    }
 
 
 def _acceptance_draws(turn: Turn, batch: Batch) -> Tensor:

@@ -71,7 +71,8 @@ def render_model_card(manifest: Manifest, handover: Handover, target_license: Li
 
 @cache
 def _template() -> Template:
-    return Template(_TEMPLATE.read_text(encoding="utf-8"))
+    template: Template = Template(_TEMPLATE.read_text(encoding="utf-8"))
+    return template
 
 
 def _metadata(manifest: Manifest, title: str, target_license: License | None) -> ModelCardData:

@@ -157,6 +157,13 @@ class Drafter(nn.Module, ABC):
     def head(self, depth_index: int) -> Tensor:
         """Return the weight [draft vocabulary, hidden] that turns this depth's states into logits."""
 
+    def borrowed_head_scale(self, target_scale: float) -> float:
+        """Return the factor that makes its logits from the target's head comparable to the target's own.
+
+        By default that is the target's factor, so that a drafter which predicts the target's state has the least loss.
+        """
+        return target_scale
+
     def heads_of_all_depths(self) -> list[Tensor]:
         """Return the heads of all depths, each only once."""
         return list(dict.fromkeys(self.head(depth_index) for depth_index in range(self.config.depth)))

@@ -4,7 +4,7 @@ One call of a fused kernel with all blocks would spend most of its work on pairs
 anchors of a document form a *group*, and each group gets a call with only the context and the blocks that it can see.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -21,6 +21,7 @@ from drafthead.models.drafters.ttt_attention import KeysValues, attend
 # The slots of a group. A smaller one wastes less work, and a GPU needs a large one to be busy.
 CPU_GROUP_SLOTS = 96
 GPU_GROUP_SLOTS = 512
+ROWS_PER_GROUP_SLOT = 8  # each group copies its context, so it grows with a long one
 KEY_ALIGNMENT = 16  # CUDA's kernel would copy a mask whose rows have another length
 
 
@@ -35,6 +36,11 @@ def is_visible(distances: Tensor, visibility: Visibility) -> Tensor:
     """Return whether a slot may see keys that lie so many positions before it. A later key's distance is negative."""
     visible = distances >= 0 if visibility.causal else torch.ones_like(distances, dtype=torch.bool)
     return visible & (distances.abs() < visibility.window) if visibility.window else visible
+
+
+def group_slots(num_rows_seen: float, *, on_cpu: bool) -> int:
+    """Return about how many slots a group has, if they see so many rows of the context."""
+    return max(CPU_GROUP_SLOTS if on_cpu else GPU_GROUP_SLOTS, int(num_rows_seen) // ROWS_PER_GROUP_SLOT)
 
 
 @dataclass(frozen=True)
@@ -59,6 +65,10 @@ class _Group(NamedTuple):
     anchors: slice
     rows: range  # of the context
 
+    @property
+    def num_anchors(self) -> int:
+        return self.anchors.stop - self.anchors.start
+
 
 class GroupedAttention:
     """The attention of all of a batch's blocks. Layers with the same visibility share one, and so its masks."""
@@ -73,36 +83,35 @@ class GroupedAttention:
         # Into the context's rows, followed by the slots of all blocks.
         key_indices = torch.cat([torch.zeros(0, dtype=torch.long), *keys_by_group])
         self.key_indices = upload(key_indices, batch.anchors.device)
-        self._masks: list[Tensor] = []
+        self._kept_masks: list[Tensor] = []
 
     def __call__(self, queries: Tensor, context: KeysValues, blocks: KeysValues) -> Tensor:
         """Return what `queries` [slots, heads, head size] draw from the context's rows and from the blocks' slots."""
         dtype = blocks[1].dtype  # a norm may have undone autocast in the queries and keys
-        keys, values = (self._gathered(torch.cat(parts).to(dtype)) for parts in zip(context, blocks, strict=True))
+        keys, values = (torch.cat(parts).to(dtype) for parts in zip(context, blocks, strict=True))
         if not self.groups:  # every weight must still get a gradient
             return queries + keys.sum() + values.sum()
         # The heads that share their keys are run as more queries of one head, as every kernel takes that with a mask.
         num_key_heads = keys.shape[1]
         heads_per_key = queries.shape[1] // num_key_heads
         stacked = queries.to(dtype).unflatten(1, (num_key_heads, -1)).transpose(0, 1).flatten(1, 2)[None]
-        if not self._masks:
-            self._masks = self._make_masks(heads_per_key, dtype)
         calls = zip(
-            stacked.split([len(mask) for mask in self._masks], dim=2),
-            keys.split(self.key_counts, dim=2),
-            values.split(self.key_counts, dim=2),
-            self._masks,
+            stacked.split([group.num_anchors * self.block_size * heads_per_key for group in self.groups], dim=2),
+            self._by_group(keys),
+            self._by_group(values),
+            self._masks(heads_per_key, dtype),
             strict=True,
         )
-        attended = torch.cat([scaled_dot_product_attention(*call) for call in calls], dim=2)
-        return attended[0].unflatten(1, (-1, heads_per_key)).transpose(0, 1).flatten(1, 2)
+        attended: Tensor = torch.cat([scaled_dot_product_attention(*call) for call in calls], dim=2)
+        return torch.unflatten(attended[0], 1, (-1, heads_per_key)).transpose(0, 1).flatten(1, 2)
 
     def _groups(self) -> Iterator[_Group]:
         batch = self.batch
-        group_slots = CPU_GROUP_SLOTS if batch.anchors.is_cpu else GPU_GROUP_SLOTS
-        group_size = max(1, group_slots // self.block_size)
         window = self.visibility.window
         for span in batch.spans:
+            length = span.rows.stop - span.rows.start
+            num_slots = group_slots(min(length, window or length), on_cpu=batch.anchors.is_cpu)
+            group_size = max(1, num_slots // self.block_size)
             for start in range(span.anchors.start, span.anchors.stop, group_size):
                 anchors = slice(start, min(start + group_size, span.anchors.stop))
                 anchor_rows = batch.anchor_rows[anchors]
@@ -112,27 +121,36 @@ class GroupedAttention:
     def _key_indices(self, group: _Group) -> Tensor:
         """Return a group's keys: its context, its blocks, and then its last key again as padding."""
         first_slot = len(self.batch.tokens) + group.anchors.start * self.block_size
-        slots = range(first_slot, first_slot + (group.anchors.stop - group.anchors.start) * self.block_size)
+        slots = range(first_slot, first_slot + group.num_anchors * self.block_size)
         num_padding = -(len(group.rows) + len(slots)) % KEY_ALIGNMENT
         return torch.cat([_as_tensor(group.rows), _as_tensor(slots), torch.full([num_padding], slots[-1])])
 
-    def _gathered(self, states: Tensor) -> Tensor:
-        """Return the keys or the values of all groups as [1, heads, keys, head size].
+    def _by_group(self, states: Tensor) -> Iterable[Tensor]:
+        """Return each group's keys or values as [1, heads, keys, head size]."""
+        if torch.is_grad_enabled():
+            # One gather has one gradient, where a gather for each group would have one as large as the whole context.
+            gathered: Iterable[Tensor] = states.index_select(0, self.key_indices).split(self.key_counts)
+        else:  # one group at a time, as an evaluation unrolls every anchor of a reply
+            gathered = (states.index_select(0, indices) for indices in self.key_indices.split(self.key_counts))
+        return (group.transpose(0, 1)[None] for group in gathered)
 
-        One gather has one gradient, where a slice for each group would have one as large as the whole context.
-        """
-        return states.index_select(0, self.key_indices).transpose(0, 1)[None]
+    def _masks(self, heads_per_key: int, dtype: torch.dtype) -> Iterable[Tensor]:
+        """Return each group's mask. Autograd keeps them, so in training all layers share theirs."""
+        if not torch.is_grad_enabled():
+            return self._make_masks(heads_per_key, dtype)
+        if not self._kept_masks:
+            self._kept_masks = list(self._make_masks(heads_per_key, dtype))
+        return self._kept_masks
 
-    def _make_masks(self, heads_per_key: int, dtype: torch.dtype) -> list[Tensor]:
-        """Return what is added to each group's scores. Of a boolean mask, each layer would keep a copy."""
+    def _make_masks(self, heads_per_key: int, dtype: torch.dtype) -> Iterator[Tensor]:
+        """Yield what is added to each group's scores. Of a boolean mask, each layer would keep a copy."""
         batch = self.batch
         device = batch.anchors.device
         slots = torch.arange(self.block_size, device=device)
-        largest_group = max(group.anchors.stop - group.anchors.start for group in self.groups)
+        largest_group = max(group.num_anchors for group in self.groups)
         is_same_block = torch.eye(largest_group, dtype=torch.bool, device=device)[:, None, :, None]
         sees_slot = (is_same_block & is_visible(slots[:, None] - slots, self.visibility)[:, None]).flatten(2)
 
-        masks = []
         for group, num_keys in zip(self.groups, self.key_counts, strict=True):
             anchors = batch.anchors[group.anchors, None, None]
             rows_back = anchors - torch.arange(group.rows.start, group.rows.stop, device=device)
@@ -142,8 +160,7 @@ class GroupedAttention:
             mask = torch.full(
                 (len(anchors), self.block_size, heads_per_key, num_keys), -torch.inf, dtype=dtype, device=device
             )
-            masks.append(mask.masked_fill_(sees_key[:, :, None], 0).view(-1, num_keys))
-        return masks
+            yield mask.masked_fill_(sees_key[:, :, None], 0).view(-1, num_keys)
 
 
 def _as_tensor(indices: range) -> Tensor:

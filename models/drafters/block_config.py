@@ -8,7 +8,7 @@ from transformers import LlamaConfig
 
 from drafthead.configs.engines.base import DrafterShape
 from drafthead.configs.engines.parallelism import AttentionHeads
-from drafthead.configs.sections.base import Count, Natural, Positive
+from drafthead.configs.sections.base import MAX_DEPTH, Count, Natural, Positive
 from drafthead.configs.sections.drafter import DrafterSettings
 from drafthead.models.drafters.config import DrafterConfig
 
@@ -69,6 +69,14 @@ class BlockConfig(DrafterConfig, frozen=True):
     @property
     def depths_interact(self) -> bool:
         return not self.causal
+
+    @property
+    def max_trainable_depth(self) -> int:
+        return MAX_DEPTH  # no weight belongs to one depth
+
+    @property
+    def placeholder_tokens(self) -> tuple[int, ...]:
+        return (self.mask_token_id,)
 
     @property
     def max_anchors(self) -> int:

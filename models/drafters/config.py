@@ -55,6 +55,16 @@ class DrafterConfig(BaseModel, frozen=True, extra="forbid"):
         return self.depth if self.spec.fixed_depth else MAX_DEPTH
 
     @property
+    def max_trainable_depth(self) -> int:
+        """The greatest depth that a warm start can train it for."""
+        return self.max_depth
+
+    @property
+    def placeholder_tokens(self) -> tuple[int, ...]:
+        """The tokens that stand for no text, whose rows another trainer may have trained in a copy of the embedding."""
+        return ()
+
+    @property
     def max_anchors(self) -> int | None:
         """The most anchors of a document that one training step uses, or None for all of them."""
         return None

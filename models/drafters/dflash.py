@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
 from drafthead.configs.block_settings import block_layers, block_taps
+from drafthead.configs.sections.base import as_list
 from drafthead.configs.sections.drafter import DrafterSettings
 from drafthead.errors import InputError
 from drafthead.models.batch import Batch, Features
@@ -28,11 +29,12 @@ from drafthead.models.costs.text import Text
 from drafthead.models.decoding.kv_cache import KVCache
 from drafthead.models.decoding.tree import Tree
 from drafthead.models.drafters.base import ChooseDrafts, DraftPass, SideStep
-from drafthead.models.drafters.block_attention import GPU_GROUP_SLOTS, BlockAttention, CachedAttention, GroupedAttention
+from drafthead.models.drafters.block_attention import BlockAttention, CachedAttention, GroupedAttention, group_slots
 from drafthead.models.drafters.block_config import BlockConfig, Visibility
 from drafthead.models.drafters.block_layer import BlockInputs, BlockLayer
 from drafthead.models.drafters.eagle_config import layer_like, with_plain_rope
 from drafthead.models.drafters.fusion import FusingDrafter
+from drafthead.models.drafters.recency_init import prefer_recent_rows
 from drafthead.models.parts import Part
 
 DPACE_FLOOR = 0.5  # D-PACE lifts each label's probability to at least this, so that no depth goes untaught
@@ -87,14 +89,26 @@ class DFlash(FusingDrafter):
         self._balance(self._fc_inputs(sample))
         if self.lm_head:
             self.lm_head.weight.copy_(head)
-        # The target's head expects each channel at the size that it has in the target's own states.
+        # A head expects each channel at the size that it has in the target's own states. Engines do not scale a
+        # drafter's logits as some targets scale theirs, so that scale goes into the states. `head` has it.
+        logit_scale = head.norm() / self.head(0).norm(dtype=torch.float32)
         final = sample.features.final[sample.depth_rows[:, 0]].float()
-        self.norm.weight.copy_(final.square().mean(0).sqrt())
+        self.norm.weight.copy_(final.square().mean(0).sqrt() * logit_scale)
+        layers = [module for module in self.layers if isinstance(module, BlockLayer)]
+        roots = sample.next_tokens[sample.anchors]
+        normed = layers[0].input_layernorm(
+            self._embed(nn.functional.pad(roots, (0, 1), value=self.config.mask_token_id))
+        )
+        context = self._context(sample.features[sample.anchors])
+        prefer_recent_rows((layer.self_attn for layer in layers), context, roots=normed[:-1], mask=normed[-1])
 
     def head(self, depth_index: int) -> Tensor:
         if self.lm_head:
             return self.lm_head.weight
         return self.target_head if self.config.borrows_head else self.get_buffer("own_head")
+
+    def borrowed_head_scale(self, target_scale: float) -> float:
+        return 1
 
     # Training and replay.
 
@@ -189,17 +203,15 @@ class DFlash(FusingDrafter):
         # A drafter has no batch, so the rows and the blocks of all sequences share one context.
         cache.truncate(context)
         roots = tokens[:, 0]
-        features = features[roots.new_zeros(len(roots) * draft_pass.num_rows)]
+        features = features[roots.new_zeros(len(roots) * draft_pass.num_rows)]  # its one row, repeated
 
-        def run() -> object:
-            states = self._run_round(
-                BlockState(cache, context, [self._context(features)]), roots, draft_pass.num_scored
-            )
+        def run() -> None:
+            state = BlockState(cache, context, [self._context(features)])
+            states = self._run_round(state, roots, depth=draft_pass.num_scored)
             drafts = roots
             for slot_logits, slot_states in zip(self.logits(states, 0).unbind(1), states.unbind(1), strict=True):
                 drafts = self.vocabulary[self.logits_after(drafts, slot_logits, slot_states).argmax(-1)]
-                on_host = drafts.tolist()  # as in `propose`, each depth waits for the device
-            return on_host
+                drafts.tolist()  # as in `propose`, each depth waits for the device
 
         return run
 
@@ -220,9 +232,10 @@ class DFlash(FusingDrafter):
         slot_bytes = decoder_layer_bytes(layer, value_bytes) + 8 * query_size + key_bytes + self._extra_slot_bytes(load)
         layer_bytes = num_slots * slot_bytes + load.rows * (key_bytes + config.hidden_size * value_bytes)
         # Each group of blocks has a mask for all layers, and in each layer a copy of the context that it sees.
-        rows_seen = min(load.rows / 2, config.window or load.rows)
-        layer_bytes += num_slots / GPU_GROUP_SLOTS * rows_seen * 2 * key_size * value_bytes
-        mask_bytes = num_slots * query_size / key_size * (rows_seen + GPU_GROUP_SLOTS) * value_bytes
+        rows_seen = min(load.rows, config.window or load.rows)  # after a long prompt, nearly all
+        slots_per_group = group_slots(rows_seen, on_cpu=False)
+        layer_bytes += num_slots / slots_per_group * rows_seen * 2 * key_size * value_bytes
+        mask_bytes = num_slots * query_size / key_size * (rows_seen + slots_per_group) * value_bytes
         context_bytes = load.rows * config.hidden_size * (len(config.taps) * value_bytes + 12)
         shared_bytes = context_bytes + mask_bytes + num_slots * config.hidden_size * 8  # the last is the final norm's
         if load.checkpointing:  # each layer's input, and the one layer that is being recomputed
@@ -286,15 +299,14 @@ class DFlash(FusingDrafter):
 
 
 def _mask_token_id(given: int | None, target: PreTrainedConfig) -> int:
-    """Return the recipe's mask token, or else the one that ends a reply.
+    """Return the recipe's mask token, or else one that ends a text.
 
     That token is never a root. And its embedding has been trained, where a spare row's may be zero.
     """
     if given is None:
-        stop_tokens = getattr(target, "eos_token_id", None)
-        last = stop_tokens[-1] if isinstance(stop_tokens, list) and stop_tokens else stop_tokens
-        is_known = isinstance(last, int) and 0 <= last < target.vocab_size
-        return int(last if is_known else target.vocab_size - 1)
+        special = [*as_list(getattr(target, "bos_token_id", None)), *as_list(getattr(target, "eos_token_id", None))]
+        known: list[int] = [token for token in special if 0 <= token < target.vocab_size]
+        return known[-1] if known else 0
     if given >= target.vocab_size:
         raise InputError(
             f"drafter.mask_token_id is {given}, and the target has {target.vocab_size} tokens",

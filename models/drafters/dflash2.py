@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
-from drafthead.configs.block_settings import table_rank
+from drafthead.configs.block_settings import selector_traits, table_rank
 from drafthead.configs.engines.base import DrafterShape
 from drafthead.configs.sections.base import Count, Positive
 from drafthead.configs.sections.drafter import DrafterSettings
@@ -46,7 +46,8 @@ class DFlash2Config(BlockConfig, frozen=True):
     def shape(self) -> DrafterShape:
         shape = super().shape
         is_scaled = (self.input_embedding_scale, self.output_multiplier, self.final_logit_softcapping) != (1, 1, None)
-        return shape._replace(traits={*shape.traits, "scaled_ends"}) if is_scaled else shape
+        traits = {*shape.traits, *selector_traits(self.selector_top_k)}
+        return shape._replace(traits=traits | {"scaled_ends"} if is_scaled else traits)
 
 
 class BlockConvolution(nn.Module):
@@ -156,6 +157,9 @@ class DFlash2(DFlash):
         candidate_logits, candidates = head_logits.float().topk(self.num_candidates)
         scores = self._scores(states, previous_tokens, candidates, candidate_logits)
         return scores.new_full(head_logits.shape, -torch.inf).scatter_(1, candidates, scores)
+
+    def borrowed_head_scale(self, target_scale: float) -> float:
+        return self.config.output_multiplier
 
     @property
     def num_candidates(self) -> int:

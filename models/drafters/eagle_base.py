@@ -116,7 +116,7 @@ class EagleBase(FusingDrafter, AutoregressiveDrafter):
         layer = self.config.llama()
         query_size, _ = attention_sizes(layer)
         # Of every row: the inputs of `fc`, two norms, and what joins their outputs.
-        row_bytes = hidden_size * (max(len(self.config.taps), 2) * value_bytes + 16 + 2 * value_bytes)
+        row_bytes: float = hidden_size * (max(len(self.config.taps), 2) * value_bytes + 16 + 2 * value_bytes)
         anchor_bytes = decoder_layer_bytes(layer, value_bytes) + 4 * value_bytes * hidden_size
         kernel_bytes = 2 * query_size * value_bytes  # the attention kernel's queries and outputs cover prompt rows too
         depth_bytes = load.anchors * anchor_bytes + load.rows * kernel_bytes

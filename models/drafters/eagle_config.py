@@ -65,7 +65,7 @@ class EagleConfig(DrafterConfig, frozen=True):
 
     def llama(self) -> LlamaConfig:
         """Return the transformers config of its decoder layers."""
-        keys = copy.deepcopy(self.layer) | {"num_hidden_layers": self.num_layers}
+        keys: dict[str, Any] = copy.deepcopy(self.layer) | {"num_hidden_layers": self.num_layers}
         return LlamaConfig(hidden_size=self.hidden_size, **keys)
 
 

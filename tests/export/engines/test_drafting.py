@@ -121,7 +121,8 @@ def test_the_best_depth_gives_way_to_what_the_engine_can_draft(depths, expected)
 
 
 def test_medusa_cannot_be_served_deeper_than_its_heads(cli, deep_run, recipe_file, tmp_path):
-    with pytest.raises(InputError, match=r"export.vllm.depth cannot be 4 for a Medusa drafter of depth 3. Set it to at most 3"):
+    message = r"export.vllm.depth cannot be 4 for a Medusa drafter of depth 3. Set it to at most 3"
+    with pytest.raises(InputError, match=message):
         load_recipe(recipe_file, ["drafter.method=medusa", "drafter.depth=3", "export.vllm.depth=4"])
     result = cli("export", deep_run("medusa"), "--engine", "nxdi", "--output", tmp_path / "x", "export.nxdi.depth=2")
     assert result.code == 2

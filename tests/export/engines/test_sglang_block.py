@@ -7,8 +7,8 @@ import pytest
 from safetensors.torch import load_file
 
 from drafthead.configs.engines.base import DrafterShape, Drafting
+from drafthead.configs.engines.fit import fit_engines
 from drafthead.configs.engines.registry import refusal
-from drafthead.configs.sections.drafter import DrafterSettings
 from drafthead.configs.sections.export import ExportSettings
 from drafthead.configs.sections.target import TargetSettings
 from drafthead.errors import InputError
@@ -99,9 +99,11 @@ def test_what_it_cannot_serve_is_refused(target, method, more, words):
         raise refusal(serving_of(target, method, **more))
 
 
-def test_a_recipe_cannot_ask_for_candidates_that_its_kernel_refuses():
-    with pytest.raises(ValueError, match="power of two"):
-        DrafterSettings(method="dflash2", selector_top_k=12)
+def test_a_recipe_cannot_ask_for_candidates_that_its_kernel_refuses(recipe):
+    keys = ["drafter.method=dflash2", "drafter.selector_top_k=12"]
+    assert fit_engines(recipe(*keys, "export.engines=[vllm]"))[0].export.engines == ["vllm"]
+    with pytest.raises(InputError, match=r"no power of two.*drafter\.selector_top_k"):
+        fit_engines(recipe(*keys, "export.engines=[sglang]"))
 
 
 def test_a_scale_of_the_embedding_is_refused(target, tmp_path):

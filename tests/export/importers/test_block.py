@@ -1,5 +1,7 @@
 """Block drafters in other trainers' formats. tests/peers holds the same against those trainers' own code."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch.testing import assert_close
@@ -116,8 +118,12 @@ def test_a_trained_mask_embedding_takes_the_place_of_the_targets_row(target, tmp
     ours = imported(folder, target)
     assert_close(twins.chain_logits(ours, target, TEXT, 5), twins.chain_logits(theirs, target, TEXT, 5))
 
-    continued = continued_drafter(ours, DrafterSettings(method="dflash", depth=3), None, target)
-    assert torch.equal(continued.own_embedding[token], row)
+    fine_tune = SimpleNamespace(embedding=target.embedding + 1e-3 * torch.randn_like(target.embedding))
+    for present in (target, fine_tune):
+        continued = continued_drafter(ours, DrafterSettings(method="dflash", depth=3), None, present)
+        assert torch.equal(continued.own_embedding, present.embedding.index_put([torch.tensor(token)], row))
+    copy = random_drafter("dflash", target, switches=("own_embedding",)).network
+    assert not continued_drafter(copy, DrafterSettings(method="dflash", depth=3), None, fine_tune).config.switches
 
     for stored, message in [({"embedding": row, "mask_token_id": token + 1}, "is for token"), (row.repeat(3), "48")]:
         torch.save(stored, folder / "mask_embedding.pt")

@@ -52,5 +52,7 @@ def test_groups_equal_a_softmax_for_each_slot_gradients_too(monkeypatch, window,
     fused = GroupedAttention(batch, BLOCK_SIZE, visibility)(*arguments)
     plain = plain_attention(batch, visibility, *arguments)
     assert_close(fused, plain)
+    with torch.no_grad():
+        assert_close(GroupedAttention(batch, BLOCK_SIZE, visibility)(*arguments), plain)
     direction = torch.randn_like(plain)
     assert_close(torch.autograd.grad(fused, inputs, direction), torch.autograd.grad(plain, inputs, direction))

@@ -1,14 +1,21 @@
 """What the block drafters have beyond the contract: their shapes, their first weights and their own heads."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from torch.testing import assert_close
 from transformers import Qwen3Config
 
 from drafthead.configs.sections.drafter import DrafterSettings
+from drafthead.configs.sections.train import TrainSettings
+from drafthead.data.context import build_context
 from drafthead.errors import InputError
 from drafthead.models.drafters.block_config import Visibility
 from drafthead.models.drafters.registry import build, configure, network_class, parse_config
+from drafthead.train.loss import Objective
+from drafthead.train.target import TrainingTarget
+from drafthead.train.warm_start import continued_drafter, recipe_for_start
 from support.twins import batch_of, documents, unrolled_logits
 
 QWEN3_8B = {"hidden_size": 4096, "num_hidden_layers": 36, "vocab_size": 151936, "eos_token_id": 151645}
@@ -48,8 +55,8 @@ def test_the_default_taps_are_distinct_layers_of_any_target(num_target_layers):
     assert list(taps) == sorted(set(taps) & set(range(num_target_layers)))
 
 
-@pytest.mark.parametrize(("stop_tokens", "expected"), [(7, 7), ([7, 9], 9), (None, 151935), ([], 151935)])
-def test_the_mask_is_the_token_that_ends_a_reply(stop_tokens, expected):
+@pytest.mark.parametrize(("stop_tokens", "expected"), [(7, 7), ([7, 9], 9), (None, 0), ([], 0)])
+def test_the_mask_is_a_token_that_ends_a_text(stop_tokens, expected):
     assert architecture(target={"eos_token_id": stop_tokens})["mask_token_id"] == expected
 
 
@@ -123,3 +130,44 @@ def test_dpace_weighs_a_depth_by_the_acceptance_that_hangs_on_it(target):
     label_probs = torch.tensor([[1.0, 0.0, 0.5], [0.0, 1.0, 1.0]])
     valid = torch.tensor([[True, True, True], [True, True, False]])
     assert_close(drafter.prediction_weights(label_probs, valid), torch.tensor([[1.875, 0.875, 0.375], [1, 0.5, 0]]))
+
+
+@torch.no_grad()
+def test_a_new_drafters_slots_read_the_newest_rows_most(target):
+    drafter, _ = initialized(target, "dspark")
+    (document,) = documents(target, 1, max_new_tokens=30)
+    batch = batch_of(target, drafter, [document])
+    batch = batch.select_anchors([len(batch.anchors) - 1])
+    (anchor,) = batch.anchor_rows
+    rows = torch.arange(len(batch.tokens))[:, None]
+
+    def change_without(row):
+        features = batch.features.map(lambda states: states.where(rows != row, 0))
+        return (drafter.unroll(replace(batch, features=features)) - drafter.unroll(batch))[0, 0].norm()
+
+    older = torch.stack([change_without(row) for row in range(anchor - 3)])
+    assert change_without(anchor) > 2 * older.median()
+
+
+def test_a_target_that_scales_its_logits_gets_drafts_of_the_same_sharpness(target):
+    """Engines sample from the drafter's logits as they are, so training must not scale them."""
+    plain, batch = initialized(target, "dspark")
+    scaled, _ = initialized(target, "dspark")
+    scaled.initialize(target.teacher.weight / 8, batch)
+    assert_close(scaled.norm.weight, plain.norm.weight / 8)
+    teacher = replace(target.teacher, scale=1 / 8)
+    settings = TrainSettings(precision="float32", teacher_temperature=1)
+    assert Objective(scaled, TrainingTarget(data=None), teacher, scaled.vocabulary, settings).logit_scale == 1
+
+
+def test_a_warm_start_may_go_deeper(target, recipe):
+    start, _ = initialized(target, "dspark", depth=3)
+    deeper = recipe_for_start(recipe("drafter.depth=7", "drafter.plain_rope=false"), start)
+    assert continued_drafter(start, deeper.drafter, None, target).config.block_size == 7
+
+
+def test_the_recipe_shows_how_many_tokens_are_taught(target, recipe):
+    given = build_context(recipe("drafter.method=dflash"), target)
+    assert "taught all 384 tokens, so drafter.vocab_size has no effect" in given.note
+    unset = recipe("drafter.method=dflash", "drafter.vocab_size=null")
+    assert unset.sized_for(hidden_size=4096, vocab_size=151936).drafter.vocab_size == 151936
