@@ -20,7 +20,7 @@ from drafthead.models.files.tensors import read_tensors, write_tensors
 from drafthead.models.target.lora import Adapter
 from drafthead.run_dir import POSITION_FILE, TRAINING_RECORD
 from drafthead.train.schedule import Extension
-from drafthead.train.shards import sharded_like, snapshot_on_first_rank
+from drafthead.train.sharded_tensors import sharded_like, snapshot_on_first_rank
 
 OPTIMIZER_FILE = "optimizer.safetensors"
 # A checkpoint that holds any other file is never deleted, as a user has put that there.

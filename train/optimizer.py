@@ -12,7 +12,7 @@ from drafthead.models import ranks
 from drafthead.models.device import DTYPES, training_precision
 from drafthead.models.drafters.base import Drafter
 from drafthead.train.sampler import share_evenly
-from drafthead.train.shards import sharded_like, whole
+from drafthead.train.sharded_tensors import sharded_like, whole
 
 ADAMW_BETAS = (0.9, 0.95)
 MUON_RATE = 3.0  # times AdamW's
@@ -68,9 +68,10 @@ class Optimizer(torch.optim.AdamW):
                 # AdamW expects a step count in every state that it loads.
                 state["step"] = torch.zeros((), device=weight.device)
             state["momentum"].lerp_(weight.grad, 1 - MUON_MOMENTUM)
-            if owner == ranks.index() or isinstance(weight, DTensor):  # every rank has rows of a sharded matrix
+            is_owner = owner == ranks.index()
+            if is_owner or isinstance(weight, DTensor):  # every rank must join the gather of a sharded matrix
                 direction = whole(weight.grad.lerp_(state["momentum"], MUON_MOMENTUM).to(self.muon_dtype))
-                if owner == ranks.index():
+                if is_owner:
                     local_directions[weight] = direction
             weight.grad = None
         # Nothing is exchanged meanwhile, as a rank that waited for another's matrix could not work on its own.

@@ -2,14 +2,17 @@
 
 from dataclasses import replace
 
+import torch
+
 from drafthead.data.context import RunContext
 from drafthead.errors import InputError
 from drafthead.models import ranks
 from drafthead.models.device import launched_for_fsdp
+from drafthead.models.drafters.registry import build
 from drafthead.models.target.batching import PACKED
 from drafthead.models.target.device_map import may_shard
 from drafthead.progress import Progress
-from drafthead.train.plan.memory import needs_drafter_sharding, needs_sharding
+from drafthead.train.plan.memory import needs_drafter_sharding, needs_target_sharding
 from drafthead.train.plan.meta_run import Machine, MetaRun
 
 
@@ -33,6 +36,9 @@ def should_shard_drafter(context: RunContext, runs_target: bool) -> bool:
         return False
     if requested:
         return True
+    with torch.device("meta"):
+        if not build(context.drafter).shardable_layers():  # which spares reading the sources for an estimate
+            return False
     run = replace(_outline(context), cached=not runs_target, fsdp=context.target.is_sharded)
     return any(ranks.gather([needs_drafter_sharding(run)]))  # the ranks' devices may differ
 
@@ -57,7 +63,7 @@ def _should_shard_target(context: RunContext) -> bool:
     """Return whether sharding is asked for, or is needed by the estimate that `drafthead plan` shows."""
     if context.recipe.train.fsdp or launched_for_fsdp() or context.target.spread:
         return True
-    return any(ranks.gather([needs_sharding(_outline(context))]))  # the ranks' devices may differ
+    return any(ranks.gather([needs_target_sharding(_outline(context))]))  # the ranks' devices may differ
 
 
 def _outline(context: RunContext) -> MetaRun:

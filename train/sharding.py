@@ -16,16 +16,10 @@ import torch
 from torch import Tensor, distributed, nn
 from torch.distributed.device_mesh import init_device_mesh
 
-from drafthead.errors import InputError
 from drafthead.models import ranks
 from drafthead.models.drafters.base import Drafter
 from drafthead.train.loss import Objective
-from drafthead.train.shards import whole
-
-
-def is_shardable(drafter: Drafter) -> bool:
-    """Return whether all of the drafter's weights have rows, which is what FSDP divides."""
-    return all(weight.ndim > 0 for weight in drafter.parameters())
+from drafthead.train.sharded_tensors import whole
 
 
 class DrafterSharding:
@@ -35,11 +29,6 @@ class DrafterSharding:
         from torch.distributed.fsdp import fully_shard  # FSDP is slow to import.
 
         plain = objective.drafter
-        if not is_shardable(plain):
-            raise InputError(
-                f"{plain.config.method} has a weight that is a scalar, which cannot be sharded",
-                "Unset train.shard_drafter.",
-            )
         for tensor in plain.state_dict().values():
             distributed.broadcast(tensor, 0)  # rounding may have given the ranks different first weights
         self._objective = objective

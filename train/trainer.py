@@ -31,8 +31,8 @@ from drafthead.train.optimizer import Optimizer, set_learning_rate
 from drafthead.train.record import Recorder, Score
 from drafthead.train.sampler import micro_batch_tokens, plan_steps, split_into_micro_batches
 from drafthead.train.schedule import Schedule
+from drafthead.train.sharded_tensors import local_part, whole
 from drafthead.train.sharding import DrafterSharding
-from drafthead.train.shards import local_part, whole
 from drafthead.train.target import TrainingTarget
 from drafthead.train.throughput import ThroughputMeter
 from drafthead.train.tracking import Tracking
@@ -54,7 +54,7 @@ class Piece(NamedTuple):
 
     batch: Batch
     noisy_batch: Batch
-    is_filler: bool  # likewise
+    is_filler: bool  # it adds nothing to the loss
 
 
 class Trainer:
@@ -160,6 +160,7 @@ class Trainer:
 
         self.checkpoints.load_weights(self.objective.trained_state(), position.best_step)
         if self._sharding:
+            ranks.wait()  # reading may take one rank longer than a gather would wait for it
             self._sharding.gather()
             self._sharding = None
         if self._drafter_lora:

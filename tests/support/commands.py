@@ -18,7 +18,7 @@ import torch
 from drafthead.cli.main import app
 from drafthead.models import ranks
 from drafthead.signals import Stopped
-from drafthead.train.shards import local_part
+from drafthead.train.sharded_tensors import local_part
 from drafthead.train.trainer import Trainer
 from support.runs import at_step
 
@@ -35,11 +35,7 @@ def run_command(arguments, environment):
 
 def run_on_rank(arguments, environment):
     """Run one command. Return its output, and the share of a training's weights and moments that this rank held."""
-    if arguments[0].startswith("stop="):
-        step = int(arguments[0].removeprefix("stop="))
-        with at_step(step, lambda: ranks.is_first() or signal.raise_signal(signal.SIGTERM)), pytest.raises(Stopped):
-            run_command(arguments[1:], environment)
-        return {}
+    print("Running", *arguments, file=sys.stderr, flush=True)  # so that a hang shows its case
     held = {}
     save = Trainer._save
 
@@ -50,7 +46,12 @@ def run_on_rank(arguments, environment):
         save(trainer, wait)
 
     with patch.object(Trainer, "_save", measure_and_save):
-        return run_command(arguments, environment) | held
+        if not arguments[0].startswith("stop="):
+            return run_command(arguments, environment) | held
+        step = int(arguments[0].removeprefix("stop="))
+        with at_step(step, lambda: ranks.is_first() or signal.raise_signal(signal.SIGTERM)), pytest.raises(Stopped):
+            run_command(arguments[1:], environment)
+        return held
 
 
 if __name__ == "__main__":

@@ -22,6 +22,7 @@ TIMEOUT = 600
 SERVER_ENVIRONMENT = os.environ | {"OMP_NUM_THREADS": "1", "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
 
 _server_processes = []  # Python warns of one that is dropped while it runs
+_busy_servers = set()
 
 
 @cache
@@ -50,8 +51,10 @@ class Fork:
         self._outputs = [Path(self._folder.name, name) for name in ("stdout", "stderr")]
         for path in self._outputs:
             path.touch()
+        assert self.server not in _busy_servers, "A server has one fork at a time."
         self.server.send((self.arguments, cwd or Path.cwd(), os.environ | environment, self._outputs))
         self.pid = self.server.recv()
+        _busy_servers.add(self.server)
 
     def __enter__(self):
         return self
@@ -65,6 +68,7 @@ class Fork:
         """Return the exit code, or None if the process is still running after so many seconds."""
         if self.returncode is None and self.server.poll(seconds):
             self.returncode = self.server.recv()
+            _busy_servers.remove(self.server)
         return self.returncode
 
     def wait(self, timeout=TIMEOUT):

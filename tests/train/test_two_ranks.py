@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 from drafthead.data.reader import read_conversations
 from drafthead.export.opening import open_drafter
-from support.runs import VARIANTS, assert_same_training, dying_at, in_one_launch
+from support.runs import VARIANTS, assert_same_training, at_step, dying_at, in_one_launch
 
 # Some steps have fewer documents than micro-batches, the ranks cut theirs into different numbers of pieces, and one
 # rank has a validation batch fewer.
@@ -79,11 +79,12 @@ def test_two_ranks_equal_one(train, recipe_file, completed, tmp_path, subtests):
 
     for case, output, result in zip(CASES, outputs, in_one_launch(commands), strict=True):
         with subtests.test(str(case)):
+            assert result.share == pytest.approx(0.5 if SHARDED in case.overrides else 1, abs=0.01)
             if case.ends_on_one:
                 assert max(output.glob("checkpoints/step-*")).name == "step-00000004"
-                train(*settings(case.variant, output))
+                with at_step(4, lambda: pytest.fail("It did not resume.")):
+                    train(*settings(case.variant, output))
             else:
-                assert result.share == pytest.approx(0.5 if SHARDED in case.overrides else 1, abs=0.01)
                 assert ("Sharding the target's layers over 2 ranks" in result.err) == case.shards_target
                 assert ("Resuming after step 3" in result.err) == case.begins_on_one
             assert_same_training(output, tmp_path / case.variant)

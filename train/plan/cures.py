@@ -40,7 +40,8 @@ def _kinds_of_change(run: MetaRun, is_training: bool) -> Iterator[Alternatives]:
         return
     recipe = run.recipe
     cache_gigabytes = sum(cache_parts(run).values()) / 1e9
-    yield {f"data.features=cached ({cache_gigabytes:,.0f} GB of disk)": replace(run, cached=True, fsdp=False)}
+    cached = {f"data.features=cached ({cache_gigabytes:,.0f} GB of disk)": replace(run, cached=True, fsdp=False)}
+    yield _alone_or_with_sharded_drafter(cached) if is_training and run.machine.is_cuda else cached
 
     if not (recipe.train.joint or recipe.target.adapter):
         yield _with_server(run)
@@ -57,7 +58,8 @@ def _kinds_of_change(run: MetaRun, is_training: bool) -> Iterator[Alternatives]:
         sharded = replace(_with_target_settings(run, device_map=None), fsdp=True)
         alone = {f"train.fsdp=true on {count} devices": replace(sharded, num_devices=count) for count in DEVICE_COUNTS}
         both = _with_sharded_drafter(sharded)
-        yield alone | {f"train.fsdp=true {description}": changed for description, changed in both.items()}
+        alternatives = alone | {f"train.fsdp=true {description}": changed for description, changed in both.items()}
+        yield dict(sorted(alternatives.items(), key=lambda alternative: alternative[1].num_devices))
     spread = replace(_with_target_settings(run, device_map="auto"), shards_drafter=False)
     counts = [count for count in DEVICE_COUNTS if count <= DEVICES_PER_MACHINE]
     yield {f"target.device_map=auto on {count} devices": replace(spread, num_devices=count) for count in counts}
@@ -66,6 +68,14 @@ def _kinds_of_change(run: MetaRun, is_training: bool) -> Iterator[Alternatives]:
 def _with_sharded_drafter(run: MetaRun) -> Alternatives:
     runs = [replace(run, num_devices=count, shards_drafter=True) for count in DEVICE_COUNTS]
     return {f"train.shard_drafter=true on {each.num_devices} devices": each for each in runs if each.can_shard_drafter}
+
+
+def _alone_or_with_sharded_drafter(alternatives: Alternatives) -> Alternatives:
+    return alternatives | {
+        f"{description} and {sharding}": sharded
+        for description, run in alternatives.items()
+        for sharding, sharded in _with_sharded_drafter(run).items()
+    }
 
 
 def _with_server(run: MetaRun) -> Alternatives:

@@ -36,7 +36,7 @@ from drafthead.train.plan.duration import (
 from drafthead.train.plan.memory import (
     data_memory,
     needs_drafter_sharding,
-    needs_sharding,
+    needs_target_sharding,
     streamed_bytes,
     training_memory,
 )
@@ -160,7 +160,7 @@ def _with_sharding(run: MetaRun) -> MetaRun:
 def _would_shard_target(run: MetaRun) -> bool:
     requested = run.recipe.train.fsdp
     if requested is None:
-        return needs_sharding(run)
+        return needs_target_sharding(run)
     return requested and run.num_devices > 1 and run.can_shard
 
 

@@ -34,7 +34,7 @@ BytesByPart = dict[str, float]
 # Where the weights lie.
 
 
-def needs_sharding(run: MetaRun) -> bool:
+def needs_target_sharding(run: MetaRun) -> bool:
     """Return whether the ranks can shard the target, and training would not fit with a whole copy on each."""
     if run.num_ranks == 1 or not run.can_shard:
         return False
@@ -42,8 +42,11 @@ def needs_sharding(run: MetaRun) -> bool:
 
 
 def needs_drafter_sharding(run: MetaRun) -> bool:
-    """Return whether training would not fit with the whole drafter on each rank, and sharding it would take less."""
-    if not run.can_shard_drafter:
+    """Return whether training would not fit with the whole drafter on each rank, and sharding it would take less.
+
+    A drafter without `shardable_layers` is gathered whole for each pass and saves little, so it never needs it.
+    """
+    if not (run.can_shard_drafter and run.drafter.shardable_layers()):
         return False
     unsharded_bytes = _training_bytes(replace(run, shards_drafter=False))
     if unsharded_bytes <= USABLE_MEMORY_SHARE * run.machine.memory:

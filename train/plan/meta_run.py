@@ -37,7 +37,6 @@ from drafthead.models.target.widening import stays_quantized, stays_quantized_he
 from drafthead.run_dir import RunFolder
 from drafthead.train.optimizer import Optimizer
 from drafthead.train.plan.workload import Workload, measure_workload, read_limit
-from drafthead.train.sharding import is_shardable
 from drafthead.train.warm_start import recipe_for_start
 
 # Compute capabilities. Of the listed GPUs, only the A100 is too old for FP8.
@@ -192,7 +191,7 @@ class MetaRun:
     def can_shard_drafter(self) -> bool:
         """Whether there are ranks to share the drafter, and it is trained in a way that allows that."""
         train = self.recipe.train
-        return self.num_ranks > 1 and not (train.joint or train.lora) and is_shardable(self.drafter)
+        return self.num_ranks > 1 and not (train.joint or train.lora)
 
     @property
     def drafter_split(self) -> int:

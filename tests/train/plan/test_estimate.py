@@ -138,6 +138,8 @@ def test_a_block_drafter_for_a_70b_target_fits_only_if_it_is_sharded(large):
     assert (training["fits"], whole_training["fits"]) == (True, False)
     assert training["parts"]["optimizer"] == pytest.approx(whole_training["parts"]["optimizer"] / 8)
     assert any(cure.startswith("train.shard_drafter=true on") for cure in whole_training["cures"])
+    cures = plan(devices=1)["stages"]["training"]["cures"]
+    assert any(cure.startswith("data.features=cached") and "shard_drafter=true" in cure for cure in cures)
     live = plan(devices=16)
     assert (live["fsdp"], live["shard_drafter"], live["stages"]["training"]["fits"]) == (True, True, True)
     assert not plan(target=LLAMA_8B | {"model_type": "llama"})["shard_drafter"]
