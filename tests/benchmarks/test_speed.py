@@ -17,7 +17,7 @@ def test_the_benchmark_runs_on_a_random_target_of_a_given_shape(tmp_path):
     assert done.returncode == 0, done.stderr
     assert done.stdout.count("\n## ") == 8
     assert "Error" not in done.stdout
-    assert done.stdout.count("| drafthead | trained head |") == 2
-    assert done.stdout.count("| drafthead | small passes |") == 3
+    assert done.stdout.count("| drafthead | trained head |") == 5
+    assert done.stdout.count("| drafthead | frozen head, small passes |") == 3
     assert "| vocabulary | 500 |" in done.stdout
     assert done.stdout.count("| 4 of 4 |") == 2

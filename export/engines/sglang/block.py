@@ -100,9 +100,6 @@ class SglangBlock(CheckpointFormat[BlockConfig]):
             yield warning("mask token", problem, "Serve it from a folder, and only if no text holds its mask token.")
         if config.method != "dflash2" and block_keys.nested_keys(keys).get("conv_kernel_size"):
             yield error("config", "For its conv_kernel_size SGLang builds convolutions, which it lacks", RESTORE)
-        if isinstance(config, DFlash2Config) and config.selector_top_k.bit_count() != 1:
-            problem = f"Its selector_top_k is {config.selector_top_k}, and SGLang's kernel takes only a power of two"
-            yield error("config", problem, OTHER_ENGINE)
 
 
 def _loaded_keys(artifact: Artifact) -> dict[str, Any]:

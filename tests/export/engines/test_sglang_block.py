@@ -137,7 +137,7 @@ def as_speculators(keys):
         ("dflash", changed(has_own_lm_head=True), {"config"}),
         ("dflash", changed(num_hidden_layers=3, layer_types=None), {"missing"}),
         ("dflash2", lambda keys: keys | nested(keys, input_embedding_scale=2.0), {"dropped"}),
-        ("dflash2", lambda keys: keys | nested(keys, selector_top_k=12), {"config"}),
+        ("dflash2", lambda keys: keys | nested(keys, selector_top_k=12), {"engine"}),
         ("dflash2", speculators, {"config"}),
         ("dspark", lambda keys: without(keys, "markov_head_type"), {"config"}),
         ("dspark", changed(dspark_noise_token_id=7), {"mask token"}),

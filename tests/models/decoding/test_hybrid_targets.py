@@ -52,7 +52,7 @@ def assert_as_alone(target, features, tokens):
 class KnowingDrafter:
     """Drafts a known text, with a wrong token at another depth in each round."""
 
-    config = SimpleNamespace(taps=TAPS)
+    config = SimpleNamespace(taps=TAPS, depths_interact=False)
 
     def __init__(self, tokens):
         self.tokens = tokens
