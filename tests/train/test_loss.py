@@ -13,7 +13,6 @@ from torch.utils._pytree import tree_leaves
 from drafthead.configs.sections.drafter import DrafterSettings
 from drafthead.configs.sections.train import TrainSettings
 from drafthead.models.batch import Document
-from drafthead.models.drafters.base import Drafter
 from drafthead.models.drafters.registry import build, configure
 from drafthead.models.target.model import Target
 from drafthead.train.dataloader import with_noise
@@ -102,7 +101,8 @@ def plain_sums(target, drafter, samples, vocabulary, kind, anchor_indices=None):
             for depth_index in range(min(3, len(sample) - anchor - 2)):
                 row = anchor + depth_index + 1
                 state = states[index, depth_index]
-                (logits,) = Drafter.logits(drafter, state[None], depth_index, sample.tokens[row, None])  # no selector
+                previous_tokens = None if drafter.num_candidates else sample.tokens[row, None]  # a selector comes later
+                (logits,) = drafter.logits(state[None], depth_index, previous_tokens)
                 if drafter.config.borrows_head:
                     logits = logits[vocabulary] / TEMPERATURE
                 is_label = vocabulary == sample.tokens[row + 1]
