@@ -67,7 +67,7 @@ class _Group(NamedTuple):
 
     @property
     def num_anchors(self) -> int:
-        return self.anchors.stop - self.anchors.start
+        return int(self.anchors.stop - self.anchors.start)
 
 
 class GroupedAttention:

@@ -36,39 +36,50 @@ def requests(target, count, length=12):
     return [Request(prompt, length) for prompt in twins.encoded(target, count, seed=11)]
 
 
+def requests_until_any(target, findings):
+    """Yield six requests, and more until a finding is true. What a drafter has learnt varies with the CPU."""
+    for number, request in enumerate(requests(target, 60)):
+        if number >= 6 and any(findings):
+            return
+        yield request
+
+
 @pytest.fixture
 def sensitive(any_drafter):
     """A block drafter that sees little but its own block, so that the block's size changes many drafts."""
     visibility = tuple(layer._replace(window=4) for layer in any_drafter.config.visibility)
     any_drafter.config = any_drafter.config.model_copy(update={"visibility": visibility})
+    with torch.no_grad():
+        for layer in any_drafter.layers:
+            layer.self_attn.k_norm.weight.mul_(0.2)  # it has learnt to look past the masks
     return any_drafter
 
 
 @block_drafters
 @pytest.mark.parametrize("settings", [GREEDY, SAMPLING], ids=["greedy", "sampled"])
 def test_each_depth_of_a_block_is_replayed_as_it_is_decoded(target, sensitive, settings):
-    num_wrong_if_sliced = 0
-    asked = requests(target, 6)
-    for request, plain in zip(asked, LocalGenerator(target, settings).write(asked), strict=True):
+    is_wrong_if_sliced = []
+    for request in requests_until_any(target, is_wrong_if_sliced):
+        (plain,) = LocalGenerator(target, settings).write([request])
         reply, rounds = decoded(target, sensitive, request, Tree.chain(1), settings)
         assert reply == plain.tokens
         table = table_of(target, sensitive, request, reply, ALL_DEPTHS)
         assert walk_chain([table], 1)[0].rounds == rounds
         assert (reply, walk_chain([table], 3)[0].rounds) == decoded(target, sensitive, request, Tree.chain(3), settings)
-        num_wrong_if_sliced += walk([min(hits, 1) for hits in table.leading_hits[3]]) != rounds
-    assert num_wrong_if_sliced
+        is_wrong_if_sliced.append(walk([min(hits, 1) for hits in table.leading_hits[3]]) != rounds)
+    assert any(is_wrong_if_sliced)
 
 
 @block_drafters
 def test_a_shallow_tree_is_replayed_from_a_block_of_its_own_depth(target, sensitive):
     tree = Tree.of([[0], [1], [2], [0, 0], [0, 1], [1, 0]])
-    num_wrong_if_sliced = 0
-    for request in requests(target, 6):
+    is_wrong_if_sliced = []
+    for request in requests_until_any(target, is_wrong_if_sliced):
         reply, rounds = decoded(target, sensitive, request, tree)
         table = table_of(target, sensitive, request, reply, Depths(trees=[2, 3]))
         assert walk_tree([table], tree)[0].rounds == rounds
-        num_wrong_if_sliced += walk(list(map(tree.accepts, table.ranks[3]))) != rounds
-    assert num_wrong_if_sliced
+        is_wrong_if_sliced.append(walk(list(map(tree.accepts, table.ranks[3]))) != rounds)
+    assert any(is_wrong_if_sliced)
 
 
 @pytest.mark.parametrize("sampling", [None, SAMPLING], ids=["greedy drafts", "sampled drafts"])
