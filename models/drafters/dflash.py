@@ -38,6 +38,7 @@ from drafthead.models.drafters.recency_init import prefer_recent_rows
 from drafthead.models.parts import Part
 
 DPACE_FLOOR = 0.5  # D-PACE lifts each label's probability to at least this, so that no depth goes untaught
+FIRST_STATE_SIZE = 0.3  # relative to the target's states; at their full size, random states give far too sharp logits
 
 
 @dataclass
@@ -89,11 +90,11 @@ class DFlash(FusingDrafter):
         self._balance(self._fc_inputs(sample))
         if self.lm_head:
             self.lm_head.weight.copy_(head)
-        # A head expects each channel at the size that it has in the target's own states. Engines do not scale a
+        # A head expects the channels in the proportions that they have in the target's states. Engines do not scale a
         # drafter's logits as some targets scale theirs, so that scale goes into the states. `head` has it.
         logit_scale = head.norm() / self.head(0).norm(dtype=torch.float32)
         final = sample.features.final[sample.depth_rows[:, 0]].float()
-        self.norm.weight.copy_(final.square().mean(0).sqrt() * logit_scale)
+        self.norm.weight.copy_(final.square().mean(0).sqrt() * logit_scale * FIRST_STATE_SIZE)
         layers = [module for module in self.layers if isinstance(module, BlockLayer)]
         roots = sample.next_tokens[sample.anchors]
         normed = layers[0].input_layernorm(
