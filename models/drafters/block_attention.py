@@ -4,13 +4,13 @@ One call of a fused kernel with all blocks would spend most of its work on pairs
 anchors of a document form a *group*, and each group gets a call with only the context and the blocks that it can see.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 
 from drafthead.models.batch import Batch
 from drafthead.models.decoding.kv_cache import KVCache
@@ -21,7 +21,7 @@ from drafthead.models.drafters.ttt_attention import KeysValues, attend
 # The slots of a group. A smaller one wastes less work, and a GPU needs a large one to be busy.
 CPU_GROUP_SLOTS = 96
 GPU_GROUP_SLOTS = 512
-ROWS_PER_GROUP_SLOT = 8  # each group copies its context, so it grows with a long one
+ROWS_PER_GROUP_SLOT = 8  # each group copies its context, so a long context gets larger groups
 KEY_ALIGNMENT = 16  # CUDA's kernel would copy a mask whose rows have another length
 
 
@@ -35,7 +35,9 @@ class BlockAttention(Protocol):
 def is_visible(distances: Tensor, visibility: Visibility) -> Tensor:
     """Return whether a slot may see keys that lie so many positions before it. A later key's distance is negative."""
     visible = distances >= 0 if visibility.causal else torch.ones_like(distances, dtype=torch.bool)
-    return visible & (distances.abs() < visibility.window) if visibility.window else visible
+    if visibility.window:
+        visible &= distances.abs() < visibility.window
+    return visible
 
 
 def group_slots(num_rows_seen: float, *, on_cpu: bool) -> int:
@@ -156,18 +158,12 @@ class GroupedAttention:
             rows_back = anchors - torch.arange(group.rows.start, group.rows.stop, device=device)
             sees_row = (rows_back >= 0) & is_visible(rows_back + 1 + slots[:, None], self.visibility)
             num_slots = len(anchors) * self.block_size
-            sees_key = _joined([sees_row, sees_slot[: len(anchors), :, :num_slots]], num_keys)
-            mask = torch.full(
-                (len(anchors), self.block_size, heads_per_key, num_keys), -torch.inf, dtype=dtype, device=device
-            )
+            sees_key = torch.cat([sees_row, sees_slot[: len(anchors), :, :num_slots]], dim=-1)
+            sees_key = pad(sees_key, (0, num_keys - sees_key.shape[-1]))  # no slot sees the padding
+            shape = (len(anchors), self.block_size, heads_per_key, num_keys)
+            mask = torch.full(shape, -torch.inf, dtype=dtype, device=device)
             yield mask.masked_fill_(sees_key[:, :, None], 0).view(-1, num_keys)
 
 
 def _as_tensor(indices: range) -> Tensor:
     return torch.arange(indices.start, indices.stop)
-
-
-def _joined(masks: Sequence[Tensor], num_keys: int) -> Tensor:
-    """Join masks along their keys, and pad the result with keys that are not seen."""
-    joined = torch.cat(list(masks), dim=-1)
-    return torch.nn.functional.pad(joined, (0, num_keys - joined.shape[-1]))

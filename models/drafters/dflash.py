@@ -95,13 +95,7 @@ class DFlash(FusingDrafter):
         logit_scale = head.norm() / self.head(0).norm(dtype=torch.float32)
         final = sample.features.final[sample.depth_rows[:, 0]].float()
         self.norm.weight.copy_(final.square().mean(0).sqrt() * logit_scale * FIRST_STATE_SIZE)
-        layers = [module for module in self.layers if isinstance(module, BlockLayer)]
-        roots = sample.next_tokens[sample.anchors]
-        normed = layers[0].input_layernorm(
-            self._embed(nn.functional.pad(roots, (0, 1), value=self.config.mask_token_id))
-        )
-        context = self._context(sample.features[sample.anchors])
-        prefer_recent_rows((layer.self_attn for layer in layers), context, roots=normed[:-1], mask=normed[-1])
+        self._prefer_recent_rows(sample)
 
     def head(self, depth_index: int) -> Tensor:
         if self.lm_head:
@@ -255,6 +249,14 @@ class DFlash(FusingDrafter):
     def _extra_slot_bytes(self, load: ActivationLoad) -> float:
         """Return what a layer keeps of one slot beyond what DFlash's keeps."""
         return 0
+
+    def _prefer_recent_rows(self, sample: Batch) -> None:
+        layers = [module for module in self.layers if isinstance(module, BlockLayer)]
+        input_norm = layers[0].input_layernorm
+        roots = input_norm(self._embed(sample.next_tokens[sample.anchors]))
+        (mask,) = input_norm(self._embed(sample.tokens.new_full([1], self.config.mask_token_id)))
+        context = self._context(sample.features[sample.anchors])
+        prefer_recent_rows((layer.self_attn for layer in layers), context, roots, mask)
 
     def _new_layer(self) -> BlockLayer:
         return BlockLayer(self.config)
