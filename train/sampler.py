@@ -18,6 +18,7 @@ from drafthead.models.drafters.config import DrafterConfig
 # A CPU is no faster with larger micro-batches, and a GPU is.
 CPU_MICRO_BATCH_TOKENS = 1024
 GPU_MICRO_BATCH_TOKENS = 4096
+CPU_PASS_SLOTS = 512  # a larger pass of blocks is no faster on a CPU, which spends its gain on fresh pages
 PIECE_SHARE = 0.75  # of a micro-batch that a piece's anchors may fill, which leaves room for the rows before them
 
 
@@ -45,6 +46,9 @@ def max_anchors_per_pass(settings: TrainSettings, drafter: DrafterConfig, device
     """Return the most anchors in one forward pass. Most methods have no limit unless a document is very long."""
     limit = micro_batch_tokens(settings, device)
     if drafter.tokens_per_anchor:
+        if device.type == "cpu" and not settings.micro_batch_tokens:
+            # Each pass forms a document's context anew, so a long document keeps the larger passes.
+            limit = min(limit, max(CPU_PASS_SLOTS, longest))
         return max(1, limit // drafter.tokens_per_anchor)
     # A jointly trained target reads the whole document in every piece, so pieces would save nothing.
     can_cut = drafter.unrolls_in_pieces and not settings.joint

@@ -13,6 +13,7 @@ from drafthead.models.batch import Batch
 from drafthead.models.decoding.kv_cache import KVCache
 from drafthead.models.decoding.tree import within_window
 from drafthead.models.drafters.eagle_config import EagleConfig
+from drafthead.models.drafters.lean_layers import LeanRMSNorm
 from drafthead.models.drafters.ttt_attention import Context, KeysValues, attend
 
 
@@ -39,7 +40,7 @@ class AttentionProjections(nn.Module):
         self.k_proj = nn.Linear(input_size, key_size, bias=has_bias)
         self.v_proj = nn.Linear(input_size, key_size, bias=has_bias)
         self.o_proj = nn.Linear(query_size, layer.hidden_size, bias=has_bias)
-        norm_class = nn.RMSNorm if has_qk_norm else nn.Identity
+        norm_class = LeanRMSNorm if has_qk_norm else nn.Identity
         self.q_norm = norm_class(self.head_size, layer.rms_norm_eps)
         self.k_norm = norm_class(self.head_size, layer.rms_norm_eps)
         self.rotary = LlamaRotaryEmbedding(layer)

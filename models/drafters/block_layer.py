@@ -3,11 +3,11 @@
 from typing import NamedTuple
 
 from torch import Tensor, nn
-from transformers.models.llama.modeling_llama import LlamaMLP
 
 from drafthead.models.drafters.attention import AttentionProjections
 from drafthead.models.drafters.block_attention import BlockAttention
 from drafthead.models.drafters.block_config import BlockConfig
+from drafthead.models.drafters.lean_layers import LeanMLP, LeanRMSNorm
 
 
 class BlockInputs(NamedTuple):
@@ -25,10 +25,10 @@ class BlockLayer(nn.Module):
         super().__init__()
         layer = config.llama()
         has_bias = "attention_bias" in config.switches
-        self.input_layernorm = nn.RMSNorm(config.hidden_size, layer.rms_norm_eps)
+        self.input_layernorm = LeanRMSNorm(config.hidden_size, layer.rms_norm_eps)
         self.self_attn = AttentionProjections(layer, config.hidden_size, has_bias=has_bias, has_qk_norm=True)
-        self.post_attention_layernorm = nn.RMSNorm(config.hidden_size, layer.rms_norm_eps)
-        self.mlp = LlamaMLP(layer)
+        self.post_attention_layernorm = LeanRMSNorm(config.hidden_size, layer.rms_norm_eps)
+        self.mlp = LeanMLP(layer)
 
     def forward(self, blocks: Tensor, inputs: BlockInputs, attention: BlockAttention) -> Tensor:
         """Return the blocks after this layer."""

@@ -34,6 +34,7 @@ from drafthead.models.drafters.block_config import BlockConfig, Visibility
 from drafthead.models.drafters.block_layer import BlockInputs, BlockLayer
 from drafthead.models.drafters.eagle_config import layer_like, with_plain_rope
 from drafthead.models.drafters.fusion import FusingDrafter
+from drafthead.models.drafters.lean_layers import LeanRMSNorm
 from drafthead.models.drafters.recency_init import prefer_recent_rows
 from drafthead.models.parts import Part
 
@@ -61,9 +62,9 @@ class DFlash(FusingDrafter):
         super().__init__(config, num_fc_inputs=len(config.taps))
         hidden_size = config.hidden_size
         epsilon = config.llama().rms_norm_eps
-        self.hidden_norm = nn.RMSNorm(hidden_size, epsilon)
+        self.hidden_norm = LeanRMSNorm(hidden_size, epsilon)
         self.layers = nn.ModuleList(self._new_layer() for _ in config.visibility)
-        self.norm = nn.RMSNorm(hidden_size, epsilon)
+        self.norm = LeanRMSNorm(hidden_size, epsilon)
         self.lm_head = None
         if "own_head" in config.switches:
             self.register_buffer("own_head", torch.empty(config.vocab_size, hidden_size))
@@ -224,7 +225,9 @@ class DFlash(FusingDrafter):
         value_bytes = load.value_bytes
         num_slots = load.anchors * config.num_slots(load.depth)
         key_bytes = key_size * (8 + 4 * value_bytes)  # a key's norm and rotation, and its copies for the groups
-        slot_bytes = decoder_layer_bytes(layer, value_bytes) + 8 * query_size + key_bytes + self._extra_slot_bytes(load)
+        recomputed_bytes = 2 * layer.intermediate_size * value_bytes  # of the MLP
+        slot_bytes = decoder_layer_bytes(layer, value_bytes) - recomputed_bytes + 8 * query_size + key_bytes
+        slot_bytes += self._extra_slot_bytes(load)
         layer_bytes = num_slots * slot_bytes + load.rows * (key_bytes + config.hidden_size * value_bytes)
         # Each group of blocks has a mask for all layers, and in each layer a copy of the context that it sees.
         rows_seen = min(load.rows, config.window or load.rows)  # after a long prompt, nearly all
@@ -233,6 +236,7 @@ class DFlash(FusingDrafter):
         mask_bytes = num_slots * query_size / key_size * (rows_seen + slots_per_group) * value_bytes
         context_bytes = load.rows * config.hidden_size * (len(config.taps) * value_bytes + 12)
         shared_bytes = context_bytes + mask_bytes + num_slots * config.hidden_size * 8  # the last is the final norm's
+        shared_bytes += num_slots * recomputed_bytes  # one layer at a time
         if load.checkpointing:  # each layer's input, and the one layer that is being recomputed
             return shared_bytes + layer_bytes + config.layers * num_slots * config.hidden_size * 4
         return shared_bytes + config.layers * layer_bytes

@@ -1,12 +1,15 @@
 """Which documents each step and each rank gets."""
 
 from itertools import chain
+from types import SimpleNamespace
 
+import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from drafthead.configs.sections.train import TrainSettings
-from drafthead.train.sampler import plan_steps, split_into_micro_batches
+from drafthead.train.sampler import max_anchors_per_pass, plan_steps, split_into_micro_batches
 
 LENGTHS = st.lists(st.integers(3, 60), min_size=1, max_size=30)
 
@@ -38,3 +41,13 @@ def test_max_steps_replaces_epochs():
     assert count_steps(2) == 2
     assert count_steps(9) == 9
     assert count_steps(None) == 4
+
+
+@pytest.mark.parametrize(
+    ("device", "given_tokens", "longest", "slots"),
+    [("cpu", None, 200, 512), ("cpu", None, 5000, 1024), ("cpu", 2048, 200, 2048), ("cuda", None, 200, 4096)],
+)
+def test_a_cpu_takes_fewer_blocks_at_once_from_short_documents(device, given_tokens, longest, slots):
+    settings = TrainSettings(micro_batch_tokens=given_tokens)
+    drafter = SimpleNamespace(tokens_per_anchor=8)
+    assert max_anchors_per_pass(settings, drafter, torch.device(device), longest) == slots // 8
