@@ -4,6 +4,7 @@
 and so must be opened before anything else is checked.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -28,6 +29,7 @@ from drafthead.models.target.fingerprint import are_related, sample_values
 from drafthead.models.target.model import Target
 
 HEAD_FIT_RIDGE = 0.01
+SAME_SIZE_TOLERANCE = 0.25  # how much larger or smaller than the target's embedding a copy of it may be
 USUAL_ROWS = 1024  # of two embeddings, from which their usual distance is taken
 TRAINED_DISTANCE = 4  # times that distance
 
@@ -131,7 +133,11 @@ def continued_drafter(
 def _has_copy_of_embedding(drafter: Drafter, target: TargetEmbedHead) -> bool:
     if "own_embedding" not in drafter.config.switches:
         return False
-    return are_related(sample_values(drafter.get_buffer("own_embedding")), sample_values(target.embedding))
+    own = sample_values(drafter.get_buffer("own_embedding"))
+    targets = sample_values(target.embedding)
+    # A copy that holds a scale, such as the one that Gemma applies to its embedding, is not the target's.
+    has_same_size = math.isclose(math.hypot(*own), math.hypot(*targets), rel_tol=SAME_SIZE_TOLERANCE)
+    return has_same_size and are_related(own, targets)
 
 
 def _trained_placeholders(drafter: Drafter, target: TargetEmbedHead) -> list[int]:

@@ -16,6 +16,7 @@ from drafthead.models.drafters.registry import build, configure, network_class, 
 from drafthead.train.loss import Objective
 from drafthead.train.target import TrainingTarget
 from drafthead.train.warm_start import continued_drafter, recipe_for_start
+from support.random_drafter import random_drafter
 from support.twins import batch_of, documents, unrolled_logits
 
 QWEN3_8B = {"hidden_size": 4096, "num_hidden_layers": 36, "vocab_size": 151936, "eos_token_id": 151645}
@@ -164,6 +165,14 @@ def test_a_warm_start_may_go_deeper(target, recipe):
     start, _ = initialized(target, "dspark", depth=3)
     deeper = recipe_for_start(recipe("drafter.depth=7", "drafter.plain_rope=false"), start)
     assert continued_drafter(start, deeper.drafter, None, target).config.block_size == 7
+
+
+@pytest.mark.parametrize("scale", [1 / 8, 2, 48])
+def test_a_warm_start_keeps_a_scaled_copy_of_the_embedding(target, scale):
+    start = random_drafter("dflash", target, switches=("own_embedding",)).network
+    start.own_embedding.copy_(scale * target.embedding)
+    continued = continued_drafter(start, DrafterSettings(method="dflash", depth=3), None, target)
+    assert torch.equal(continued.own_embedding, scale * target.embedding)
 
 
 def test_the_recipe_shows_how_many_tokens_are_taught(target, recipe):
