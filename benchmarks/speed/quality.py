@@ -46,6 +46,9 @@ from drafthead.train.sampler import plan_steps
 OVERRIDES = ["data.features=cached", "train.save_every=1000000", "tracking.wandb=off"]
 BLOCK_METHODS = ("dflash", "dspark")
 METHODS = ("eagle3", *BLOCK_METHODS)
+# The peer's rate is chosen on so much of the validation, as a block drafter takes a pass for each depth.
+CHOICE_PROMPTS = 64
+CHOICE_DEPTH = 3
 
 
 def write_peer_case(context, dataset, folder):
@@ -107,11 +110,11 @@ def read_cost(drafter):
     return json.loads((drafter.parent / "cost.json").read_text())
 
 
-def evaluate(drafters, target, prompts):
+def evaluate(drafters, target, prompts, options=()):
     """Return the JSON of each drafter's evaluation on the same replies."""
     command = [sys.executable, "-m", "drafthead", "eval", *drafters, "--target", target, "--prompts", prompts]
     command += ["--turns", "1", "--accelerator", "H100", "--json"]  # naming one spares the timing of this device
-    process = subprocess.run(command, stdout=subprocess.PIPE, check=True)
+    process = subprocess.run([*command, *options], stdout=subprocess.PIPE, check=True)
     output = json.loads(process.stdout)
     return output.get("drafters", [output])  # a single drafter's evaluation is not put in a list
 
@@ -121,7 +124,8 @@ def best_peer(recipe, folder, rates, num_steps):
     drafters = [train_peer(folder, rate, num_steps) for rate in rates]
     if len(drafters) == 1:
         return drafters[0]
-    evaluations = evaluate(drafters, recipe.target.model, Path(recipe.output, "data/validation.jsonl"))
+    options = ["--limit", str(CHOICE_PROMPTS), "--depth", str(min(CHOICE_DEPTH, recipe.drafter.depth))]
+    evaluations = evaluate(drafters, recipe.target.model, Path(recipe.output, "data/validation.jsonl"), options)
     lengths = [evaluation["acceptance_length"] for evaluation in evaluations]
     rows = [{"Rate": f"{rate:g}", "Validation": f"{length:.3f}"} for rate, length in zip(rates, lengths, strict=True)]
     print_table(rows)
