@@ -46,7 +46,7 @@ def max_anchors_per_pass(settings: TrainSettings, drafter: DrafterConfig, device
     """Return the most anchors in one forward pass. Most methods have no limit unless a document is very long."""
     limit = micro_batch_tokens(settings, device)
     if drafter.tokens_per_anchor:
-        if device.type == "cpu" and not settings.micro_batch_tokens:
+        if device.type == "cpu" and limit <= CPU_MICRO_BATCH_TOKENS:
             # Each pass forms a document's context anew, so a long document keeps the larger passes.
             limit = min(limit, max(CPU_PASS_SLOTS, longest))
         return max(1, limit // drafter.tokens_per_anchor)

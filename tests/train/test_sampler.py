@@ -45,7 +45,15 @@ def test_max_steps_replaces_epochs():
 
 @pytest.mark.parametrize(
     ("device", "given_tokens", "longest", "slots"),
-    [("cpu", None, 200, 512), ("cpu", None, 5000, 1024), ("cpu", 2048, 200, 2048), ("cuda", None, 200, 4096)],
+    [
+        ("cpu", None, 200, 512),
+        ("cpu", 1024, 200, 512),
+        ("cpu", 768, 200, 512),
+        ("cpu", 256, 200, 256),
+        ("cpu", None, 5000, 1024),
+        ("cpu", 2048, 200, 2048),
+        ("cuda", None, 200, 4096),
+    ],
 )
 def test_a_cpu_takes_fewer_blocks_at_once_from_short_documents(device, given_tokens, longest, slots):
     settings = TrainSettings(micro_batch_tokens=given_tokens)
