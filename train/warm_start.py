@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from drafthead.configs.defaults import with_resolved_defaults
+from drafthead.configs.engines.fit import fit_engines
 from drafthead.configs.schema import Recipe
 from drafthead.configs.sections.drafter import DrafterSettings
 from drafthead.data.context import RunContext, build_context, without_saved_defaults
@@ -41,6 +42,7 @@ def plan_run(recipe: Recipe, target: Target | None = None) -> RunContext:
     start = _open_start(recipe, recipe.drafter.init)
     user_recipe = without_saved_defaults(recipe)
     context = build_context(recipe_for_start(user_recipe, start.network, start.is_plain_language_model), target, start)
+    _require_servable_embedding(context, start.network)
     note = " ".join(_notes(user_recipe, context, start))
     return replace(context, recipe=with_resolved_defaults(context.recipe, user_recipe), note=note or None)
 
@@ -55,6 +57,13 @@ def _open_start(recipe: Recipe, place: str) -> TrainedDrafter:
     start = open_drafter(place, recipe.target.model, recipe.target.revision)
     # A frozen copy of the head may be that of an earlier target, so the present target's is borrowed instead.
     return replace(start, network=start.network.without_copy("own_head"))
+
+
+def _require_servable_embedding(context: RunContext, start: Drafter) -> None:
+    """Refuse an engine that would replace an embedding which the drafter keeps. Only the target's weights tell that."""
+    target = context.target.embed_head
+    if _kept_embedding(start, target) is not None:
+        fit_engines(context.recipe, target.identity, start.config.shape._replace(other_embedding=True))
 
 
 def _notes(user_recipe: Recipe, context: RunContext, start: TrainedDrafter) -> Iterator[str]:
@@ -110,15 +119,12 @@ def continued_drafter(
     start: Drafter, settings: DrafterSettings, vocabulary: Tensor | None, target: TargetEmbedHead
 ) -> Drafter:
     """Return a copy of `start` for these settings and, if one is given, for this draft vocabulary."""
-    embedding = {}
-    if _has_copy_of_embedding(start, target):
-        if trained_tokens := _trained_placeholders(start, target):
-            rows = target.embedding.to("cpu", torch.float32, copy=True)
-            rows[trained_tokens] = start.get_buffer("own_embedding")[trained_tokens].to(rows)
-            embedding["own_embedding"] = rows
-        else:
-            start = start.without_copy("own_embedding")
-    weights = {name: tensor.cpu() for name, tensor in start.state_dict().items()} | embedding
+    embedding = _kept_embedding(start, target)
+    if embedding is None:
+        start = start.without_copy("own_embedding")
+    weights = {name: tensor.cpu() for name, tensor in start.state_dict().items()}
+    if embedding is not None:
+        weights["own_embedding"] = embedding
     config = start.config.continued(settings)
     if vocabulary is not None:
         weights |= _weights_for_vocabulary(start, vocabulary, target)
@@ -130,10 +136,23 @@ def continued_drafter(
     return drafter.eval()
 
 
-def _has_copy_of_embedding(drafter: Drafter, target: TargetEmbedHead) -> bool:
-    if "own_embedding" not in drafter.config.switches:
-        return False
-    own = sample_values(drafter.get_buffer("own_embedding"))
+def _kept_embedding(start: Drafter, target: TargetEmbedHead) -> Tensor | None:
+    """Return the embedding with which the drafter goes on, on the host, or None if it can borrow the target's."""
+    if "own_embedding" not in start.config.switches:
+        return None
+    own = start.get_buffer("own_embedding").cpu()
+    if not _is_copy_of_embedding(own, target):
+        return own
+    trained_tokens = _trained_placeholders(start, target)
+    if not trained_tokens:
+        return None
+    rows = target.embedding.to("cpu", torch.float32, copy=True)
+    rows[trained_tokens] = own[trained_tokens].to(rows)
+    return rows
+
+
+def _is_copy_of_embedding(embedding: Tensor, target: TargetEmbedHead) -> bool:
+    own = sample_values(embedding)
     targets = sample_values(target.embedding)
     # A copy that holds a scale, such as the one that Gemma applies to its embedding, is not the target's.
     has_same_size = math.isclose(math.hypot(*own), math.hypot(*targets), rel_tol=SAME_SIZE_TOLERANCE)

@@ -120,6 +120,9 @@ class SglangSpec(EngineSpec):
             yield Obstacle(f"captures the taps of a {target.model_type} target without the residual stream")
         if row and row.support(serving.method) == "scaled":
             yield Obstacle(f"gives a {serving.method} drafter the scaled embedding of a {target.model_type} target")
+        if serving.shape.other_embedding:
+            cure = "Train a drafter with drafter.init unset."
+            yield Obstacle("gives a drafter the target's embedding, and this one has another", cure)
         if serving.method in BLOCK_MODES:
             yield from self._block_obstacles(serving, target)
         else:

@@ -11,6 +11,7 @@ from drafthead.train import job
 from drafthead.train.warm_start import plan_run
 from support import twins
 from support.methods import every_method
+from support.random_drafter import random_drafter
 from support.runs import metrics
 
 STANDSTILL = ["train.max_steps=1", "train.learning_rate=1e-12"]  # a training that changes no weight
@@ -87,6 +88,21 @@ def test_frozen_copies_of_the_targets_tensors_are_borrowed_again(recipe, deep_ru
     assert {"own_head", "own_embedding"} == set(open_drafter(start).network.config.switches)
     assert network.config.switches == ()
     assert network.config.borrows_head
+
+
+@pytest.mark.parametrize("method", ["eagle3", "dflash"])
+def test_an_embedding_that_sglang_would_replace_is_refused_before_training(recipe, target, tmp_path, method):
+    start = random_drafter(method, target, taps=(1, 2, 3), switches=("own_embedding",))
+
+    def plan_for(engine):
+        start.save(tmp_path / "start")
+        return plan_run(recipe(f"drafter.init={tmp_path / 'start'}", f"export.engines=[{engine}]"), target)
+
+    assert plan_for("sglang").recipe.export.engines == ["sglang"]  # a true copy is dropped
+    start.network.own_embedding.mul_(8)
+    assert plan_for("vllm").recipe.export.engines == ["vllm"]
+    with pytest.raises(InputError, match=r"this one has another.*export.engines=\[vllm\]"):
+        plan_for("sglang")
 
 
 def test_another_targets_drafter_and_the_runs_own_are_refused(train_from, deep_run, tmp_path):
