@@ -6,7 +6,7 @@ from drafthead.configs.target_facts import TargetFacts
 from drafthead.export.artifact import Artifact
 from drafthead.export.importers import block, eagle, medusa, specforge, speculators
 from drafthead.export.state_dict import causal_lm
-from drafthead.export.state_dict.adapter import StateDictAdapter, StateDictError, reading_config
+from drafthead.export.state_dict.adapter import StateDictAdapter, StateDictError, reading_config, refuse_quoted_numbers
 
 
 def _describe_eagle(artifact: Artifact, target: TargetFacts | None) -> StateDictAdapter:
@@ -41,4 +41,5 @@ def describe(artifact: Artifact, target: TargetFacts | None) -> StateDictAdapter
     if artifact.method not in IMPORTERS:
         raise StateDictError(f"No published format is known for {artifact.method}", "Name the run that trained it.")
     with reading_config():
+        refuse_quoted_numbers(artifact.config)
         return IMPORTERS[artifact.method](artifact, target)

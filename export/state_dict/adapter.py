@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from pydantic import ValidationError
@@ -18,6 +19,7 @@ from drafthead.models.files.weights import Weights
 
 RESTORE = "Export it again, or restore the file."
 OUR_LIMIT = "That is a limit of drafthead's, and no fault of the drafter: an engine may serve it as it is."
+INTEGER_KEY = re.compile(r"^num_|_(size|dim|ids?|rank|window)$")  # how configs name their counts and indices
 
 
 class StateDictError(InputError):
@@ -126,6 +128,17 @@ def reading_config() -> Iterator[None]:
         raise
     except Exception as failure:
         raise StateDictError(f"Its config describes no drafter ({_short_reason(failure)})", RESTORE) from None
+
+
+def refuse_quoted_numbers(keys: Mapping[str, Any]) -> None:
+    """Refuse a config that gives a count or an index as text, at any depth."""
+    for name, value in keys.items():
+        if isinstance(value, Mapping):
+            refuse_quoted_numbers(value)
+        elif INTEGER_KEY.search(name):
+            values = value if isinstance(value, list) else [value]
+            if any(isinstance(each, str) and each.isdigit() for each in values):
+                raise StateDictError(f"Its {name} is {value!r}", "Write numbers without quotes.")
 
 
 def _short_reason(failure: Exception) -> str:
