@@ -68,6 +68,15 @@ def test_a_run_that_loads_no_layer_equals_one_that_loads_them_all(
     assert run(served_recipe(server, *SMALL)).evaluation.by_depth == result.evaluation.by_depth
 
 
+@pytest.mark.slow
+def test_a_block_drafter_learns_the_same_from_a_server(server, served_recipe, recipe, tmp_path):
+    block = [*SMALL, "drafter.method=dspark", "drafter.depth=3"]
+    served = run(served_recipe(server, *block, STREAM))
+    local = run(recipe(*block, f"output={tmp_path / 'local'}"))
+    assert_same_training(tmp_path / "run", tmp_path / "local")
+    assert served.evaluation.by_depth == local.evaluation.by_depth
+
+
 def test_another_start_of_the_server_evaluates_the_run(start_server, served_recipe, target_folder, cli, tmp_path):
     first = start_server(root=tmp_path / "first")
     output = tmp_path / "run"
