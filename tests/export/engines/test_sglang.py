@@ -13,7 +13,6 @@ from drafthead.configs.engines.flags import value_of
 from drafthead.configs.engines.registry import refusal
 from drafthead.configs.engines.sglang_support import captured_taps, layer_ids_for
 from drafthead.configs.sections.export import ExportSettings
-from drafthead.configs.sections.target import TargetSettings
 from drafthead.errors import InputError
 from drafthead.eval.speedup import _draft_passes
 from drafthead.export.artifact import Artifact
@@ -27,7 +26,6 @@ from drafthead.export.roundtrip import require_same_proposals
 from drafthead.models.decoding.tree import Tree
 from drafthead.models.drafters.checkpoint import Traffic, TrainedDrafter
 from drafthead.models.target.files import TargetFiles
-from drafthead.models.target.model import load_target
 from support import foreign, tiny
 from support.export_files import alert_expression, card_text, read_container
 from support.foreign import TAPS
@@ -38,10 +36,8 @@ SHAPE_FLAGS = ("--speculative-num-steps", "--speculative-eagle-topk", "--specula
 
 
 @pytest.fixture(scope="module")
-def target(tmp_path_factory):
-    """An untrained target in bfloat16, with enough layers for the published taps."""
-    folder = tiny.save(tiny.random_model(num_hidden_layers=8, dtype="bfloat16"), tmp_path_factory.mktemp("target"))
-    return load_target(TargetSettings(model=str(folder), dtype="float32"))
+def target(bfloat16_target):
+    return bfloat16_target
 
 
 @pytest.fixture(scope="module")

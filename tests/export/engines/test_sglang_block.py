@@ -10,7 +10,6 @@ from drafthead.configs.engines.base import DrafterShape, Drafting
 from drafthead.configs.engines.fit import fit_engines
 from drafthead.configs.engines.registry import refusal
 from drafthead.configs.sections.export import ExportSettings
-from drafthead.configs.sections.target import TargetSettings
 from drafthead.errors import InputError
 from drafthead.export.artifact import Artifact
 from drafthead.export.check import check_files
@@ -18,8 +17,7 @@ from drafthead.export.deploy.places import Places
 from drafthead.export.engines.sglang.engine import ENGINE
 from drafthead.export.exporter import export_drafter
 from drafthead.models.drafters.block_config import Visibility
-from drafthead.models.target.model import load_target
-from support import foreign, tiny
+from support import foreign
 from support.block_formats import nested, speculators, without
 from support.export_files import read_container
 from support.random_drafter import random_drafter
@@ -28,9 +26,8 @@ METHODS = ("dflash", "dflash2", "dspark")
 
 
 @pytest.fixture(scope="module")
-def target(tmp_path_factory):
-    folder = tiny.save(tiny.random_model(num_hidden_layers=8, dtype="bfloat16"), tmp_path_factory.mktemp("target"))
-    return load_target(TargetSettings(model=str(folder), dtype="float32"))
+def target(bfloat16_target):
+    return bfloat16_target
 
 
 @pytest.fixture(scope="module")
