@@ -5,9 +5,9 @@
 The recipe's method may be eagle3, dflash or dspark. The peer's block drafter gets the recipe's layers, taps, depth,
 anchors and Markov rank.
 
-The peer trains once at each learning rate, on the recipe's steps. Its best drafter on the validation prompts is then
-scored on --prompts beside two of drafthead's: one trained on the same steps, and one on as many steps as fit in the
-peer's CPU time.
+The peer trains once at each learning rate, on the recipe's steps. Its best drafter on the first 64 validation
+prompts, at depth 3, is then scored on --prompts beside two of drafthead's: one trained on the same steps, and one on as
+many steps as fit in the peer's CPU time.
 
 If drafthead's is trained already, give that run's recipe.yaml and --peer-only. It then names the peer's best drafter,
 for `drafthead eval` to score. --steps shortens the peer's trainings, to find its rate more cheaply.
