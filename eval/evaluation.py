@@ -13,6 +13,7 @@ from drafthead.eval.acceptance.breakdown import ReplyRounds, breakdown, group_by
 from drafthead.eval.acceptance.loops import is_looping, is_numbered_loop
 from drafthead.eval.acceptance.ngram import NgramRounds, lookup_rounds
 from drafthead.eval.acceptance.rank_tables import RankTable, walk_chain, walk_tree
+from drafthead.eval.acceptance.rejections import count_rejections
 from drafthead.eval.acceptance.replay import Rounds
 from drafthead.eval.acceptance.statistics import paired_gain, summarize
 from drafthead.eval.references import ReplyStore, Turn
@@ -175,6 +176,7 @@ def _evaluation(
     drafter = result.drafter
     config = drafter.network.config
     training = drafter.record.training
+    trained_length = training.longest_sample if training else None
     target = scorer.target
     tree = scorer.headline_tree(result.trees)
     turns = [table.turn for table in result.tables]
@@ -185,7 +187,7 @@ def _evaluation(
         without_loops = _scores(scorer, result.without_loops(), baseline.without_loops() if baseline else None)
 
     was_trained_on = trained_on(drafter, prompts)
-    num_draftable_tokens = sum(table.covered for table in result.tables)
+    num_draftable_tokens = sum(sum(table.draftable) for table in result.tables)
     num_reply_tokens = sum(len(turn.reply) for turn in turns)
     with_trees = servings_with_trees(scorer.options.export, config, target.identity, scorer.generation)
     return Evaluation(
@@ -212,10 +214,11 @@ def _evaluation(
         trained_tokens=training.supervised_tokens if training else None,
         trained_depth=config.depth,
         depths_interact=config.depths_interact,
-        trained_length=training.longest_sample if training else None,
+        trained_length=trained_length,
         longest_context=max(len(turn.request.prompt) + len(turn.reply) for turn in turns),
         drift=drafter.drift,
         vocabulary_coverage=num_draftable_tokens / num_reply_tokens,
+        rejections=count_rejections(result.without_loops().tables, scorer.depth, trained_length),
         trees_served=bool(with_trees),
         tree_engines=[serving.engine.name for serving in with_trees],
         samples=pick_sample_replies(result.headline_replies, scorer.references.chat),

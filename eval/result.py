@@ -16,6 +16,9 @@ from drafthead.models.drafters.checkpoint import Drift
 
 FILE_NAME = "eval.json"
 
+# A token is of the first of these kinds that applies. docs/evaluation.md defines them.
+TokenKind = Literal["outside_vocabulary", "copy", "long_context", "other"]
+
 
 class ChainScore(Acceptance, frozen=True):
     """The acceptance of a chain of one depth."""
@@ -47,6 +50,13 @@ class Scores(Acceptance, frozen=True):
     trees: list[TreeScore]
     ngram: NgramScore
     gain: Gain | None = None  # over the first drafter of a comparison
+
+
+class Rejections(BaseModel, frozen=True):
+    """How many drafts the target verified where it wrote one kind of token, and how many of those it rejected."""
+
+    verified: int
+    rejected: int
 
 
 class CurvePoint(BaseModel, frozen=True):
@@ -121,6 +131,7 @@ class Evaluation(Scores, frozen=True):
     p5: float
     p50: float
     vocabulary_coverage: float
+    rejections: dict[TokenKind, Rejections] = Field(default={})  # of a chain, on the replies that do not loop
     trees_served: bool  # whether any engine serves this drafter with a tree
     tree_engines: list[str] = Field(default=[])  # those that do, whether or not they were chosen
     speedup: Speedup | None = None

@@ -37,6 +37,13 @@ def lookup_rounds(prompt: Sequence[int], reply: Sequence[int], depth: int) -> Ng
     return NgramRounds(rounds, num_drafted)
 
 
+def lookup_hits(prompt: Sequence[int], reply: Sequence[int]) -> list[bool]:
+    """Return for each token of the reply whether the lookup would draft it from the text before it."""
+    text = (*prompt, *reply)
+    first_end = _index_ngrams(text)
+    return [_draft(text, length, first_end, depth=1) == (text[length],) for length in range(len(prompt), len(text))]
+
+
 def _index_ngrams(text: Tokens) -> dict[Tokens, int]:
     """Return, for each n-gram of the text, the position just after its first occurrence."""
     first_end: dict[Tokens, int] = {}

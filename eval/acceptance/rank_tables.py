@@ -37,7 +37,7 @@ class RankTable:
     turn: Turn
     ranks: dict[int, list[list[int]]]  # for trees, [anchors, depth or more]: the written token's rank among the guesses
     leading_hits: dict[int, list[int]]  # for chains, [anchors]: the accepted drafts, greedy or sampled
-    covered: int  # the tokens of the reply that lie in the draft vocabulary
+    draftable: list[bool]  # whether each token of the reply lies in the draft vocabulary
 
 
 @torch.no_grad()
@@ -51,7 +51,7 @@ def tabulate(
 ) -> RankTable:
     """Return the drafter's table of one reply. `sampling` is given if a chain's drafts are sampled."""
     reply_ids = drafter.draft_ids(torch.tensor(turn.reply, device=target.device))
-    table = RankTable(turn, ranks={}, leading_hits={}, covered=int((reply_ids >= 0).sum()))
+    table = RankTable(turn, ranks={}, leading_hits={}, draftable=(reply_ids >= 0).tolist())
     document = Document.of_reply(turn.request.prompt, turn.reply)
     probs = None  # the target's, which all unrolls share
     for unroll_depth, (chain_depths, tree_depths) in _unrolls(drafter, depths).items():

@@ -1,9 +1,11 @@
 import json
+import re
 
 import pytest
 
 from drafthead.cli import summaries
 from drafthead.eval.report.html import write_report
+from drafthead.eval.result import Rejections
 from drafthead.files import read_text
 from support import tiny, twins
 from support.browser import MARKUP, needs_browser, opened
@@ -48,6 +50,18 @@ def test_a_comparisons_report_names_every_drafter(cli, whole_run, tmp_path):
         assert page.locator("h1").inner_text() in printed
         assert page.locator(".comparison td:first-child").all_text_contents() == list(map(str, runs))
         assert page.locator(".depths").count() == 2
+
+
+@one_method
+def test_the_report_gives_the_shares_of_each_kind_of_lost_draft(stored_evaluation, tmp_path):
+    def report_with(**rejections):
+        write_report({"drafter": stored_evaluation.model_copy(update={"rejections": rejections})}, tmp_path)
+        return " ".join(re.sub("<[^>]*>", " ", read_text(tmp_path / "report.html")).split())
+
+    report = report_with(copy=Rejections(verified=20, rejected=10), other=Rejections(verified=80, rejected=30))
+    assert "Copied from the context 20.0% 50.0% 25.0%" in report
+    assert "The rest 80.0% 37.5% 75.0%" in report
+    assert "Where drafts are lost" not in report_with(other=Rejections(verified=5, rejected=0))
 
 
 @one_method
