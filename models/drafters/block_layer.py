@@ -28,7 +28,7 @@ class BlockLayer(nn.Module):
         self.input_layernorm = LeanRMSNorm(config.hidden_size, layer.rms_norm_eps)
         self.self_attn = AttentionProjections(layer, config.hidden_size, has_bias=has_bias, has_qk_norm=True)
         self.post_attention_layernorm = LeanRMSNorm(config.hidden_size, layer.rms_norm_eps)
-        self.mlp = LeanMLP(layer)
+        self.mlp = LeanMLP(layer)  # type: ignore[no-untyped-call]
 
     def forward(self, blocks: Tensor, inputs: BlockInputs, attention: BlockAttention) -> Tensor:
         """Return the blocks after this layer."""
