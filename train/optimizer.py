@@ -27,9 +27,18 @@ class Optimizer(torch.optim.AdamW):
     Muon is written out here because torch's always multiplies in bfloat16, which many CPUs emulate very slowly.
     """
 
-    def __init__(self, drafter: Drafter, adapter_weights: Iterable[nn.Parameter], settings: TrainSettings) -> None:
+    def __init__(
+        self,
+        drafter: Drafter,
+        adapter_weights: Iterable[nn.Parameter],
+        settings: TrainSettings,
+        *,
+        is_warm_start: bool = False,
+    ) -> None:
         """Group the drafter's weights, and the `adapter_weights` that joint training adds to the target."""
-        weights = [weight for weight in drafter.parameters() if weight.requires_grad]
+        # A method's own rates suit the size of its first weights, and another trainer's may be far smaller.
+        own_rates = {} if is_warm_start else drafter.relative_rates()
+        weights = [weight for weight in drafter.parameters() if weight.requires_grad and weight not in own_rates]
         muon_weights = _hidden_matrices(drafter) if settings.optimizer == "muon" else set()
         # Checkpoints know a parameter by its index, so the order of the groups must stay.
         groups = [
@@ -37,6 +46,7 @@ class Optimizer(torch.optim.AdamW):
             _group([weight for weight in weights if weight not in muon_weights and weight.ndim > 1]),
             _group([weight for weight in weights if weight.ndim <= 1], weight_decay=0.0),
         ]
+        groups += [_group([weight], weight_decay=0.0, relative_rate=rate) for weight, rate in own_rates.items()]
         if settings.joint:
             assert settings.joint.learning_rate is not None
             assert settings.learning_rate is not None

@@ -97,7 +97,9 @@ class Trainer:
         )
         self._meter = ThroughputMeter(context, self.objective, self.unroll_depth, data.hidden_states.runs_target)
         self._sharding = DrafterSharding(self.objective) if shards_drafter else None
-        self.optimizer = Optimizer(self.objective.drafter, self.target.parameters(), self.settings)
+        self.optimizer = Optimizer(
+            self.objective.drafter, self.target.parameters(), self.settings, is_warm_start=bool(recipe.drafter.init)
+        )
         self.distributed_objective = self.objective
         if not self._sharding:
             # Each weight stays where it is: under a device map, those of an adapter lie beside their layers.

@@ -263,6 +263,10 @@ class Drafter(nn.Module, ABC):
         """Return the parts of `unroll` that train.compile compiles. They take only tensors, so they compile once."""
         return []
 
+    def relative_rates(self) -> dict[Tensor, float]:
+        """Return the weights that AdamW trains at a multiple of the usual rate, if `initialize` has set them."""
+        return {}
+
     def shardable_layers(self) -> list[nn.Module]:
         """Return the modules that train.shard_drafter gathers one at a time. All other weights are gathered at once.
 

@@ -22,6 +22,9 @@ from drafthead.models.drafters.dflash import DFlash
 from drafthead.models.drafters.induction_init import token_codes
 
 CONFIDENCE_WEIGHT = 1.0
+# The Markov head's rates, relative to the usual one. Its codes start with a variance of 1, which that hardly changes.
+CODE_RATE = 100.0
+BIAS_RATE = 3.0
 
 
 class DSparkConfig(BlockConfig, frozen=True):
@@ -67,6 +70,9 @@ class DSpark(DFlash):
         super().initialize(head, sample)
         self.markov_head.markov_w1.weight.copy_(token_codes(self.embedding, self.config.markov_rank))
         self.markov_head.markov_w2.weight.zero_()  # so it starts without a bias
+
+    def relative_rates(self) -> dict[Tensor, float]:
+        return {self.markov_head.markov_w1.weight: CODE_RATE, self.markov_head.markov_w2.weight: BIAS_RATE}
 
     def vocabulary_weight_names(self) -> list[str]:
         heads = super().vocabulary_weight_names()

@@ -18,7 +18,7 @@ from drafthead.train.optimizer import (
 EAGLE3_ONLY = pytest.mark.parametrize("method", ["eagle3"], indirect=True)
 
 
-@pytest.mark.parametrize("any_drafter", ["eagle3"], indirect=True)
+@pytest.mark.parametrize("any_drafter", ["eagle3", "dspark"], indirect=True)
 @pytest.mark.parametrize("kind", ["adamw", "muon"])
 def test_a_weight_of_any_shape_is_trained_once(any_drafter, kind):
     any_drafter.gate = torch.nn.Parameter(torch.ones(()))
@@ -53,6 +53,20 @@ def test_muon_steps_the_hidden_matrices_as_torchs_does_and_adamw_the_rest(drafte
         difference = (drafter.get_parameter(name) - twin_weight).norm()
         movement = (twin_weight - initial_weights[name]).norm()
         assert difference < 0.05 * movement  # torch's Muon computes in bfloat16
+
+
+@pytest.mark.parametrize("any_drafter", ["dspark"], indirect=True)
+@pytest.mark.parametrize(("is_warm_start", "rates"), [(False, [100, 3]), (True, [1, 1])])
+def test_only_a_new_markov_head_has_rates_of_its_own(any_drafter, is_warm_start, rates):
+    tables = list(any_drafter.markov_head.parameters())
+    before = [table.clone() for table in tables]
+    optimizer = Optimizer(any_drafter, [], TrainSettings(optimizer="muon"), is_warm_start=is_warm_start)
+    set_learning_rate(optimizer, 0.01)
+    for weight in any_drafter.parameters():
+        weight.grad = torch.ones_like(weight)
+    optimizer.step()
+    steps = [(old - table).mean().item() for old, table in zip(before, tables, strict=True)]
+    assert steps == pytest.approx([0.01 * rate for rate in rates], rel=1e-3)  # Adam's first step is its rate
 
 
 def test_on_eight_ranks_none_orthogonalises_more_than_one_matrix_of_an_8b_drafter():
