@@ -18,7 +18,7 @@ from drafthead.models.drafters.config import DrafterConfig
 # A CPU is no faster with larger micro-batches, and a GPU is.
 CPU_MICRO_BATCH_TOKENS = 1024
 GPU_MICRO_BATCH_TOKENS = 4096
-CPU_PASS_SLOTS = 512  # a larger pass of blocks is no faster on a CPU, which spends its gain on fresh pages
+CPU_PASS_SLOTS = 512  # on a CPU, a larger pass of blocks takes more memory and is no faster
 PIECE_SHARE = 0.75  # of a micro-batch that a piece's anchors may fill, which leaves room for the rows before them
 
 

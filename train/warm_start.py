@@ -152,6 +152,7 @@ def _kept_embedding(start: Drafter, target: TargetEmbedHead) -> Tensor | None:
 
 
 def _is_copy_of_embedding(embedding: Tensor, target: TargetEmbedHead) -> bool:
+    """Return whether this embedding was copied from the target, or from a model that is related to it."""
     own = sample_values(embedding)
     targets = sample_values(target.embedding)
     # A copy that holds a scale, such as the one that Gemma applies to its embedding, is not the target's.

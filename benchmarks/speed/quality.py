@@ -46,7 +46,7 @@ from drafthead.train.sampler import plan_steps
 OVERRIDES = ["data.features=cached", "train.save_every=1000000", "tracking.wandb=off"]
 BLOCK_METHODS = ("dflash", "dspark")
 METHODS = ("eagle3", *BLOCK_METHODS)
-# The peer's rate is chosen on so much of the validation, as a block drafter takes a pass for each depth.
+# The peer's rate is chosen on a short evaluation, because a block drafter takes a pass for each depth.
 CHOICE_PROMPTS = 64
 CHOICE_DEPTH = 3
 

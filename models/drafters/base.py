@@ -264,7 +264,7 @@ class Drafter(nn.Module, ABC):
         return []
 
     def relative_rates(self) -> dict[Tensor, float]:
-        """Return the weights that AdamW trains at a multiple of the usual rate, if `initialize` has set them."""
+        """Return the multiple of train.learning_rate for each weight that needs its own. A warm start ignores these."""
         return {}
 
     def shardable_layers(self) -> list[nn.Module]:

@@ -225,7 +225,8 @@ class DFlash(FusingDrafter):
         value_bytes = load.value_bytes
         num_slots = load.anchors * config.num_slots(load.depth)
         key_bytes = key_size * (8 + 4 * value_bytes)  # a key's norm and rotation, and its copies for the groups
-        recomputed_bytes = 2 * layer.intermediate_size * value_bytes  # of the MLP
+        # The backward pass recomputes two of the MLP's activations, for one layer at a time.
+        recomputed_bytes = 2 * layer.intermediate_size * value_bytes
         slot_bytes = decoder_layer_bytes(layer, value_bytes) - recomputed_bytes + 8 * query_size + key_bytes
         slot_bytes += self._extra_slot_bytes(load)
         layer_bytes = num_slots * slot_bytes + load.rows * (key_bytes + config.hidden_size * value_bytes)
@@ -236,7 +237,7 @@ class DFlash(FusingDrafter):
         mask_bytes = num_slots * query_size / key_size * (rows_seen + slots_per_group) * value_bytes
         context_bytes = load.rows * config.hidden_size * (len(config.taps) * value_bytes + 12)
         shared_bytes = context_bytes + mask_bytes + num_slots * config.hidden_size * 8  # the last is the final norm's
-        shared_bytes += num_slots * recomputed_bytes  # one layer at a time
+        shared_bytes += num_slots * recomputed_bytes
         if load.checkpointing:  # each layer's input, and the one layer that is being recomputed
             return shared_bytes + layer_bytes + config.layers * num_slots * config.hidden_size * 4
         return shared_bytes + config.layers * layer_bytes

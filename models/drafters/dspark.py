@@ -22,7 +22,8 @@ from drafthead.models.drafters.dflash import DFlash
 from drafthead.models.drafters.induction_init import token_codes
 
 CONFIDENCE_WEIGHT = 1.0
-# The Markov head's rates, relative to the usual one. Its codes start with a variance of 1, which that hardly changes.
+# The learning rates of the Markov head's two tables, as multiples of train.learning_rate.
+# The token codes start with a variance of 1, so the plain rate would hardly change them.
 CODE_RATE = 100.0
 BIAS_RATE = 3.0
 

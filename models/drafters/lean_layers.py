@@ -13,7 +13,7 @@ from drafthead.models.parts import recomputed
 
 
 class LeanMLP(LlamaMLP):
-    """Keeps two wide vectors of a token, where `LlamaMLP` keeps four."""
+    """An MLP that saves two intermediate activations for the backward pass, where `LlamaMLP` saves four."""
 
     def forward(self, inputs: Tensor) -> Tensor:
         # No matrix product is formed twice: recomputing stops once it has the input of the last one.
@@ -27,7 +27,7 @@ class LeanMLP(LlamaMLP):
 
 
 class LeanRMSNorm(nn.RMSNorm):
-    """Keeps only its input and one scale for each vector. torch does that on a GPU, but not on a CPU."""
+    """A norm that saves only its input and one scale for each vector. torch's does that only on a GPU."""
 
     def forward(self, inputs: Tensor) -> Tensor:
         if not (_is_eager_training() and inputs.is_cpu and inputs.dtype == torch.float32):
