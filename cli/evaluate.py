@@ -17,6 +17,7 @@ from drafthead.data.reader import EVALUATION_PROMPTS, SEED_PROMPTS, read_convers
 from drafthead.data.shards import DataFolder
 from drafthead.data.states_server.remote_target import AnyTarget
 from drafthead.errors import CheckError, InputError
+from drafthead.eval.bench.step_times import StepTimes
 from drafthead.eval.evaluation import Options, compare
 from drafthead.eval.references import ReplyStore
 from drafthead.eval.report.html import write_report
@@ -24,6 +25,7 @@ from drafthead.eval.report.training_curve import read_curve
 from drafthead.eval.result import FILE_NAME, Evaluation
 from drafthead.eval.scorer import common_depth
 from drafthead.eval.speedup import with_predictions
+from drafthead.eval.speedup.calibration import Calibration
 from drafthead.export.opening import import_cautions, open_drafter
 from drafthead.export.provenance.stored import stored_settings
 from drafthead.files import FORMAT_VERSION, write_json
@@ -47,6 +49,7 @@ class EvalJob:
     export: ExportSettings  # whose hardware the speed-up is for
     prompts: list[Conversation]
     options: Options
+    calibration: Calibration | None = None
 
     @staticmethod
     def of(
@@ -96,6 +99,24 @@ class EvalJob:
                 require_runs_on(engine, accelerator, "--accelerator")
                 export = export.with_accelerator(engine, accelerator)
         return EvalJob.of(drafters, settings, export, drafting, decode=decode)
+
+    def calibrated_by(self, bench: Path, drafter_path: str | None, depth: int | None) -> "EvalJob":
+        """Return the job that predicts for the servers of a saved test, which served this drafter or else the first."""
+        if self.settings.accelerator == "local":
+            raise InputError("--bench is for servers, and `local` for this machine", "Name another --accelerator.")
+        times = StepTimes.load(bench, depth)
+        tested = next(iter(self.drafters.values()))
+        if drafter_path:
+            tested = self.drafters.get(drafter_path) or open_drafter(drafter_path, tested.record.target.model)
+        calibration = Calibration(times, tested.network)
+        calibration.require_load(self.settings.concurrency)
+        deepest = max(load.depth for load in times.by_load.values())
+        if deepest > tested.network.config.max_depth:
+            raise InputError(
+                f"The tested drafter cannot draft to depth {deepest}, as the candidate did",
+                "Name the one that the candidate served with --bench-drafter.",
+            )
+        return replace(self, calibration=calibration)
 
     def open_target(self, model: str | None, server_url: str | None, progress: Progress) -> AnyTarget:
         """Return the first drafter's target, or `model` in its place: on the server at this URL, or else loaded."""
@@ -164,6 +185,7 @@ class EvalJob:
             accelerator=self.settings.accelerator,
             concurrency=self.settings.concurrency,
             export=self.export,
+            calibration=self.calibration,
         )
         speedup = evaluation.speedup
         if speedup and speedup.concurrency < self.settings.concurrency:

@@ -127,6 +127,20 @@ def evaluate(
     concurrency: Annotated[
         int | None, typer.Option(min=1, help="The number of simultaneous requests to choose the depth for.")
     ] = None,
+    bench_output: Annotated[
+        Path | None,
+        typer.Option(
+            "--bench", file_okay=False, help="The --output of `drafthead bench`, to predict for the servers it tested."
+        ),
+    ] = None,
+    bench_drafter: Annotated[
+        str | None,
+        typer.Option(metavar="DRAFTER", help="The drafter that the test's candidate served. Default: the first."),
+    ] = None,
+    bench_depth: Annotated[
+        int | None,
+        typer.Option(min=1, max=MAX_DEPTH, help="The depth that it drafted to. Default: what its counters say."),
+    ] = None,
     min_acceptance: Annotated[
         float | None, typer.Option(help="Exit with 1 if a drafter's acceptance length is below this.")
     ] = None,
@@ -157,6 +171,8 @@ def evaluate(
         concurrency=concurrency,
     )
     _refuse_bad_eval_flags(paths, changes, min_acceptance)
+    if (bench_drafter or bench_depth) and not bench_output:
+        raise InputError("--bench-drafter and --bench-depth describe a saved test", "Name its folder with --bench.")
     reporters = {path: Reporter.for_drafter(path, "eval", wandb) for path in paths}
 
     from drafthead.cli import advice, summaries
@@ -175,6 +191,8 @@ def evaluate(
     progress = TerminalProgress()
     drafters = open_drafters(paths, target, progress)
     job = EvalJob.from_flags(drafters, changes, drafting, decode=decode, engine=engine)
+    if bench_output:
+        job = job.calibrated_by(user_path(bench_output), bench_drafter, bench_depth)
     evaluations = job.run(job.open_target(target, server, progress), output, progress)
 
     if as_json:

@@ -77,7 +77,7 @@ def shareable_config(config: dict[str, Any]) -> dict[str, Any]:
 def shareable_hardware(speedup: Speedup) -> str:
     """Return a speed-up's hardware in words, without the name that a user gave to a chip that is not listed."""
     accelerator = speedup.accelerator
-    if not isinstance(accelerator, OwnAccelerator) or accelerator.name in ACCELERATORS:
+    if speedup.calibrated or not isinstance(accelerator, OwnAccelerator) or accelerator.name in ACCELERATORS:
         return speedup.hardware_label
     devices = speedup.device.removesuffix(accelerator.name) + WITHHELD
     return speedup.model_copy(update={"device": devices}).hardware_label

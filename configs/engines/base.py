@@ -61,7 +61,8 @@ class MetricNames(NamedTuple):
     """The names on an engine's Prometheus page. None stands for a figure that it does not publish."""
 
     rounds: str | None = None  # a counter of the rounds that verified drafts
-    accepted: str | None = None  # a counter of the draft tokens that were accepted
+    drafted: str | None = None  # a counter of the draft tokens that were verified
+    accepted: str | None = None  # a counter of those that were accepted
     round_tokens: str | None = None  # or else one of all tokens that the rounds yield, the target's own included
     round_token_labels: Mapping[str, str] = {}  # which choose those tokens, if that counter counts others too
     queue_seconds: str | None = None  # a counter of the time that requests waited

@@ -198,6 +198,7 @@ class VllmSpec(EngineSpec):
     multi_node_flags = "--nnodes, --node-rank and --master-addr, and --headless on all but the first"
     metrics = MetricNames(
         rounds="vllm:spec_decode_num_drafts_total",
+        drafted="vllm:spec_decode_num_draft_tokens_total",
         accepted="vllm:spec_decode_num_accepted_tokens_total",
         queue_seconds="vllm:request_queue_time_seconds_sum",
         queued="vllm:request_queue_time_seconds_count",

@@ -81,6 +81,7 @@ class EngineCounters(Section):
     """By how much the engine's counters rose during a repeat. A counter that it does not publish is None."""
 
     rounds: Amount | None = None
+    drafted: Amount | None = None
     accepted: Amount | None = None
     queue_seconds: Amount | None = None
     queued: Amount | None = None

@@ -11,7 +11,7 @@ from drafthead.configs.engines.registry import ENGINE_SPECS
 from drafthead.eval.bench.measurement import EngineCounters
 
 # These are fields of both `MetricNames` and `EngineCounters`.
-COUNTERS = ("rounds", "accepted", "queue_seconds", "queued", "preemptions")
+COUNTERS = ("rounds", "drafted", "accepted", "queue_seconds", "queued", "preemptions")
 ROUND_TOKENS = "round_tokens"
 KV_CACHE_USAGE = "kv_cache_usage"
 

@@ -198,6 +198,8 @@ def _cost_findings(speedup: Speedup) -> Iterator[str]:
     engine = _engine_of(speedup)
     if not speedup.estimated:
         yield "An engine's speed differs from this decoder's, so each export takes the best depth for its own hardware."
+    elif speedup.calibrated:
+        yield "The test measured one drafter at one depth. What others cost beside it is an estimate."
     elif engine and (caveat := engine.estimate_caveat or estimate_caveat(speedup.accelerator or engine.hardware)):
         yield caveat
 

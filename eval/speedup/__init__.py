@@ -1,8 +1,8 @@
 """Predict how much faster a drafter makes its target, from an evaluation's acceptance lengths.
 
 `servings.py` says which engines and hardware it is for, and `server_model.py` holds the arithmetic. That takes the time
-of each pass from `roofline.py`, which estimates it, or from `timing.py`, which measures it. `summary.py` gathers the
-results into a `Speedup`.
+of each pass from `roofline.py`, which estimates it, or from `timing.py`, which measures it. `calibration.py` scales
+the estimate to a saved A/B test. `summary.py` gathers the results into a `Speedup`.
 """
 
 from transformers import PreTrainedModel
@@ -13,6 +13,7 @@ from drafthead.configs.engines.registry import DEFAULT_ENGINE
 from drafthead.configs.sections.export import ExportSettings
 from drafthead.data.states_server.remote_target import AnyTarget, require_loaded
 from drafthead.eval.result import Evaluation
+from drafthead.eval.speedup.calibration import Calibrated, Calibration
 from drafthead.eval.speedup.roofline import Roofline
 from drafthead.eval.speedup.server_model import AverageRequest, DraftPasses, ServerModel
 from drafthead.eval.speedup.servings import Servings
@@ -52,8 +53,12 @@ def with_predictions(
     accelerator: Hardware | None = None,
     concurrency: int = 1,
     export: ExportSettings | None = None,
+    calibration: Calibration | None = None,
 ) -> Evaluation:
-    """Return the evaluation with the `speedup` that `predict` gives, and with a `speedup_by_engine` for the exports."""
+    """Return the evaluation with the `speedup` that `predict` gives, and with a `speedup_by_engine` for the exports.
+
+    A `calibration` is taken to be of the verdict's engine, and so decides that engine's export too.
+    """
     servings = Servings.of(
         export or ExportSettings(), accelerator, drafter.config, target.identity, evaluation.generation
     )
@@ -63,6 +68,9 @@ def with_predictions(
     }
     if servings.for_verdict is None:
         speedup = _time_locally(evaluation, target, drafter, concurrency)
+    elif calibration:
+        speedup = _calibrated(evaluation, target, drafter, servings.for_verdict, concurrency, calibration)
+        by_engine[servings.for_verdict.engine.name] = speedup
     elif servings.for_verdict in servings.by_engine.values():
         speedup = by_engine[servings.for_verdict.engine.name]
     else:
@@ -87,6 +95,36 @@ def _estimate(
         target_size=target_size,
         drafter_size=drafter_size,
     )
+
+
+def _calibrated(
+    evaluation: Evaluation,
+    target: AnyTarget,
+    drafter: Drafter,
+    serving: Serving,
+    concurrency: int,
+    calibration: Calibration,
+) -> Speedup:
+    """Predict the speed-up on the servers of a saved test."""
+    calibration.require_load(concurrency)
+
+    def estimate(request: AverageRequest, network: Drafter) -> tuple[ServerModel, Size, Size]:
+        return estimated_server_model(
+            request, target.model, target.stored_quantization, network, serving, network.config.depth
+        )
+
+    request = AverageRequest.of(evaluation, target.max_positions)
+    estimated, target_size, drafter_size = estimate(request, drafter)
+    costs = Calibrated(estimated.costs, calibration.times, lambda tested: estimate(tested, calibration.drafter)[0])
+    speedup = summarize_speedup(
+        evaluation,
+        ServerModel(request, estimated.draft_passes, costs),
+        concurrency=concurrency,
+        serving=serving,
+        target_size=target_size,
+        drafter_size=drafter_size,
+    )
+    return speedup.model_copy(update={"calibrated": True})
 
 
 def estimated_server_model(

@@ -64,6 +64,16 @@ class ServerModel:
         self.costs = costs
         self._prefill = self._price_prefill()
 
+    @property
+    def prefill_seconds(self) -> float:
+        """The time in which the target reads the prompt of a lone request."""
+        return self._prefill.alone
+
+    def step_and_round_seconds(self, concurrency: int, scored: ScoredTree) -> tuple[float, float]:
+        """Return the time of a plain decoding step, and that of a round with this tree."""
+        step_seconds, (cost,) = self._price_rounds(concurrency, [scored])
+        return step_seconds, cost.total
+
     def chain_speedups(self, concurrency: int, chains: Sequence[ChainScore], ngram: NgramScore) -> SpeedupAtLoad:
         """Return the speed-ups of these chains, which are ordered by depth from 1, and that of n-gram lookup."""
         scored = [ScoredTree(Tree.chain(chain.depth), chain.acceptance_length) for chain in chains]
@@ -88,8 +98,8 @@ class ServerModel:
 
     def tree_speedup(self, concurrency: int, scored: ScoredTree) -> SpeedupFigures:
         """Return the speed-ups of one tree, per token and end to end."""
-        step_seconds, (cost,) = self._price_rounds(concurrency, [scored])
-        return self._figures(concurrency, step_seconds, cost.total / scored.acceptance_length)
+        step_seconds, round_seconds = self.step_and_round_seconds(concurrency, scored)
+        return self._figures(concurrency, step_seconds, round_seconds / scored.acceptance_length)
 
     def per_token_speedups(self, concurrency: int, trees: Sequence[ScoredTree]) -> list[float]:
         """Return the speed-up per token of each tree. They are priced together, so that they compare fairly."""

@@ -104,6 +104,7 @@ class Speedup(BaseModel, frozen=True):
     accelerator: AcceleratorChoice | None = None  # None if it was timed, or is the engine's usual hardware
     engine: str | None  # None if drafthead's own decoder was timed
     estimated: bool  # False if it was timed
+    calibrated: bool = False  # the estimate was scaled to a saved A/B test
     error: float  # the share by which the true speed-up per token may be lower or higher
     concurrency: int  # at which the depth and the tree are chosen
     best_depth: int
@@ -134,6 +135,8 @@ class Speedup(BaseModel, frozen=True):
     @property
     def hardware_label(self) -> str:
         """The hardware and the kind of prediction, in words: "one H100 (an estimate)"."""
+        if self.calibrated:
+            return f"{self.device} (calibrated by `bench`)"
         kind = "an estimate" if self.estimated else "drafthead's own decoder, timed"
         return f"{self.device} ({kind})"
 
