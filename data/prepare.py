@@ -18,7 +18,8 @@ from drafthead.data.hidden_states.source import HiddenStateSource
 from drafthead.data.output_dir import prepare_output_dir
 from drafthead.data.reader import read_conversations
 from drafthead.data.regenerate.jobs import ShardJob, write_shards
-from drafthead.data.regenerate.magpie import write_prompts
+from drafthead.data.regenerate.magpie import Magpie
+from drafthead.data.regenerate.own_prompts import write_prompts
 from drafthead.data.shards import Counts, DataFolder, write_prompts_file
 from drafthead.data.skipped import Skipped
 from drafthead.data.splits.duplicates import TextTable
@@ -201,13 +202,13 @@ def _generate_prompts(context: RunContext, progress: Progress) -> list[Conversat
     num_train = settings.max_samples or SELF_WRITTEN_SAMPLES
     # With its ancestors' seed, the target would write their prompts again, and leave none to validate on.
     seed_offset = 0 if selection.ancestors.is_empty else int(selection.ancestors.fingerprint, 16)
+    magpie = Magpie(
+        context.whole_target(), context.chat, settings.changed(seed=settings.seed + seed_offset), context.reply_store()
+    )
     prompts = write_prompts(
-        context.whole_target(),
-        context.chat,
+        magpie,
         seeds=selection.pool.read(selection.usable),
         count=num_train + measured_count(settings.validation_samples, num_train),
-        settings=settings.changed(seed=settings.seed + seed_offset),
-        store=context.reply_store(),
         progress=progress,
     )
     is_evaluated = selection.splitter.asks_evaluation_prompt(Pool.of_conversations(prompts, settings))

@@ -1,16 +1,16 @@
-"""With no dataset, the target writes its own prompts by continuing an open user turn (the Magpie method).
+"""The target writes prompts and passages by continuing an open user turn (the Magpie method).
 
-Left alone it begins nearly all of them alike, so each starts from the first words of a shipped seed prompt.
+Left alone it begins nearly all of them alike, so each starts from the first words of a shipped text.
 """
 
 import random
 import re
-from collections.abc import Iterator, Sequence
-from itertools import count as count_from
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import count
 
 from drafthead.configs.sections.data import DataSettings
 from drafthead.configs.sections.target import GenerationSettings
-from drafthead.data.chat.conversation import Conversation
 from drafthead.data.chat.tokenization import Chat
 from drafthead.data.regenerate.journal import LOADED, TARGET_AUTHOR
 from drafthead.data.regenerate.journaled import JournaledGenerator
@@ -18,95 +18,88 @@ from drafthead.data.regenerate.local import LocalGenerator, Reply, Request
 from drafthead.data.regenerate.server import ServerGenerator
 from drafthead.data.regenerate.store import Conditions, ReplyStore
 from drafthead.data.states_server.remote_target import AnyTarget, generator_of
-from drafthead.progress import Progress
 
-# Prompts need variety, however the replies will be served.
+# These texts need variety, however the replies will be served.
 SAMPLING = GenerationSettings(temperature=0.8, top_k=50)
 MAX_PROMPT_TOKENS = 48
+MAX_PASSAGE_TOKENS = 160
+MIN_PASSAGE_WORDS = 30
 OPENING_WORD_COUNTS = range(2, 8)
-SEED_EVERY = 4  # one prompt in so many is a seed prompt as it is, while those last
-USABLE_SHARE = 0.8  # of the attempts, roughly, give a prompt. The others come out unfinished or alike
-SPARE_ATTEMPTS = 4  # so that the last batch rarely falls short
+PASSAGE_REQUEST = "Summarise this long article.\n\n"  # stands before a passage, so that the target writes one
+_SENTENCE_END = re.compile(r"(?<=[a-z][.?!]) (?=[A-Z])")
 
 
-def write_prompts(
-    target: AnyTarget,
-    chat: Chat,
-    seeds: Sequence[Conversation],
-    *,
-    count: int,
-    settings: DataSettings,
-    store: ReplyStore,
-    progress: Progress,
-) -> list[Conversation]:
-    """Return up to `count` distinct prompts: some of the seeds, and the target's own.
+@dataclass(frozen=True)
+class Magpie:
+    """Writes texts as they are asked for. Which come, and in what order, depends on the seed and not on the batches."""
 
-    A larger `count` gives the same prompts and then more, and finds in the `store` all that was written before.
-    """
-    unused_seeds = random.Random(settings.seed).sample(seeds, len(seeds))
-    prompts: dict[int, Conversation] = {}
-    with progress.task("Writing prompts", count) as advance:
+    target: AnyTarget
+    chat: Chat
+    settings: DataSettings
+    store: ReplyStore  # which keeps all that is written, so that a larger run writes only the rest
 
-        def add(prompt: Conversation) -> None:
-            if len(prompts) < count and prompt.key not in prompts:
-                prompts[prompt.key] = prompt
-                advance(1, "")
+    def prompts(self, examples: Iterable[str], num_wanted: Callable[[], int]) -> Iterator[str]:
+        """Yield distinct prompts that begin like the examples. `num_wanted` says how many to attempt next."""
+        return self._texts("", _openings(examples), MAX_PROMPT_TOKENS, num_wanted)
 
-        def add_due_seeds() -> None:
-            while unused_seeds and len(prompts) % SEED_EVERY == 0 and len(prompts) < count:
-                add(unused_seeds.pop())
+    def passages(self, examples: Sequence[str]) -> Iterator[str]:
+        """Yield distinct passages that begin like a sentence of the examples."""
+        sentences = [sentence for example in examples for sentence in _SENTENCE_END.split(example)]
+        texts = self._texts(PASSAGE_REQUEST, _openings(sentences), MAX_PASSAGE_TOKENS, lambda: len(examples))
+        # A short text takes the next one in, so that nothing is written in vain.
+        passage = ""
+        for text in texts:
+            passage = f"{passage} {text}".strip()
+            if len(passage.split()) >= MIN_PASSAGE_WORDS:
+                yield passage
+                passage = ""
 
-        add_due_seeds()
-        for openings, seed in _rounds(seeds, settings.seed):
-            generator = _journaling_generator(target, store, seed, settings.batch_size)
-            num_before = len(prompts)
-            while openings and len(prompts) < count:
-                num_attempts = min(settings.batch_size, int((count - len(prompts)) / USABLE_SHARE) + SPARE_ATTEMPTS)
-                for prompt in _attempts(generator, chat, openings[:num_attempts]):
-                    add(prompt)
-                    add_due_seeds()
-                del openings[:num_attempts]
-            if len(prompts) in (count, num_before):
-                break
-        for seed_prompt in unused_seeds:  # if the target has nothing more to ask
-            add(seed_prompt)
-    return list(prompts.values())
+    def _texts(
+        self, before: str, openings: Sequence[str], max_tokens: int, num_wanted: Callable[[], int]
+    ) -> Iterator[str]:
+        """Continue all openings in one round after another, until a whole round brings nothing new."""
+        seen: set[str] = set()
+        for round_index in count():
+            rng = random.Random(f"{self.settings.seed} {round_index}")
+            waiting = rng.sample(openings, len(openings))
+            generator = self._generator(seed=rng.getrandbits(32))
+            num_before = len(seen)
+            while waiting:
+                batch = waiting[: min(self.settings.batch_size, num_wanted())]
+                del waiting[: len(batch)]
+                for text in self._attempts(generator, before, batch, max_tokens):
+                    if text not in seen:
+                        seen.add(text)
+                        yield text
+            if len(seen) == num_before:
+                return
 
+    def _attempts(
+        self, generator: JournaledGenerator | ServerGenerator, before: str, openings: Sequence[str], max_tokens: int
+    ) -> Iterator[str]:
+        """Have the target continue these openings, and yield in their order those that it made a text of."""
+        prompts = [self.chat.user_opening(before + opening) for opening in openings]
+        requests = [
+            Request(prompt, max(1, min(max_tokens, self.settings.max_length - len(prompt)))) for prompt in prompts
+        ]
+        for opening, request, reply in zip(openings, requests, generator.write(requests), strict=True):
+            continuation = _continuation(request, reply, self.chat)
+            if continuation.strip():
+                yield (opening + continuation).strip()
 
-def _rounds(seeds: Sequence[Conversation], seed: int) -> Iterator[tuple[list[str], int]]:
-    """Yield without end all openings in a new order, with the seed of the replies that continue them."""
-    openings = _openings(seeds)
-    for number in count_from():
-        rng = random.Random(f"{seed} {number}")
-        yield rng.sample(openings, len(openings)), rng.getrandbits(32)
-
-
-def _attempts(
-    generator: JournaledGenerator | ServerGenerator, chat: Chat, openings: Sequence[str]
-) -> Iterator[Conversation]:
-    """Have the target continue these openings, and yield in their order those that it made a prompt of."""
-    requests = [Request(chat.user_opening(opening), MAX_PROMPT_TOKENS) for opening in openings]
-    for opening, request, reply in zip(openings, requests, generator.write(requests), strict=True):
-        continuation = _continuation(request, reply, chat)
-        if continuation.strip():
-            yield Conversation.of_prompt((opening + continuation).strip())
-
-
-def _journaling_generator(
-    target: AnyTarget, store: ReplyStore, seed: int, batch_size: int
-) -> JournaledGenerator | ServerGenerator:
-    generator = generator_of(target, SAMPLING, seed=seed, batch_size=batch_size)
-    if isinstance(generator, LocalGenerator):
-        conditions = Conditions(TARGET_AUTHOR, SAMPLING, seed, target.stop_tokens)
-        return JournaledGenerator(generator, store.journal(conditions, LOADED))
-    return generator.generator(store, TARGET_AUTHOR)
+    def _generator(self, seed: int) -> JournaledGenerator | ServerGenerator:
+        generator = generator_of(self.target, SAMPLING, seed=seed, batch_size=self.settings.batch_size)
+        if isinstance(generator, LocalGenerator):
+            conditions = Conditions(TARGET_AUTHOR, SAMPLING, seed, self.target.stop_tokens)
+            return JournaledGenerator(generator, self.store.journal(conditions, LOADED))
+        return generator.generator(self.store, TARGET_AUTHOR)
 
 
-def _openings(seeds: Sequence[Conversation]) -> list[str]:
-    """Return the distinct runs of first words of the seed prompts."""
+def _openings(texts: Iterable[str]) -> list[str]:
+    """Return the distinct runs of first words of these texts."""
     openings: set[str] = set()
-    for seed in seeds:
-        words = seed.opening[-1].content.split()
+    for text in texts:
+        words = text.split()
         openings.update(" ".join(words[:num_words]) for num_words in OPENING_WORD_COUNTS)
     return sorted(openings)
 
