@@ -3,7 +3,7 @@
 from typing import Literal
 
 from drafthead.configs.sections.base import SMALL_WIDTH, Count, Natural, Positive
-from drafthead.configs.sections.method import RopeSettings
+from drafthead.configs.sections.method import MethodSettings
 from drafthead.configs.target_facts import default_taps
 
 PUBLISHED_LAYERS = 5
@@ -11,13 +11,16 @@ SMALL_TARGET_LAYERS = 2
 PUBLISHED_RANK = 256
 
 
-class BlockSettings(RopeSettings):
+class BlockSettings(MethodSettings):
     """The recipe keys that all block drafters take."""
 
     training_keys = ("anchors", "depth_weighting", "decay_length")
 
     layers: Count | None = None
     """The number of layers of a [block drafter](block-drafters.md). Default: 2 for a small target, else 5."""
+    plain_rope: bool | None = None
+    """Gives a block drafter the base of the target's RoPE without its scaling, which llama.cpp may lack.
+    Default: the target's RoPE."""
     window: Count | None = None
     """A block drafter's slot sees only what lies fewer than this many positions from it. Default: it sees all."""
     causal: bool = False

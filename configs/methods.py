@@ -12,7 +12,7 @@ from pydantic import AfterValidator, BeforeValidator
 
 from drafthead.configs.block_settings import BlockSettings, DFlash2Settings, DFlashSettings, DSparkSettings
 from drafthead.configs.sections.base import as_list, ascending
-from drafthead.configs.sections.method import MethodSettings, RopeSettings
+from drafthead.configs.sections.method import MethodSettings
 from drafthead.errors import InputError
 
 if TYPE_CHECKING:
@@ -70,7 +70,7 @@ METHOD_KEYS = (
 )
 
 
-class Eagle3Settings(RopeSettings):
+class Eagle3Settings(MethodSettings):
     """The recipe keys of EAGLE-3."""
 
     norms: Annotated[list[Norm], BeforeValidator(as_list), AfterValidator(ascending)] = []

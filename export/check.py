@@ -29,7 +29,7 @@ from drafthead.models.drafters.block_config import BlockConfig
 from drafthead.models.drafters.checkpoint import CONFIG
 from drafthead.models.drafters.config import DrafterConfig
 from drafthead.models.drafters.draft_model import DraftModelConfig
-from drafthead.models.drafters.eagle_config import EagleConfig, layer_like, llama_rope
+from drafthead.models.drafters.eagle_config import LOOKUP_ROPE, EagleConfig, layer_like, llama_rope
 from drafthead.models.drafters.medusa import MedusaConfig
 from drafthead.models.drafters.registry import network_class
 from drafthead.models.target.files import TargetFiles
@@ -337,6 +337,6 @@ def _rope_findings(config: DrafterConfig, target: TargetFiles) -> Iterator[Findi
         return
     drafter_rope = llama_rope(rope_parameters(config.layer))
     target_rope = rope_parameters(layer_like(target.config.per_layer_config[0]))
-    if drafter_rope != target_rope:
+    if drafter_rope not in (target_rope, LOOKUP_ROPE):
         cure = "That is right only if it was trained so; if not, copy the target's settings."
         yield warning("rope", f"Its RoPE is {drafter_rope}, and the target's {target_rope}", cure)

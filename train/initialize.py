@@ -1,6 +1,7 @@
 """The drafter as it is before the first step: its first weights, and its draft vocabulary."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 from torch import Tensor
@@ -16,15 +17,19 @@ from drafthead.progress import Progress
 from drafthead.train.warm_start import continued_drafter
 
 SAMPLE_TOKENS = 8192  # of the data that a drafter sees to set its first weights
+FITTING_BATCH_TOKENS = 4096  # of the data that it is then fitted to, at once
 # A warm start's vocabulary should cover these shares of the reply tokens that a new one of its size would cover.
 MIN_COVERAGE = 0.75  # below this, the run is refused
 GOOD_COVERAGE = 0.95  # below this, the user is told
 
 
-def initial_drafter(recipe: Recipe, context: RunContext, dataset: PreparedDataset) -> tuple[Drafter, Tensor]:
+def initial_drafter(
+    recipe: Recipe, context: RunContext, dataset: PreparedDataset, *, fitting_budget: float = math.inf
+) -> tuple[Drafter, Tensor]:
     """Return the drafter to train, and the ids of the tokens that its loss covers.
 
-    The drafter proposes only those tokens, unless it uses the target's head. This seeds torch's global generator.
+    The drafter proposes only those tokens, unless it uses the target's head. Its first weights are fitted to at most
+    `fitting_budget` tokens. This seeds torch's global generator.
     """
     torch.manual_seed(recipe.train.seed)
     target = context.target.embed_head
@@ -51,7 +56,10 @@ def initial_drafter(recipe: Recipe, context: RunContext, dataset: PreparedDatase
     if start:
         drafter.prepare_warm_start(sample)
     else:
-        drafter.initialize(target.teacher.weight[loss_vocab].float() * target.teacher.scale, sample)
+        head = target.teacher.weight[loss_vocab].float() * target.teacher.scale
+        drafter.initialize(head, sample)
+        if num_tokens := min(drafter.fitting_tokens, fitting_budget):
+            drafter.fit(head, _random_batches(dataset, int(num_tokens)))
     return drafter, loss_vocab
 
 
@@ -92,6 +100,14 @@ def _random_batch(dataset: PreparedDataset, depth: int) -> Batch:
     order = torch.randperm(len(dataset)).tolist()
     indices = next(group_by_budget(order, dataset.lengths, SAMPLE_TOKENS))
     return dataset.batch(indices, depth)
+
+
+def _random_batches(dataset: PreparedDataset, num_tokens: int) -> Callable[[int], Iterator[Batch]]:
+    """Return a function that reads the same random documents each time, about so many tokens in all."""
+    order = torch.randperm(len(dataset)).tolist()
+    chosen = next(group_by_budget(order, dataset.lengths, num_tokens))
+    groups = list(group_by_budget(chosen, dataset.lengths, FITTING_BATCH_TOKENS))
+    return lambda depth: (dataset.batch(indices, depth) for indices in groups)
 
 
 def _reply_token_counts(documents: Iterable[Document], vocab_size: int) -> Tensor:

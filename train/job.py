@@ -7,6 +7,7 @@ from typing import Any
 
 from accelerate import Accelerator
 from accelerate.utils import GradientAccumulationPlugin
+from pydantic import BaseModel
 
 from drafthead.configs.loader import save_recipe
 from drafthead.configs.sections.train import DRIFT_LIMITS
@@ -20,6 +21,7 @@ from drafthead.data.splits.selection import with_dotted_keys
 from drafthead.models import ranks
 from drafthead.models.device import explaining_out_of_memory, process_state
 from drafthead.models.drafters.checkpoint import CONFIG, Record, TrainedDrafter, finished_settings, read_model
+from drafthead.models.drafters.registry import AnyDrafterConfig
 from drafthead.progress import SILENT, Progress
 from drafthead.run_dir import RunFolder, locked
 from drafthead.train import continuation
@@ -57,6 +59,12 @@ class _Action(Enum):
     RESUME = auto()  # it has checkpoints
     EXTEND = auto()  # it has checkpoints, and is now to be longer
     KEEP = auto()  # it is finished
+
+
+class _StoredShape(BaseModel):
+    """The part of a checkpoint's config that says how to build its network."""
+
+    drafter: AnyDrafterConfig
 
 
 def train(
@@ -121,7 +129,7 @@ def _train_in_folder(context: RunContext, force: bool, progress: Progress, track
         progress.note(f"Keeping the finished drafter in {run.drafter}.")
         drafter = TrainedDrafter.load(run.drafter)
     else:
-        drafter = fit(context, data, checkpoints, tracking, progress)
+        drafter = fit(_with_shape_of(checkpoints, context), data, checkpoints, tracking, progress)
     record = updated_record(drafter.record, context, data)
     ranks.wait()
 
@@ -132,6 +140,17 @@ def _train_in_folder(context: RunContext, force: bool, progress: Progress, track
             replace(drafter, record=record).save(run.drafter)
         tracking.log_drafter(drafter)
     ranks.wait()
+
+
+def _with_shape_of(checkpoints: Checkpoints, context: RunContext) -> RunContext:
+    """Return the context with the drafter's shape that the checkpoints have. A later release may choose another."""
+    if context.init_drafter or not checkpoints.saved():
+        return context
+    config_file = checkpoints.saved()[-1] / CONFIG
+    if config_file.exists():
+        return replace(context, drafter=read_model(_StoredShape, config_file).drafter)
+    target_layer = context.target.files.config.per_layer_config[0]
+    return replace(context, drafter=context.drafter.as_first_released(target_layer))
 
 
 def _choose_action(

@@ -17,6 +17,9 @@ from drafthead.train.sharded_tensors import sharded_like, whole
 ADAMW_BETAS = (0.9, 0.95)
 MUON_RATE = 3.0  # times AdamW's
 MUON_MOMENTUM = 0.95
+# The first gradients are soon out of date, so the momentum starts lower and rises over so many steps.
+FIRST_MUON_MOMENTUM = 0.8
+MOMENTUM_STEPS = 400
 NEWTON_SCHULZ_COEFFICIENTS = (3.4445, -4.7750, 2.0315)  # as published with Muon
 NEWTON_SCHULZ_ITERATIONS = 5
 
@@ -42,7 +45,12 @@ class Optimizer(torch.optim.AdamW):
         muon_weights = _hidden_matrices(drafter) if settings.optimizer == "muon" else set()
         # Checkpoints know a parameter by its index, so the order of the groups must stay.
         groups = [
-            _group([weight for weight in weights if weight in muon_weights], muon=True, relative_rate=MUON_RATE),
+            _group(
+                [weight for weight in weights if weight in muon_weights],
+                muon=True,
+                relative_rate=MUON_RATE,
+                momentum=MUON_MOMENTUM,
+            ),
             _group([weight for weight in weights if weight not in muon_weights and weight.ndim > 1]),
             _group([weight for weight in weights if weight.ndim <= 1], weight_decay=0.0),
         ]
@@ -59,10 +67,12 @@ class Optimizer(torch.optim.AdamW):
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         for group in self.param_groups:
             if group["muon"]:
-                self._step_muon(group["params"], rate=group["lr"], weight_decay=group["weight_decay"])
+                self._step_muon(
+                    group["params"], rate=group["lr"], weight_decay=group["weight_decay"], momentum=group["momentum"]
+                )
         super().step()
 
-    def _step_muon(self, weights: list[Tensor], rate: float, weight_decay: float) -> None:
+    def _step_muon(self, weights: list[Tensor], rate: float, weight_decay: float, momentum: float) -> None:
         """Update these matrices by Muon, and clear their gradients so that AdamW passes them over.
 
         Orthogonalizing is nearly all the work, so each rank does it only for its own matrices, and sends the others
@@ -77,10 +87,10 @@ class Optimizer(torch.optim.AdamW):
                 state["momentum"] = torch.zeros_like(weight)
                 # AdamW expects a step count in every state that it loads.
                 state["step"] = torch.zeros((), device=weight.device)
-            state["momentum"].lerp_(weight.grad, 1 - MUON_MOMENTUM)
+            state["momentum"].lerp_(weight.grad, 1 - momentum)
             is_owner = owner == ranks.index()
             if is_owner or isinstance(weight, DTensor):  # every rank must join the gather of a sharded matrix
-                direction = whole(weight.grad.lerp_(state["momentum"], MUON_MOMENTUM).to(self.muon_dtype))
+                direction = whole(weight.grad.lerp_(state["momentum"], momentum).to(self.muon_dtype))
                 if is_owner:
                     local_directions[weight] = direction
             weight.grad = None
@@ -104,6 +114,14 @@ def set_learning_rate(optimizer: torch.optim.Optimizer, rate: float) -> None:
     """Set the rate of each parameter group of an `Optimizer`, which Accelerate may have wrapped."""
     for group in optimizer.param_groups:
         group["lr"] = rate * group["relative_rate"]
+
+
+def set_momentum(optimizer: torch.optim.Optimizer, step: int) -> None:
+    """Set Muon's momentum for this step of a training."""
+    risen = min(1, step / MOMENTUM_STEPS)
+    for group in optimizer.param_groups:
+        if group["muon"]:
+            group["momentum"] = FIRST_MUON_MOMENTUM + risen * (MUON_MOMENTUM - FIRST_MUON_MOMENTUM)
 
 
 def _group(weights: Sequence[Tensor], **options: float) -> dict[str, Any]:

@@ -27,7 +27,7 @@ from drafthead.train.dataloader import loaded_ahead, training_batches, with_nois
 from drafthead.train.initialize import initial_drafter
 from drafthead.train.joint import JointTarget
 from drafthead.train.loss import Objective
-from drafthead.train.optimizer import Optimizer, set_learning_rate
+from drafthead.train.optimizer import Optimizer, set_learning_rate, set_momentum
 from drafthead.train.record import Recorder, Score
 from drafthead.train.sampler import micro_batch_tokens, plan_steps, split_into_micro_batches
 from drafthead.train.schedule import Schedule
@@ -89,7 +89,9 @@ class Trainer:
         self.recorder = Recorder(context, data, self.steps)
         self._latest_score = Score(step=0)
 
-        self.drafter, loss_vocab = initial_drafter(recipe, context, data.train)
+        # A checkpoint would replace the fitted weights, and a short training is not worth a longer fit.
+        fitting_budget = 0 if checkpoints.saved() else sum(map(self._count_tokens, self.steps))
+        self.drafter, loss_vocab = initial_drafter(recipe, context, data.train, fitting_budget=fitting_budget)
         self._drafter_lora = add_lora(self.drafter.lora_model(), self.settings.lora) if self.settings.lora else None
         self.target = JointTarget(data, recipe) if self.settings.joint else TrainingTarget(data)
         self.objective = Objective(
@@ -269,6 +271,7 @@ class Trainer:
         gradient_norm = whole(self.accelerator.clip_grad_norm_(self.objective.parameters(), self.settings.clip))
         rate = self.schedule.learning_rate(self.position.step)
         set_learning_rate(self.optimizer, rate)
+        set_momentum(self.optimizer, self.position.step)
         self.optimizer.step()
         self.optimizer.zero_grad()
 

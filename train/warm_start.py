@@ -21,8 +21,8 @@ from drafthead.export.opening import open_drafter
 from drafthead.files import user_path
 from drafthead.models.drafters.base import Drafter
 from drafthead.models.drafters.checkpoint import TrainedDrafter
-from drafthead.models.drafters.induction_init import ridge_regression
 from drafthead.models.drafters.registry import build
+from drafthead.models.drafters.regression import ridge_regression
 from drafthead.models.files.hub import Repository
 from drafthead.models.target import lora
 from drafthead.models.target.embed_head import TargetEmbedHead

@@ -89,7 +89,6 @@ class DrafterShape(NamedTuple):
     heads: AttentionHeads | None = None  # of the drafter's own attention, if it has any and they are known
     window: int | None = None  # that attention's sliding window
     layer: Mapping[str, Any] = {}  # the keys of a Llama config, for a drafter that is one decoder layer
-    plain_rope: bool = False  # that layer is not made yet, and will not have its target's scaling of RoPE
     other_embedding: bool = False  # its own embedding is known not to be a copy of the target's
 
 

@@ -34,11 +34,6 @@ def _with_servable_defaults(
     if problem is None:
         return recipe, None
 
-    if _rope_is_open(recipe):
-        candidate = recipe.with_value("drafter.plain_rope", True)
-        if _strictest_refusal(candidate, target, shape) is None:
-            return candidate, f"{problem.cause}, so drafter.plain_rope is true."
-
     method_is_open = not recipe.is_given("drafter.method") and shape == DrafterShape()
     if method_is_open:
         for method in _methods_from_scratch():
@@ -57,8 +52,6 @@ def planned_serving(recipe: Recipe, engine: str, target: TargetFacts | None, sha
     if target and shape.heads is None and recipe.drafter.spec.has_llama_layer and not recipe.drafter.init:
         target_heads = AttentionHeads(target.num_heads, target.num_kv_heads or target.num_heads)
         shape = shape._replace(heads=llama_layer_heads(target.hidden_size, target_heads))
-    if getattr(recipe.drafter.method_settings, "plain_rope", None):
-        shape = shape._replace(plain_rope=True)
     target_samples = recipe.generation.temperature > 0
     return recipe.export.on(recipe.eval.accelerator).serving(
         engine,
@@ -68,12 +61,6 @@ def planned_serving(recipe: Recipe, engine: str, target: TargetFacts | None, sha
         target_samples=target_samples,
         drafting=Drafting(sampled=target_samples and recipe.eval.drafts == "sampled"),
     )
-
-
-def _rope_is_open(recipe: Recipe) -> bool:
-    """Return whether the recipe trains a new drafter whose method could have plain RoPE, and says nothing of that."""
-    drafter = recipe.drafter
-    return "plain_rope" in drafter.spec.settings.model_fields and not (drafter.init or drafter.is_given("plain_rope"))
 
 
 def _strictest_refusal(recipe: Recipe, target: TargetFacts | None, shape: DrafterShape) -> InputError | None:

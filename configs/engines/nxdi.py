@@ -213,16 +213,10 @@ class NxdiSpec(EngineSpec):
 
 
 def plugin_layer_obstacles(serving: Serving) -> Iterator[Obstacle]:
-    """Yield what generation 3 lacks of the drafter's layer. One that is not trained yet will have its target's RoPE."""
+    """Yield what generation 3 lacks of a trained drafter's layer. It has all that a new one needs."""
     layer = serving.shape.layer
-    rope_type = serving.target.rope_type if serving.target and not serving.shape.plain_rope else None
-    if layer:
-        rope_type = layer["rope_parameters"]["rope_type"]
-    if rope_type not in (None, *_PLUGIN_ROPE):
-        yield Obstacle(
-            f"has no {rope_type} RoPE for an eagle3 drafter, which takes its RoPE from its target",
-            "Train a drafter with drafter.plain_rope=true, and with drafter.init unset.",
-        )
+    if layer and (rope_type := layer["rope_parameters"]["rope_type"]) not in _PLUGIN_ROPE:
+        yield Obstacle(f"has no {rope_type} RoPE for an eagle3 drafter", "Train a drafter with drafter.init unset.")
     if layer and layer["hidden_act"] != "silu":
         yield Obstacle(
             f"has only silu for an eagle3 drafter, and this one has {layer['hidden_act']}",

@@ -28,10 +28,3 @@ class MethodSettings(Section):
     def traits(self) -> tuple[str, ...]:
         """All that an engine must support of these settings: the switches, and what other fields of the config hold."""
         return self.switches
-
-
-class RopeSettings(MethodSettings):
-    """The key of a method whose layers need not have the target's RoPE."""
-
-    plain_rope: bool | None = None
-    """Gives `eagle3` or a block drafter RoPE without the target's scaling. Default: only if an engine needs that."""

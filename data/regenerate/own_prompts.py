@@ -48,6 +48,14 @@ def write_prompts(magpie: Magpie, seeds: Sequence[Conversation], count: int, pro
     return list(prompts.values())
 
 
+def example_prompts(seeds: Sequence[Conversation]) -> list[Conversation]:
+    """Return conversations as long as those of `write_prompts`, without a target. Seeds stand for what it writes."""
+    templates = PromptTemplates(seed=0, new_passages=iter(()))
+    num_templates = TURNS.count("template")
+    num_filled = len(seeds) * num_templates // (len(TURNS) - num_templates)
+    return [*seeds, *(templates.conversation() for _ in range(num_filled))]
+
+
 def _fits(conversation: Conversation, magpie: Magpie) -> bool:
     """Return whether a sample has room for the conversation and its replies. The last needs at most half of it."""
     settings = magpie.settings

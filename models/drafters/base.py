@@ -13,7 +13,7 @@ Depths are counted from 1 in prose. A `depth_index` is a depth minus 1, the inde
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
@@ -119,6 +119,14 @@ class Drafter(nn.Module, ABC):
 
     def initialize(self, head: Tensor, sample: Batch) -> None:
         """Set new weights for training, from the target's head rows [draft vocabulary, hidden] and some data."""
+
+    @property
+    def fitting_tokens(self) -> int:
+        """How many tokens of the training data `fit` can use, or 0 if it does nothing."""
+        return 0
+
+    def fit(self, head: Tensor, batches: Callable[[int], Iterator[Batch]]) -> None:
+        """Improve the weights of `initialize` without gradient steps. `batches(depth)` is one pass over a sample."""
 
     def prepare_warm_start(self, sample: Batch) -> None:
         """Get trained weights ready for more training on such data, without changing what they compute."""
@@ -373,6 +381,10 @@ class Drafter(nn.Module, ABC):
         if layers is None:
             return 0
         return 3 * attention_flops(self.config.hidden_size, layers.num_hidden_layers, text)
+
+    def fitting_bytes(self, num_rows: int) -> float:
+        """Return the most memory that `fit` takes, with batches of so many rows."""
+        return 0
 
     def activation_bytes(self, load: ActivationLoad) -> float:
         """Return what autograd keeps of one `unroll`, beside the states that it returns."""

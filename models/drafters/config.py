@@ -95,6 +95,10 @@ class DrafterConfig(BaseModel, frozen=True, extra="forbid"):
             settings[name] = getattr(self, name)
         return settings
 
+    def as_first_released(self, target: PreTrainedConfig) -> Self:
+        """Return the shape that the first release gave this drafter, whose checkpoints do not record theirs."""
+        return self
+
     def continued(self, settings: DrafterSettings) -> Self:
         """Return the config with which a warm start goes on: this one, with the recipe's depth and training keys."""
         keys = ("depth", *self.spec.settings.training_keys)

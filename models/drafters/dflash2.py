@@ -24,7 +24,7 @@ from drafthead.models.drafters.block_attention import BlockAttention
 from drafthead.models.drafters.block_config import BlockConfig
 from drafthead.models.drafters.block_layer import BlockInputs, BlockLayer
 from drafthead.models.drafters.dflash import DFlash
-from drafthead.models.drafters.induction_init import token_codes
+from drafthead.models.drafters.token_codes import token_codes
 
 CONV_GROUP_SIZE = 16
 SELECTOR_WEIGHT = 1.0

@@ -19,7 +19,7 @@ from drafthead.models.decoding.tree import Tree
 from drafthead.models.drafters.base import AuxLoss, LogitBias, Predictions, SideStep
 from drafthead.models.drafters.block_config import BlockConfig
 from drafthead.models.drafters.dflash import DFlash
-from drafthead.models.drafters.induction_init import token_codes
+from drafthead.models.drafters.token_codes import token_codes
 
 CONFIDENCE_WEIGHT = 1.0
 # The learning rates of the Markov head's two tables, as multiples of train.learning_rate.

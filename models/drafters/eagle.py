@@ -12,7 +12,7 @@ from drafthead.models.batch import Batch, Features
 from drafthead.models.drafters.base import AuxLoss, Predictions
 from drafthead.models.drafters.eagle_base import EagleBase
 from drafthead.models.drafters.eagle_config import EagleConfig
-from drafthead.models.drafters.induction_init import ridge_regression
+from drafthead.models.drafters.regression import ridge_regression
 
 
 class Eagle(EagleBase):

@@ -1,5 +1,6 @@
 """EAGLE-3: the layer reads the next token beside three fused taps of the target, and has a head of its own."""
 
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -12,8 +13,8 @@ from drafthead.models.batch import Batch, Features
 from drafthead.models.costs.sizes import multiplied_weights
 from drafthead.models.costs.text import Text
 from drafthead.models.drafters.eagle_base import EagleBase
-from drafthead.models.drafters.eagle_config import EagleConfig, with_plain_rope
-from drafthead.models.drafters.induction_init import wire_induction_heads
+from drafthead.models.drafters.eagle_config import EagleConfig, lookup_layer
+from drafthead.models.drafters.linear_init import fit_linearly, peak_bytes, sample_tokens
 
 
 class Eagle3(EagleBase):
@@ -36,28 +37,35 @@ class Eagle3(EagleBase):
     @classmethod
     def architecture(cls, settings: DrafterSettings, target: PreTrainedConfig) -> dict[str, Any]:
         fields = super().architecture(settings, target)
-        fields["taps"] = default_taps(target.num_hidden_layers)
-        if settings.value("plain_rope"):
-            fields |= {"layer": with_plain_rope(fields["layer"]), "plain_rope": True}
-        return fields
+        return fields | {"taps": default_taps(target.num_hidden_layers), "layer": lookup_layer(target)}
 
     @torch.no_grad()
     def initialize(self, head: Tensor, sample: Batch) -> None:
         self.head(0).copy_(head)
-        fc_inputs = self._fc_inputs(sample)
-        self._balance(fc_inputs)
-        # These start small, so that what is learnt soon outweighs them.
-        self.fc.weight.mul_(0.3)
+        self._balance(self._fc_inputs(sample))
+        # These start small, so that what is fitted or learnt outweighs them.
+        self.self_attn.o_proj.weight.mul_(0.1)
         self.mlp.down_proj.weight.mul_(0.1)
-        hidden = self._fuse(fc_inputs)
-        wire_induction_heads(
-            self.self_attn,
-            vocabulary=self._token_input(self.vocabulary),
-            head=head,
-            tokens=self._token_input(sample.tokens[sample.anchors]),
-            states=self.hidden_norm(hidden),
-            state_length=float(hidden.norm(dim=1).mean()),
-        )
+
+    @property
+    def fitting_tokens(self) -> int:
+        return sample_tokens(self)
+
+    @torch.no_grad()
+    def fit(self, head: Tensor, batches: Callable[[int], Iterator[Batch]]) -> None:
+        fit_linearly(self, head, batches)
+
+    def fitting_bytes(self, num_rows: int) -> float:
+        return peak_bytes(self, num_rows)
+
+    def fc_input(self, features: Features) -> Tensor:
+        """Return what `fc` reads of these rows."""
+        return self._scaled(self._normed_taps(features))
+
+    def normed_embedding(self, tokens: Tensor) -> Tensor:
+        """Return what attention reads of these tokens."""
+        normed: Tensor = self.input_layernorm(self.embedding[tokens].float())
+        return normed
 
     def head(self, depth_index: int) -> Tensor:
         return self.target_head if self.lm_head is None else self.lm_head.weight
@@ -101,5 +109,4 @@ class Eagle3(EagleBase):
         return states, hidden
 
     def _token_input(self, tokens: Tensor) -> Tensor:
-        normed: Tensor = self.input_layernorm(self.embedding[tokens].float())
-        return normed
+        return self.normed_embedding(tokens)

@@ -1,14 +1,14 @@
 """The shape of an EAGLE-1 or EAGLE-3 drafter, and the Llama layer that suits a target."""
 
 import copy
-from typing import Any, ClassVar, get_args
+from typing import Any, ClassVar, Self, get_args
 
 from transformers import LlamaConfig, PreTrainedConfig
 
 from drafthead.configs.engines.base import DrafterShape
 from drafthead.configs.engines.parallelism import AttentionHeads, llama_layer_heads
 from drafthead.configs.methods import Norm
-from drafthead.configs.sections.base import Count
+from drafthead.configs.sections.base import SMALL_WIDTH, Count
 from drafthead.models.decoding.kv_cache import key_value_shape
 from drafthead.models.drafters.config import DrafterConfig
 
@@ -22,6 +22,8 @@ _LLAMA_ROPE_KEYS = (
 )
 _LARGEST_HEAD = 256  # that FlashAttention takes
 _USUAL_HEAD = 128
+# With this base, a quarter of a head's dimensions tell positions, and the rest match tokens at any distance.
+LOOKUP_ROPE = {"rope_type": "default", "rope_theta": 1e16}
 
 
 class EagleConfig(DrafterConfig, frozen=True):
@@ -41,7 +43,6 @@ class EagleConfig(DrafterConfig, frozen=True):
     # several such layers, and only then is `num_hidden_layers` among the keys.
     layer: dict[str, Any]
     window: Count | None = None  # the sliding window of every layer
-    plain_rope: bool | None = None  # as its recipe had it; `layer` holds the outcome
 
     @property
     def num_layers(self) -> int:
@@ -62,6 +63,9 @@ class EagleConfig(DrafterConfig, frozen=True):
             traits.add("several_layers")
         heads = AttentionHeads(self.layer["num_attention_heads"], self.layer["num_key_value_heads"])
         return DrafterShape(traits, self.taps, heads=heads, window=self.window, layer=self.layer)
+
+    def as_first_released(self, target: PreTrainedConfig) -> Self:
+        return self.model_copy(update={"layer": layer_like(target)})
 
     def llama(self) -> LlamaConfig:
         """Return the transformers config of its decoder layers."""
@@ -87,6 +91,17 @@ def layer_like(target: PreTrainedConfig) -> dict[str, Any]:
         "max_position_embeddings": getattr(target, "max_position_embeddings", None) or 2**17,
         "rope_parameters": _rope_like(target),
     }
+
+
+def lookup_layer(target: PreTrainedConfig) -> dict[str, Any]:
+    """Return the settings of a layer like the target's, whose attention suits copying from the context."""
+    layer = layer_like(target) | {"rope_parameters": dict(LOOKUP_ROPE)}
+    # A small target's heads are too narrow to tell tokens apart. Beside layers of several kinds they stay as they
+    # are, as an engine then needs pages of one size for all caches.
+    has_one_kind = len(set(getattr(target, "layer_types", None) or ())) <= 1
+    if 2 * layer["head_dim"] == _USUAL_HEAD and target.hidden_size <= SMALL_WIDTH and has_one_kind:
+        layer["head_dim"] = _USUAL_HEAD
+    return layer
 
 
 def with_plain_rope(layer: dict[str, Any]) -> dict[str, Any]:

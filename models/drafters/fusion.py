@@ -38,9 +38,11 @@ class FusingDrafter(Drafter):
         """Return the inputs of `fc` at the anchors only, as the first token of a text has outsized features."""
 
     def _fuse(self, fc_inputs: list[Tensor]) -> Tensor:
-        scaled = [fc_input.float() * self.fc_scales[index] for index, fc_input in enumerate(fc_inputs)]
-        fused: Tensor = self.fc(torch.cat(scaled, dim=-1))
+        fused: Tensor = self.fc(self._scaled(fc_inputs))
         return fused.float()  # the residual stream stays float32 under autocast
+
+    def _scaled(self, fc_inputs: list[Tensor]) -> Tensor:
+        return torch.cat([fc_input.float() * self.fc_scales[index] for index, fc_input in enumerate(fc_inputs)], dim=-1)
 
     def _balance(self, fc_inputs: list[Tensor]) -> None:
         """Set the scales so that each of these inputs gets an RMS of 1."""

@@ -1,95 +1,166 @@
-"""Start an EAGLE layer's attention as induction heads: find the newest token earlier on, and propose what followed it.
+"""Start an EAGLE-3's attention as a lookup: find the newest two tokens earlier on, and draw what followed them.
 
 Replies repeat themselves and their prompts, and from random weights it takes much data to learn this. A row's input is
-[embedding of the next token, features of its own token]. Each token gets a short code. A query is the code of the
-newest token, a key is that of the row's own token as far as a linear fit can read it from the features, and a value is
-that of the token after it.
+[embedding of the next token, hidden state of its own token]. Each token has a short code. The first dimensions of the
+hidden state hold the codes of the row's own token and of the one before, as far as the taps tell them.
+
+A value is the code of the row's next token. The heads come in teams of three:
+
+- An *induction* head matches a query's (next token, own token) with a key's (own token, token before), in the
+  dimensions that RoPE hardly turns. So it draws the token that followed the match.
+- A *self* head draws the newest token, which has no other way into the layer. Its query and all keys are a constant in
+  the dimensions that RoPE turns fastest, which scores highest at the same position.
+- A *previous* head has that query turned back by one position. It takes out of the stream what the self head put in at
+  the depth before.
 """
 
 import math
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from drafthead.models.drafters.attention import Attention
 
-SHARPNESS = 1.5  # the scale of queries and keys
-GAIN = 2.0  # the length of a copied token, relative to the state that it is added to
-HEADS_PER_INDUCTION_HEAD = 3
-CODE_SAMPLE = 16384  # the most rows of an embedding that are held in float32 at once
+SLOW_SHARE = 3 / 4  # of a head's dimensions, which hardly turn under the layer's RoPE and so match at any distance
+MAX_HIDDEN_SHARE = 1 / 6  # of the hidden state, that holds codes
+INDUCTION_SHARPNESS = 3.9  # the standard deviation of the score of a key that does not match
+# The self head also matches the token, as not every embedding has a constant part.
+SELF_SHARPNESS = 2.0
+CONSTANT_SCORE = 9.0  # what each of the constant's dimensions adds to the score of the same position
+CONSTANT_TURN = 0.02  # the least radians per position of those dimensions
 
 
-@torch.no_grad()
-def wire_induction_heads(
-    attention: Attention, vocabulary: Tensor, head: Tensor, tokens: Tensor, states: Tensor, state_length: float
-) -> None:
-    """Turn some of the attention's heads into induction heads.
+class Team(NamedTuple):
+    """The query heads that draw the same part of a code."""
 
-    `vocabulary` and `head` are each draft token's embedding and head row. `tokens` and `states` are the embeddings and
-    the features of sample rows. All but `head` are normed as the layer norms them.
-    """
-    head_size = attention.head_size
-    hidden_size = head.shape[1]
-    # Views of the weights, head by head.
-    queries = attention.q_proj.weight.view(-1, head_size, 2 * hidden_size)
-    keys = attention.k_proj.weight.view(-1, head_size, 2 * hidden_size)
-    values = attention.v_proj.weight.view(-1, head_size, 2 * hidden_size)
-    outputs = attention.o_proj.weight.view(hidden_size, -1, head_size)
-    group_size = len(queries) // len(keys)
-
-    # The other heads start by attending to similar inputs nearby (mimetic initialisation). They start quiet, or they
-    # would drown the copy.
-    outputs.mul_(0.1)
-    keys.mul_(3**0.5)
-    queries.copy_(keys.repeat_interleave(group_size, 0))
-
-    key_heads = range(0, len(keys), math.ceil(HEADS_PER_INDUCTION_HEAD / group_size))
-    code_from_embedding = _token_encoder(vocabulary, len(key_heads) * head_size)
-    code_from_state = ridge_regression(states, tokens @ code_from_embedding.T, ridge=0.03)
-    head_directions = torch.nn.functional.normalize(head - head.mean(0), dim=1)
-    output_from_code = (
-        ridge_regression(vocabulary @ code_from_embedding.T, head_directions, ridge=0.03) * GAIN * state_length
-    )
-
-    # RoPE turns these dimensions slowest, so a match holds at any distance.
-    dimensions = torch.arange(head_size)
-    slow = dimensions[dimensions % (head_size // 2) >= head_size // 4]
-    for index, key_head in enumerate(key_heads):
-        query_head = key_head * group_size
-        code_part = slice(index, None, len(key_heads))
-        queries[query_head] = 0
-        queries[query_head : query_head + group_size, slow] = 0
-        queries[query_head, slow, :hidden_size] = code_from_embedding[code_part][: len(slow)] * SHARPNESS
-        keys[key_head, slow] = 0
-        keys[key_head, slow, hidden_size:] = code_from_state[code_part][: len(slow)] * SHARPNESS
-        values[key_head] = 0
-        values[key_head, :, :hidden_size] = code_from_embedding[code_part]
-        outputs[:, query_head] = output_from_code[:, code_part]
+    induction: int
+    self: int
+    previous: int
 
 
-def ridge_regression(inputs: Tensor, outputs: Tensor, ridge: float) -> Tensor:
-    """Return the weight [outputs, inputs] of the linear map between these rows, by ridge regression."""
-    moments = inputs.T @ inputs
-    moments.diagonal().add_(ridge * moments.diagonal().mean() + 1e-6)
-    # In float64, which not every device has, so that the result hardly depends on the number of threads.
-    weight: Tensor = torch.linalg.solve(moments.cpu().double(), (inputs.T @ outputs).cpu().double())
-    return weight.T.float().to(inputs.device)
+TEAM_SIZE = len(Team._fields)
 
 
-def token_codes(embedding: Tensor, code_size: int) -> Tensor:
-    """Return a short code [vocabulary, code size] for each token, so that similar tokens get similar codes."""
-    sample = embedding[:: math.ceil(len(embedding) / CODE_SAMPLE)].float()
-    encoder = _token_encoder(sample, code_size)
-    mean = sample.mean(0)
-    return torch.cat([(rows.float() - mean) @ encoder.T for rows in embedding.split(CODE_SAMPLE)])
+@dataclass(frozen=True)
+class Lookup:
+    """The heads and the dimensions that the lookup takes of one layer's attention."""
+
+    attention: Attention
+
+    @property
+    def hidden_size(self) -> int:
+        """The width of the hidden state, and of an embedding."""
+        return self.attention.o_proj.out_features
+
+    @property
+    def match_size(self) -> int:
+        """The dimensions of the hidden state that hold codes, which is also the width of a match. It is even."""
+        return 2 * int(min(SLOW_SHARE * self.attention.head_size, MAX_HIDDEN_SHARE * self.hidden_size) / 2)
+
+    @property
+    def earlier_size(self) -> int:
+        """How many of those are for the token before. The taps tell less of that than of a row's own."""
+        return self.match_size // 3
+
+    @property
+    def own_size(self) -> int:
+        """How many are for the row's own token."""
+        return self.match_size - self.earlier_size
+
+    @property
+    def teams(self) -> list[Team]:
+        """The teams. No two of them share a key-value head."""
+        num_heads = self.attention.q_proj.out_features // self.attention.head_size
+        stride = math.ceil(TEAM_SIZE / self._group_size) * self._group_size
+        return [Team(*range(first, first + TEAM_SIZE)) for first in range(0, num_heads - TEAM_SIZE + 1, stride)]
+
+    @property
+    def fits(self) -> bool:
+        """Whether the layer is large enough to hold a lookup."""
+        return bool(self.teams and self.earlier_size)
+
+    @property
+    def code_size(self) -> int:
+        """The width of a token's whole code, of which each team draws a part."""
+        return len(self.teams) * self.attention.head_size
+
+    @property
+    def drawn_size(self) -> int:
+        """The width of all that the teams draw."""
+        return TEAM_SIZE * self.code_size
+
+    def wire(self, encoder: Tensor, to_constant: Tensor, code_scale: float) -> None:
+        """Set the teams' queries, keys and values.
+
+        `encoder` [code size, hidden] gives a normed embedding's code, and `to_constant` [1, hidden] gives about 1 for
+        any. The codes in a normed hidden state are `code_scale` times as large.
+        """
+        attention = self.attention
+        head_size = attention.head_size
+        hidden_size = self.hidden_size
+        projections = (attention.q_proj, attention.k_proj, attention.v_proj)
+        queries, keys, values = (projection.weight.view(-1, head_size, 2 * hidden_size) for projection in projections)
+
+        # RoPE turns the dimensions i and i + half together, and the first ones fastest.
+        half = head_size // 2
+        num_fast = half - self.match_size // 2
+        turns = attention.rotary.inv_freq[:num_fast, None]
+        num_constant = int((turns > CONSTANT_TURN).sum())
+        middle = [*range(num_constant, num_fast), *range(half + num_constant, half + num_fast)]
+        slow = [*range(num_fast, half), *range(half + num_fast, head_size)]
+
+        constant = to_constant * math.sqrt(CONSTANT_SCORE * math.sqrt(head_size))
+        same_position = encoder.new_zeros(head_size, hidden_size)
+        same_position[:num_constant] = constant
+        same_position[middle] = encoder[: len(middle)] * _scale(SELF_SHARPNESS, len(middle), head_size)
+        position_before = torch.zeros_like(same_position)
+        position_before[:num_constant] = constant * turns[:num_constant].cos()
+        position_before[half : half + num_constant] = -constant * turns[:num_constant].sin()
+        slow_scale = _scale(INDUCTION_SHARPNESS, len(slow), head_size)
+        from_hidden = torch.eye(self.match_size, hidden_size, device=encoder.device) * slow_scale / code_scale
+
+        for index, team in enumerate(self.teams):
+            queries[list(team)] = 0
+            queries[team.induction, slow[: self.own_size], :hidden_size] = encoder[: self.own_size] * slow_scale
+            queries[team.induction, slow[self.own_size :], hidden_size:] = from_hidden[: self.earlier_size]
+            queries[team.self, :, :hidden_size] = same_position
+            queries[team.previous, :, :hidden_size] = position_before
+            for key_head in {head // self._group_size for head in team}:
+                keys[key_head] = 0
+                keys[key_head, :, :hidden_size] = same_position
+                keys[key_head, slow, hidden_size:] = from_hidden
+                values[key_head] = 0
+                values[key_head, :, :hidden_size] = encoder[index :: len(self.teams)]
+
+    def drawn(self, heads: Tensor) -> Tensor:
+        """Pick [n, drawn size] from all heads' outputs [n, heads * head size]: a whole code for each role in turn."""
+        return heads.unflatten(1, (-1, self.attention.head_size))[:, self._heads_by_role].mT.flatten(1)
+
+    def set_outputs(self, weight: Tensor) -> None:
+        """Make the attention's output this linear map [hidden, drawn size] of what is `drawn`, and nothing else."""
+        outputs = self.attention.o_proj.weight.view(self.hidden_size, -1, self.attention.head_size)
+        outputs.zero_()
+        outputs[:, self._heads_by_role] = weight.unflatten(1, (TEAM_SIZE, self.attention.head_size, -1)).mT
+
+    def code_update(self) -> Tensor:
+        """Return the outputs by which the newest token's code takes the place of the row's own, for the next depth."""
+        update = self.attention.o_proj.weight.new_zeros(self.hidden_size, self.drawn_size)
+        _, from_self, from_previous = update[: self.own_size].chunk(TEAM_SIZE, dim=1)
+        from_self.diagonal().fill_(1)
+        from_previous.diagonal().fill_(-1)
+        return update
+
+    @property
+    def _group_size(self) -> int:
+        return self.attention.q_proj.out_features // self.attention.k_proj.out_features
+
+    @property
+    def _heads_by_role(self) -> Tensor:
+        return torch.tensor(self.teams, device=self.attention.o_proj.weight.device).T
 
 
-def _token_encoder(embeddings: Tensor, code_size: int) -> Tensor:
-    """Return the map [code size, hidden] from an embedding to its main components, each with mean 0 and variance 1."""
-    centred = embeddings - embeddings.mean(0)
-    eigenvectors = torch.linalg.eigh((centred.T @ centred).cpu()).eigenvectors
-    components = eigenvectors.flip(1)[:, : len(embeddings) - 1]  # the largest first
-    components = components[:, torch.arange(code_size) % components.shape[1]]  # repeated, if there are too few
-    codes = centred @ components.to(centred.device)
-    codes *= codes.pow(3).sum(0).sign()  # an eigenvector's sign is arbitrary, and the same run must repeat
-    return ridge_regression(embeddings, codes / codes.std(0).clamp(min=1e-6), ridge=1e-3)
+def _scale(sharpness: float, num_dimensions: int, head_size: int) -> float:
+    """Return the factor on both a query's and a key's code that gives their scores this standard deviation."""
+    return math.sqrt(sharpness * math.sqrt(head_size / max(1, num_dimensions)))

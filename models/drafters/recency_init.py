@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from drafthead.models.drafters.attention import AttentionProjections
-from drafthead.models.drafters.induction_init import ridge_regression
+from drafthead.models.drafters.regression import ridge_regression
 
 FAST_SHARE = 1 / 8  # of a head's dimensions that hold the constant part
 STRENGTH = 3.0  # the length of that part, relative to what the random weights give

@@ -16,7 +16,7 @@ from drafthead.models.decoding.batch import HEADROOM, PREFILL_TOKENS
 from drafthead.models.target.device_map import QUANTIZED_BYTES, USABLE_MEMORY_SHARE, layers_by_device, takes_all_devices
 from drafthead.models.target.model import CPU_CACHE_BYTES, pass_tokens
 from drafthead.train.criteria import criterion_of
-from drafthead.train.initialize import SAMPLE_TOKENS
+from drafthead.train.initialize import FITTING_BATCH_TOKENS, SAMPLE_TOKENS
 from drafthead.train.loss import chunk_rows
 from drafthead.train.plan.meta_run import MetaRun
 from drafthead.train.sampler import max_anchors_per_pass, micro_batch_tokens
@@ -276,7 +276,7 @@ def _while_validating_gathered(run: MetaRun) -> BytesByPart:
 
 
 def _while_initializing(run: MetaRun) -> BytesByPart:
-    """Return what setting the first weights takes: two copies of the head, and a sample of the data."""
+    """Return what setting the first weights takes: two copies of the head, a sample of the data, and any fit."""
     counts = run.workload.train
     sample_bytes = min(SAMPLE_TOKENS, counts.tokens) * run.hidden_state_bytes
     reply_share = counts.supervised_tokens / counts.tokens
@@ -284,6 +284,7 @@ def _while_initializing(run: MetaRun) -> BytesByPart:
     return {
         "drafter": _master_weight_bytes(run) + 2 * _loss_head_bytes(run),
         "features": sample_bytes * (1 + anchor_copies),
+        "activations": run.drafter.fitting_bytes(max(min(FITTING_BATCH_TOKENS, counts.tokens), run.workload.longest)),
     }
 
 

@@ -8,9 +8,10 @@ import numpy as np
 from drafthead.configs.loader import is_saved_recipe, read_recipe
 from drafthead.configs.schema import Recipe
 from drafthead.data.prepare import SELF_WRITTEN_SAMPLES
+from drafthead.data.regenerate.own_prompts import example_prompts
 from drafthead.data.regenerate.turns import SHORTEST_REPLY
 from drafthead.data.shards import Counts, DataFolder
-from drafthead.data.splits.lengths import LengthLosses
+from drafthead.data.splits.lengths import Length, LengthLosses
 from drafthead.data.splits.selection import Selection
 from drafthead.data.splits.splitter import measured_count
 from drafthead.errors import InputError
@@ -146,7 +147,7 @@ def _expected_lengths(selection: Selection, mean_reply: int) -> list[_ExpectedLe
     """Return the lengths of each sampled conversation that leaves room for a reply."""
     data = selection.recipe.data
     usable = []
-    for conversation in selection.survey.lengths:
+    for conversation in _sampled_lengths(selection):
         room = data.max_length - conversation.prompts
         if room < SHORTEST_REPLY:
             continue
@@ -169,6 +170,14 @@ def _expected_lengths(selection: Selection, mean_reply: int) -> list[_ExpectedLe
     return usable
 
 
+def _sampled_lengths(selection: Selection) -> list[Length]:
+    """Return the lengths of conversations like the run's: some of its sources', or else of those that it will make."""
+    if selection.recipe.data.sources:
+        return selection.survey.lengths
+    examples = example_prompts(selection.pool.read(selection.usable))
+    return [selection.survey.token_counter.measure(conversation) for conversation in examples]
+
+
 def _counts(num_samples: int, prompt_tokens: float, reply_tokens: float) -> Counts:
     return Counts(
         samples=num_samples,
@@ -180,7 +189,7 @@ def _counts(num_samples: int, prompt_tokens: float, reply_tokens: float) -> Coun
 def _describe_estimate(selection: Selection, mean_reply: int) -> str:
     data = selection.recipe.data
     unit = "tokens" if selection.survey.token_counter.tokenizer else "characters"
-    basis = f"estimated from the {unit} of {len(selection.survey.lengths):,} conversations"
+    basis = f"estimated from the {unit} of {len(_sampled_lengths(selection)):,} conversations"
     limit = read_limit(selection.recipe)
     conversations_by_source = np.bincount(selection.pool.rows["source"]).tolist()
     if limit in conversations_by_source:

@@ -1,0 +1,29 @@
+"""Short codes for tokens, which are the main components of their embeddings."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from drafthead.models.drafters.regression import ridge_regression
+
+CODE_SAMPLE = 16384  # the most rows of an embedding that are held in float32 at once
+
+
+def token_codes(embedding: Tensor, code_size: int) -> Tensor:
+    """Return a short code [vocabulary, code size] for each token, so that similar tokens get similar codes."""
+    sample = embedding[:: math.ceil(len(embedding) / CODE_SAMPLE)].float()
+    encoder = token_encoder(sample, code_size)
+    mean = sample.mean(0)
+    return torch.cat([(rows.float() - mean) @ encoder.T for rows in embedding.split(CODE_SAMPLE)])
+
+
+def token_encoder(embeddings: Tensor, code_size: int) -> Tensor:
+    """Return the map [code size, hidden] from an embedding to its main components, each with mean 0 and variance 1."""
+    centred = embeddings - embeddings.mean(0)
+    eigenvectors = torch.linalg.eigh((centred.T @ centred).cpu()).eigenvectors
+    components = eigenvectors.flip(1)[:, : len(embeddings) - 1]  # the largest first
+    components = components[:, torch.arange(code_size) % components.shape[1]]  # repeated, if there are too few
+    codes = centred @ components.to(centred.device)
+    codes *= codes.pow(3).sum(0).sign()  # an eigenvector's sign is arbitrary, and the same run must repeat
+    return ridge_regression(embeddings, codes / codes.std(0).clamp(min=1e-6), ridge=1e-3)
