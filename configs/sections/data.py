@@ -100,8 +100,8 @@ class DataSettings(Section):
     """Where the prompts come from, who answers them, and how they are split and stored."""
 
     sources: Annotated[list[SourceSettings], BeforeValidator(as_list)] = []
-    """The sources of prompts. Each is a path, or a mapping of the keys below. With none, the target writes its own
-    prompts."""
+    """The sources of prompts. Each is a path, or a mapping of the keys below. With none, the run
+    [makes its own](data.md#training-without-data)."""
     folder: Name | None = None
     """Where replies and cached hidden states are kept. Runs that [share it](experiments.md#sharing-replies) write each
     only once, even at the same time. Default: `data` in the run folder."""

@@ -93,10 +93,18 @@ def fit_linearly(drafter: "Eagle3", head: Tensor, batches: Batches) -> None:
     drafter.head(0).copy_(from_stream * (LOGIT_GAIN * output_rms / HEAD_INPUT_RMS))
     drafter.norm.weight.fill_(HEAD_INPUT_RMS)
     drafter.post_attention_layernorm.weight.fill_(MLP_INPUT_RMS)
-    for norm in (drafter.input_layernorm, drafter.hidden_norm):
-        norm.weight.fill_(ATTENTION_INPUT_RMS)
+    _scale_attention_inputs(drafter, hidden_rms=_output_rms(drafter.fc.weight, found.tap_moments))
+
+
+def _scale_attention_inputs(drafter: "Eagle3", hidden_rms: float) -> None:
+    """Set the weights of the two norms before attention, without changing what it computes."""
+    # A skip connection that carries the normed state must get it at the size that it was fitted at.
+    hidden_scale = hidden_rms if "norm_before_residual" in drafter.config.switches else ATTENTION_INPUT_RMS
+    drafter.input_layernorm.weight.fill_(ATTENTION_INPUT_RMS)
+    drafter.hidden_norm.weight.fill_(hidden_scale)
+    scales = torch.cat([drafter.input_layernorm.weight, drafter.hidden_norm.weight])
     for projection in (drafter.self_attn.q_proj, drafter.self_attn.k_proj, drafter.self_attn.v_proj):
-        projection.weight.div_(ATTENTION_INPUT_RMS)
+        projection.weight.div_(scales)
 
 
 def _num_inputs(drafter: "Eagle3") -> int:
@@ -139,7 +147,7 @@ def _first_pass(drafter: "Eagle3", lookup: Lookup, batches: Batches) -> _FirstPa
 
 
 def _distinct_rows(batch: Batch) -> Tensor:
-    """Return the rows between two others, but not those of a start that all documents share, such as a system prompt."""
+    """Return the rows between two others, but none of a start that all documents share, such as a system prompt."""
     shortest = min(batch.lengths)
     starts = torch.stack([batch.tokens[span.rows][:shortest] for span in batch.spans])
     num_shared = int((starts == starts[0]).all(0).cumprod(0).sum()) if len(starts) > 1 else 0
@@ -148,7 +156,7 @@ def _distinct_rows(batch: Batch) -> Tensor:
 
 
 def _second_pass(drafter: "Eagle3", lookup: Lookup, batches: Batches, to_stream: Tensor) -> Regression:
-    """Return the regression of each depth's final state on the taps, and on all that the lookup has drawn up to there."""
+    """Return the regression of each depth's final state on the taps, and on what the lookup has drawn up to there."""
     regression = Regression(_num_inputs(drafter), lookup.hidden_size, to_stream.device)
     drawn_by_depth: list[Tensor] = []
     output = drafter.self_attn.o_proj

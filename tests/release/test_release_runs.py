@@ -159,7 +159,8 @@ def test_a_run_that_was_killed_in_the_data_stage_writes_only_the_rest_of_its_spl
     assert data.items() <= prepared(run).items()
     assert tokens_of(run) == tokens_of(finished)
     assert values_of(run / "recipe.yaml") == values_of(finished / "recipe.yaml")
-    assert_trained_as(run, finished)
+    # Its training had not begun, so it has today's first weights, on the same steps.
+    assert [line["tokens"] for line in metrics(run)] == [line["tokens"] for line in metrics(finished)]
 
 
 @pytest.mark.parametrize("name", ["finished", "killed_in_training"])

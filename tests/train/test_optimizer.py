@@ -13,6 +13,7 @@ from drafthead.train.optimizer import (
     assign_matrices,
     muon_flops,
     set_learning_rate,
+    set_momentum,
 )
 
 EAGLE3_ONLY = pytest.mark.parametrize("method", ["eagle3"], indirect=True)
@@ -95,3 +96,13 @@ def test_a_rank_orthogonalises_only_what_it_sends(drafter, monkeypatch):
     assert len(senders) == 8
     assert len(orthogonalized) == senders.count(0)
     assert 0 < len(orthogonalized) < 8
+
+
+@pytest.mark.parametrize(("step", "momentum"), [(1, 0.8), (200, 0.875), (400, 0.95), (10_000, 0.95)])
+def test_muons_momentum_rises_over_the_first_steps(drafter, step, momentum):
+    optimizer = Optimizer(drafter, [], TrainSettings(optimizer="muon"))
+    set_momentum(optimizer, step)
+    for weight in drafter.parameters():
+        weight.grad = torch.ones_like(weight)
+    optimizer.step()
+    assert float(optimizer.state[drafter.fc.weight]["momentum"].mean()) == pytest.approx(1 - momentum, abs=1e-3)

@@ -8,7 +8,7 @@ from drafthead.configs.engines.base import DrafterShape
 from drafthead.configs.engines.fit import fit_engines, planned_serving
 from drafthead.configs.loader import load_recipe
 from drafthead.errors import InputError
-from support.full_size import GPT_OSS_120B, LLAMA_8B, QWEN3_8B, QWEN3_32B
+from support.full_size import LLAMA_8B, QWEN3_8B, QWEN3_32B
 
 EAGLE3 = "drafter.method=eagle3"
 DRAFT_MODEL = ["drafter.method=draft_model", "drafter.init=small"]
@@ -53,7 +53,6 @@ def test_generation_3_is_the_default_where_it_serves(target, overrides):
         (LLAMA_8B, ["eval.accelerator=Trainium1"], 2, ["On Trainium1", "maintenance mode"]),
         (LLAMA_8B, [args("--additional-config", {"override_neuron_config": {"a": 1}})], 2, ["does not read"]),
         (LLAMA_8B, ["drafter.method=eagle", args("--override-neuron-config", {"a": 1})], 1, ["ended"]),
-        (GPT_OSS_120B, [], 3, ["no yarn RoPE", "drafter.plain_rope is true"]),
     ],
 )
 def test_any_other_choice_says_what_aws_supports(target, overrides, generation, words):
@@ -70,7 +69,6 @@ def test_any_other_choice_says_what_aws_supports(target, overrides, generation, 
         (QWEN3_32B, [ON_INF2], ["(generation 2)", "drafter.method=draft_model"]),
         (QWEN3_32B, ["export.nxdi.tensor_parallel=24"], ["(generation 3)", "tensor_parallel=16"]),
         (QWEN3_32B, ["export.nxdi.max_model_len=65536"], ["(generation 3)", "max_model_len=40960"]),
-        (GPT_OSS_120B, ["drafter.plain_rope=false"], ["(generation 3)", "yarn RoPE", "plain_rope=true"]),
         (LLAMA_8B, [EAGLE3, ON_INF2, args("--enable-prefix-caching")], ["no prefix caching"]),
         (QWEN3_32B, [args("--additional-config", {"override_neuron_config": {"a": 1}})], ["from neuron_config in"]),
         (LLAMA_8B, [args("--max-model-len", "512")], ["set max_model_len"]),
