@@ -86,6 +86,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--depths", type=int, nargs="+", default=[3, 1, 2], help="the first calibrates")
     parser.add_argument("--prompts", type=Path, help="default: the shipped ones")
     parser.add_argument("--limit", type=int, default=8, help="how many prompts to send")
+    parser.add_argument("--max-new-tokens", type=int, default=128)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--output", type=Path, help="default: `serving` in the run folder")
     return parser.parse_args()
@@ -103,6 +104,7 @@ def main() -> None:
     subprocess.run([sys.executable, "-m", "drafthead", *export_command, "--output", export], stdout=2, check=True)
 
     prompts = ["--limit", arguments.limit, *(["--prompts", arguments.prompts] if arguments.prompts else [])]
+    prompts += ["--max-new-tokens", arguments.max_new_tokens]
     load = ["--concurrency", 1, "--repeats", arguments.repeats, "--max-repeats", arguments.repeats]
     measured = {}
     with started(arguments.vllm, target, None, output / "baseline.log") as baseline:

@@ -100,10 +100,13 @@ class EvalJob:
                 export = export.with_accelerator(engine, accelerator)
         return EvalJob.of(drafters, settings, export, drafting, decode=decode)
 
-    def calibrated_by(self, bench: Path, drafter_path: str | None, depth: int | None) -> "EvalJob":
+    def calibrated_by(self, bench: Path, drafter_path: str | None, depth: int | None, progress: Progress) -> "EvalJob":
         """Return the job that predicts for the servers of a saved test, which served this drafter or else the first."""
         if self.settings.accelerator == "local":
-            raise InputError("--bench is for servers, and `local` for this machine", "Name another --accelerator.")
+            raise InputError(
+                "`--accelerator local` times drafthead's own decoder, which no test of servers calibrates",
+                "Name the servers' hardware with --accelerator, or leave out --bench.",
+            )
         times = StepTimes.load(bench, depth)
         tested = next(iter(self.drafters.values()))
         if drafter_path:
@@ -116,6 +119,8 @@ class EvalJob:
                 f"The tested drafter cannot draft to depth {deepest}, as the candidate did",
                 "Name the one that the candidate served with --bench-drafter.",
             )
+        for error in times.unusable_loads.values():
+            progress.note(f"{error.cause}, so there is no prediction for that load.")
         return replace(self, calibration=calibration)
 
     def open_target(self, model: str | None, server_url: str | None, progress: Progress) -> AnyTarget:

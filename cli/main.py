@@ -192,7 +192,7 @@ def evaluate(
     drafters = open_drafters(paths, target, progress)
     job = EvalJob.from_flags(drafters, changes, drafting, decode=decode, engine=engine)
     if bench_output:
-        job = job.calibrated_by(user_path(bench_output), bench_drafter, bench_depth)
+        job = job.calibrated_by(user_path(bench_output), bench_drafter, bench_depth, progress)
     evaluations = job.run(job.open_target(target, server, progress), output, progress)
 
     if as_json:

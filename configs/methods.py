@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from drafthead.configs.schema import Recipe
 
 Norm = Literal["norm_before_fc", "fc_norm", "norm_before_residual", "norm_output"]  # vLLM's names and meanings
+# With this base, a quarter of a head's dimensions tell positions, and the rest match tokens at any distance.
+LOOKUP_ROPE = {"rope_type": "default", "rope_theta": 1e16}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +37,7 @@ class MethodSpec:
     fixed_depth: bool = False  # it cannot draft beyond the depth that it was trained for
     starts_from_language_model: bool = False  # it needs a drafter.init, which may be a plain causal LM
     has_llama_layer: bool = False  # it has a layer like the target's, whose heads an engine's degree must suit
+    has_lookup_rope: bool = False  # a new one has LOOKUP_ROPE in that layer, whatever the target has
 
     # Defaults of the recipe.
     base_learning_rate: float = 0.025  # it is divided by the square root of the target's hidden size
@@ -112,6 +115,7 @@ _BUILT_IN = (
         settings=Eagle3Settings,
         optional_keys=("drafter.taps", "train.unroll_depth", "train.feature_noise"),
         has_llama_layer=True,
+        has_lookup_rope=True,
         optimizer="muon",
     ),
     MethodSpec(

@@ -35,7 +35,7 @@ from drafthead.models.device import explaining_out_of_memory
 from drafthead.progress import SILENT, Progress
 from drafthead.run_dir import locked
 
-SELF_WRITTEN_SAMPLES = 2000  # the training prompts that the target writes if there is no source and no data.max_samples
+SELF_WRITTEN_SAMPLES = 2000  # the training prompts that a run makes if there is no source and no data.max_samples
 LESS_MEMORY = "Lower data.batch_size, or set data.features=live, target.device_map or data.server."
 
 
@@ -177,7 +177,7 @@ def _checked_counts(context: RunContext, folder: DataFolder, conversations: _Spl
 
 
 def _self_written_conversations(context: RunContext, folder: DataFolder, progress: Progress) -> _SplitPool:
-    """Return the prompts of a run that has no sources. The target writes them once, and later starts read them."""
+    """Return the prompts of a run that has no sources. They are made once, and later starts read them."""
     settings = context.recipe.data
     selection = context.selection
     if ranks.is_first() and not folder.written_prompts.exists():
@@ -196,7 +196,7 @@ def _self_written_conversations(context: RunContext, folder: DataFolder, progres
 
 
 def _generate_prompts(context: RunContext, progress: Progress) -> list[Conversation]:
-    """Have the target write enough prompts for training and validation, and return those that are not evaluated on."""
+    """Make enough prompts for training and validation, and return those that are not evaluated on."""
     settings = context.recipe.data
     selection = context.selection
     num_train = settings.max_samples or SELF_WRITTEN_SAMPLES

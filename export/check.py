@@ -13,6 +13,7 @@ from torch import Tensor
 from drafthead.configs.engines.base import Serving
 from drafthead.configs.engines.positions import can_raise_position_limit
 from drafthead.configs.engines.registry import refusal
+from drafthead.configs.methods import LOOKUP_ROPE
 from drafthead.configs.sections.export import ExportSettings
 from drafthead.configs.target_facts import TargetFacts
 from drafthead.errors import InputError, join_names
@@ -29,7 +30,7 @@ from drafthead.models.drafters.block_config import BlockConfig
 from drafthead.models.drafters.checkpoint import CONFIG
 from drafthead.models.drafters.config import DrafterConfig
 from drafthead.models.drafters.draft_model import DraftModelConfig
-from drafthead.models.drafters.eagle_config import LOOKUP_ROPE, EagleConfig, layer_like, llama_rope
+from drafthead.models.drafters.eagle_config import EagleConfig, layer_like, llama_rope
 from drafthead.models.drafters.medusa import MedusaConfig
 from drafthead.models.drafters.registry import network_class
 from drafthead.models.target.files import TargetFiles

@@ -18,6 +18,7 @@ from drafthead.train.warm_start import continued_drafter
 
 SAMPLE_TOKENS = 8192  # of the data that a drafter sees to set its first weights
 FITTING_BATCH_TOKENS = 4096  # of the data that it is then fitted to, at once
+MAX_TOKENS_PER_REPLY_TOKEN = 16  # which bounds the fit's time if the prompts are long
 # A warm start's vocabulary should cover these shares of the reply tokens that a new one of its size would cover.
 MIN_COVERAGE = 0.75  # below this, the run is refused
 GOOD_COVERAGE = 0.95  # below this, the user is told
@@ -58,8 +59,8 @@ def initial_drafter(
     else:
         head = target.teacher.weight[loss_vocab].float() * target.teacher.scale
         drafter.initialize(head, sample)
-        if num_tokens := min(drafter.fitting_tokens, fitting_budget):
-            drafter.fit(head, _random_batches(dataset, int(num_tokens)))
+        if drafter.fitting_tokens and fitting_budget:
+            drafter.fit(head, _random_batches(dataset, drafter.fitting_tokens, fitting_budget))
     return drafter, loss_vocab
 
 
@@ -102,10 +103,19 @@ def _random_batch(dataset: PreparedDataset, depth: int) -> Batch:
     return dataset.batch(indices, depth)
 
 
-def _random_batches(dataset: PreparedDataset, num_tokens: int) -> Callable[[int], Iterator[Batch]]:
-    """Return a function that reads the same random documents each time, about so many tokens in all."""
-    order = torch.randperm(len(dataset)).tolist()
-    chosen = next(group_by_budget(order, dataset.lengths, num_tokens))
+def _random_batches(dataset: PreparedDataset, reply_tokens: int, budget: float) -> Callable[[int], Iterator[Batch]]:
+    """Return a function that reads the same random documents each time, until they have so many reply tokens.
+
+    They end sooner once they have `budget` tokens in all, or too many for each reply token that is wanted.
+    """
+    tokens_left = min(budget, MAX_TOKENS_PER_REPLY_TOKEN * reply_tokens)
+    chosen = []
+    for index in torch.randperm(len(dataset)).tolist():
+        chosen.append(index)
+        reply_tokens -= int(dataset[index].supervised.sum())
+        tokens_left -= dataset.lengths[index]
+        if reply_tokens <= 0 or tokens_left <= 0:
+            break
     groups = list(group_by_budget(chosen, dataset.lengths, FITTING_BATCH_TOKENS))
     return lambda depth: (dataset.batch(indices, depth) for indices in groups)
 

@@ -14,11 +14,11 @@ from pydantic import BaseModel
 
 from drafthead.configs.accelerators import Accelerator, AcceleratorChoice, AcceleratorName, accelerator_of
 from drafthead.configs.engines.cache_format import CacheFormat
-from drafthead.configs.engines.flags import flag_of
+from drafthead.configs.engines.flags import flag_of, words_of
 from drafthead.configs.engines.parallelism import AttentionHeads, Parallelism
 from drafthead.configs.engines.settings import EngineSettings
 from drafthead.configs.engines.traits import cure_for_traits, describe_traits
-from drafthead.configs.methods import METHODS
+from drafthead.configs.methods import LOOKUP_ROPE, METHODS
 from drafthead.configs.target_facts import TargetFacts, published_taps
 from drafthead.errors import InputError
 
@@ -136,6 +136,7 @@ class EngineSpec(ABC):
     min_tensor_parallel: int = 1
     expert_block_parts: int = 1  # into how many parts it can cut a block of an FP8 expert, to share it among devices
     multi_node_flags: str | None = None  # what each machine's command needs; None if it runs on only one
+    config_override_flag: str | None = None  # by which a RoPE that is meant for the target reaches the drafter too
 
     metrics: MetricNames = MetricNames()
     ngram_rule: NgramRule | None = None  # None if it has no n-gram lookup by such a rule
@@ -311,6 +312,13 @@ class Serving:
         if self.mode.depths == "up_to_trained" and depth > trained_depth:
             raise InputError(cause, f"Set it to at most {trained_depth}, or unset it.")
 
+    @property
+    def has_lookup_rope(self) -> bool:
+        """Whether the drafter has, or will be trained with, a RoPE that is not modelled on its target's."""
+        if self.shape.layer:
+            return bool(self.shape.layer["rope_parameters"] == LOOKUP_ROPE)
+        return METHODS[self.method].has_lookup_rope
+
     def cautions(self) -> Iterator[str]:
         """Yield what a user should know before training for an engine that is expected to serve this drafter."""
         yield from self.engine.cautions(self)
@@ -335,6 +343,7 @@ class Serving:
             yield Obstacle(f"has no {self.method}")
             return
         yield from self._drafter_obstacles(mode)
+        yield from self._rope_obstacles()
         if self.target is None:
             return
         yield from self._target_obstacles(mode, self.target)
@@ -353,6 +362,14 @@ class Serving:
         if self.drafting.sampled and not mode.samples_drafts:
             yield Obstacle(
                 f"drafts only greedily with {self.method}, and eval.drafts is sampled", "Set eval.drafts=greedy."
+            )
+
+    def _rope_obstacles(self) -> Iterator[Obstacle]:
+        flag = self.engine.config_override_flag
+        if flag and self.has_lookup_rope and any("rope" in word for word in words_of(flag, self.settings.args)):
+            yield Obstacle(
+                f"gives the RoPE in {flag} to the drafter too, and an {self.method} drafter needs its own",
+                f"Take it out of export.{self.engine.name}.args, and put it into a copy of the target's config.json.",
             )
 
     def _target_obstacles(self, mode: Mode, target: TargetFacts) -> Iterator[Obstacle]:

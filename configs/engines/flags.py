@@ -38,6 +38,17 @@ def value_of(flag: str, command: Sequence[str]) -> str | None:
     return value
 
 
+def words_of(flag: str, command: Sequence[str]) -> list[str]:
+    """Return the words of a command that belong to this flag: each that names it, and the values that follow."""
+    words = []
+    current = None
+    for word in command:
+        current = flag_of(word) or current
+        if current == flag:
+            words.append(word)
+    return words
+
+
 def number_of(flags: Sequence[str], command: Sequence[str]) -> int | None:
     """Return the number that a command gives any of these flags, or None. Refuse a value that is no such number."""
     for flag in flags:

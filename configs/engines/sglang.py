@@ -82,6 +82,7 @@ class SglangSpec(EngineSpec):
     title = "SGLang"
     settings_class = SglangSettings
     multi_node_flags = "--nnodes, --node-rank and --dist-init-addr"
+    config_override_flag = "--json-model-override-args"
     metrics = MetricNames(
         # These two rise in every round. `generation_tokens_total` would count each prefill's token too.
         rounds="sglang:realtime_spec_verify_calls_total",

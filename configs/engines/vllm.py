@@ -196,6 +196,7 @@ class VllmSpec(EngineSpec):
     versions = tuple(release.version for release in releases())
     expert_block_parts = 4  # it refines the scales of blocks of 128 to blocks of 32
     multi_node_flags = "--nnodes, --node-rank and --master-addr, and --headless on all but the first"
+    config_override_flag = "--hf-overrides"
     metrics = MetricNames(
         rounds="vllm:spec_decode_num_drafts_total",
         drafted="vllm:spec_decode_num_draft_tokens_total",

@@ -3,7 +3,7 @@
 target:
   model: meta-llama/Llama-3.1-70B-Instruct
 data:
-  sources: []  # put your own traffic here; with none, the target writes its own prompts
+  sources: []  # put your own traffic here; with none, the run makes its own prompts
   server: null  # the URL of a server of the target; without one, a single rank writes all replies
   max_samples: 200000
   max_length: 8192

@@ -3,7 +3,7 @@
 target:
   model: meta-llama/Llama-3.1-8B-Instruct
 data:
-  sources: []  # put your own traffic here; with none, the target writes its own prompts
+  sources: []  # put your own traffic here; with none, the run makes its own prompts
   max_samples: 60000
   validation_samples: 64  # the target answers them anew at each validation
   max_length: 8192

@@ -3,7 +3,7 @@
 target:
   model: meta-llama/Llama-3.1-8B-Instruct
 data:
-  sources: []  # put your own traffic here; with none, the target writes its own prompts
+  sources: []  # put your own traffic here; with none, the run makes its own prompts
   max_samples: 200000
   max_length: 8192
   max_new_tokens: 2048

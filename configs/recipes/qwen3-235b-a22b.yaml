@@ -5,7 +5,7 @@
 target:
   model: Qwen/Qwen3-235B-A22B-FP8
 data:
-  sources: []  # put your own traffic here; with none, the target writes its own prompts
+  sources: []  # put your own traffic here; with none, the run makes its own prompts
   features: server
   server: {url: "http://127.0.0.1:8000", concurrency: 256}
   max_samples: 100000

@@ -5,7 +5,7 @@
 target:
   model: Qwen/Qwen3-32B
 data:
-  sources: []  # put your own traffic here; with none, the target writes its own prompts
+  sources: []  # put your own traffic here; with none, the run makes its own prompts
   server: null  # the URL of a server of the target; without one, a single rank writes all replies
   max_samples: 20000  # it knows the language already
   max_length: 8192

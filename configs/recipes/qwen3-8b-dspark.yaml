@@ -4,7 +4,7 @@
 target:
   model: Qwen/Qwen3-8B
 data:
-  sources: []  # put your own traffic here; with none, the target writes its own prompts
+  sources: []  # put your own traffic here; with none, the run makes its own prompts
   max_samples: 100000
   max_length: 8192
   max_new_tokens: 2048

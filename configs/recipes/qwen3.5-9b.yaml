@@ -5,7 +5,7 @@
 target:
   model: Qwen/Qwen3.5-9B
 data:
-  sources: []  # put your own traffic here; with none, the target writes its own prompts
+  sources: []  # put your own traffic here; with none, the run makes its own prompts
   max_samples: 100000
   max_length: 8192
   max_new_tokens: 2048  # a short reply would be all thinking

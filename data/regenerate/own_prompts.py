@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from itertools import cycle
 
 from drafthead.data.chat.conversation import Conversation
+from drafthead.data.chat.template import TemplateRefusal
 from drafthead.data.regenerate.magpie import Magpie
 from drafthead.data.regenerate.prompt_templates import PromptTemplates, shipped_passages
 from drafthead.progress import Progress
@@ -57,9 +58,14 @@ def example_prompts(seeds: Sequence[Conversation]) -> list[Conversation]:
 
 
 def _fits(conversation: Conversation, magpie: Magpie) -> bool:
-    """Return whether a sample has room for the conversation and its replies. The last needs at most half of it."""
+    """Return whether the chat template takes the conversation, and a sample has room for it and its replies."""
     settings = magpie.settings
-    request = magpie.chat.request(conversation.messages[:-1], "", settings.max_new_tokens, settings.max_length)
+    # Some templates refuse an empty answer.
+    history = [message._replace(content=message.content or "Yes.") for message in conversation.messages[:-1]]
+    try:
+        request = magpie.chat.request(history, "", settings.max_new_tokens, settings.max_length)
+    except TemplateRefusal:
+        return False
     earlier_replies = (len(conversation.answer_indices) - 1) * settings.max_new_tokens
-    last_reply = min(settings.max_new_tokens, settings.max_length // 2)
+    last_reply = min(settings.max_new_tokens, settings.max_length // 2)  # a short sample is not all reply
     return len(request.prompt) + earlier_replies + last_reply <= settings.max_length

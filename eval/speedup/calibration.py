@@ -24,6 +24,8 @@ class Calibration(NamedTuple):
 
     def require_load(self, concurrency: int) -> None:
         """Refuse a concurrency that the test did not measure."""
+        if concurrency in self.times.unusable_loads:
+            raise self.times.unusable_loads[concurrency]
         if concurrency not in self.times.by_load:
             measured = join_names([str(load) for load in self.times.by_load])
             raise InputError(

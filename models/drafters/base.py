@@ -122,7 +122,7 @@ class Drafter(nn.Module, ABC):
 
     @property
     def fitting_tokens(self) -> int:
-        """How many tokens of the training data `fit` can use, or 0 if it does nothing."""
+        """How many reply tokens of the training data `fit` can use, or 0 if it does nothing."""
         return 0
 
     def fit(self, head: Tensor, batches: Callable[[int], Iterator[Batch]]) -> None:

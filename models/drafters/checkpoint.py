@@ -70,7 +70,7 @@ class Training(BaseModel, frozen=True):
 
     id: str  # one per training from scratch; also its W&B run
     settings: dict[str, Any]  # all that the weights depend on
-    sources: list[str]  # their file names; none when the target wrote its own prompts
+    sources: list[str]  # their file names; none when the run made its own prompts
     steps: int
     best_step: int
     supervised_tokens: int  # of the documents trained on, each counted once

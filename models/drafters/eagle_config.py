@@ -7,7 +7,7 @@ from transformers import LlamaConfig, PreTrainedConfig
 
 from drafthead.configs.engines.base import DrafterShape
 from drafthead.configs.engines.parallelism import AttentionHeads, llama_layer_heads
-from drafthead.configs.methods import Norm
+from drafthead.configs.methods import LOOKUP_ROPE, Norm
 from drafthead.configs.sections.base import SMALL_WIDTH, Count
 from drafthead.models.decoding.kv_cache import key_value_shape
 from drafthead.models.drafters.config import DrafterConfig
@@ -22,8 +22,6 @@ _LLAMA_ROPE_KEYS = (
 )
 _LARGEST_HEAD = 256  # that FlashAttention takes
 _USUAL_HEAD = 128
-# With this base, a quarter of a head's dimensions tell positions, and the rest match tokens at any distance.
-LOOKUP_ROPE = {"rope_type": "default", "rope_theta": 1e16}
 
 
 class EagleConfig(DrafterConfig, frozen=True):

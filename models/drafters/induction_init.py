@@ -26,10 +26,11 @@ from drafthead.models.drafters.attention import Attention
 SLOW_SHARE = 3 / 4  # of a head's dimensions, which hardly turn under the layer's RoPE and so match at any distance
 MAX_HIDDEN_SHARE = 1 / 6  # of the hidden state, that holds codes
 INDUCTION_SHARPNESS = 3.9  # the standard deviation of the score of a key that does not match
-# The self head also matches the token, as not every embedding has a constant part.
-SELF_SHARPNESS = 2.0
 CONSTANT_SCORE = 9.0  # what each of the constant's dimensions adds to the score of the same position
 CONSTANT_TURN = 0.02  # the least radians per position of those dimensions
+MIN_CONSTANT_DIMENSIONS = 7  # with fewer, all of them come round to the same angle somewhere in a long text
+# The self head also matches the token, as not every embedding has a constant part. This is for each dimension.
+SAME_TOKEN_SCORE = 0.5
 
 
 class Team(NamedTuple):
@@ -107,18 +108,18 @@ class Lookup:
         half = head_size // 2
         num_fast = half - self.match_size // 2
         turns = attention.rotary.inv_freq[:num_fast, None]
-        num_constant = int((turns > CONSTANT_TURN).sum())
+        num_constant = min(num_fast, max(MIN_CONSTANT_DIMENSIONS, int((turns > CONSTANT_TURN).sum())))
         middle = [*range(num_constant, num_fast), *range(half + num_constant, half + num_fast)]
         slow = [*range(num_fast, half), *range(half + num_fast, head_size)]
 
-        constant = to_constant * math.sqrt(CONSTANT_SCORE * math.sqrt(head_size))
+        constant = to_constant * _scale(CONSTANT_SCORE, head_size)
         same_position = encoder.new_zeros(head_size, hidden_size)
         same_position[:num_constant] = constant
-        same_position[middle] = encoder[: len(middle)] * _scale(SELF_SHARPNESS, len(middle), head_size)
+        same_position[middle] = encoder[: len(middle)] * _scale(SAME_TOKEN_SCORE, head_size)
         position_before = torch.zeros_like(same_position)
         position_before[:num_constant] = constant * turns[:num_constant].cos()
         position_before[half : half + num_constant] = -constant * turns[:num_constant].sin()
-        slow_scale = _scale(INDUCTION_SHARPNESS, len(slow), head_size)
+        slow_scale = _scale(INDUCTION_SHARPNESS / math.sqrt(len(slow)), head_size)
         from_hidden = torch.eye(self.match_size, hidden_size, device=encoder.device) * slow_scale / code_scale
 
         for index, team in enumerate(self.teams):
@@ -161,6 +162,6 @@ class Lookup:
         return torch.tensor(self.teams, device=self.attention.o_proj.weight.device).T
 
 
-def _scale(sharpness: float, num_dimensions: int, head_size: int) -> float:
-    """Return the factor on both a query's and a key's code that gives their scores this standard deviation."""
-    return math.sqrt(sharpness * math.sqrt(head_size / max(1, num_dimensions)))
+def _scale(score: float, head_size: int) -> float:
+    """Return the factor on both a query and a key with which a dimension that is 1 in both adds this score."""
+    return math.sqrt(score * math.sqrt(head_size))

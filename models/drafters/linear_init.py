@@ -26,8 +26,8 @@ if TYPE_CHECKING:
 
 Batches = Callable[[int], Iterator[Batch]]
 
-TOKENS_PER_INPUT = 16  # of the sample, for each input of the regression
-SKIPPED_ROWS = 2  # of each document, as the first token of a text has outsized features
+TOKENS_PER_INPUT = 10  # of the sample's replies, for each input of the regression
+OUTSIZED = 10  # times the median norm of the taps. A text's first token has such, and in some targets its first mark.
 ANCHOR_STRIDES = (1, 3, 9)  # each depth is fitted at one anchor in so many, which is its weight
 CONSTANT_RIDGE = 0.001
 CODE_RIDGE = 0.005
@@ -55,7 +55,7 @@ class _FirstPass(NamedTuple):
 
 
 def sample_tokens(drafter: "Eagle3") -> int:
-    """Return how many tokens the fit is worth, or 0 if the layer is too small for it."""
+    """Return how many reply tokens the fit is worth, or 0 if the layer is too small for it."""
     return TOKENS_PER_INPUT * _num_inputs(drafter) if Lookup(drafter.self_attn).fits else 0
 
 
@@ -83,7 +83,7 @@ def fit_linearly(drafter: "Eagle3", head: Tensor, batches: Batches) -> None:
 
     set_prediction(to_stream @ found.final_from_taps, head.new_zeros(lookup.hidden_size, lookup.drawn_size))
     regression = _second_pass(drafter, lookup, batches, to_stream)
-    weight = regression.solve(STATE_RIDGE)
+    weight = regression.solve(STATE_RIDGE * _scarcity(regression))
     from_taps, from_drawn = weight.split([drafter.fc.in_features, lookup.drawn_size], dim=1)
     from_drawn[:, : lookup.code_size] *= COPY_GAIN
     set_prediction(from_taps, from_drawn)
@@ -112,6 +112,11 @@ def _num_inputs(drafter: "Eagle3") -> int:
     return drafter.fc.in_features + Lookup(drafter.self_attn).drawn_size
 
 
+def _scarcity(regression: Regression) -> float:
+    """Return the factor on a ridge that suits a whole sample, if the regression has fewer rows than that."""
+    return max(1, TOKENS_PER_INPUT * len(regression.moments) / max(1, regression.num_rows))
+
+
 def _first_pass(drafter: "Eagle3", lookup: Lookup, batches: Batches) -> _FirstPass:
     """Return the codes, of which those dimensions come first that the taps tell best of the token before a row."""
     vocabulary = drafter.vocabulary[:: 1 + len(drafter.vocabulary) // (CODE_SAMPLE + 1)]
@@ -120,12 +125,15 @@ def _first_pass(drafter: "Eagle3", lookup: Lookup, batches: Batches) -> _FirstPa
     regression = Regression(drafter.fc.in_features, 2 * code_size + hidden_size, encoder.device)
     constant = Regression(hidden_size, 1, encoder.device)
     final_moments = encoder.new_zeros(hidden_size, hidden_size)
+    earlier_tokens = encoder.new_zeros(0, dtype=torch.long)
     for batch in batches(1):
-        rows = _distinct_rows(batch)
+        taps = drafter.fc_input(batch.features)
+        rows = (_is_usual(taps) & _is_distinct(batch, earlier_tokens)).nonzero()[:, 0]
+        earlier_tokens = batch.tokens[batch.spans[-1].rows]
         embedded = drafter.normed_embedding(batch.tokens)
         codes = embedded @ encoder.T
         next_final = batch.features.final[rows + 1].float()
-        regression.add(drafter.fc_input(batch.features[rows]), torch.cat([codes[rows], codes[rows - 1], next_final], 1))
+        regression.add(taps[rows], torch.cat([codes[rows], codes[rows - 1], next_final], 1))
         constant.add(embedded[rows], torch.ones_like(embedded[rows, :1]))
         final_moments.addmm_(next_final.T, next_final)
     read_own, read_earlier, read_final = regression.solve(CODE_RIDGE).split([code_size, code_size, hidden_size])
@@ -146,13 +154,24 @@ def _first_pass(drafter: "Eagle3", lookup: Lookup, batches: Batches) -> _FirstPa
     )
 
 
-def _distinct_rows(batch: Batch) -> Tensor:
-    """Return the rows between two others, but none of a start that all documents share, such as a system prompt."""
-    shortest = min(batch.lengths)
-    starts = torch.stack([batch.tokens[span.rows][:shortest] for span in batch.spans])
-    num_shared = int((starts == starts[0]).all(0).cumprod(0).sum()) if len(starts) > 1 else 0
-    num_skipped = max(SKIPPED_ROWS, min(num_shared, shortest // 2))
-    return (batch.positions[1:] > num_skipped).nonzero()[:, 0]
+def _is_usual(taps: Tensor) -> Tensor:
+    """Return whether each row is of the usual size. A single outsized one would outweigh all others."""
+    norms: Tensor = taps.norm(dim=1)
+    return norms <= OUTSIZED * norms.median()
+
+
+def _is_distinct(batch: Batch, earlier_tokens: Tensor) -> Tensor:
+    """Return whether each row lies between two others, and past the start that the document before it has too.
+
+    Such a start is mostly a system prompt, whose rows are the same each time.
+    """
+    is_distinct = torch.zeros_like(batch.tokens, dtype=torch.bool)
+    for span in batch.spans:
+        tokens = batch.tokens[span.rows]
+        is_same = tokens[: len(earlier_tokens)] == earlier_tokens[: len(tokens)]
+        is_distinct[span.rows][max(1, int(is_same.cumprod(0).sum())) : -1] = True
+        earlier_tokens = tokens
+    return is_distinct
 
 
 def _second_pass(drafter: "Eagle3", lookup: Lookup, batches: Batches, to_stream: Tensor) -> Regression:
@@ -162,13 +181,15 @@ def _second_pass(drafter: "Eagle3", lookup: Lookup, batches: Batches, to_stream:
     output = drafter.self_attn.o_proj
     with output.register_forward_pre_hook(lambda _, inputs: drawn_by_depth.append(lookup.drawn(inputs[0]))):
         for batch in batches(len(ANCHOR_STRIDES)):
+            if not batch.anchor_rows:
+                continue
             drawn_by_depth.clear()
             drafter.unroll(batch)
             taps = drafter.fc_input(batch.features[batch.anchors])
             drawn = torch.zeros_like(drawn_by_depth[0])
             for depth_index, stride in enumerate(ANCHOR_STRIDES):
                 drawn += drawn_by_depth[depth_index]  # the stream keeps what each depth has added
-                anchors = batch.valid[:, depth_index].nonzero()[::stride, 0]
+                anchors = (batch.valid[:, depth_index] & _is_usual(taps)).nonzero()[::stride, 0]
                 final = batch.features.final[batch.depth_rows[anchors, depth_index]].float()
                 regression.add(torch.cat([taps[anchors], drawn[anchors]], dim=1), final @ to_stream.T)
     return regression

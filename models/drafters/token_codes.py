@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from drafthead.models.drafters.regression import ridge_regression
+from drafthead.models.drafters.regression import principal_axes, ridge_regression
 
 CODE_SAMPLE = 16384  # the most rows of an embedding that are held in float32 at once
 
@@ -21,9 +21,7 @@ def token_codes(embedding: Tensor, code_size: int) -> Tensor:
 def token_encoder(embeddings: Tensor, code_size: int) -> Tensor:
     """Return the map [code size, hidden] from an embedding to its main components, each with mean 0 and variance 1."""
     centred = embeddings - embeddings.mean(0)
-    eigenvectors = torch.linalg.eigh((centred.T @ centred).cpu()).eigenvectors
-    components = eigenvectors.flip(1)[:, : len(embeddings) - 1]  # the largest first
+    components = principal_axes(centred.T @ centred).T[:, : len(embeddings) - 1]
     components = components[:, torch.arange(code_size) % components.shape[1]]  # repeated, if there are too few
-    codes = centred @ components.to(centred.device)
-    codes *= codes.pow(3).sum(0).sign()  # an eigenvector's sign is arbitrary, and the same run must repeat
+    codes = centred @ components
     return ridge_regression(embeddings, codes / codes.std(0).clamp(min=1e-6), ridge=1e-3)

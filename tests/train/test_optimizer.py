@@ -105,4 +105,5 @@ def test_muons_momentum_rises_over_the_first_steps(drafter, step, momentum):
     for weight in drafter.parameters():
         weight.grad = torch.ones_like(weight)
     optimizer.step()
-    assert float(optimizer.state[drafter.fc.weight]["momentum"].mean()) == pytest.approx(1 - momentum, abs=1e-3)
+    matrix = optimizer.param_groups[0]["params"][0]
+    assert float(optimizer.state[matrix]["momentum"].mean()) == pytest.approx(1 - momentum, abs=1e-3)

@@ -1,3 +1,4 @@
+import json
 import re
 
 import pytest
@@ -122,3 +123,23 @@ def test_a_refusal_needs_only_the_targets_config_and_writes_nothing(cli, tmp_pat
     assert result.code == 2
     assert "draft_model" in result.err
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("engine", "args"),
+    [
+        ("vllm", ["--hf-overrides", '{"rope_parameters": {"rope_type": "yarn"}}']),
+        ("vllm", ["--hf_overrides.rope_theta=5"]),
+        ("sglang", ["--json-model-override-args", '{"rope_scaling": {"rope_type": "yarn"}}']),
+    ],
+)
+def test_a_rope_that_would_replace_an_eagle3s_own_is_refused(engine, args):
+    export = [f"export.engines={engine}", f"export.{engine}.args={json.dumps(args)}"]
+    with pytest.raises(InputError, match=r"to the drafter too.* config\.json"):
+        fitted(*export, "drafter.method=eagle3")
+    assert fitted(*export, "drafter.method=eagle")[0].drafter.method == "eagle"
+
+
+def test_other_overrides_of_the_targets_config_are_taken():
+    args = ["--hf-overrides", '{"sliding_window": 8}', "--download-dir", "/europe"]
+    assert fitted(f"export.vllm.args={json.dumps(args)}")[0].drafter.method == "eagle3"

@@ -33,6 +33,7 @@ def args(*words):
         (LLAMA_8B, ["drafter.taps=[1, 9, 20]", "drafter.norms=[norm_before_fc]"]),
         (LLAMA_8B, ["eval.accelerator=Trainium3"]),
         (QWEN3_32B, []),
+        (LLAMA_8B.model_copy(update={"rope_type": "linear"}), []),
     ],
 )
 def test_generation_3_is_the_default_where_it_serves(target, overrides):
@@ -48,7 +49,6 @@ def test_generation_3_is_the_default_where_it_serves(target, overrides):
         (QWEN3_32B, [*DRAFT_MODEL, "eval.accelerator=Trainium3"], 2, ["support on Trainium3", "drafter.method=eagle3"]),
         (LLAMA_8B, ["export.nxdi.tensor_parallel=64"], 2, ["ended", "num_heads 32", "tensor_parallel=32"]),
         (LLAMA_8B, ["drafter.taps=[2, 16]"], 2, ["ended", "tap_count"]),
-        (LLAMA_8B.model_copy(update={"rope_type": "linear"}), [], 2, ["ended", "linear RoPE"]),
         (LLAMA_8B, [ON_INF2], 2, ["On Inferentia2", "maintenance mode", "2.28"]),
         (LLAMA_8B, ["eval.accelerator=Trainium1"], 2, ["On Trainium1", "maintenance mode"]),
         (LLAMA_8B, [args("--additional-config", {"override_neuron_config": {"a": 1}})], 2, ["does not read"]),

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from drafthead.configs.sections.data import DataSettings
+from drafthead.data.chat.template import TemplateRefusal
 from drafthead.data.reader import EVALUATION_PROMPTS, SEED_PROMPTS, read_conversations
 from drafthead.data.regenerate.local import Request
 from drafthead.data.regenerate.own_prompts import example_prompts, write_prompts
@@ -19,6 +20,7 @@ from drafthead.data.regenerate.prompt_templates import (
     PromptTemplates,
     shipped_passages,
 )
+from drafthead.data.splits.duplicates import PROMPT_CHARACTERS
 from drafthead.progress import SILENT
 
 SEEDS = read_conversations(SEED_PROMPTS)
@@ -28,10 +30,12 @@ def new_passages():
     return (f"[passage {index}] " + "word " * 80 for index in count())
 
 
-def stand_in_magpie(written=None, **settings):
+def stand_in_magpie(written=None, refuses=lambda history: False, **settings):
     """Return a Magpie that writes numbered texts, for a target whose tokens are words."""
 
     def request(history, tools, max_new_tokens, max_length):
+        if refuses(history):
+            raise TemplateRefusal("no", "no")
         return Request([0] * min(num_words(history), max_length), max_new_tokens)
 
     return SimpleNamespace(
@@ -104,3 +108,17 @@ def test_the_examples_for_a_plan_are_about_as_long_as_a_runs_prompts():
 
     assert mean_words(example_prompts(SEEDS)) == pytest.approx(mean_words(prompts_of(2000)), rel=0.3)
     assert mean_words(example_prompts(SEEDS)) > 1.3 * mean_words(SEEDS)
+
+
+def test_second_turns_are_left_out_only_if_the_chat_template_refuses_any():
+    def num_second_turns(refuses):
+        return sum(len(prompt.answer_indices) > 1 for prompt in prompts_of(300, refuses=refuses))
+
+    assert num_second_turns(lambda history: len(history) > 1) == 0
+    assert num_second_turns(lambda history: not all(message.content for message in history)) > 5
+
+
+def test_no_second_turn_is_long_enough_to_pass_for_a_repeated_prompt():
+    second_turns = {prompt.messages[2].content for prompt in prompts_of(3000) if len(prompt.messages) > 2}
+    assert len(second_turns) > 15
+    assert max(map(len, second_turns)) < PROMPT_CHARACTERS

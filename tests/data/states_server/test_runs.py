@@ -95,7 +95,13 @@ def test_another_start_of_the_server_evaluates_the_run(start_server, served_reci
 
 def test_the_targets_own_prompts_outlast_a_death_of_the_server(server, served_recipe, tmp_path):
     def prompts_of(name):
-        own = ["data.sources=[]", "data.max_samples=9", "data.server.concurrency=1", f"output={tmp_path / name}"]
+        own = [
+            "data.sources=[]",
+            "data.max_samples=24",
+            "data.batch_size=6",
+            "data.server.concurrency=1",
+            f"output={tmp_path / name}",
+        ]
         prepare_data(plan_run(served_recipe(server, *SMALL, *own)))
         return (tmp_path / name / "data/prompts.jsonl").read_text()
 

@@ -15,13 +15,13 @@ from support.evaluating import GrowingCosts, assert_one_message, one_method, use
 FIRST_TOKEN = 0.5
 
 
-def side(gap_by_load, tokens_per_chunk=1, depth=None):
+def side(gap_by_load, tokens_per_chunk=1, depth=None, first_token=FIRST_TOKEN, **counted):
     """Return a side whose replies have ten steps. One of those also read a prompt, and so took ten times as long."""
     workload = BenchWorkload(prompts=PROMPTS, concurrency=list(gap_by_load), repeats=3)
-    counters = EngineCounters(rounds=10, drafted=10 * depth - 1) if depth else EngineCounters()
+    counters = EngineCounters(rounds=10, drafted=10 * depth - 1, **counted) if depth else EngineCounters()
 
     def repeat(gap):
-        chunks = [FIRST_TOKEN, *(FIRST_TOKEN + gap * step for step in range(10, 20))]
+        chunks = [first_token, *(first_token + gap * step for step in range(10, 20))]
         tokens = 1 + round(10 * tokens_per_chunk)
         reply = TimedReply(prompt=0, chunks=chunks, finished=chunks[-1], tokens=tokens, prompt_tokens=16)
         return Repeat(replies=[reply, TimedReply(prompt=1, error="HTTP 500")], seconds=1, engine=counters)
@@ -64,7 +64,10 @@ def test_an_engine_without_that_counter_takes_the_users_depth(saved):
         ({}, 2, "drafted to depth 3, not 2"),
         ({"baseline": CANDIDATE, "candidate": BASELINE}, None, "baseline streams several tokens"),
         ({"candidate": side({1: 0.016, 8: 0.050}, depth=3)}, None, "drafts none"),
-        ({"candidate": side({1: 0.016, 8: 0.019}, 2, depth=3)}, None, "At concurrency 8 .* differ in more"),
+        ({"candidate": side({1: 0.009, 8: 0.050}, 2, depth=3)}, None, "differ in more"),
+        ({"candidate": side({1: 0.016, 8: 0.050}, 2, depth=2.6)}, None, "several depths"),
+        ({"candidate": side({1: 0.016, 8: 0.050}, 2, depth=3, first_token=1)}, None, "kept requests waiting"),
+        ({"candidate": side({1: 0.016, 8: 0.050}, 2, depth=3, preemptions=1)}, None, "kept requests waiting"),
         ({"candidate": side({1: 0.016}, 2, depth=3)}, None, "differ in concurrency"),
         ({"baseline": side({8: 0.02}), "candidate": side({8: 0.05}, 2, depth=3)}, None, "no concurrency of 1"),
     ],
@@ -72,6 +75,14 @@ def test_an_engine_without_that_counter_takes_the_users_depth(saved):
 def test_a_test_that_cannot_calibrate_is_refused(saved, sides, depth, words):
     with pytest.raises(InputError, match=words):
         StepTimes.load(saved(**sides), depth)
+
+
+def test_a_higher_load_that_cannot_calibrate_is_refused_only_when_it_is_asked_for(saved):
+    drafts_when_alone = CANDIDATE.model_copy(update={"loads": [CANDIDATE.loads[0], BASELINE.loads[1]]})
+    calibration = Calibration(StepTimes.load(saved(candidate=drafts_when_alone)), drafter=None)
+    assert list(calibration.times.by_load) == [1]
+    with pytest.raises(InputError, match=r"At concurrency 8 .* drafts none"):
+        calibration.require_load(8)
 
 
 @one_method
@@ -116,7 +127,7 @@ def test_eval_predicts_other_drafters_and_the_export_takes_its_depth(cli, whole_
     ("flags", "words"),
     [
         (["--concurrency", 4], ["no concurrency of 4", "1, 8"]),
-        (["--accelerator", "local"], ["--bench is for servers"]),
+        (["--accelerator", "local"], ["no test of servers calibrates"]),
         (["--bench", "missing"], ["missing/baseline.json"]),
     ],
 )

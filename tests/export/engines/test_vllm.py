@@ -90,19 +90,21 @@ def test_reduced_medusa_heads_are_imported_without_their_manifest(finished_run, 
     require_same_proposals(drafter, imported)
 
 
-@pytest.mark.parametrize("method", ["eagle", "eagle3"], indirect=True)
-def test_the_config_carries_the_targets_positions_and_rope(finished_run, target):
+@pytest.mark.parametrize(("method", "base"), [("eagle", 500), ("eagle3", 1e16)], indirect=["method"])
+def test_the_config_carries_the_targets_positions_and_the_drafters_rope(finished_run, target, base):
     config = json.loads((finished_run / "export/vllm/config.json").read_text())
     assert config["max_position_embeddings"] == target.config.max_position_embeddings
-    assert config["rope_parameters"] == target.config.rope_parameters
-    assert config["rope_theta"] == 500  # for a vLLM on transformers 4
+    assert config["rope_parameters"] == {"rope_type": "default", "rope_theta": base}
+    assert config["rope_theta"] == base  # for a vLLM on transformers 4
 
 
 def test_rope_scaling_is_exported_under_the_keys_of_transformers_4_and_5(recipe, tmp_path):
     scaling = {"rope_type": "linear", "factor": 4.0}
     target = tiny.save(tiny.random_model(rope_parameters=scaling | {"rope_theta": 700.0}), tmp_path / "target")
     export_drafter(
-        train(build_context(recipe(f"target.model={target}", "train.max_steps=1"))), "vllm", tmp_path / "out"
+        train(build_context(recipe(f"target.model={target}", "drafter.method=eagle", "train.max_steps=1"))),
+        "vllm",
+        tmp_path / "out",
     )
     config = json.loads((tmp_path / "out/config.json").read_text())
     assert config["rope_parameters"] == scaling | {"rope_theta": 700}

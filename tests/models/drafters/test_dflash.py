@@ -163,7 +163,7 @@ def test_a_target_that_scales_its_logits_gets_drafts_of_the_same_sharpness(targe
 
 def test_a_warm_start_may_go_deeper(target, recipe):
     start, _ = initialized(target, "dspark", depth=3)
-    deeper = recipe_for_start(recipe("drafter.depth=7", "drafter.plain_rope=false"), start)
+    deeper = recipe_for_start(recipe("drafter.depth=7"), start)
     assert continued_drafter(start, deeper.drafter, None, target).config.block_size == 7
 
 

@@ -4,10 +4,11 @@ import pytest
 import torch
 from transformers import LlamaConfig
 
+from drafthead.configs.methods import LOOKUP_ROPE
 from drafthead.configs.sections.drafter import DrafterSettings
 from drafthead.eval.acceptance.replay import rank_table
 from drafthead.models.batch import Document
-from drafthead.models.drafters.eagle_config import LOOKUP_ROPE, lookup_layer
+from drafthead.models.drafters.eagle_config import lookup_layer
 from drafthead.models.drafters.induction_init import Lookup
 from drafthead.models.drafters.registry import build, configure
 from drafthead.models.drafters.regression import Regression, ridge_regression

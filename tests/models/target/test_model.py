@@ -53,10 +53,10 @@ def test_any_family_gives_its_own_states_logits_and_text(family):
     assert_close(nodes[[0, 2, 4, 5]], target.run(tokens[None, attention_mask[-1]]).final[0, 14:], atol=1e-4, rtol=1e-4)
 
 
-def test_eagle3_takes_the_engines_default_taps_and_the_targets_rope():
+def test_eagle3_takes_the_engines_default_taps_and_eagle_the_targets_rope():
     target = wrap(tiny.random_model(num_hidden_layers=30, **FAMILIES["llama"]))
-    drafter = build(configure(DrafterSettings(), target.identity, target.layer_config))
-    assert drafter.config.taps == (2, 15, 27)
+    assert configure(DrafterSettings(), target.identity, target.layer_config).taps == (2, 15, 27)
+    drafter = build(configure(DrafterSettings(method="eagle"), target.identity, target.layer_config))
     assert drafter.config.layer["rope_parameters"] == target.config.rope_parameters
     assert_close(drafter.self_attn.rotary.inv_freq, target.model.model.rotary_emb.inv_freq)
 
