@@ -45,7 +45,13 @@ def render_documents(
     llama_cpp = llama_cpp_handover(drafter.network.config, record, serving.drafting, local, download)
 
     handover = Handover(
-        launch=launch, places=places, deployment=deployment, pod=pod, publication=publication, llama_cpp=llama_cpp
+        launch=launch,
+        places=places,
+        deployment=deployment,
+        pod=pod,
+        publication=publication,
+        llama_cpp=llama_cpp,
+        rope_override_flag=serving.engine.config_override_flag if serving.has_lookup_rope else None,
     )
     documents = {CARD: render_model_card(manifest, handover, _target_license(record, publication))}
     if deployment:

@@ -43,6 +43,7 @@ class Handover:
     pod: Places
     publication: Publication | None  # None if the card stays in its folder
     llama_cpp: LlamaCppHandover | None  # None if the card says nothing of it
+    rope_override_flag: str | None  # the server's flag by which a user could break the drafter's RoPE, if any
 
 
 def render_model_card(manifest: Manifest, handover: Handover, target_license: License | None) -> str:

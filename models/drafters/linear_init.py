@@ -207,7 +207,11 @@ def _stream_basis(head: Tensor, final_moments: Tensor, num_reserved: int) -> tup
     axes[:num_reserved] = 0
     to_stream = axes @ to_logit_metric
     scale = PREDICTION_RMS / _output_rms(to_stream, final_moments)
-    return to_stream * scale, head @ (matrix_power(head_moments, -0.5, floor=0.001) @ axes.T) / scale
+    from_stream = head @ (matrix_power(head_moments, -0.5, floor=0.001) @ axes.T)
+    # Rounding decides the axes along which no state of the sample lies, so the head does not read those.
+    variances = ((to_stream @ final_moments) * to_stream).sum(1).clamp(min=0)
+    from_stream *= variances / (variances + 0.001 * variances.mean() + 1e-30)
+    return to_stream * scale, from_stream / scale
 
 
 def _output_rms(weight: Tensor, moments: Tensor) -> float:
