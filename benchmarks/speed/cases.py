@@ -18,6 +18,7 @@ from drafthead.data.reader import SEED_PROMPTS
 from drafthead.models.batch import Document
 from drafthead.models.causal_lm import decoder_of
 from drafthead.models.drafters.eagle3 import Eagle3
+from drafthead.models.drafters.eagle_config import layer_like
 from drafthead.models.drafters.registry import configure
 from drafthead.models.target.model import Target, load_target
 from drafthead.train.initialize import draft_vocabulary
@@ -48,8 +49,12 @@ def _word_tokenizer(vocab_size):
 
 
 def drafter_config(target, method, **keys):
-    """Return the config of the drafter that these keys of a recipe's `drafter` section give on this target."""
-    return configure(DrafterSettings(method=method, **keys), target.identity, target.layer_config)
+    """Return the config of the drafter that these keys of a recipe's `drafter` section give on this target.
+
+    An EAGLE-3 gets the target's own layer, as in the other trainers, so that all train the same weights.
+    """
+    config = configure(DrafterSettings(method=method, **keys), target.identity, target.layer_config)
+    return config.model_copy(update={"layer": layer_like(target.layer_config)}) if method == "eagle3" else config
 
 
 def taps_of(target):

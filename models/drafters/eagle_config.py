@@ -93,7 +93,8 @@ def layer_like(target: PreTrainedConfig) -> dict[str, Any]:
 
 def lookup_layer(target: PreTrainedConfig) -> dict[str, Any]:
     """Return the settings of a layer like the target's, whose attention suits copying from the context."""
-    layer = layer_like(target) | {"rope_parameters": dict(LOOKUP_ROPE)}
+    layer = layer_like(target)
+    layer["rope_parameters"] = dict(LOOKUP_ROPE)
     # A small target's heads are too narrow to tell tokens apart. Beside layers of several kinds they stay as they
     # are, as an engine then needs pages of one size for all caches.
     has_one_kind = len(set(getattr(target, "layer_types", None) or ())) <= 1

@@ -137,7 +137,7 @@ class Lookup:
 
     def drawn(self, heads: Tensor) -> Tensor:
         """Pick [n, drawn size] from all heads' outputs [n, heads * head size]: a whole code for each role in turn."""
-        return heads.unflatten(1, (-1, self.attention.head_size))[:, self._heads_by_role].mT.flatten(1)
+        return torch.unflatten(heads, 1, (-1, self.attention.head_size))[:, self._heads_by_role].mT.flatten(1)
 
     def set_outputs(self, weight: Tensor) -> None:
         """Make the attention's output this linear map [hidden, drawn size] of what is `drawn`, and nothing else."""
