@@ -142,7 +142,8 @@ class Trainer:
                 metrics = self._train_step(documents, batches, next(label_counts), is_logged)
                 self.checkpoints.raise_if_failed()
                 tokens_seen += self._count_tokens(documents)
-                if metrics["loss/depth_1"] != 0:
+                # A drafter that starts out perfect has no loss either, but it has hits.
+                if metrics["loss/depth_1"] != 0 or metrics.get("accuracy/depth_1"):
                     position.has_learnt = True
 
                 if is_checkpoint:

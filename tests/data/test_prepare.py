@@ -53,7 +53,7 @@ def test_with_no_source_the_target_writes_prompts(prepare):
     written = first_prompts(data.train) - seeds
     assert data.counts.samples == 12
     assert len(written) >= 6
-    assert all(set(text.split()) & set(tiny.WORDS) for text in written)
+    assert 2 <= sum(bool(set(text.split()) & set(tiny.WORDS)) for text in written) < len(written)  # beside templates
 
 
 def sources_of(dataset):

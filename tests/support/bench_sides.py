@@ -5,7 +5,14 @@ import random
 import numpy as np
 
 from drafthead.eval.bench.comparison import compare_sides
-from drafthead.eval.bench.measurement import BenchWorkload, ChatPrompt, Repeat, SideMeasurement, TimedReply
+from drafthead.eval.bench.measurement import (
+    BenchWorkload,
+    ChatPrompt,
+    EngineCounters,
+    Repeat,
+    SideMeasurement,
+    TimedReply,
+)
 
 PROMPTS = [ChatPrompt(task="ab"[i % 2], messages=[{"role": "user", "content": str(i)}]) for i in range(8)]
 
@@ -52,3 +59,21 @@ def status(result, figure):
     """Return the status of the only check of this figure."""
     (check,) = (check for check in result.checks if check.figure == figure)
     return check.status
+
+
+FIRST_TOKEN = 0.5
+
+
+def stepping_side(gap_by_load, tokens_per_chunk=1, depth=None, first_token=FIRST_TOKEN, **counted):
+    """Return a side whose replies have ten steps. One of those also read a prompt, and so took ten times as long."""
+    workload = BenchWorkload(prompts=PROMPTS, concurrency=list(gap_by_load), repeats=3)
+    counters = EngineCounters(rounds=10, drafted=10 * depth - 1, **counted) if depth else EngineCounters()
+
+    def repeat(gap):
+        chunks = [first_token, *(first_token + gap * step for step in range(10, 20))]
+        tokens = 1 + round(10 * tokens_per_chunk)
+        reply = TimedReply(prompt=0, chunks=chunks, finished=chunks[-1], tokens=tokens, prompt_tokens=16)
+        return Repeat(replies=[reply, TimedReply(prompt=1, error="HTTP 500")], seconds=1, engine=counters)
+
+    loads = [[repeat(gap)] * 3 for gap in gap_by_load.values()]
+    return SideMeasurement(session="", url="", model=None, workload=workload, loads=loads)

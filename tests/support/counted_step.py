@@ -9,7 +9,7 @@ import sys
 import tempfile
 from contextlib import suppress
 from pathlib import Path
-from unittest.mock import patch
+from unittest.mock import DEFAULT, patch
 
 import torch
 from transformers import AutoConfig
@@ -92,7 +92,7 @@ def count_step(target, recipe):
 
     context = build_context(recipe, target)
     # It solves equations, which takes values.
-    skip_initialization = patch.object(network_class(context.drafter.method), "initialize")
+    skip_initialization = patch.multiple(network_class(context.drafter.method), initialize=DEFAULT, fit=DEFAULT)
     with patch.object(Trainer, "_train_step", counted_step), skip_initialization, suppress(StepCounted):
         job.train(context)
     free_memory()

@@ -22,6 +22,7 @@ from drafthead.configs.schema import Recipe
 from drafthead.configs.sections.export import ExportSettings
 from drafthead.eval.bench.guardrails import read_guardrails
 from support import foreign, tiny
+from support.bench_sides import stepping_side
 from support.mock_hub import mock_hub
 from support.mock_server import MockServer
 from support.mock_writer import MockWriter
@@ -271,6 +272,9 @@ class Reader:
             shutil.copytree(self.finished_run(), path)
         elif name in ("ARTIFACT", "DIR"):
             shutil.copytree(self.finished_run() / "export/vllm", path)
+        elif name == "ab" and self.name == "evaluation":
+            stepping_side({1: 0.010}).save(path / "baseline.json")
+            stepping_side({1: 0.016}, tokens_per_chunk=2, depth=3).save(path / "candidate.json")
         elif name == "THEIRS":
             foreign.specforge(self.finished_run(), None, path)
 

@@ -14,6 +14,8 @@ from drafthead.errors import CheckError
 from drafthead.eval.evaluation import evaluate
 from drafthead.export.exporter import export_drafter
 from drafthead.export.opening import open_drafter
+from drafthead.models.drafters.linear_init import MLP_INPUT_RMS
+from drafthead.models.drafters.registry import build
 from drafthead.progress import SILENT
 from drafthead.train import job
 from drafthead.train.checkpoints import Checkpoints
@@ -147,17 +149,19 @@ def test_a_bfloat16_target_leaves_weights_and_moments_in_float32(recipe, variant
 
 
 @pytest.mark.slow
-def test_resumed_on_a_bfloat16_target_norms_move_and_rotary_frequencies_are_exact(recipe, target, finished_trainers):
+def test_resumed_on_a_bfloat16_target_norms_move_and_rotary_frequencies_are_exact(recipe, finished_trainers):
     context = plan_run(recipe("target.dtype=bfloat16", "train.precision=bfloat16", "train.learning_rate=1e-4"))
     with dying_at(5):
         job.train(context)
     job.train(context)
     (resumed,) = finished_trainers
-    assert_close(resumed.drafter.self_attn.rotary.inv_freq, target.model.model.rotary_emb.inv_freq, atol=0, rtol=0)
+    frequencies = build(resumed.drafter.config).self_attn.rotary.inv_freq
+    assert frequencies.dtype == torch.float32
+    assert_close(resumed.drafter.self_attn.rotary.inv_freq, frequencies, atol=0, rtol=0)
     assert {value.dtype for state in resumed.optimizer.state.values() for value in state.values()} == {torch.float32}
     norm = resumed.drafter.post_attention_layernorm.weight
-    assert (norm != 1).all()
-    assert (norm.bfloat16() == 1).all()  # so in bfloat16 it would never have moved
+    assert (norm != MLP_INPUT_RMS).all()
+    assert (norm.bfloat16() == MLP_INPUT_RMS).all()  # so in bfloat16 it would never have moved
 
 
 @pytest.mark.parametrize("overrides", [["drafter.method=eagle"], ["drafter.method=medusa", "train.joint={rank: 4}"]])
@@ -188,6 +192,7 @@ def test_overfitted_on_one_sample_the_export_decodes_it_almost_perfectly(train, 
 def test_the_accuracy_and_the_validation_loss_are_those_of_the_weights(recipe, target, method, tmp_path):
     """The last step trains on all the documents that the one before was validated on, with the same weights."""
     settings = ["train.max_steps=30", "train.save_every=29", "train.keep_checkpoints=2", "train.batch_tokens=9999"]
+    settings.append("drafter.vocab_size=16")  # so that some tokens are missed
     context = plan_run(recipe(f"drafter.method={method}", "data.max_samples=8", *settings), target)
     data = prepare_data(context)
     checkpoints = Checkpoints(tmp_path / "run/checkpoints")
@@ -209,4 +214,4 @@ def test_the_accuracy_and_the_validation_loss_are_those_of_the_weights(recipe, t
         assert second[f"accuracy/depth_{index + 1}"] == pytest.approx(
             float(is_hit[batch.valid[:, index]].float().mean())
         )
-    assert any(0 < second[f"accuracy/depth_{depth}"] < 1 for depth in (1, 2, 3))
+    assert 0 < second["accuracy/depth_1"] < 1

@@ -5,33 +5,14 @@ import json
 import pytest
 
 from drafthead.errors import InputError
-from drafthead.eval.bench.measurement import BenchWorkload, EngineCounters, Repeat, SideMeasurement, TimedReply
 from drafthead.eval.bench.step_times import StepTimes
 from drafthead.eval.speedup import with_predictions
 from drafthead.eval.speedup.calibration import Calibration
-from support.bench_sides import PROMPTS
+from support.bench_sides import FIRST_TOKEN, stepping_side
 from support.evaluating import GrowingCosts, assert_one_message, one_method, use_costs, with_round_scores
 
-FIRST_TOKEN = 0.5
-
-
-def side(gap_by_load, tokens_per_chunk=1, depth=None, first_token=FIRST_TOKEN, **counted):
-    """Return a side whose replies have ten steps. One of those also read a prompt, and so took ten times as long."""
-    workload = BenchWorkload(prompts=PROMPTS, concurrency=list(gap_by_load), repeats=3)
-    counters = EngineCounters(rounds=10, drafted=10 * depth - 1, **counted) if depth else EngineCounters()
-
-    def repeat(gap):
-        chunks = [first_token, *(first_token + gap * step for step in range(10, 20))]
-        tokens = 1 + round(10 * tokens_per_chunk)
-        reply = TimedReply(prompt=0, chunks=chunks, finished=chunks[-1], tokens=tokens, prompt_tokens=16)
-        return Repeat(replies=[reply, TimedReply(prompt=1, error="HTTP 500")], seconds=1, engine=counters)
-
-    loads = [[repeat(gap)] * 3 for gap in gap_by_load.values()]
-    return SideMeasurement(session="", url="", model=None, workload=workload, loads=loads)
-
-
-BASELINE = side({1: 0.010, 8: 0.020})
-CANDIDATE = side({1: 0.016, 8: 0.050}, tokens_per_chunk=2, depth=3)
+BASELINE = stepping_side({1: 0.010, 8: 0.020})
+CANDIDATE = stepping_side({1: 0.016, 8: 0.050}, tokens_per_chunk=2, depth=3)
 
 
 @pytest.fixture
@@ -52,7 +33,7 @@ def test_a_step_and_a_round_are_the_usual_gaps_and_the_counters_give_the_depth(s
 
 
 def test_an_engine_without_that_counter_takes_the_users_depth(saved):
-    folder = saved(candidate=side({1: 0.016, 8: 0.050}, tokens_per_chunk=2))
+    folder = saved(candidate=stepping_side({1: 0.016, 8: 0.050}, tokens_per_chunk=2))
     assert StepTimes.load(folder, depth=5).by_load[8].depth == 5
     with pytest.raises(InputError, match="--bench-depth"):
         StepTimes.load(folder)
@@ -63,13 +44,17 @@ def test_an_engine_without_that_counter_takes_the_users_depth(saved):
     [
         ({}, 2, "drafted to depth 3, not 2"),
         ({"baseline": CANDIDATE, "candidate": BASELINE}, None, "baseline streams several tokens"),
-        ({"candidate": side({1: 0.016, 8: 0.050}, depth=3)}, None, "drafts none"),
-        ({"candidate": side({1: 0.009, 8: 0.050}, 2, depth=3)}, None, "differ in more"),
-        ({"candidate": side({1: 0.016, 8: 0.050}, 2, depth=2.6)}, None, "several depths"),
-        ({"candidate": side({1: 0.016, 8: 0.050}, 2, depth=3, first_token=1)}, None, "kept requests waiting"),
-        ({"candidate": side({1: 0.016, 8: 0.050}, 2, depth=3, preemptions=1)}, None, "kept requests waiting"),
-        ({"candidate": side({1: 0.016}, 2, depth=3)}, None, "differ in concurrency"),
-        ({"baseline": side({8: 0.02}), "candidate": side({8: 0.05}, 2, depth=3)}, None, "no concurrency of 1"),
+        ({"candidate": stepping_side({1: 0.016, 8: 0.050}, depth=3)}, None, "drafts none"),
+        ({"candidate": stepping_side({1: 0.009, 8: 0.050}, 2, depth=3)}, None, "differ in more"),
+        ({"candidate": stepping_side({1: 0.016, 8: 0.050}, 2, depth=2.6)}, None, "several depths"),
+        ({"candidate": stepping_side({1: 0.016, 8: 0.050}, 2, depth=3, first_token=1)}, None, "kept requests waiting"),
+        ({"candidate": stepping_side({1: 0.016, 8: 0.050}, 2, depth=3, preemptions=1)}, None, "kept requests waiting"),
+        ({"candidate": stepping_side({1: 0.016}, 2, depth=3)}, None, "differ in concurrency"),
+        (
+            {"baseline": stepping_side({8: 0.02}), "candidate": stepping_side({8: 0.05}, 2, depth=3)},
+            None,
+            "no concurrency of 1",
+        ),
     ],
 )
 def test_a_test_that_cannot_calibrate_is_refused(saved, sides, depth, words):

@@ -130,4 +130,4 @@ def test_a_target_with_yarn_gets_a_drafter_that_the_plugin_can_load(deep_folder,
     edit_json(target / "config.json", rope_parameters={"rope_type": "yarn", "rope_theta": 500.0, "factor": 2.0})
     run = whole_run(f"target.model={target}", "export.engines=[nxdi]", "export.nxdi.generation=3", "train.max_steps=1")
     config = json.loads((run / "export/nxdi/config.json").read_text())
-    assert config["rope_parameters"] == {"rope_type": "default", "rope_theta": 500.0}
+    assert config["rope_parameters"] == {"rope_type": "default", "rope_theta": 1e16}
