@@ -3,14 +3,14 @@
 target:
   model: HuggingFaceTB/SmolLM2-135M-Instruct
 data:
-  max_samples: 2688
+  max_samples: 3200
   validation_samples: 128
-  max_new_tokens: 160
+  max_new_tokens: 128
 drafter:
   depth: 3
   vocab_size: 8192
 train:
-  epochs: 3
+  epochs: 2
   batch_tokens: 2048
   save_every: 100
 output: runs/reference
