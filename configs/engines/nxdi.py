@@ -213,7 +213,7 @@ class NxdiSpec(EngineSpec):
 
 
 def plugin_layer_obstacles(serving: Serving) -> Iterator[Obstacle]:
-    """Yield what generation 3 lacks of a trained drafter's layer. It has all that a new one needs."""
+    """Yield what generation 3 lacks of a trained drafter's layer. A new drafter's layer always suits it."""
     layer = serving.shape.layer
     if layer and (rope_type := layer["rope_parameters"]["rope_type"]) not in _PLUGIN_ROPE:
         yield Obstacle(f"has no {rope_type} RoPE for an eagle3 drafter", "Train a drafter with drafter.init unset.")

@@ -9,7 +9,6 @@ import random
 import re
 import tomllib
 from collections.abc import Iterator, Sequence
-from itertools import count
 
 from drafthead.data.chat.conversation import Conversation, Message
 from drafthead.data.reader import SEED_PROMPTS
@@ -71,12 +70,11 @@ class PromptTemplates:
     def _passage_deck(self, new_passages: Iterator[str]) -> Iterator[str]:
         """Yield each shipped passage several times, and then as many new ones in the same way, and so on."""
         passages = shipped_passages()
-        for generation in count():
-            if generation:
-                # A target that has nothing more to write leaves the last ones in use.
-                passages = [next(new_passages, passage) for passage in passages]
+        while True:
             for _ in range(USES_PER_PASSAGE):
                 yield from self._rng.sample(passages, len(passages))
+            # A target that has nothing more to write leaves the last ones in use.
+            passages = [next(new_passages, passage) for passage in passages]
 
 
 def _entries(lines: str) -> list[str]:

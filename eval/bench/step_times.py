@@ -91,7 +91,7 @@ def _load_times(baseline: Sequence[Repeat], candidate: Sequence[Repeat], load: i
             f"At concurrency {load} the candidate gets hardly any draft accepted, or drafts none",
             f"{MEASURE_AGAIN} {ONE_DEPTH}",
         )
-    # Its rounds would be those of a smaller batch, and so too quick.
+    # A candidate that queues requests runs a smaller batch, so its rounds would look too quick.
     delay = _first_token_seconds(drafted_replies) - _first_token_seconds(plain_replies)
     was_preempted = any(repeat.engine.preemptions for repeat in candidate)
     if was_preempted or delay > MAX_QUEUED_SHARE * fmean(reply.finished for reply in drafted_replies):

@@ -74,26 +74,29 @@ def fit_linearly(drafter: "Eagle3", head: Tensor, batches: Batches) -> None:
     found = _first_pass(drafter, lookup, batches)
     to_stream, from_stream = _stream_basis(head, found.final_moments, lookup.match_size)
 
-    def set_prediction(from_taps: Tensor, from_drawn: Tensor) -> None:
+    def set_prediction(from_taps: Tensor, from_drawn: Tensor) -> float:
+        """Set `fc` and the attention to this prediction beside the codes, and return the hidden state's RMS."""
         drafter.fc.weight.copy_(from_taps)
         drafter.fc.weight[: lookup.match_size] = CODE_RMS * found.codes_from_taps
         lookup.set_outputs(from_drawn + CODE_RMS * lookup.code_update())
         hidden_rms = _output_rms(drafter.fc.weight, found.tap_moments)  # which the norm before attention divides by
         lookup.wire(found.encoder, found.to_constant, code_scale=CODE_RMS / hidden_rms)
+        return hidden_rms
 
     set_prediction(to_stream @ found.final_from_taps, head.new_zeros(lookup.hidden_size, lookup.drawn_size))
     regression = _second_pass(drafter, lookup, batches, to_stream)
     weight = regression.solve(STATE_RIDGE * _scarcity(regression))
     from_taps, from_drawn = weight.split([drafter.fc.in_features, lookup.drawn_size], dim=1)
     from_drawn[:, : lookup.code_size] *= COPY_GAIN
-    set_prediction(from_taps, from_drawn)
+    hidden_rms = set_prediction(from_taps, from_drawn)
 
+    # The codes count towards the size of the layer's output too.
     weight[: lookup.match_size, : drafter.fc.in_features] = drafter.fc.weight[: lookup.match_size]
     output_rms = _output_rms(weight, regression.mean_moments())  # which the norm before the head divides by
     drafter.head(0).copy_(from_stream * (LOGIT_GAIN * output_rms / HEAD_INPUT_RMS))
     drafter.norm.weight.fill_(HEAD_INPUT_RMS)
     drafter.post_attention_layernorm.weight.fill_(MLP_INPUT_RMS)
-    _scale_attention_inputs(drafter, hidden_rms=_output_rms(drafter.fc.weight, found.tap_moments))
+    _scale_attention_inputs(drafter, hidden_rms)
 
 
 def _scale_attention_inputs(drafter: "Eagle3", hidden_rms: float) -> None:
@@ -118,7 +121,7 @@ def _scarcity(regression: Regression) -> float:
 
 
 def _first_pass(drafter: "Eagle3", lookup: Lookup, batches: Batches) -> _FirstPass:
-    """Return the codes, of which those dimensions come first that the taps tell best of the token before a row."""
+    """Fit the token codes. Their first dimensions are those that the taps predict best for the previous token."""
     vocabulary = drafter.vocabulary[:: 1 + len(drafter.vocabulary) // (CODE_SAMPLE + 1)]
     encoder = token_encoder(drafter.normed_embedding(vocabulary), lookup.code_size)
     code_size, hidden_size = encoder.shape
@@ -186,10 +189,11 @@ def _second_pass(drafter: "Eagle3", lookup: Lookup, batches: Batches, to_stream:
             drawn_by_depth.clear()
             drafter.unroll(batch)
             taps = drafter.fc_input(batch.features[batch.anchors])
+            is_usual = _is_usual(taps)
             drawn = torch.zeros_like(drawn_by_depth[0])
             for depth_index, stride in enumerate(ANCHOR_STRIDES):
                 drawn += drawn_by_depth[depth_index]  # the stream keeps what each depth has added
-                anchors = (batch.valid[:, depth_index] & _is_usual(taps)).nonzero()[::stride, 0]
+                anchors = (batch.valid[:, depth_index] & is_usual).nonzero()[::stride, 0]
                 final = batch.features.final[batch.depth_rows[anchors, depth_index]].float()
                 regression.add(torch.cat([taps[anchors], drawn[anchors]], dim=1), final @ to_stream.T)
     return regression
@@ -209,11 +213,17 @@ def _stream_basis(head: Tensor, final_moments: Tensor, num_reserved: int) -> tup
     scale = PREDICTION_RMS / _output_rms(to_stream, final_moments)
     from_stream = head @ (matrix_power(head_moments, -0.5, floor=0.001) @ axes.T)
     # Rounding decides the axes along which no state of the sample lies, so the head does not read those.
-    variances = ((to_stream @ final_moments) * to_stream).sum(1).clamp(min=0)
+    variances = _mean_squares(to_stream, final_moments).clamp(min=0)
     from_stream *= variances / (variances + 0.001 * variances.mean() + 1e-30)
     return to_stream * scale, from_stream / scale
 
 
+def _mean_squares(weight: Tensor, moments: Tensor) -> Tensor:
+    """Return the mean square of each output of a linear map, given the mean outer product of its inputs."""
+    return ((weight @ moments) * weight).sum(1)
+
+
 def _output_rms(weight: Tensor, moments: Tensor) -> float:
-    """Return the RMS of a linear map's outputs, given the mean outer product of its inputs."""
-    return max(float(((weight @ moments) * weight).sum(1).mean().clamp(min=0).sqrt()), 1e-6)
+    """Return the RMS over all outputs of that map."""
+    rms = _mean_squares(weight, moments).mean().clamp(min=0).sqrt()
+    return max(float(rms), 1e-6)

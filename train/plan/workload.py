@@ -119,7 +119,8 @@ def _has_same_text(run: RunFolder, selection: Selection) -> bool:
 
 def _estimated_workload(selection: Selection, mean_reply: int) -> Workload:
     data = selection.recipe.data
-    usable = _expected_lengths(selection, mean_reply)
+    sampled = _sampled_lengths(selection)
+    usable = _expected_lengths(selection, sampled, mean_reply)
     if not any(lengths.trained_reply_tokens for lengths in usable):
         raise selection.refusal() or InputError(
             "No sampled conversation has a reply to train on",
@@ -139,15 +140,15 @@ def _estimated_workload(selection: Selection, mean_reply: int) -> Workload:
         validation=_counts(num_validation, prompt_tokens=mean_prompt, reply_tokens=mean_written),
         longest=max(lengths.max_tokens for lengths in usable),
         mean_turns=fmean(lengths.num_turns for lengths in usable),
-        basis=_describe_estimate(selection, mean_reply),
+        basis=_describe_estimate(selection, len(sampled), mean_reply),
     )
 
 
-def _expected_lengths(selection: Selection, mean_reply: int) -> list[_ExpectedLengths]:
+def _expected_lengths(selection: Selection, sampled: list[Length], mean_reply: int) -> list[_ExpectedLengths]:
     """Return the lengths of each sampled conversation that leaves room for a reply."""
     data = selection.recipe.data
     usable = []
-    for conversation in _sampled_lengths(selection):
+    for conversation in sampled:
         room = data.max_length - conversation.prompts
         if room < SHORTEST_REPLY:
             continue
@@ -186,10 +187,10 @@ def _counts(num_samples: int, prompt_tokens: float, reply_tokens: float) -> Coun
     )
 
 
-def _describe_estimate(selection: Selection, mean_reply: int) -> str:
+def _describe_estimate(selection: Selection, num_sampled: int, mean_reply: int) -> str:
     data = selection.recipe.data
     unit = "tokens" if selection.survey.token_counter.tokenizer else "characters"
-    basis = f"estimated from the {unit} of {len(_sampled_lengths(selection)):,} conversations"
+    basis = f"estimated from the {unit} of {num_sampled:,} conversations"
     limit = read_limit(selection.recipe)
     conversations_by_source = np.bincount(selection.pool.rows["source"]).tolist()
     if limit in conversations_by_source:
