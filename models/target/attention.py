@@ -101,10 +101,12 @@ class CachedTexts:
         outputs = []
         for mask, block_queries, block_keys, block_values in zip(masks, *blocks, strict=True):
             slots = slice(-mask.shape[-1], None)
-            scores = torch.add(mask, block_queries @ block_keys[:, :, slots].mT, alpha=scoring.scale)
-            probs = scores.softmax(-1).to(values.dtype)
-            output = (probs @ block_values[:, :, slots]).flatten(1, 2)
+            read_keys = block_keys[:, :, slots]
+            output = scaled_dot_product_attention(
+                block_queries, read_keys, block_values[:, :, slots], mask, scale=scoring.scale
+            ).flatten(1, 2)
             if scoring.sinks is not None:
+                scores = torch.add(mask, block_queries @ read_keys.mT, alpha=scoring.scale)
                 output = _apply_sinks(output, scores.logsumexp(-1).view(-1, heads), scoring.sinks)
             outputs.append(output)
         return torch.cat(outputs)[:, None]
