@@ -6,8 +6,8 @@ The recipe's method may be eagle3, dflash or dspark. The peer's block drafter ge
 anchors and Markov rank.
 
 The peer trains once at each learning rate, on the recipe's steps. Its best drafter on the first 64 validation
-prompts, at depth 3, is then scored on --prompts beside two of drafthead's: one trained on the same steps, and one on as
-many steps as fit in the peer's CPU time.
+prompts, at depth 3, is then scored on --prompts beside two of drafthead's: one trained on the same steps, and one for as
+many epochs on half of the conversations. Replies that loop are left out. train.seed seeds all three.
 
 If drafthead's is trained already, give that run's recipe.yaml and --peer-only. It then names the peer's best drafter,
 for `drafthead eval` to score. --steps shortens the peer's trainings, to find its rate more cheaply.
@@ -75,7 +75,7 @@ def write_peer_case(context, dataset, folder):
         save_file(tensors, Case(**case).document_file(index))
     vocabulary = draft_vocabulary(dataset, config.vocab_size, config.loss_vocab_size(recipe.drafter))
     save_file({"vocabulary": vocabulary}, folder / "features.safetensors")
-    write_json(folder / "plan.json", {"case": case, "steps": steps})
+    write_json(folder / "plan.json", {"case": case, "steps": steps, "seed": recipe.train.seed})
 
 
 def train_peer(folder, rate, num_steps):
@@ -89,15 +89,15 @@ def train_peer(folder, rate, num_steps):
 
 
 def train_ours(recipe, output):
-    """Train drafthead's drafter in `output` on the run's data, unless that is done, and return the drafter's folder.
+    """Train drafthead's drafter in `output` on the run's replies, unless that is done, and return the drafter's folder.
 
     The time that is saved with it includes the initialisation and one validation.
     """
     if not (output / "cost.json").exists():
         shutil.rmtree(output, ignore_errors=True)  # a resumed training would seem cheaper than it is
-        output.mkdir()
-        RunFolder(output).data.symlink_to(RunFolder(recipe.output).data.resolve())
-        context = build_context(recipe.changed(output=str(output)))
+        replies = recipe.data.folder or str(RunFolder(recipe.output).data)
+        context = build_context(recipe.with_value("data.folder", replies).changed(output=str(output)))
+        prepare_data(context, progress=TerminalProgress())
         started = time.process_time()
         steps = train(context, progress=TerminalProgress()).training.steps
         seconds = time.process_time() - started
@@ -111,12 +111,13 @@ def read_cost(drafter):
 
 
 def evaluate(drafters, target, prompts, options=()):
-    """Return the JSON of each drafter's evaluation on the same replies."""
+    """Return each drafter's score on the same replies, without those that loop."""
     command = [sys.executable, "-m", "drafthead", "eval", *drafters, "--target", target, "--prompts", prompts]
     command += ["--turns", "1", "--accelerator", "H100", "--json"]  # naming one spares the timing of this device
     process = subprocess.run([*command, *options], stdout=subprocess.PIPE, check=True)
     output = json.loads(process.stdout)
-    return output.get("drafters", [output])  # a single drafter's evaluation is not put in a list
+    evaluations = output.get("drafters", [output])  # a single drafter's evaluation is not put in a list
+    return [evaluation["without_loops"] or evaluation for evaluation in evaluations]
 
 
 def best_peer(recipe, folder, rates, num_steps):
@@ -191,12 +192,11 @@ def main():
         return
 
     same_tokens = train_ours(recipe, folder / "same-tokens")
-    our_cost = read_cost(same_tokens)
-    steps = int(our_cost["steps"] * peer_cost["seconds"] / our_cost["seconds"])
-    same_time = train_ours(recipe.with_value("train.max_steps", steps), folder / f"steps-{steps}")
+    half_tokens = train_ours(recipe.with_value("data.max_samples", data.counts.samples // 2), folder / "half-tokens")
 
-    drafters = {peer.parent.name: peer, "drafthead, same tokens": same_tokens, "drafthead, same time": same_time}
-    evaluations = evaluate(list(drafters.values()), recipe.target.model, args.prompts)
+    drafters = {peer.parent.name: peer, "drafthead, same tokens": same_tokens, "drafthead, half": half_tokens}
+    options = ["--max-new-tokens", str(recipe.data.max_new_tokens), "--output", folder.parent / "scores"]
+    evaluations = evaluate(list(drafters.values()), recipe.target.model, args.prompts, options)
     print(f"\n{data.counts.samples} conversations, {data.counts.supervised_tokens:,} reply tokens\n")
     rows = []
     for (name, drafter), evaluation in zip(drafters.items(), evaluations, strict=True):

@@ -47,7 +47,6 @@ def accumulate_gradients(case, drafter, forward_options, indices):
 
 def train(case, steps, learning_rate, output):
     """Train a drafter, and save it with its cost. `steps` lists the indices of each step's documents."""
-    torch.manual_seed(0)
     drafter, args, forward_options = new_drafter(case, f"--lr {learning_rate}")
     optimizers = build_optimizers(drafter, args)
     warmup_steps = len(steps) // 100
@@ -74,4 +73,5 @@ def train(case, steps, learning_rate, output):
 if __name__ == "__main__":
     plan_file, learning_rate, num_steps, output = sys.argv[1:]
     request = json.loads(Path(plan_file).read_text())
+    torch.manual_seed(request["seed"])
     train(Case(**request["case"]), request["steps"][: int(num_steps)], learning_rate, output)
