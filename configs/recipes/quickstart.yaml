@@ -2,7 +2,7 @@
 target:
   model: HuggingFaceTB/SmolLM2-135M-Instruct
 data:
-  max_samples: 288
+  max_samples: 192
   validation_samples: 16
   held_out_samples: 48
   max_new_tokens: 128
