@@ -6,8 +6,8 @@ The recipe's method may be eagle3, dflash or dspark. The peer's block drafter ge
 anchors and Markov rank.
 
 The peer trains once at each learning rate, on the recipe's steps. Its best drafter on the first 64 validation
-prompts, at depth 3, is then scored on --prompts beside two of drafthead's: one trained on the same steps, and one for as
-many epochs on half of the conversations. Replies that loop are left out. train.seed seeds all three.
+prompts, at depth 3, is then scored on --prompts beside two of drafthead's: one trained on the same steps, and one for
+as many epochs on half of the conversations. Replies that loop are left out. train.seed seeds all three.
 
 If drafthead's is trained already, give that run's recipe.yaml and --peer-only. It then names the peer's best drafter,
 for `drafthead eval` to score. --steps shortens the peer's trainings, to find its rate more cheaply.
@@ -17,6 +17,7 @@ Trainings are kept in OUTPUT/quality, so the command resumes. It needs the peer:
 
 import argparse
 import json
+import math
 import shutil
 import subprocess
 import sys
@@ -192,10 +193,12 @@ def main():
         return
 
     same_tokens = train_ours(recipe, folder / "same-tokens")
-    half_tokens = train_ours(recipe.with_value("data.max_samples", data.counts.samples // 2), folder / "half-tokens")
+    half = recipe.with_value("data.max_samples", data.counts.samples // 2)
+    half = half.with_value("train.max_steps", recipe.train.max_steps and math.ceil(recipe.train.max_steps / 2))
+    half_tokens = train_ours(half, folder / "half-tokens")
 
     drafters = {peer.parent.name: peer, "drafthead, same tokens": same_tokens, "drafthead, half": half_tokens}
-    options = ["--max-new-tokens", str(recipe.data.max_new_tokens), "--output", folder.parent / "scores"]
+    options = ["--max-new-tokens", str(recipe.data.max_new_tokens), "--output", folder / "scores"]
     evaluations = evaluate(list(drafters.values()), recipe.target.model, args.prompts, options)
     print(f"\n{data.counts.samples} conversations, {data.counts.supervised_tokens:,} reply tokens\n")
     rows = []

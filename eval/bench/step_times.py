@@ -83,13 +83,13 @@ def _load_times(baseline: Sequence[Repeat], candidate: Sequence[Repeat], load: i
     if _tokens_per_chunk(plain_replies) > MAX_TOKENS_PER_PLAIN_CHUNK:
         raise InputError(
             f"At concurrency {load} the baseline streams several tokens in a chunk, so its steps cannot be timed",
-            f"{MEASURE_AGAIN} Both must stream every step.",
+            f"{MEASURE_AGAIN} Both must stream every step, of replies that have dozens of tokens.",
         )
     tokens_per_round = _tokens_per_chunk(drafted_replies)
     if tokens_per_round <= MAX_TOKENS_PER_PLAIN_CHUNK:
         raise InputError(
             f"At concurrency {load} the candidate gets hardly any draft accepted, or drafts none",
-            f"{MEASURE_AGAIN} {ONE_DEPTH}",
+            f"{MEASURE_AGAIN} Its drafter must yield over {MAX_TOKENS_PER_PLAIN_CHUNK} tokens a round. {ONE_DEPTH}",
         )
     # A candidate that queues requests runs a smaller batch, so its rounds would look too quick.
     delay = _first_token_seconds(drafted_replies) - _first_token_seconds(plain_replies)

@@ -103,7 +103,7 @@ class CachedTexts:
             slots = slice(-mask.shape[-1], None)
             read_keys = block_keys[:, :, slots]
             output = scaled_dot_product_attention(
-                block_queries, read_keys, block_values[:, :, slots], mask, scale=scoring.scale
+                block_queries, read_keys, block_values[:, :, slots], mask.to(queries.dtype), scale=scoring.scale
             ).flatten(1, 2)
             if scoring.sinks is not None:
                 scores = torch.add(mask, block_queries @ read_keys.mT, alpha=scoring.scale)

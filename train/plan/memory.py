@@ -281,10 +281,12 @@ def _while_initializing(run: MetaRun) -> BytesByPart:
     sample_bytes = min(SAMPLE_TOKENS, counts.tokens) * run.hidden_state_bytes
     reply_share = counts.supervised_tokens / counts.tokens
     anchor_copies = 3 * reply_share * FLOAT32_BYTES / run.value_bytes  # three float32 copies at the sample's anchors
+    is_fitted = run.drafter.fitting_tokens and not run.recipe.drafter.init
+    fitted_rows = max(min(FITTING_BATCH_TOKENS, counts.tokens), run.workload.longest)
     return {
         "drafter": _master_weight_bytes(run) + 2 * _loss_head_bytes(run),
         "features": sample_bytes * (1 + anchor_copies),
-        "activations": run.drafter.fitting_bytes(max(min(FITTING_BATCH_TOKENS, counts.tokens), run.workload.longest)),
+        "activations": run.drafter.fitting_bytes(fitted_rows) if is_fitted else 0,
     }
 
 

@@ -12,6 +12,7 @@ from transformers import AutoConfig
 from drafthead.configs.loader import load_recipe
 from drafthead.data.shards import Counts, DataFolder
 from drafthead.files import write_versioned
+from drafthead.models.drafters.eagle3 import Eagle3
 from drafthead.train.plan.estimate import estimate
 from support import tiny
 from support.runs import contents, last_weights
@@ -82,6 +83,14 @@ def test_a_warm_start_takes_its_checkpoints_shape(whole_run, recipe, place):
     plan = estimate(recipe(f"drafter.init={run / place}", "drafter.depth=2", "export.vllm.depth=2"))
     assert plan["method"] == "medusa"
     assert plan["parameters"]["drafter"] == 2 * (48 * 48 + 48 + 48 * 32)
+
+
+@pytest.mark.parametrize("is_warm_start", [False, True])
+def test_only_a_new_drafter_needs_the_memory_of_the_fit(whole_run, recipe, monkeypatch, is_warm_start):
+    start = [f"drafter.init={whole_run('drafter.method=eagle3')}"] if is_warm_start else []
+    monkeypatch.setattr(Eagle3, "fitting_bytes", lambda *_: 1e12)
+    plan = estimate(recipe("drafter.method=eagle3", *start))
+    assert (plan["stages"]["training"]["bytes"] < 1e12) == is_warm_start
 
 
 def test_the_estimate_bounds_the_count_and_meets_it_at_the_mean_reply(whole_run, tmp_path):
