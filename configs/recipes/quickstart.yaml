@@ -10,7 +10,7 @@ drafter:
   depth: 3
   vocab_size: 4096
 train:
-  epochs: 1  # least squares does most of the work, and a second epoch gains less than more prompts do
+  epochs: 1  # least squares does most of the work
   batch_tokens: 1024
   save_every: 50
 output: runs/quickstart

@@ -1,5 +1,5 @@
-# The reference run of docs/results.md: EAGLE-3 for a small chat model. Like the quickstart, it needs no dataset and no account.
-# With target.dtype=bfloat16, it takes two hours on one core of a CPU that multiplies in that format.
+# The reference run of docs/results.md: EAGLE-3 for a small chat model, with no dataset and no account.
+# With target.dtype=bfloat16, it takes under two hours on one core of a CPU that multiplies in that format.
 target:
   model: HuggingFaceTB/SmolLM2-135M-Instruct
 data:
