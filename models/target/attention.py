@@ -97,26 +97,26 @@ class CachedTexts:
         # The heads that share a key head become rows of one product, so that their keys are read once.
         grouped_queries = queries.reshape(rows, key_heads, -1, head_size)
         blocks = [states.split(BLOCK_ROWS) for states in (grouped_queries, keys, values)]
-        masks = self._block_masks(scoring.window)
+        masks = self._block_masks(scoring.window, queries.dtype)
         outputs = []
         for mask, block_queries, block_keys, block_values in zip(masks, *blocks, strict=True):
             slots = slice(-mask.shape[-1], None)
             read_keys = block_keys[:, :, slots]
-            output = scaled_dot_product_attention(
-                block_queries, read_keys, block_values[:, :, slots], mask.to(queries.dtype), scale=scoring.scale
-            ).flatten(1, 2)
+            read_values = block_values[:, :, slots]
+            output = scaled_dot_product_attention(block_queries, read_keys, read_values, mask, scale=scoring.scale)
+            output = output.flatten(1, 2)
             if scoring.sinks is not None:
-                scores = torch.add(mask, block_queries @ read_keys.mT, alpha=scoring.scale)
+                scores = torch.add(mask.float(), block_queries @ read_keys.mT, alpha=scoring.scale)
                 output = _apply_sinks(output, scores.logsumexp(-1).view(-1, heads), scoring.sinks)
             outputs.append(output)
         return torch.cat(outputs)[:, None]
 
-    def _make_block_masks(self, window: int | None) -> list[Tensor]:
+    def _make_block_masks(self, window: int | None, dtype: torch.dtype) -> list[Tensor]:
         """Return a mask [rows, 1, 1, longest text] for each block, which is -inf before a row's text and else 0."""
         masks = []
         for lengths in torch.tensor(self._attended_lengths(window)).view(-1, 1, 1, 1).split(BLOCK_ROWS):
             slots_from_end = torch.arange(int(lengths.max()), 0, -1)
-            masks.append(torch.where(slots_from_end > lengths, -torch.inf, 0.0))
+            masks.append(torch.where(slots_from_end > lengths, -torch.inf, 0.0).to(dtype))
         return masks
 
     def _attend_fused(self, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
