@@ -56,7 +56,7 @@ bench: install  # make bench ARGS="--device cuda --target config.json"
 	sh scripts/install-peers.sh $(PYTHON) >&2
 	$(BIN)/python benchmarks/speed/run.py $(ARGS)
 
-bench-vllm: install .venv-vllm-cpu/complete  # of runs/reference, or: make bench-vllm RUN=runs/quickstart
+bench-vllm: install .venv-vllm-cpu/complete  # measures runs/reference, unless RUN names another run
 	$(BIN)/python benchmarks/serving.py $(or $(RUN),runs/reference) --vllm .venv-vllm-cpu/bin/vllm $(ARGS)
 
 lint: $(VENV)/dev-tools

@@ -84,7 +84,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("run", type=Path, help="a run folder with an EAGLE-3 or an EAGLE-1")
     parser.add_argument("--vllm", default="vllm", help="the `vllm` command")
-    parser.add_argument("--dtype", default="float32", help="of both servers")
+    parser.add_argument("--dtype", default="float32", help="the dtype of both servers")
     parser.add_argument("--depths", type=int, nargs="+", default=[3, 1, 2], help="the first calibrates")
     parser.add_argument("--prompts", type=Path, default=EVALUATION_PROMPTS, help="default: the shipped ones")
     parser.add_argument("--limit", type=int, default=8, help="how many prompts to send")
@@ -120,7 +120,8 @@ def main() -> None:
             measured[depth] = result["loads"][0]["figures"]
 
     calibration = ["--bench", output / f"depth-{arguments.depths[0]}", "--depth", max(arguments.depths)]
-    calibration += ["--engine", "vllm", "--accelerator", "H100", "--temperature", 0]  # `bench` is greedy
+    calibration += ["--engine", "vllm", "--accelerator", "H100"]  # the run's may be `local`, which cannot be calibrated
+    calibration += ["--temperature", 0]  # `bench` is greedy
     evaluation = drafthead("eval", arguments.run, *prompts, "--turns", 1, *calibration, "--output", output / "eval")
     predicted = evaluation["speedup"]["by_load"][0]["per_token"]
 

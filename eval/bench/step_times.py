@@ -83,7 +83,7 @@ def _load_times(baseline: Sequence[Repeat], candidate: Sequence[Repeat], load: i
     if _tokens_per_chunk(plain_replies) > MAX_TOKENS_PER_PLAIN_CHUNK:
         raise InputError(
             f"At concurrency {load} the baseline streams several tokens in a chunk, so its steps cannot be timed",
-            f"{MEASURE_AGAIN} Both must stream every step, of replies that have dozens of tokens.",
+            f"{MEASURE_AGAIN} Both must stream every step. The replies must have dozens of tokens.",
         )
     tokens_per_round = _tokens_per_chunk(drafted_replies)
     if tokens_per_round <= MAX_TOKENS_PER_PLAIN_CHUNK:
