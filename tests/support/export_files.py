@@ -58,5 +58,13 @@ def predict(run, engine, **changes):
 def predict_chains(run, engine, ranges, **changes):
     """Give the chains of a run's evaluation these ranges of speed-up, for each depth from 1."""
     stored_load = read_evaluation(run)["speedup_by_engine"][engine]["by_load"][0]
-    load = stored_load | {"concurrency": 1, "per_token_range": ranges, "end_to_end_range": ranges}
+    middles = [(low + high) / 2 for low, high in ranges]
+    load = stored_load | {
+        "concurrency": 1,
+        "per_token": middles,
+        "per_token_range": ranges,
+        "end_to_end": middles,
+        "end_to_end_range": ranges,
+        "best_depth": middles.index(max(middles)) + 1,
+    }
     predict(run, engine, by_load=[load], **changes)

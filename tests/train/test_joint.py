@@ -206,9 +206,12 @@ def test_the_drift_is_never_left_unmeasured(recipe, target, tmp_path):
 
 @pytest.fixture(scope="module")
 def user_adapter(target_folder, tmp_path_factory):
-    """Return the folder of a user's adapter. It adapts the head, which the target ties to its embedding."""
+    """Return the folder of a user's adapter. It adapts the head, which the target ties to its embedding.
+
+    It is strong enough to change about half of the greedy replies.
+    """
     torch.manual_seed(0)
-    config = LoraConfig(r=2, lora_alpha=0.3, target_modules=["v_proj", "lm_head"], init_lora_weights=False)
+    config = LoraConfig(r=2, lora_alpha=2.0, target_modules=["v_proj", "lm_head"], init_lora_weights=False)
     model = AutoModelForCausalLM.from_pretrained(target_folder)
     folder = tmp_path_factory.mktemp("adapter")
     get_peft_model(model, config).save_pretrained(folder, save_embedding_layers=False)
@@ -271,7 +274,7 @@ def test_an_adapter_in_the_place_of_a_model_is_told_apart(user_adapter, target_f
 def test_drafters_for_a_model_and_its_fine_tune_are_compared_on_either(cli, whole_run, user_adapter, tmp_path):
     base = whole_run("drafter.method=eagle3")
     tuned = whole_run("drafter.method=eagle3", f"target.adapter={user_adapter}", "train.epochs=2")
-    prompts = tiny.write_jsonl(tmp_path / "prompts.jsonl", [{"prompt": text} for text in tiny.prompts(8, seed=77)])
+    prompts = tiny.write_jsonl(tmp_path / "prompts.jsonl", [{"prompt": text} for text in tiny.prompts(24, seed=77)])
 
     def scores(*runs):
         result = cli("eval", *runs, "--prompts", prompts, "--json")

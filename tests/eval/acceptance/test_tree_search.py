@@ -38,7 +38,8 @@ def test_tree_replay_equals_tree_decoding_and_the_text_is_the_targets(target, dr
         assert [len(emitted) - 1 for emitted in rounds] == walk(list(map(TREE.accepts, ranks)))
         taken_paths |= {tuple(row[: TREE.accepts(row)]) for row in ranks}
     if settings.temperature:  # the text must have left the chain
-        assert {(2,), (0, 1, 0)} <= taken_paths
+        assert any(len(path) > 1 and path[0] > 0 for path in taken_paths)
+        assert any(path[:2] == (0, 1) for path in taken_paths)
 
 
 @given(st.lists(st.lists(st.sampled_from([0, 0, 1, 2, NEVER]), min_size=2, max_size=2), max_size=12), st.integers(1, 4))
