@@ -1,5 +1,6 @@
 """The drafter as it is before the first step: its first weights, and its draft vocabulary."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
 
@@ -13,7 +14,7 @@ from drafthead.errors import InputError
 from drafthead.models.batch import Batch, Document, group_by_budget
 from drafthead.models.drafters.base import Drafter
 from drafthead.models.drafters.registry import build
-from drafthead.progress import Progress
+from drafthead.progress import SILENT, Progress
 from drafthead.train.warm_start import continued_drafter
 
 SAMPLE_TOKENS = 8192  # of the data that a drafter sees to set its first weights
@@ -25,7 +26,12 @@ GOOD_COVERAGE = 0.95  # below this, the user is told
 
 
 def initial_drafter(
-    recipe: Recipe, context: RunContext, dataset: PreparedDataset, *, fitting_budget: float = math.inf
+    recipe: Recipe,
+    context: RunContext,
+    dataset: PreparedDataset,
+    *,
+    fitting_budget: float = math.inf,
+    progress: Progress = SILENT,
 ) -> tuple[Drafter, Tensor]:
     """Return the drafter to train, and the ids of the tokens that its loss covers.
 
@@ -60,7 +66,8 @@ def initial_drafter(
         head = target.teacher.weight[loss_vocab].float() * target.teacher.scale
         drafter.initialize(head, sample)
         if drafter.fitting_tokens and fitting_budget:
-            drafter.fit(head, _random_batches(dataset, drafter.fitting_tokens, fitting_budget))
+            documents = fitting_sample(dataset, drafter.fitting_tokens, fitting_budget)
+            drafter.fit(head, _passes_over(dataset, documents, progress))
     return drafter, loss_vocab
 
 
@@ -103,8 +110,8 @@ def _random_batch(dataset: PreparedDataset, depth: int) -> Batch:
     return dataset.batch(indices, depth)
 
 
-def _random_batches(dataset: PreparedDataset, reply_tokens: int, budget: float) -> Callable[[int], Iterator[Batch]]:
-    """Return a function that reads the same random documents each time, until they have so many reply tokens.
+def fitting_sample(dataset: PreparedDataset, reply_tokens: int, budget: float) -> list[int]:
+    """Return the indices of random documents, until they have so many reply tokens.
 
     They end sooner once they have `budget` tokens in all, or too many for each reply token that is wanted.
     """
@@ -116,8 +123,23 @@ def _random_batches(dataset: PreparedDataset, reply_tokens: int, budget: float) 
         tokens_left -= dataset.lengths[index]
         if reply_tokens <= 0 or tokens_left <= 0:
             break
-    groups = list(group_by_budget(chosen, dataset.lengths, FITTING_BATCH_TOKENS))
-    return lambda depth: (dataset.batch(indices, depth) for indices in groups)
+    return chosen
+
+
+def _passes_over(
+    dataset: PreparedDataset, documents: list[int], progress: Progress
+) -> Callable[[int], Iterator[Batch]]:
+    """Return a function that reads these documents once more with each call, and shows how far it has come."""
+    groups = list(group_by_budget(documents, dataset.lengths, FITTING_BATCH_TOKENS))
+    pass_numbers = itertools.count(1)
+
+    def read(depth: int) -> Iterator[Batch]:
+        with progress.task(f"Fitting, pass {next(pass_numbers)}", len(groups)) as advance:
+            for indices in groups:
+                yield dataset.batch(indices, depth)
+                advance(1, "")
+
+    return read
 
 
 def _reply_token_counts(documents: Iterable[Document], vocab_size: int) -> Tensor:

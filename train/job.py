@@ -209,7 +209,7 @@ def fit(
         progress.note(f"Sharding the drafter over {ranks.count()} ranks.")
     with (
         explaining_out_of_memory("training", OUT_OF_MEMORY_CURE),
-        Trainer(context, data, build_accelerator(), checkpoints, tracking, shards_drafter) as trainer,
+        Trainer(context, data, build_accelerator(), checkpoints, tracking, shards_drafter, progress) as trainer,
     ):
         trainer.run(progress)
         drafter = trainer.result()

@@ -20,7 +20,7 @@ from drafthead.models.device import upload
 from drafthead.models.drafters.checkpoint import Drift, TrainedDrafter, stored_config
 from drafthead.models.drafters.stored_weights import CheckpointLayout
 from drafthead.models.target.lora import add_lora
-from drafthead.progress import Progress
+from drafthead.progress import SILENT, Progress
 from drafthead.signals import Stopped, stopping_later
 from drafthead.train.checkpoints import Checkpoints, Description, TrainingPosition
 from drafthead.train.dataloader import loaded_ahead, training_batches, with_noise
@@ -71,6 +71,7 @@ class Trainer:
         checkpoints: Checkpoints,
         tracking: Tracking,
         shards_drafter: bool = False,
+        progress: Progress = SILENT,
     ) -> None:
         """Set the training up. With `shards_drafter`, `drafter` has its weights again only once `run` has ended."""
         recipe = context.recipe.with_method_defaults()
@@ -91,7 +92,9 @@ class Trainer:
 
         # A checkpoint would replace the fitted weights, and a short training is not worth a longer fit.
         fitting_budget = 0 if checkpoints.saved() else sum(map(self._count_tokens, self.steps))
-        self.drafter, loss_vocab = initial_drafter(recipe, context, data.train, fitting_budget=fitting_budget)
+        self.drafter, loss_vocab = initial_drafter(
+            recipe, context, data.train, fitting_budget=fitting_budget, progress=progress
+        )
         self._drafter_lora = add_lora(self.drafter.lora_model(), self.settings.lora) if self.settings.lora else None
         self.target = JointTarget(data, recipe) if self.settings.joint else TrainingTarget(data)
         self.objective = Objective(

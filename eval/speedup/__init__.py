@@ -69,7 +69,7 @@ def with_predictions(
     if servings.for_verdict is None:
         speedup = _time_locally(evaluation, target, drafter, concurrency)
     elif calibration:
-        speedup = _calibrated(evaluation, target, drafter, servings.for_verdict, concurrency, calibration)
+        speedup = _estimate(evaluation, target, drafter, servings.for_verdict, concurrency, calibration)
         by_engine[servings.for_verdict.engine.name] = speedup
     elif servings.for_verdict in servings.by_engine.values():
         speedup = by_engine[servings.for_verdict.engine.name]
@@ -80,14 +80,32 @@ def with_predictions(
 
 
 def _estimate(
-    evaluation: Evaluation, target: AnyTarget, drafter: Drafter, serving: Serving, concurrency: int
+    evaluation: Evaluation,
+    target: AnyTarget,
+    drafter: Drafter,
+    serving: Serving,
+    concurrency: int,
+    calibration: Calibration | None = None,
 ) -> Speedup:
-    """Estimate the speed-up in one engine, on the devices that its export asks for."""
+    """Estimate the speed-up in one engine, on the devices that its export asks for or on a `calibration`'s servers."""
+
+    def estimate(request: AverageRequest, network: Drafter, trained_depth: int) -> tuple[ServerModel, Size, Size]:
+        return estimated_server_model(
+            request, target.model, target.stored_quantization, network, serving, trained_depth
+        )
+
     request = AverageRequest.of(evaluation, target.max_positions)
-    server_model, target_size, drafter_size = estimated_server_model(
-        request, target.model, target.stored_quantization, drafter, serving, evaluation.trained_depth
-    )
-    return summarize_speedup(
+    server_model, target_size, drafter_size = estimate(request, drafter, evaluation.trained_depth)
+    if calibration:
+        calibration.require_load(concurrency)
+        tested_drafter = calibration.drafter
+        costs = Calibrated(
+            server_model.costs,
+            calibration.times,
+            lambda tested_request: estimate(tested_request, tested_drafter, tested_drafter.config.depth)[0],
+        )
+        server_model = ServerModel(request, server_model.draft_passes, costs)
+    speedup = summarize_speedup(
         evaluation,
         server_model,
         concurrency=concurrency,
@@ -95,36 +113,7 @@ def _estimate(
         target_size=target_size,
         drafter_size=drafter_size,
     )
-
-
-def _calibrated(
-    evaluation: Evaluation,
-    target: AnyTarget,
-    drafter: Drafter,
-    serving: Serving,
-    concurrency: int,
-    calibration: Calibration,
-) -> Speedup:
-    """Predict the speed-up on the servers of a saved test."""
-    calibration.require_load(concurrency)
-
-    def estimate(request: AverageRequest, network: Drafter) -> tuple[ServerModel, Size, Size]:
-        return estimated_server_model(
-            request, target.model, target.stored_quantization, network, serving, network.config.depth
-        )
-
-    request = AverageRequest.of(evaluation, target.max_positions)
-    estimated, target_size, drafter_size = estimate(request, drafter)
-    costs = Calibrated(estimated.costs, calibration.times, lambda tested: estimate(tested, calibration.drafter)[0])
-    speedup = summarize_speedup(
-        evaluation,
-        ServerModel(request, estimated.draft_passes, costs),
-        concurrency=concurrency,
-        serving=serving,
-        target_size=target_size,
-        drafter_size=drafter_size,
-    )
-    return speedup.model_copy(update={"calibrated": True})
+    return speedup.model_copy(update={"calibrated": calibration is not None})
 
 
 def estimated_server_model(

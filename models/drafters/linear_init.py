@@ -19,7 +19,7 @@ from torch import Tensor
 from drafthead.models.batch import Batch
 from drafthead.models.drafters.induction_init import Lookup
 from drafthead.models.drafters.regression import Regression, matrix_power, principal_axes
-from drafthead.models.drafters.token_codes import CODE_SAMPLE, token_encoder
+from drafthead.models.drafters.token_codes import thinned, token_encoder
 
 if TYPE_CHECKING:
     from drafthead.models.drafters.eagle3 import Eagle3
@@ -122,8 +122,7 @@ def _scarcity(regression: Regression) -> float:
 
 def _first_pass(drafter: "Eagle3", lookup: Lookup, batches: Batches) -> _FirstPass:
     """Fit the token codes. Their first dimensions are those that the taps predict best for the previous token."""
-    vocabulary = drafter.vocabulary[:: 1 + len(drafter.vocabulary) // (CODE_SAMPLE + 1)]
-    encoder = token_encoder(drafter.normed_embedding(vocabulary), lookup.code_size)
+    encoder = token_encoder(drafter.normed_embedding(thinned(drafter.vocabulary)), lookup.code_size)
     code_size, hidden_size = encoder.shape
     regression = Regression(drafter.fc.in_features, 2 * code_size + hidden_size, encoder.device)
     constant = Regression(hidden_size, 1, encoder.device)

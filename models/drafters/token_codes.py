@@ -12,10 +12,15 @@ CODE_SAMPLE = 16384  # the most rows of an embedding that are held in float32 at
 
 def token_codes(embedding: Tensor, code_size: int) -> Tensor:
     """Return a short code [vocabulary, code size] for each token, so that similar tokens get similar codes."""
-    sample = embedding[:: math.ceil(len(embedding) / CODE_SAMPLE)].float()
+    sample = thinned(embedding).float()
     encoder = token_encoder(sample, code_size)
     mean = sample.mean(0)
     return torch.cat([(rows.float() - mean) @ encoder.T for rows in embedding.split(CODE_SAMPLE)])
+
+
+def thinned(rows: Tensor) -> Tensor:
+    """Return evenly spaced rows, and no more than are worth finding the codes from."""
+    return rows[:: math.ceil(len(rows) / CODE_SAMPLE)]
 
 
 def token_encoder(embeddings: Tensor, code_size: int) -> Tensor:

@@ -16,12 +16,12 @@ from drafthead.models.target.model import Target
 from support import tiny, twins
 
 
-def fitted(target, documents, **settings):
+def fitted(target, documents, batch_of=twins.batch_of, **settings):
     torch.manual_seed(0)
     drafter = build(configure(DrafterSettings(**settings), target.identity, target.layer_config))
     drafter.tie_to_target(target.embedding, target.teacher.weight)
-    drafter.initialize(target.teacher.weight, twins.batch_of(target, drafter, documents))
-    drafter.fit(target.teacher.weight, lambda depth: iter([twins.batch_of(target, drafter, documents, depth)]))
+    drafter.initialize(target.teacher.weight, batch_of(target, drafter, documents))
+    drafter.fit(target.teacher.weight, lambda depth: iter([batch_of(target, drafter, documents, depth)]))
     return drafter
 
 
@@ -68,6 +68,22 @@ def test_the_heads_draw_what_followed_a_distant_match_the_newest_token_and_the_o
     assert similarity(induction, code_of(batch.labels[:, 0])) > 0.85
     assert similarity(newest, code_of(batch.next_tokens[batch.anchors])) > 0.85
     assert similarity(previous, code_of(batch.tokens[batch.anchors])) > 0.7
+
+
+def batch_of_a_sure_target(target, drafter, documents, *depth):
+    """Return a batch whose final states point at the next token, while the taps know nothing of it."""
+    batch = twins.batch_of(target, drafter, documents, *depth)
+    batch.features.final.copy_(target.teacher.weight[batch.next_tokens])
+    return batch
+
+
+@pytest.mark.slow
+def test_without_a_step_it_proposes_the_copy_of_a_text_that_it_has_never_seen():
+    target = wide_target()
+    copies = [Document.of_reply([*text, *text[:4]], text[4:]) for text in random_texts(44, length=60)]
+    drafter = fitted(target, copies[4:], batch_of_a_sure_target)
+    ranks = rank_table(drafter, batch_of_a_sure_target(target, drafter, copies[:4]))
+    assert (ranks[:, 0] == 0).float().mean() > 0.8
 
 
 @pytest.mark.slow
