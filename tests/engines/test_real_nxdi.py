@@ -20,6 +20,7 @@ from drafthead.export.provenance.measured import read_evaluation_summary
 from drafthead.models.batch import Document
 from drafthead.models.decoding.tree import Tree
 from support import tiny, twins
+from support.methods import nxdi_methods
 from support.runs import ROOT, edit_json
 
 CHECKOUTS = [os.environ.get(name) for name in ("DRAFTHEAD_NXDI", "DRAFTHEAD_NXD")]
@@ -92,6 +93,7 @@ def llama3(tmp_path_factory):
     return folder
 
 
+@nxdi_methods
 def test_a_tiny_llama_with_scaled_rope(whole_run, llama3, method, tmp_path):
     assert_on_a_long_reply(open_drafter(whole_run(f"target.model={llama3}", f"drafter.method={method}")), tmp_path)
 

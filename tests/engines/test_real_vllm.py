@@ -32,6 +32,7 @@ from drafthead.models.drafters.checkpoint import TrainedDrafter
 from drafthead.models.drafters.eagle3 import Eagle3
 from drafthead.models.drafters.medusa import Medusa
 from support import layouts, tiny, twins
+from support.methods import with_methods
 from support.runs import ROOT
 
 pytestmark = vllm_server.NEEDS_VLLM
@@ -195,6 +196,7 @@ def train(qwen3, recipe, tmp_path_factory):
     return trained
 
 
+@with_methods("draft_model", "eagle", "eagle3", "medusa")  # `test_real_vllm_blocks.py` has the others
 def test_each_method_greedily_and_with_sampling(train, qwen3, method, tmp_path_factory, tmp_path):
     start = []
     if method == "draft_model":
