@@ -57,7 +57,10 @@ class TerminalProgress(Progress):
             bar.update(task_id, advance=amount, status=status)
             if not self.console.is_terminal and time.monotonic() - last_logged > LOG_INTERVAL_SECONDS:
                 last_logged = time.monotonic()
-                self._log(task, f"{_duration(task.time_remaining)} left")
+                if task.time_remaining is None:  # it takes two recent advances to know the speed
+                    self._log(task, f"after {_duration(task.elapsed)}")
+                else:
+                    self._log(task, f"{_duration(task.time_remaining)} left")
 
         if self.console.is_terminal:
             with bar:
