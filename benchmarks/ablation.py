@@ -103,7 +103,7 @@ def train_arm(context, frozen_head):
         checkpoints.begin({})
         with (
             Tracking(context.recipe) as tracking,
-            Trainer(context, data, build_accelerator(), checkpoints, tracking) as trainer,
+            Trainer(context, data, build_accelerator(), checkpoints, tracking, progress=TerminalProgress()) as trainer,
         ):
             if frozen_head:
                 trainer.drafter.head(0).requires_grad_(False)

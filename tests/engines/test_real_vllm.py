@@ -196,7 +196,7 @@ def train(qwen3, recipe, tmp_path_factory):
     return trained
 
 
-@with_methods("draft_model", "eagle", "eagle3", "medusa")  # `test_real_vllm_blocks.py` has the others
+@with_methods("draft_model", "eagle", "eagle3", "medusa")  # block drafters need a patched runner
 def test_each_method_greedily_and_with_sampling(train, qwen3, method, tmp_path_factory, tmp_path):
     start = []
     if method == "draft_model":

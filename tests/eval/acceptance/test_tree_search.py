@@ -27,9 +27,21 @@ TREE = Tree.of([[0], [1], [2], [4], [0, 0], [0, 1], [2, 0], [4, 0], [0, 0, 0], [
 @pytest.mark.slow
 @pytest.mark.parametrize("settings", [GenerationSettings(), GenerationSettings(temperature=1.5, top_k=5)])
 def test_tree_replay_equals_tree_decoding_and_the_text_is_the_targets(target, drafter, settings):
-    requests = [Request(prompt, 14 + i % 5) for i, prompt in enumerate(twins.encoded(target, 24, seed=11))]
-    taken_paths = set()
     require_decodable(target, drafter, TREE)
+    # A sampled text must leave the chain. How soon it does depends on the tiny models, which differ between CPUs.
+    paths_to_take = {(2, 0), (0, 1, 0)} if settings.temperature else set()
+    for seed in range(11, 19):
+        taken_paths = decode_beside_replay(target, drafter, settings, seed)
+        paths_to_take -= {path[:length] for path in taken_paths for length in (2, 3)}
+        if not paths_to_take:
+            break
+    assert not paths_to_take
+
+
+def decode_beside_replay(target, drafter, settings, seed):
+    """Assert that decoding gives the target's text in replay's rounds, and return the paths that are accepted."""
+    requests = [Request(prompt, 14 + i % 5) for i, prompt in enumerate(twins.encoded(target, 24, seed=seed))]
+    taken_paths = set()
     for request, reply in zip(requests, LocalGenerator(target, settings).write(requests), strict=True):
         batch = twins.batch_of(target, drafter, [Document.of_reply(request.prompt, reply.tokens)])
         ranks = rank_table(drafter, batch).tolist()
@@ -37,9 +49,7 @@ def test_tree_replay_equals_tree_decoding_and_the_text_is_the_targets(target, dr
         assert [*first, *(token for emitted in rounds for token in emitted)] == reply.tokens
         assert [len(emitted) - 1 for emitted in rounds] == walk(list(map(TREE.accepts, ranks)))
         taken_paths |= {tuple(row[: TREE.accepts(row)]) for row in ranks}
-    if settings.temperature:  # the text must have left the chain
-        assert any(len(path) > 1 and path[0] > 0 for path in taken_paths)
-        assert any(path[:2] == (0, 1) for path in taken_paths)
+    return taken_paths
 
 
 @given(st.lists(st.lists(st.sampled_from([0, 0, 1, 2, NEVER]), min_size=2, max_size=2), max_size=12), st.integers(1, 4))
