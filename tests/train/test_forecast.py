@@ -72,7 +72,8 @@ def test_the_shares_are_nested_and_read_their_own_hidden_states(recipe, target):
 @pytest.mark.slow
 def test_the_command_trains_each_share_once_and_keeps_the_largest_as_the_run(cli, recipe_file, tmp_path, monkeypatch):
     run = tmp_path / "run"
-    command = ["forecast", recipe_file, *ENOUGH, "train.learning_rate=0.01", f"output={run}"]
+    # The curve must rise on any CPU, and an EAGLE knows the tiny language from a quarter of the data.
+    command = ["forecast", recipe_file, *ENOUGH, "drafter.method=medusa", "train.learning_rate=0.005", f"output={run}"]
     with dying_at(18):
         cli(*command)
     result = cli(*command, "--json")
