@@ -97,7 +97,7 @@ def test_the_targets_own_prompts_outlast_a_death_of_the_server(server, served_re
     def prompts_of(name):
         own = [
             "data.sources=[]",
-            "data.max_samples=24",
+            "data.max_samples=48",  # the target writes a quarter of them, so it needs a second batch
             "data.batch_size=6",
             "data.server.concurrency=1",
             f"output={tmp_path / name}",
