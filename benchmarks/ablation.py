@@ -101,13 +101,14 @@ def train_arm(context, frozen_head):
         started = time.process_time()
         checkpoints = Checkpoints(Path(folder, "checkpoints"))
         checkpoints.begin({})
+        progress = TerminalProgress()
         with (
             Tracking(context.recipe) as tracking,
-            Trainer(context, data, build_accelerator(), checkpoints, tracking, progress=TerminalProgress()) as trainer,
+            Trainer(context, data, build_accelerator(), checkpoints, tracking, progress=progress) as trainer,
         ):
             if frozen_head:
                 trainer.drafter.head(0).requires_grad_(False)
-            position = trainer.run(TerminalProgress())
+            position = trainer.run(progress)
             seconds = time.process_time() - started
             return {
                 "rounds": trainer.validation().rounds,

@@ -111,9 +111,9 @@ def _random_batch(dataset: PreparedDataset, depth: int) -> Batch:
 
 
 def fitting_sample(dataset: PreparedDataset, reply_tokens: int, budget: float) -> list[int]:
-    """Return the indices of random documents, until they have so many reply tokens.
+    """Return the indices of random documents that together have so many reply tokens.
 
-    They end sooner once they have `budget` tokens in all, or too many for each reply token that is wanted.
+    The sample ends sooner once it has `budget` tokens in all, or too many for each reply token that is wanted.
     """
     tokens_left = min(budget, MAX_TOKENS_PER_REPLY_TOKEN * reply_tokens)
     chosen = []

@@ -99,11 +99,12 @@ def _estimate(
     if calibration:
         calibration.require_load(concurrency)
         tested_drafter = calibration.drafter
-        costs = Calibrated(
-            server_model.costs,
-            calibration.times,
-            lambda tested_request: estimate(tested_request, tested_drafter, tested_drafter.config.depth)[0],
-        )
+
+        def estimate_tested(tested_request: AverageRequest) -> ServerModel:
+            tested_model, _, _ = estimate(tested_request, tested_drafter, tested_drafter.config.depth)
+            return tested_model
+
+        costs = Calibrated(server_model.costs, calibration.times, estimate_tested)
         server_model = ServerModel(request, server_model.draft_passes, costs)
     speedup = summarize_speedup(
         evaluation,

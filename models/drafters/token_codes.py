@@ -19,7 +19,7 @@ def token_codes(embedding: Tensor, code_size: int) -> Tensor:
 
 
 def thinned(rows: Tensor) -> Tensor:
-    """Return evenly spaced rows, and no more than are worth finding the codes from."""
+    """Return at most `CODE_SAMPLE` of these rows, evenly spaced."""
     return rows[:: math.ceil(len(rows) / CODE_SAMPLE)]
 
 

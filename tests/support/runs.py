@@ -118,7 +118,7 @@ def assert_same_training(output, other_output):
     assert sum(validation_differs) <= 1  # rounding may tip a near-tie between two proposals
     for weight, other_weight in zip(last_weights(output).values(), last_weights(other_output).values(), strict=True):
         # Only on average, as Adam turns the rounding of a gradient near zero into a whole step.
-        # Rounding also turns those of EAGLE-3's fitted axes that are nearly tied. The bound is a tenth of one step.
+        # Rounding can also rotate the principal axes in EAGLE-3's fit. The bound is a tenth of one step.
         assert (weight - other_weight).float().abs().mean() < 2e-4
 
 
